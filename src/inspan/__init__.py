@@ -1,0 +1,1 @@
+"""A fast LLM server for the GPUs that people own."""

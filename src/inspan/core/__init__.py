@@ -1,0 +1,1 @@
+"""Settings, data types, errors, deadlines and message framing."""

@@ -1,0 +1,90 @@
+"""Typed messages over a stream socket: a four-byte length, then MessagePack.
+
+Nothing here blocks, so two processes that both have much to say cannot deadlock, and a peer's
+death shows at once as the end of the stream.
+"""
+
+import select
+import socket
+import struct
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+Incoming = TypeVar("Incoming")
+_LENGTH = struct.Struct("<I")
+_READ_BYTES = 1 << 16
+
+
+class ChannelClosed(Exception):
+    """The peer has gone, and all that it sent has been read."""
+
+
+class Channel(Generic[Incoming]):
+    def __init__(self, connection: socket.socket, incoming_type: Any) -> None:
+        connection.setblocking(False)
+        self._socket = connection
+        self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming_type)
+        self._inbox = bytearray()
+        self._outbox = bytearray()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._outbox)
+
+    def send(self, message: msgspec.Struct) -> None:
+        body = msgspec.msgpack.encode(message)
+        self._outbox += _LENGTH.pack(len(body))
+        self._outbox += body
+        self.flush()
+
+    def flush(self) -> None:
+        """Write as much as the socket takes now."""
+        try:
+            while self._outbox:
+                del self._outbox[: self._socket.send(self._outbox)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._outbox.clear()  # receive() reports the loss, after the peer's last words
+
+    def receive(self) -> list[Incoming]:
+        """The whole messages that have arrived, possibly none."""
+        is_open = self._fill_inbox()
+        messages = []
+        while len(self._inbox) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._inbox)[0]
+            if len(self._inbox) < end:
+                break
+            messages.append(self._decoder.decode(self._inbox[_LENGTH.size : end]))
+            del self._inbox[:end]
+        if not is_open and not messages:
+            raise ChannelClosed
+        return messages
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _fill_inbox(self) -> bool:
+        try:
+            while data := self._socket.recv(_READ_BYTES):
+                self._inbox += data
+                if len(data) < _READ_BYTES:
+                    return True
+        except BlockingIOError:
+            return True
+        except ConnectionError:
+            pass
+        return False
+
+
+def wait(channels: Sequence[Channel[Any]], seconds: float | None) -> None:
+    """Sleep until a channel has input or room for its unsent output. None is for being idle."""
+    senders = [channel for channel in channels if channel.has_unsent]
+    _, writable, _ = select.select(channels, senders, [], seconds)
+    for channel in writable:
+        channel.flush()

@@ -1,0 +1,78 @@
+"""The two kinds of failure: a fault with a named cause, and a bad request."""
+
+from enum import Enum
+
+import msgspec
+
+
+class Cause(str, Enum):
+    """Ids that users search for, so a value never changes."""
+
+    BAD_SETTING = "bad-setting"
+    DTYPE_UNSUPPORTED = "dtype-unsupported"
+    ENGINE_DIED = "engine-died"
+    GPU_OUT_OF_MEMORY = "gpu-out-of-memory"
+    HOST_OUT_OF_MEMORY = "host-out-of-memory"
+    INTERNAL_ERROR = "internal-error"
+    KV_CACHE_TOO_SMALL = "kv-cache-too-small"
+    MISSING_MODULE = "missing-module"
+    MODEL_DAMAGED = "model-damaged"
+    MODEL_NOT_FOUND = "model-not-found"
+    MODEL_UNSUPPORTED = "model-unsupported"
+    NAN_LOGITS = "nan-logits"
+    NOT_READY = "not-ready"
+    PORT_IN_USE = "port-in-use"
+    REQUEST_FAILED = "request-failed"
+    SERVER_UNREACHABLE = "server-unreachable"
+    SHUT_DOWN = "shut-down"
+    VERSION_SKEW = "version-skew"
+    WORKER_DIED = "worker-died"
+    WORKER_STALLED = "worker-stalled"
+    WRONG_INTERFACE = "wrong-interface"
+
+
+class InspanError(Exception):
+    """A fault. `cause` is its id, `seen` says what happened, and `fix` what to do about it."""
+
+    def __init__(self, cause: str, seen: str, fix: str) -> None:
+        self.cause: str = cause.value if isinstance(cause, Cause) else cause
+        self.seen = seen
+        self.fix = fix
+        super().__init__(self.cause, seen, fix)
+
+    def __str__(self) -> str:
+        return f"[{self.cause}] {self.seen}\nFix: {self.fix}"
+
+
+class RequestError(ValueError):
+    """A request that cannot be served as written. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class Fault(msgspec.Struct, frozen=True, tag=True):
+    """An InspanError on its way between processes."""
+
+    cause: str
+    seen: str
+    fix: str
+
+    @classmethod
+    def of(cls, error: InspanError) -> "Fault":
+        return cls(error.cause, error.seen, error.fix)
+
+    def error(self) -> InspanError:
+        return InspanError(self.cause, self.seen, self.fix)
+
+
+def as_fault(error: Exception, where: str) -> InspanError:
+    """Give a cause to an exception that has none, which is a bug of ours."""
+    if isinstance(error, InspanError):
+        return error
+    return InspanError(
+        Cause.INTERNAL_ERROR,
+        f"{where} raised {type(error).__name__}: {error}",
+        "Report this as a bug, with the traceback from the log.",
+    )

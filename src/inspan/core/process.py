@@ -1,0 +1,67 @@
+"""Starting Inspan's own child processes, and joining up from the child's side."""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from typing import Any, Generic
+
+from inspan.core.channel import Channel, Incoming
+
+# A fresh interpreter rather than multiprocessing, which would run the user's script again.
+_BOOT = (
+    "import os, sys; sys.path[:1] = []; import json, runpy; "
+    "sys.path[:] = json.loads(os.environ.pop('INSPAN_SYS_PATH')); "
+    "runpy.run_module(sys.argv[1], run_name='__main__')"
+)
+_PR_SET_PDEATHSIG = 1
+_STDERR = 2
+_REAP_SECONDS = 10.0
+
+
+class Child(Generic[Incoming]):
+    """A process that runs one of our modules, and the channel to it."""
+
+    def __init__(self, module: str, incoming_type: Any) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, module],
+                stdin=theirs.fileno(),
+                stdout=_STDERR,
+                env={**os.environ, "INSPAN_SYS_PATH": json.dumps([str(p) for p in sys.path])},
+                start_new_session=True,  # Ctrl-C is for the front alone, which ends the rest
+            )
+        self.channel: Channel[Incoming] = Channel(ours, incoming_type)
+        self.pid = self._process.pid
+
+    def stop(self, grace_seconds: float) -> str:
+        """Hang up, kill the process if it outlasts the grace, and say how it ended."""
+        self.channel.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace_seconds)
+        self._process.kill()
+        try:
+            status = self._process.wait(_REAP_SECONDS)
+        except subprocess.TimeoutExpired:
+            return "cannot be killed"
+        if status < 0:
+            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"exited with status {status}"
+
+
+def channel_to_parent(incoming_type: Any) -> Channel[Any]:
+    connection = socket.socket(fileno=os.dup(0))
+    with open(os.devnull) as nothing:  # so that compilers and the like do not inherit the socket
+        os.dup2(nothing.fileno(), 0)
+    return Channel(connection, incoming_type)
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process with its parent, even while it is stuck in a driver."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,0 +1,53 @@
+"""What passes between the front and the engine for one completion."""
+
+from typing import Literal
+
+import msgspec
+
+from inspan.core.errors import Fault
+
+FinishReason = Literal["stop", "length"]
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True):
+    """How the worker picks tokens, with every default already filled in."""
+
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    logprobs: int | None = None
+
+
+class Request(msgspec.Struct, frozen=True):
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling
+
+
+class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
+    """A chosen token's score and the likeliest tokens, before penalties and temperature."""
+
+    logprob: float
+    rank: int
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class Output(msgspec.Struct, array_like=True, omit_defaults=True):
+    """What one step added to one request."""
+
+    request_id: int
+    tokens: list[int]
+    cached_tokens: int = 0
+    logprobs: list[TokenLogprobs] | None = None
+    finish_reason: FinishReason | None = None
+    fault: Fault | None = None

@@ -1,0 +1,60 @@
+"""What the user asked of the engine. Names and meanings are vLLM's."""
+
+import difflib
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from inspan.core.errors import Cause, InspanError
+
+Dtype = Literal["float16", "bfloat16", "float32"]
+DTYPE_BYTES: dict[Dtype, int] = {"float16": 2, "bfloat16": 2, "float32": 4}
+DTYPE_NAMES: dict[str, Dtype] = {
+    "half": "float16",
+    "float16": "float16",
+    "bfloat16": "bfloat16",
+    "float": "float32",
+    "float32": "float32",
+}
+_Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """None leaves the choice to the worker, which knows the device."""
+
+    model: str
+    revision: str | None = None
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    skip_tokenizer_init: bool = False
+    dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = "auto"
+    max_model_len: _Count | None = None
+    max_num_seqs: Annotated[int, msgspec.Meta(ge=1, le=16384)] = 256
+    max_num_batched_tokens: _Count | None = None
+    block_size: Literal[1, 2, 4, 8, 16, 32, 64, 128, 256] = 16
+    num_gpu_blocks_override: _Count | None = None
+    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    enforce_eager: bool = False
+    seed: Annotated[int, msgspec.Meta(ge=0, lt=2**63)] | None = None
+
+
+def checked_settings(values: dict[str, Any]) -> Settings:
+    types = {field.name: field.type for field in msgspec.structs.fields(Settings)}
+    checked = {}
+    for name, value in values.items():
+        if name not in types:
+            nearest = difflib.get_close_matches(name, types, n=1)
+            raise InspanError(
+                Cause.BAD_SETTING,
+                f"There is no setting called {name!r}.",
+                f"Did you mean {nearest[0]}?" if nearest else f"Use any of: {', '.join(types)}.",
+            )
+        try:
+            checked[name] = msgspec.convert(value, types[name])
+        except msgspec.ValidationError as error:
+            allowed = msgspec.json.schema(types[name]).get("enum")
+            raise InspanError(
+                Cause.BAD_SETTING,
+                f"--{name.replace('_', '-')} cannot be {value!r}.",
+                f"Use one of: {', '.join(map(str, allowed))}." if allowed else f"{error}.",
+            ) from None
+    return Settings(**checked)

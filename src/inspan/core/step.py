@@ -1,0 +1,45 @@
+"""What passes between the engine and a worker for one step."""
+
+import msgspec
+
+from inspan.core.request import Sampling, TokenLogprobs
+
+NAN_TOKEN = -1  # sampled in place of a token when a row's logits are not numbers
+
+
+class Admission(msgspec.Struct, array_like=True):
+    """A sequence takes a slot. `tokens` goes past the prompt if it has run before."""
+
+    slot: int
+    tokens: list[int]
+    prompt_length: int
+    sampling: Sampling
+
+
+class PageGrant(msgspec.Struct, array_like=True):
+    """`pages` go into the slot's page table from position `first` on."""
+
+    slot: int
+    first: int
+    pages: list[int]
+
+
+class StepPlan(msgspec.Struct, tag=True):
+    """Row i computes `counts[i]` tokens of `slots[i]`, from position `starts[i]`.
+
+    A token past those of the admission is the one that the worker last sampled for that slot,
+    which lets a step be planned before the one before it has ended.
+    """
+
+    slots: list[int] = []
+    starts: list[int] = []
+    counts: list[int] = []
+    admissions: list[Admission] = []
+    grants: list[PageGrant] = []
+
+
+class StepResult(msgspec.Struct, tag=True):
+    """New tokens for each row of the oldest plan: none for a row in the middle of its prompt."""
+
+    tokens: list[list[int]]
+    logprobs: dict[int, list[TokenLogprobs]] = {}
