@@ -1,0 +1,74 @@
+"""Typed access to config.json and generation_config.json."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from inspan.checkpoint.files import damaged, read_json, read_optional_json
+
+Size = Annotated[int, msgspec.Meta(ge=1)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+_REQUIRED: Any = object()
+
+
+class Config:
+    """A JSON object whose wrong or missing values become errors that name the file and the key."""
+
+    def __init__(self, path: Path, values: dict[str, Any]) -> None:
+        self.path = path
+        self._values = values
+
+    @classmethod
+    def of_model(cls, folder: Path) -> "Config":
+        return cls(folder / "config.json", read_json(folder / "config.json"))
+
+    @classmethod
+    def if_present(cls, path: Path) -> "Config":
+        return cls(path, read_optional_json(path))
+
+    def get(self, key: str, value_type: Any, default: Any = _REQUIRED) -> Any:
+        """A null counts as absent."""
+        value = self._values.get(key)
+        if value is None:
+            if default is _REQUIRED:
+                raise damaged(self.path, f"has no {key!r}", "Add it, or download the file again.")
+            return default
+        try:
+            return msgspec.convert(value, value_type)
+        except msgspec.ValidationError as error:
+            raise damaged(self.path, f"has a bad {key!r}: {error}", "Correct the value.") from None
+
+    def section(self, key: str) -> "Config | None":
+        values = self.get(key, dict, None)
+        return Config(self.path, values) if values else None
+
+
+class GenerationDefaults(msgspec.Struct, frozen=True):
+    """What a request gets for the sampling settings that it leaves out."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    max_new_tokens: int | None = None
+    eos_tokens: frozenset[int] = frozenset()
+
+
+def read_generation_defaults(model_config: Config) -> GenerationDefaults:
+    config = Config.if_present(model_config.path.with_name("generation_config.json"))
+    eos_tokens: set[int] = set()
+    for source in (model_config, config):
+        eos = source.get("eos_token_id", int | list[int], [])
+        eos_tokens.update([eos] if isinstance(eos, int) else eos)
+    share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+    return GenerationDefaults(
+        temperature=config.get("temperature", Annotated[float, msgspec.Meta(ge=0)], 1.0),
+        top_k=config.get("top_k", int, 0),
+        top_p=config.get("top_p", share, 1.0),
+        min_p=config.get("min_p", share, 0.0),
+        repetition_penalty=config.get("repetition_penalty", Positive, 1.0),
+        max_new_tokens=config.get("max_new_tokens", Size, None),
+        eos_tokens=frozenset(eos_tokens),
+    )

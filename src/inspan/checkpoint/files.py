@@ -1,0 +1,50 @@
+"""Reading a model's small files, with errors that name the file."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from inspan.core.errors import Cause, InspanError
+
+LFS_POINTER = b"version https://git-lfs"
+
+
+def damaged(path: Path, problem: str, fix: str = "Download the file again.") -> InspanError:
+    return InspanError(Cause.MODEL_DAMAGED, f"{path} {problem}.", fix)
+
+
+def read_bytes(path: Path, limit: int = -1) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit)
+    except OSError as error:
+        raise InspanError(
+            Cause.MODEL_NOT_FOUND,
+            f"{path} cannot be read: {error.strerror}.",
+            "Check that the model's folder is complete and readable.",
+        ) from None
+    if data.startswith(LFS_POINTER):
+        raise damaged(path, "is a Git LFS pointer, not the file", "Run `git lfs pull` there.")
+    return data
+
+
+def read_text(path: Path) -> str:
+    data = read_bytes(path)
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except UnicodeError:
+        raise damaged(path, "is not Unicode text", "Save it as UTF-8.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise damaged(path, "does not hold a JSON object")
+    return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

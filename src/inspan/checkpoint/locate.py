@@ -1,0 +1,79 @@
+"""Turning what the user typed into a folder, downloading from the hub if need be."""
+
+from pathlib import Path
+
+from inspan.checkpoint.tensors import INDEX_FILE, weight_files
+from inspan.core.errors import Cause, InspanError
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    INDEX_FILE,
+]
+
+
+def locate(model: str, revision: str | None) -> Path:
+    """A folder with the model's small files, so that it can be refused before a long download."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise InspanError(
+                Cause.BAD_SETTING,
+                f"--revision picks a version on the hub, but {model} is a folder.",
+                "Leave --revision out, or give the model's hub name.",
+            )
+        return path.resolve()
+    if path.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise InspanError(
+            Cause.MODEL_NOT_FOUND,
+            f"{model} is not a folder." if path.exists() else f"There is no folder {model}.",
+            "Give the folder that holds config.json (in a container, mount it), or a hub name.",
+        )
+    return _download(model, revision, _SMALL_FILES)
+
+
+def fetch_weights(model: str, folder: Path) -> None:
+    """Complete a folder that `locate` returned."""
+    missing = [name for name in weight_files(folder) if not (folder / name).exists()]
+    if missing and not Path(model).expanduser().is_dir():
+        # A snapshot's folder is named after its commit, which pins weights to the config.
+        _download(model, folder.name, missing)
+
+
+def _download(repo: str, revision: str | None, files: list[str]) -> Path:
+    from huggingface_hub import snapshot_download  # slow to import, and folders need none of it
+
+    try:
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=files))
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        raise _explain(repo, revision, error) from None
+
+
+def _explain(repo: str, revision: str | None, error: Exception) -> InspanError:
+    name = f"{repo} at revision {revision}" if revision else repo
+    status = _http_status(error)
+    if status in (401, 403):
+        seen = f"{name} is not a folder, and the hub refused it (HTTP {status})."
+        fix = "Check the name. For a gated or private model, get access to it and set HF_TOKEN."
+    elif status == 404:
+        seen = f"{name} is not a folder, and the hub does not have it (HTTP 404)."
+        fix = "Check the spelling of the name and of --revision."
+    else:
+        reason = str(error).strip().partition("\n")[0]
+        seen = f"{name} is not a folder, and downloading it failed: {reason}"
+        fix = "Check the name, the network, HF_HUB_OFFLINE and the free disk space."
+    return InspanError(Cause.MODEL_NOT_FOUND, seen, fix)
+
+
+def _http_status(error: BaseException | None) -> int | None:
+    """The client reports a 403 as a connection problem, and keeps the status in the cause."""
+    while error is not None:
+        status: int | None = getattr(getattr(error, "response", None), "status_code", None)
+        if status:
+            return status
+        error = error.__cause__
+    return None

@@ -1,0 +1,24 @@
+"""One short file per model family: its config as a ModelSpec, and its weights' names."""
+
+from inspan.checkpoint.config import Config
+from inspan.core.spec import ModelSpec
+from inspan.families import llama, qwen2, qwen3
+from inspan.families.common import Family, unsupported
+
+FAMILIES: dict[str, Family] = {
+    family.model_type: family for family in (llama.FAMILY, qwen2.FAMILY, qwen3.FAMILY)
+}
+
+
+def read_spec(config: Config) -> ModelSpec:
+    model_type = config.get("model_type", str)
+    architectures = config.get("architectures", list[str], [])
+    family = FAMILIES.get(model_type)
+    if family is None or (architectures and family.architecture not in architectures):
+        raise unsupported(
+            f"the architecture {(architectures or [model_type])[0]}",
+            f"Use one of: {', '.join(known.architecture for known in FAMILIES.values())}.",
+        )
+    if config.section("quantization_config"):
+        raise unsupported("quantised weights", "Use the model's 16-bit checkpoint.")
+    return family.read_spec(config)

@@ -1,0 +1,124 @@
+"""What families share: the config keys and weight names that began with Llama."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from inspan.checkpoint.config import Config, Positive, Size
+from inspan.checkpoint.files import damaged
+from inspan.core.errors import Cause, InspanError
+from inspan.core.settings import DTYPE_NAMES
+from inspan.core.spec import AttentionSpec, GatedMlpSpec, LayerSpec, ModelSpec, RopeSpec
+
+MAX_HEAD_SIZE = 256
+
+# The decoder's name for each part -> the checkpoint's, less ".weight" or ".bias".
+LLAMA_WEIGHT_NAMES = {
+    "embedding": "model.embed_tokens",
+    "mixer_norm": "model.layers.{layer}.input_layernorm",
+    "query": "model.layers.{layer}.self_attn.q_proj",
+    "key": "model.layers.{layer}.self_attn.k_proj",
+    "value": "model.layers.{layer}.self_attn.v_proj",
+    "attention_output": "model.layers.{layer}.self_attn.o_proj",
+    "feed_forward_norm": "model.layers.{layer}.post_attention_layernorm",
+    "gate": "model.layers.{layer}.mlp.gate_proj",
+    "up": "model.layers.{layer}.mlp.up_proj",
+    "down": "model.layers.{layer}.mlp.down_proj",
+    "final_norm": "model.norm",
+    "head": "lm_head",
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    architecture: str
+    read_spec: Callable[[Config], ModelSpec]
+    weight_names: Mapping[str, str]
+
+
+def unsupported(feature: str, fix: str = "Use a model without it.") -> InspanError:
+    return InspanError(Cause.MODEL_UNSUPPORTED, f"Inspan does not run {feature}.", fix)
+
+
+def dense_decoder(
+    config: Config,
+    *,
+    default_length: int,
+    default_head_size: int | None = None,
+    qkv_bias: bool = False,
+    output_bias: bool = False,
+    mlp_bias: bool = False,
+    qk_norm: bool = False,
+) -> ModelSpec:
+    """Identical layers of full attention and a SiLU-gated feed-forward."""
+    hidden_size = config.get("hidden_size", Size)
+    heads = config.get("num_attention_heads", Size)
+    kv_heads = config.get("num_key_value_heads", Size, heads)
+    head_size = config.get("head_dim", Size, default_head_size or hidden_size // heads)
+    if heads % kv_heads:
+        raise damaged(config.path, f"shares {kv_heads} KV heads unevenly among {heads} heads")
+    if head_size % 2 or not 0 < head_size <= MAX_HEAD_SIZE:
+        raise unsupported(f"heads of size {head_size}, only even sizes up to {MAX_HEAD_SIZE}")
+    if (activation := config.get("hidden_act", str, "silu")) != "silu":
+        raise unsupported(f"the activation {activation!r}")
+    if config.get("use_sliding_window", bool, False):
+        raise unsupported("sliding-window attention")
+
+    max_length = config.get("max_position_embeddings", Size, default_length)
+    rope = _read_rope(config, max_length)
+    if rope.scaling == "yarn":  # Qwen's instructions add YaRN and leave the length as it was
+        max_length = max(max_length, int(rope.original_length * rope.factor))
+    layer = LayerSpec(
+        AttentionSpec(heads, kv_heads, head_size, rope, qkv_bias, output_bias, qk_norm),
+        GatedMlpSpec(config.get("intermediate_size", Size), mlp_bias),
+    )
+    dtype = config.get("dtype", str, config.get("torch_dtype", str, "float32"))
+    return ModelSpec(
+        family=config.get("model_type", str),
+        vocab_size=config.get("vocab_size", Size),
+        hidden_size=hidden_size,
+        layers=(layer,) * config.get("num_hidden_layers", Size),
+        norm_eps=config.get("rms_norm_eps", Positive, 1e-6),
+        tied_embeddings=config.get("tie_word_embeddings", bool, False),
+        max_length=max_length,
+        dtype=DTYPE_NAMES.get(dtype, "float32"),
+    )
+
+
+def _read_rope(config: Config, max_length: int) -> RopeSpec:
+    """Reads `rope_parameters`, and the older `rope_theta` with `rope_scaling`."""
+    rope = config.section("rope_scaling") or config.section("rope_parameters") or config
+    theta = rope.get("rope_theta", Positive, config.get("rope_theta", Positive, 10000.0))
+    if any(source.get("partial_rotary_factor", float, 1.0) != 1.0 for source in (rope, config)):
+        raise unsupported("rope on a part of each head")
+    scaling = rope.get("rope_type", str, rope.get("type", str, "default"))
+    if scaling == "default":
+        return RopeSpec(theta)
+    if scaling not in ("linear", "llama3", "yarn"):
+        raise unsupported(f"the rope scaling {scaling!r}")
+    factor = rope.get("factor", Positive)
+    original_length = rope.get("original_max_position_embeddings", Size, max_length)
+    if scaling == "linear":
+        return RopeSpec(theta, scaling, factor)
+    if scaling == "llama3":
+        turns = rope.get("low_freq_factor", Positive), rope.get("high_freq_factor", Positive)
+        return RopeSpec(theta, scaling, factor, original_length, *turns)
+    return RopeSpec(
+        theta,
+        scaling,
+        factor,
+        original_length,
+        slow_turns=rope.get("beta_slow", Positive, 1.0),
+        fast_turns=rope.get("beta_fast", Positive, 32.0),
+        round_ramp=rope.get("truncate", bool, True),
+        amplitude=rope.get("attention_factor", Positive, _yarn_amplitude(rope, factor)),
+    )
+
+
+def _yarn_amplitude(rope: Config, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1.0))
+    scale, scale_all = rope.get("mscale", float, 0.0), rope.get("mscale_all_dim", float, 0.0)
+    if scale and scale_all:
+        return float((1 + growth * scale) / (1 + growth * scale_all))
+    return 1 + growth
