@@ -1,0 +1,1 @@
+"""The process that schedules steps and watches the worker."""

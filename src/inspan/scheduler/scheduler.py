@@ -1,0 +1,212 @@
+"""Continuous batching: each step gives some sequences some number of tokens to compute."""
+
+from collections import OrderedDict, deque
+
+from inspan.core.errors import Cause, Fault
+from inspan.core.messages import Capacity, Occupancy
+from inspan.core.request import Output, Request
+from inspan.core.step import NAN_TOKEN, Admission, PageGrant, StepPlan, StepResult
+from inspan.scheduler.pages import PagePool
+from inspan.scheduler.sequence import NO_SLOT, Sequence
+
+_NAN_FAULT = Fault(
+    Cause.NAN_LOGITS.value,
+    "The model's output for this request was not a number.",
+    "float16 overflows in some models: try --dtype bfloat16 or float32. Else check the weights.",
+)
+
+
+class Scheduler:
+    """Oldest request first. `plan` may run ahead of `complete`, which takes results in order.
+
+    A sequence gives up its pages and slot only once no step in flight touches them.
+    """
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._page_size = capacity.page_size
+        self._step_tokens = capacity.max_num_batched_tokens
+        self._pool = PagePool(capacity.pages)
+        self._free_slots = list(reversed(range(capacity.max_num_seqs)))
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: dict[int, Sequence] = {}
+        self._in_flight: deque[tuple[list[Sequence], list[int]]] = deque()
+        self._preemptions = 0
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    @property
+    def occupancy(self) -> Occupancy:
+        return Occupancy(len(self._running), len(self._waiting), self._pool.used, self._preemptions)
+
+    def add(self, request: Request) -> None:
+        self._waiting[request.id] = Sequence(request)
+
+    def abort(self, request_id: int) -> None:
+        """An unknown id is no error: the request may have ended while the abort was on its way."""
+        self._waiting.pop(request_id, None)
+        if sequence := self._running.get(request_id):
+            self._end(sequence)
+
+    def plan(self) -> StepPlan | None:
+        """The next step, or None if nothing can run before a result or a request comes."""
+        while not self._extend_running():
+            if self._in_flight:
+                return None  # those steps may free pages, and until they end none can be taken
+            self._preempt_youngest()
+
+        plan = StepPlan()
+        rows: list[Sequence] = []
+        budget = self._step_tokens
+        for sequence in self._running.values():
+            if budget and sequence.planned < sequence.final_length - 1:
+                budget -= self._add_row(plan, rows, sequence, budget)
+        self._admit_waiting(plan, rows, budget)
+        if not rows:
+            return None
+        self._in_flight.append((rows, plan.counts))
+        return plan
+
+    def complete(self, result: StepResult) -> list[Output]:
+        rows, counts = self._in_flight.popleft()
+        outputs = []
+        for row, (sequence, count, tokens) in enumerate(
+            zip(rows, counts, result.tokens, strict=True)
+        ):
+            sequence.computed += count
+            if sequence.ended:  # the step was sent before the end was known
+                if not sequence.in_flight:
+                    self._release(sequence)
+            elif NAN_TOKEN in tokens:
+                outputs.append(Output(sequence.request.id, [], fault=_NAN_FAULT))
+                self._end(sequence)
+            else:
+                if sequence.computed % self._page_size < count:
+                    self._publish_pages(sequence, sequence.computed - count)
+                if tokens:
+                    output = self._append(sequence, tokens)
+                    output.logprobs = result.logprobs.get(row)
+                    outputs.append(output)
+        return outputs
+
+    def _extend_running(self) -> bool:
+        """Give each running sequence a page for its next token. False if the pool runs out."""
+        for sequence in self._running.values():
+            planned = sequence.planned
+            if planned == len(sequence.pages) * self._page_size < sequence.final_length - 1:
+                page = self._pool.acquire([], fresh=1)
+                if page is None:
+                    return False
+                sequence.pages += page
+        return True
+
+    def _preempt_youngest(self) -> None:
+        request_id, sequence = self._running.popitem()
+        self._release(sequence)
+        self._waiting[request_id] = sequence
+        self._waiting.move_to_end(request_id, last=False)
+        self._preemptions += 1
+
+    def _admit_waiting(self, plan: StepPlan, rows: list[Sequence], budget: int) -> None:
+        if not self._waiting or not self._free_slots:
+            return
+        prefilling = [s for s in self._running.values() if s.computed < len(s.request.prompt)]
+        admitted = []
+        spare_slots = len(self._free_slots)
+        for sequence in self._waiting.values():
+            if not budget or not spare_slots:
+                break
+            spare_slots -= 1  # one that is passed over keeps its claim, so it cannot starve
+            cached = self._cached_pages(sequence)
+            if self._next_page_is_coming(sequence, len(cached), prefilling):
+                continue
+            # Room for all known tokens, or a long prompt could be begun and preempted for ever.
+            needed = -(-len(sequence.tokens) // self._page_size)
+            pages = self._pool.acquire(cached, fresh=needed - len(cached))
+            if pages is None:
+                break
+            self._start(plan, sequence, pages, len(cached) * self._page_size)
+            budget -= self._add_row(plan, rows, sequence, budget)
+            prefilling.append(sequence)
+            admitted.append(sequence.request.id)
+        for request_id in admitted:
+            self._running[request_id] = self._waiting.pop(request_id)
+
+    def _reusable_pages(self, sequence: Sequence) -> int:
+        """The last token is always computed, since its logits are needed."""
+        return (len(sequence.tokens) - 1) // self._page_size
+
+    def _cached_pages(self, sequence: Sequence) -> list[int]:
+        pages: list[int] = []
+        for index in range(self._reusable_pages(sequence)):
+            page = self._pool.find(sequence.page_hash(index, self._page_size))
+            if page is None:
+                break
+            pages.append(page)
+        return pages
+
+    def _next_page_is_coming(self, sequence: Sequence, index: int, others: list[Sequence]) -> bool:
+        """Whether another prompt is about to compute this page, as when `n` is above one."""
+        if index >= self._reusable_pages(sequence):
+            return False
+        wanted = sequence.page_hash(index, self._page_size)
+        end = (index + 1) * self._page_size
+        return any(
+            other.computed < end <= len(other.request.prompt)
+            and other.page_hash(index, self._page_size) == wanted
+            for other in others
+        )
+
+    def _start(self, plan: StepPlan, sequence: Sequence, pages: list[int], cached: int) -> None:
+        request = sequence.request
+        sequence.slot = self._free_slots.pop()
+        sequence.pages = pages
+        sequence.computed = sequence.planned = cached
+        if len(sequence.tokens) == len(request.prompt):
+            sequence.cached_tokens = cached
+        plan.admissions.append(
+            Admission(sequence.slot, list(sequence.tokens), len(request.prompt), request.sampling)
+        )
+
+    def _add_row(self, plan: StepPlan, rows: list[Sequence], sequence: Sequence, most: int) -> int:
+        known_ahead = len(sequence.tokens) - sequence.planned
+        count = min(known_ahead, most) if known_ahead > 1 else 1
+        plan.slots.append(sequence.slot)
+        plan.starts.append(sequence.planned)
+        plan.counts.append(count)
+        if sequence.granted < len(sequence.pages):
+            new_pages = sequence.pages[sequence.granted :]
+            plan.grants.append(PageGrant(sequence.slot, sequence.granted, new_pages))
+            sequence.granted = len(sequence.pages)
+        sequence.planned += count
+        rows.append(sequence)
+        return count
+
+    def _publish_pages(self, sequence: Sequence, step_start: int) -> None:
+        for index in range(step_start // self._page_size, sequence.computed // self._page_size):
+            self._pool.publish(sequence.pages[index], sequence.page_hash(index, self._page_size))
+
+    def _append(self, sequence: Sequence, tokens: list[int]) -> Output:
+        request = sequence.request
+        sequence.tokens += tokens
+        output = Output(request.id, tokens, sequence.cached_tokens)
+        if tokens[-1] in request.sampling.stop_tokens:
+            output.finish_reason = "stop"
+        elif len(sequence.tokens) >= sequence.final_length:
+            output.finish_reason = "length"
+        if output.finish_reason:
+            self._end(sequence)
+        return output
+
+    def _end(self, sequence: Sequence) -> None:
+        sequence.ended = True
+        del self._running[sequence.request.id]
+        if not sequence.in_flight:
+            self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        self._pool.release(sequence.pages)
+        self._free_slots.append(sequence.slot)
+        sequence.slot, sequence.pages = NO_SLOT, []
+        sequence.computed = sequence.planned = sequence.granted = 0

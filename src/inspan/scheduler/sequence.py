@@ -1,0 +1,59 @@
+"""The scheduler's record of one request."""
+
+import hashlib
+from array import array
+
+from inspan.core.request import Request
+
+NO_SLOT = -1
+
+
+class Sequence:
+    """Positions below `computed` are in the cache, and those below `planned` will be.
+
+    `tokens` holds only what the engine has seen. While steps are in flight `planned` can pass its
+    end, because the worker feeds each sampled token back by itself.
+    """
+
+    __slots__ = (
+        "_hashes",
+        "cached_tokens",
+        "computed",
+        "ended",
+        "final_length",
+        "granted",
+        "pages",
+        "planned",
+        "request",
+        "slot",
+        "tokens",
+    )
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.final_length = len(request.prompt) + request.max_tokens
+        self.computed = 0
+        self.planned = 0
+        self.slot = NO_SLOT
+        self.pages: list[int] = []
+        self.granted = 0  # how many of the pages the worker has been told of
+        self.cached_tokens = 0
+        self.ended = False
+        self._hashes: list[bytes] = []
+
+    @property
+    def in_flight(self) -> bool:
+        return self.planned > self.computed
+
+    def page_hash(self, index: int, page_size: int) -> bytes:
+        """Names a full page by every token up to its end.
+
+        The hash is cryptographic because a collision would show one user another's context.
+        """
+        while len(self._hashes) <= index:
+            start = len(self._hashes) * page_size
+            parent = self._hashes[-1] if self._hashes else b""
+            content = array("i", self.tokens[start : start + page_size]).tobytes()
+            self._hashes.append(hashlib.sha256(parent + content).digest())
+        return self._hashes[index]
