@@ -1,0 +1,1 @@
+"""One operation a file: its Triton kernel, its PyTorch reference and its tile table."""

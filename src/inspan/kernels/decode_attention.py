@@ -1,0 +1,199 @@
+"""Attention for rows of one token. The reference is in attention.py.
+
+The host cuts the contexts into pieces of about equal length, so that one long context or many
+short ones fill the card alike. A second kernel merges the pieces of rows that were cut.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inspan.kernels.online_softmax import attend_to_tile, empty_state, score_scale
+from inspan.kernels.paged_cache import AttentionLayout, Ints, LayerCache, Rows, spread
+from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
+
+_PIECE_UNIT = 64  # a multiple of every tile's keys
+_TILE_HEADS = 16  # the fewest rows that a matrix unit takes
+_PROGRAMS_PER_PROCESSOR = 4
+
+
+class Tile(NamedTuple):
+    keys: int
+    threads: int
+    stages: int
+
+
+def tile_for(head_bytes: int) -> Tile:
+    if head_bytes > 256:
+        return Tile(32 if head_bytes <= 512 else 16, 128, 2)
+    return Tile(64, 128, 3) if target().hopper else Tile(32, 128, 2)
+
+
+def cut_budget(processors: int, kv_heads: int) -> int:
+    """How many pieces it takes to fill the card."""
+    return max(2, processors * _PROGRAMS_PER_PROCESSOR // kv_heads)
+
+
+def plan_pieces(rows: Rows, budget: int, room: int) -> tuple[Ints, Ints]:
+    """Work lists for the leading one-token rows, zero-padded to sizes that depend on `room` alone.
+
+    A piece is (token, slot, start, end, whether the row was cut), longest first.
+    A merge is (token, first piece, pieces).
+    """
+    pieces = np.zeros((room + budget - 1 if room else 0, 5), np.int32)
+    merges = np.zeros((min(room, budget // 2), 3), np.int32)
+    if decoding := rows.decoding:
+        lengths = rows.starts[:decoding] + 1
+        shares = np.maximum(lengths.astype(np.int64) * budget // lengths.sum(), 1)
+        spans = -(-lengths // (shares * _PIECE_UNIT)) * _PIECE_UNIT
+        order = np.argsort(-spans, kind="stable")
+        lengths, spans = lengths[order], spans[order]
+        counts = (-(-lengths // spans)).astype(np.int32)
+        owners, index = spread(counts)
+        used = pieces[: len(owners)]
+        used[:, 0] = order[owners]
+        used[:, 1] = rows.slots[used[:, 0]]
+        used[:, 2] = index * spans[owners]
+        used[:, 3] = np.minimum((index + 1) * spans[owners], lengths[owners])
+        used[:, 4] = counts[owners] > 1
+        cut = np.flatnonzero(counts > 1)
+        merges[: len(cut), 0] = order[cut]
+        merges[: len(cut), 1] = (counts.cumsum() - counts)[cut]
+        merges[: len(cut), 2] = counts[cut]
+    return pieces, merges
+
+
+def decode_attention(
+    queries: Tensor, cache: LayerCache, layout: AttentionLayout, out: Tensor
+) -> None:
+    _, heads, head_size = queries.shape
+    _, kv_heads, page_size, _ = cache.keys.shape
+    pieces = len(layout.pieces)
+    partials = torch.empty(pieces, heads, head_size, dtype=torch.float32, device=out.device)
+    log_totals = torch.empty(pieces, heads, dtype=torch.float32, device=out.device)
+    tile_dims = max(padded(head_size), 16)
+    tile = tile_for(tile_dims * cache.keys.element_size())
+    shape = {"HEADS": heads, "HEAD_SIZE": head_size, "TILE_DIMS": tile_dims}
+    launch(
+        _attend_to_piece,
+        (kv_heads * ceil_div(heads // kv_heads, _TILE_HEADS), pieces),
+        *(queries, *cache, layout.page_table, layout.pieces, out, partials, log_totals),
+        *(queries.stride(0), layout.page_table.stride(0)),
+        SCALE=score_scale(head_size),
+        KV_HEADS=kv_heads,
+        PAGE_SIZE=page_size,
+        TILE_HEADS=_TILE_HEADS,
+        TILE_KEYS=tile.keys,
+        **shape,
+        num_warps=target().warps(tile.threads),
+        num_stages=tile.stages,
+    )
+    launch(
+        _merge_pieces,
+        (heads, len(layout.merges)),
+        *(partials, log_totals, layout.merges, out),
+        TILE_PIECES=32,
+        **shape,
+    )
+
+
+@jit("table_stride")
+def _attend_to_piece(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    page_table: tl.tensor,
+    pieces: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    query_stride: tl.tensor,
+    table_stride: tl.tensor,
+    SCALE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    TILE_DIMS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    piece = tl.program_id(1)
+    token = tl.load(pieces + piece * 5)
+    slot = tl.load(pieces + piece * 5 + 1)
+    start = tl.multiple_of(tl.load(pieces + piece * 5 + 2), TILE_KEYS)
+    end = tl.load(pieces + piece * 5 + 3)
+    was_cut = tl.load(pieces + piece * 5 + 4)
+    await_inputs(OVERLAP)
+    if end == 0:
+        return
+
+    kv_head = tl.program_id(0) % KV_HEADS
+    members = tl.program_id(0) // KV_HEADS * TILE_HEADS + tl.arange(0, TILE_HEADS)
+    heads = kv_head * GROUP + members
+    dims = tl.arange(0, TILE_DIMS)[None, :]
+    inside = (members < GROUP)[:, None] & (dims < HEAD_SIZE)
+    offsets = heads[:, None] * HEAD_SIZE + dims
+    query = tl.load(queries + token * query_stride + offsets, inside, other=0.0)
+
+    cache = (keys, values, page_table + slot.to(tl.int64) * table_stride, kv_head)
+    ends = tl.zeros((TILE_HEADS,), tl.int32) + end
+    state = empty_state(query)
+    for position in range(start, end, TILE_KEYS):
+        state = attend_to_tile(
+            query, state, cache, position, end, ends,
+            SCALE, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=True,
+        )  # fmt: skip
+    weighted, top, total = state
+
+    result = weighted / total[:, None]
+    if was_cut:
+        tl.store(partials + piece * HEADS * HEAD_SIZE + offsets, result, inside)
+        tl.store(log_totals + piece * HEADS + heads, top + tl.log2(total), members < GROUP)
+    else:
+        tl.store(out + token * HEADS * HEAD_SIZE + offsets, result, inside)
+
+
+@jit()
+def _merge_pieces(
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    merges: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    TILE_PIECES: tl.constexpr,
+    TILE_DIMS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    head = tl.program_id(0)
+    token = tl.load(merges + tl.program_id(1) * 3)
+    first = tl.load(merges + tl.program_id(1) * 3 + 1)
+    count = tl.load(merges + tl.program_id(1) * 3 + 2)
+    await_inputs(OVERLAP)
+    if count == 0:
+        return
+
+    dims = tl.arange(0, TILE_DIMS)
+    weighted = tl.zeros((TILE_DIMS,), tl.float32)
+    top = float("-inf")
+    total = 0.0
+    for start in range(0, count, TILE_PIECES):
+        index = start + tl.arange(0, TILE_PIECES)
+        cells = (first + index) * HEADS + head
+        logs = tl.load(log_totals + cells, index < count, other=float("-inf"))
+        inside = (index < count)[:, None] & (dims < HEAD_SIZE)[None, :]
+        parts = tl.load(partials + cells[:, None] * HEAD_SIZE + dims[None, :], inside, other=0.0)
+        new_top = tl.maximum(top, tl.max(logs))
+        weights = tl.exp2(logs - new_top)
+        fade = tl.exp2(top - new_top)
+        weighted = weighted * fade + tl.sum(parts * weights[:, None], 0)
+        total = total * fade + tl.sum(weights)
+        top = new_top
+    tl.store(out + (token * HEADS + head) * HEAD_SIZE + dims, weighted / total, dims < HEAD_SIZE)

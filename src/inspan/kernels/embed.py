@@ -1,0 +1,41 @@
+"""Token embedding. A source below zero, -1 - slot, means the token last sampled for that slot."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from inspan.kernels.toolchain import ceil_div, jit, tl
+
+_BLOCK = 1024
+
+
+def reference(sources: Tensor, last_tokens: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
+    tokens = torch.where(sources < 0, last_tokens[(-1 - sources).clamp(min=0)], sources)
+    return table[tokens.clamp(min=0)].to(dtype)
+
+
+def embed(sources: Tensor, last_tokens: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
+    rows, width = len(sources), table.shape[1]
+    out = torch.empty(rows, width, dtype=dtype, device=table.device)
+    # Never overlapped: later kernels rely on all that came before it having ended.
+    _embed[rows, ceil_div(width, _BLOCK)](sources, last_tokens, table, out, width, _BLOCK)
+    return out
+
+
+@jit()
+def _embed(
+    sources: tl.tensor,
+    last_tokens: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.load(sources + row)
+    if token < 0:
+        token = tl.maximum(tl.load(last_tokens - 1 - token), 0)  # a failed row holds NAN_TOKEN
+    values = tl.load(table + token.to(tl.int64) * WIDTH + columns, columns < WIDTH)
+    tl.store(out + row * WIDTH + columns, values, columns < WIDTH)

@@ -1,0 +1,127 @@
+"""One token's matrix product, with the norm before it and the activation or residual after it.
+
+Decoding one stream is bound by reading the weights, so all else is folded into that read.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from inspan.kernels import activation
+from inspan.kernels import norm as rms
+from inspan.kernels.activation import gate_with_silu
+from inspan.kernels.matmul import matmul
+from inspan.kernels.norm import Norm
+from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    threads: int
+
+
+def tile_for(rows: int, columns: int) -> Tile:
+    return Tile(2 if columns > 1024 else 4, min(padded(columns), 2048), 128)
+
+
+def reference(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: Norm | None = None,
+    gated: bool = False,
+    add_to: Tensor | None = None,
+) -> Tensor:
+    out = matmul(rms.reference(x, None, norm) if norm else x, weight, bias)
+    if gated:
+        out = activation.reference(out)
+    return out if add_to is None else add_to.add_(out)
+
+
+def matvec(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: Norm | None = None,
+    gated: bool = False,
+    add_to: Tensor | None = None,
+) -> Tensor:
+    rows, columns = weight.shape
+    outputs = rows // 2 if gated else rows
+    out = x.new_empty(1, outputs) if add_to is None else add_to
+    tile = tile_for(rows, columns)
+    launch(
+        _matvec,
+        (ceil_div(rows, tile.rows),),
+        *(x, weight, bias, out),
+        *(norm or (None, 0.0)),
+        OUTPUTS=outputs,
+        COLUMNS=columns,
+        GATED=gated,
+        ADD=add_to is not None,
+        TILE_ROWS=tile.rows,
+        TILE_COLUMNS=max(tile.columns, 8),
+        num_warps=target().warps(tile.threads),
+        num_stages=1,
+    )
+    return out
+
+
+@jit()
+def _matvec(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    # A gated output takes two rows, one from each half of the weight.
+    PARTS: tl.constexpr = 2 if GATED else 1
+    first = tl.program_id(0) * (TILE_ROWS // PARTS)
+    lanes = tl.arange(0, TILE_ROWS)
+    rows = tl.minimum(first + lanes // PARTS, OUTPUTS - 1) + lanes % PARTS * OUTPUTS
+    # The last axis is one thread's 16-byte load. Summing it at once keeps accumulators few.
+    columns = tl.arange(0, TILE_COLUMNS // 8)[None, :, None] * 8 + tl.arange(0, 8)[None, None, :]
+    pointers = weight + rows.to(tl.int64)[:, None, None] * COLUMNS + columns
+
+    weights = tl.load(pointers, columns < COLUMNS, other=0.0, eviction_policy="evict_first")
+    await_inputs(OVERLAP)
+    products = tl.zeros((TILE_ROWS, TILE_COLUMNS // 8), tl.float32)
+    squares = tl.zeros((1, TILE_COLUMNS // 8), tl.float32)
+    for start in range(0, COLUMNS, TILE_COLUMNS):
+        ahead = start + TILE_COLUMNS
+        next_weights = tl.load(
+            pointers + ahead, columns + ahead < COLUMNS, other=0.0, eviction_policy="evict_first"
+        )
+        inside = columns + start < COLUMNS
+        inputs = tl.load(x + start + columns, inside, other=0.0).to(tl.float32)
+        if gain is not None:
+            squares += tl.sum(inputs * inputs, 2)
+            inputs *= tl.load(gain + start + columns, inside, other=0.0).to(tl.float32)
+        products += tl.sum(weights.to(tl.float32) * inputs, 2)
+        weights = next_weights
+
+    result = tl.sum(products, 1)
+    if gain is not None:
+        result *= tl.rsqrt(tl.sum(squares, 1) / COLUMNS + eps)
+    if bias is not None:
+        result += tl.load(bias + rows).to(tl.float32)
+    if GATED:
+        gate, up = tl.split(tl.reshape(result, (TILE_ROWS // 2, 2)))
+        result = gate_with_silu(gate, up)
+    outputs = first + tl.arange(0, TILE_ROWS // PARTS)
+    if ADD:
+        result += tl.load(out + outputs, outputs < OUTPUTS, other=0.0).to(tl.float32)
+        tl.debug_barrier()  # every thread has read the old value before one replaces it
+    tl.store(out + outputs, result, outputs < OUTPUTS)

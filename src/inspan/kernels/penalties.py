@@ -1,0 +1,60 @@
+"""The repetition, frequency and presence penalties, applied to some rows of logits in place.
+
+`history[slot, token]` counts the token in that slot's output, plus IN_PROMPT if the prompt has it.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from inspan.kernels.toolchain import ceil_div, jit, tl
+
+IN_PROMPT = 1 << 30
+_BLOCK = 2048
+
+
+def reference(
+    logits: Tensor, rows: Tensor, slots: Tensor, strengths: Tensor, history: Tensor
+) -> None:
+    """`strengths` is (repetition, frequency, presence) for each of `rows`."""
+    repetition, frequency, presence = strengths[:, :, None].unbind(1)
+    values, seen = logits[rows], history[slots]
+    damped = torch.where(values > 0, values / repetition, values * repetition)
+    uses = seen % IN_PROMPT
+    logits[rows] = torch.where(seen > 0, damped, values) - frequency * uses - presence * (uses > 0)
+
+
+def apply_penalties(
+    logits: Tensor, rows: Tensor, slots: Tensor, strengths: Tensor, history: Tensor
+) -> None:
+    vocab = logits.shape[1]
+    _apply_penalties[len(rows), ceil_div(vocab, _BLOCK)](
+        logits, rows, slots, strengths, history, vocab, IN_PROMPT, _BLOCK
+    )
+
+
+@jit()
+def _apply_penalties(
+    logits: tl.tensor,
+    rows: tl.tensor,
+    slots: tl.tensor,
+    strengths: tl.tensor,
+    history: tl.tensor,
+    VOCAB: tl.constexpr,
+    PROMPT_FLAG: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    entry = tl.program_id(0)
+    tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = tokens < VOCAB
+    pointers = logits + tl.load(rows + entry).to(tl.int64) * VOCAB + tokens
+    values = tl.load(pointers, inside, other=0.0)
+    seen = tl.load(history + tl.load(slots + entry).to(tl.int64) * VOCAB + tokens, inside, other=0)
+    repetition = tl.load(strengths + entry * 3)
+    frequency = tl.load(strengths + entry * 3 + 1)
+    presence = tl.load(strengths + entry * 3 + 2)
+    damped = tl.where(values > 0, values / repetition, values * repetition)
+    uses = seen % PROMPT_FLAG
+    values = tl.where(seen > 0, damped, values) - frequency * uses - presence * (uses > 0)
+    tl.store(pointers, values, inside & (seen > 0))

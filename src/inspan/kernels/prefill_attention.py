@@ -1,0 +1,124 @@
+"""Attention for rows of many tokens, a tile of queries a program. See attention.reference."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from inspan.kernels.online_softmax import attend_to_tile, empty_state, score_scale
+from inspan.kernels.paged_cache import AttentionLayout, Ints, LayerCache, Rows, spread
+from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl
+
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    threads: int
+    stages: int
+
+
+def tile_for(head_size: int, value_bytes: int) -> Tile:
+    if value_bytes == 4:
+        return Tile(32 if head_size <= 128 else 16, 16, 256, 1)
+    if target().hopper:
+        return Tile(128, 64, 256, 3 if head_size <= 128 else 2)
+    return Tile(64, 32, 256, 1) if head_size <= 128 else Tile(32, 16, 256, 1)
+
+
+def plan_tiles(rows: Rows, tile_queries: int) -> Ints:
+    """(first token, tokens, slot, first position) for the rows that are not decoding.
+
+    Those with the longest context come first, so that short ones fill the gaps at the end.
+    """
+    decoding = rows.decoding
+    if decoding == len(rows.counts):
+        return np.zeros((0, 4), np.int32)
+    owners, index = spread(-(-rows.counts[decoding:] // tile_queries))
+    owners, skipped = owners + decoding, index * tile_queries
+    columns = (
+        rows.first_tokens[owners] + skipped,
+        np.minimum(rows.counts[owners] - skipped, tile_queries),
+        rows.slots[owners],
+        rows.starts[owners] + skipped,
+    )
+    tiles: Ints = np.stack(columns, axis=1)[np.argsort(-columns[3], kind="stable")]
+    return tiles
+
+
+def prefill_attention(
+    queries: Tensor, cache: LayerCache, layout: AttentionLayout, out: Tensor
+) -> None:
+    _, heads, head_size = queries.shape
+    _, kv_heads, page_size, _ = cache.keys.shape
+    tile = tile_for(head_size, queries.element_size())
+    launch(
+        _attend_causally,
+        (heads, len(layout.tiles)),
+        *(queries, *cache, layout.page_table, layout.tiles, out),
+        *(queries.stride(0), layout.page_table.stride(0)),
+        SCALE=score_scale(head_size),
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        HEAD_SIZE=head_size,
+        PAGE_SIZE=page_size,
+        TILE_QUERIES=tile.queries,
+        TILE_KEYS=tile.keys,
+        TILE_DIMS=max(padded(head_size), 16),
+        num_warps=target().warps(tile.threads),
+        num_stages=tile.stages,
+    )
+
+
+@jit("table_stride")
+def _attend_causally(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    page_table: tl.tensor,
+    tiles: tl.tensor,
+    out: tl.tensor,
+    query_stride: tl.tensor,
+    table_stride: tl.tensor,
+    SCALE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    TILE_QUERIES: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    TILE_DIMS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    head = tl.program_id(0)
+    tile = tiles + tl.program_id(1) * 4
+    first_token = tl.load(tile).to(tl.int64)
+    count = tl.load(tile + 1)
+    slot = tl.load(tile + 2).to(tl.int64)
+    first_position = tl.load(tile + 3)
+    await_inputs(OVERLAP)
+
+    index = tl.arange(0, TILE_QUERIES)
+    tokens = first_token + index[:, None]
+    dims = tl.arange(0, TILE_DIMS)[None, :]
+    inside = (index < count)[:, None] & (dims < HEAD_SIZE)
+    query = tl.load(queries + tokens * query_stride + head * HEAD_SIZE + dims, inside, other=0.0)
+
+    cache = (keys, values, page_table + slot * table_stride, head // (HEADS // KV_HEADS))
+    end = first_position + count
+    ends = first_position + index + 1
+    seen_by_all = first_position // TILE_KEYS * TILE_KEYS
+    state = empty_state(query)
+    for position in range(0, seen_by_all, TILE_KEYS):
+        state = attend_to_tile(
+            query, state, cache, position, end, ends,
+            SCALE, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=False,
+        )  # fmt: skip
+    for position in range(seen_by_all, end, TILE_KEYS):
+        state = attend_to_tile(
+            query, state, cache, position, end, ends,
+            SCALE, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=True,
+        )  # fmt: skip
+    weighted, _, total = state
+    tl.store(out + (tokens * HEADS + head) * HEAD_SIZE + dims, weighted / total[:, None], inside)

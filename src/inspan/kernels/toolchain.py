@@ -1,0 +1,78 @@
+"""Triton, where there is one: importing it, describing its target, and launching kernels."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError:  # CPU builds of torch have none, and still need each file's reference
+    triton = tl = None
+
+__all__ = ["HAS_TRITON", "Target", "ceil_div", "jit", "launch", "padded", "target", "tl", "triton"]
+
+HAS_TRITON = triton is not None
+
+
+def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
+    """`triton.jit`. Naming the integers that vary between calls spares a compile for each kind."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        return triton.jit(function, do_not_specialize=varying) if HAS_TRITON else function
+
+    return decorate
+
+
+@dataclass(frozen=True)
+class Target:
+    """What tile tables need to know about a card. The defaults suit any."""
+
+    hopper: bool = False
+    overlaps_launches: bool = False
+    lanes: int = 32
+
+    def warps(self, threads: int) -> int:
+        return max(1, threads // self.lanes)
+
+
+@functools.cache
+def target() -> Target:
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return Target()
+    found = triton.runtime.driver.active.get_current_target()
+    capability = found.arch if found.backend == "cuda" else 0
+    return Target(capability == 90, capability >= 90, found.warp_size)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """Launch a kernel that calls `await_inputs(OVERLAP)`."""
+    if target().overlaps_launches:
+        kernel[grid](*args, **constants, OVERLAP=True, launch_pdl=True)
+    else:
+        kernel[grid](*args, **constants, OVERLAP=False)
+
+
+@jit()
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """Where launches overlap, a kernel starts while earlier ones still run, and waits here.
+
+    Above this call it may read only what no kernel of the forward pass writes, such as weights
+    and the step's layout, and write nothing. Every program must reach it.
+    """
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+
+
+def ceil_div(amount: int, unit: int) -> int:
+    return -(-amount // unit)
+
+
+def padded(size: int) -> int:
+    """The next power of two, which every side of a Triton block must be."""
+    return 1 << (size - 1).bit_length()
