@@ -1,0 +1,1 @@
+"""Admitting requests, and turning the engine's tokens into text."""

@@ -1,0 +1,19 @@
+"""The tensors of one step."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from inspan.kernels.paged_cache import AttentionLayout
+
+
+@dataclass
+class Batch:
+    """Tokens of all rows lie end to end. The first three tensors have an entry for each token."""
+
+    sources: Tensor  # see kernels.embed
+    positions: Tensor
+    places: Tensor  # where in the cache, see kernels.rope
+    last_tokens: Tensor  # by slot
+    attention: AttentionLayout
+    scored: Tensor | None  # the tokens whose logits are wanted; None for all

@@ -1,0 +1,1 @@
+"""The HTTP routes, each a thin translation to the front's requests."""

@@ -1,0 +1,1 @@
+"""The process that owns a device: weights, cache tensors, graphs and sampling."""

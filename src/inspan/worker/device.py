@@ -1,0 +1,83 @@
+"""The device that this worker owns, and the choices that follow from it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from inspan.core.errors import Cause, InspanError
+from inspan.core.settings import DTYPE_NAMES, Dtype
+from inspan.core.spec import ModelSpec
+from inspan.kernels.choice import choose_kernels, has_fast_bfloat16
+from inspan.kernels.suite import Kernels
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    name: str
+    processors: int
+    kernels: Kernels
+    dtype_name: Dtype
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.place.type != "cpu"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the weights and the cache."""
+        dtype: torch.dtype = getattr(torch, self.dtype_name)
+        return dtype
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        return self.dtype if self.is_gpu else torch.float32
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        return torch.cuda.mem_get_info(self.place) if self.is_gpu else _host_memory()
+
+
+def open_device(dtype: str, spec: ModelSpec, notify: Callable[[str], None]) -> Device:
+    if not torch.cuda.is_available():
+        place = torch.device("cpu")
+        dtype_name = DTYPE_NAMES.get(dtype, spec.dtype)
+        kernels = choose_kernels(place, notify)
+        return Device(place, "CPU", torch.get_num_threads(), kernels, dtype_name)
+
+    place = torch.device("cuda", 0)
+    torch.cuda.set_device(place)
+    torch.cuda.set_stream(torch.cuda.Stream(place))  # the default stream cannot be captured
+    card = torch.cuda.get_device_properties(place)
+    dtype_name = _gpu_dtype(dtype, spec, card.name, notify)
+    kernels = choose_kernels(place, notify)
+    return Device(place, card.name, card.multi_processor_count, kernels, dtype_name)
+
+
+def _gpu_dtype(asked: str, spec: ModelSpec, card: str, notify: Callable[[str], None]) -> Dtype:
+    if asked != "auto":
+        if asked == "bfloat16" and not has_fast_bfloat16():
+            raise InspanError(
+                Cause.DTYPE_UNSUPPORTED, f"The {card} has no bfloat16.", "Use --dtype half."
+            )
+        return DTYPE_NAMES[asked]
+    dtype: Dtype = "bfloat16" if spec.dtype != "float16" and has_fast_bfloat16() else "float16"
+    if dtype != spec.dtype:
+        notify(f"Running the {spec.dtype} checkpoint in {dtype}; --dtype overrides this.")
+    return dtype
+
+
+def _host_memory() -> tuple[int, int]:
+    """The machine's memory, or a container's share of it."""
+    host = psutil.virtual_memory()
+    try:
+        limit = int((_CGROUP / "memory.max").read_text())
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+    except (OSError, ValueError):  # no cgroup, or a limit of "max"
+        return host.available, host.total
+    return min(host.available, limit - int(usage["anon"])), min(host.total, limit)

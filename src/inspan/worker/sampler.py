@@ -1,0 +1,155 @@
+"""From a step's logits to its tokens, under each slot's sampling settings."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inspan.core.request import Sampling, TokenLogprobs
+from inspan.core.step import Admission, StepResult
+from inspan.kernels.gumbel import noise_keys
+from inspan.kernels.paged_cache import Ints, Rows
+from inspan.kernels.penalties import IN_PROMPT
+from inspan.kernels.sample import Draws
+from inspan.worker.device import Device
+from inspan.worker.transfer import Download, upload
+
+_NO_PENALTIES = (1.0, 0.0, 0.0)
+
+
+@dataclass
+class PendingResult:
+    """A step that the device may still be working on."""
+
+    download: Download
+    yields: list[bool]
+    top_counts: dict[int, int]  # for each row that wants logprobs
+
+    def result(self) -> StepResult:
+        tokens, *scores = self.download.lists()
+        logprobs = {
+            row: [TokenLogprobs(logprob, rank, top_tokens[:count], top_logprobs[:count])]
+            for (row, count), logprob, rank, top_tokens, top_logprobs in zip(
+                self.top_counts.items(), *(scores or [[]] * 4), strict=True
+            )
+        }
+        rows = zip(tokens, self.yields, strict=True)
+        return StepResult([[token] if yields else [] for token, yields in rows], logprobs)
+
+
+@dataclass
+class _Bias:
+    """Additions to a slot's logits, for tokens at positions below `end`."""
+
+    tokens: Ints
+    amounts: np.ndarray
+    end: int
+
+
+class Sampler:
+    def __init__(self, device: Device, slots: int, vocab_size: int, last_tokens: Tensor) -> None:
+        self._kernels = device.kernels
+        self._place = device.place
+        self._vocab_size = vocab_size
+        self._last_tokens = last_tokens
+        self._seeds = np.zeros(slots, np.uint64)
+        self._top_k = np.zeros(slots, np.int32)
+        self._shaping = np.zeros((slots, 3), np.float32)
+        self._strengths = np.zeros((slots, 3), np.float32)
+        self._top_counts = np.full(slots, -1, np.int32)
+        self._is_penalised = np.zeros(slots, bool)
+        self._is_biased = np.zeros(slots, bool)
+        self._biases: list[list[_Bias]] = [[] for _ in range(slots)]
+        self._history = torch.empty(slots, vocab_size, dtype=torch.int32, device=device.place)
+
+    def admit(self, admission: Admission) -> None:
+        slot, sampling = admission.slot, admission.sampling
+        self._seeds[slot] = sampling.seed
+        self._top_k[slot] = sampling.top_k if sampling.top_k < self._vocab_size else 0
+        self._shaping[slot] = sampling.temperature, sampling.top_p, sampling.min_p
+        self._top_counts[slot] = -1 if sampling.logprobs is None else sampling.logprobs
+        self._biases[slot] = _biases(sampling, admission.prompt_length)
+        self._is_biased[slot] = bool(self._biases[slot])
+        strengths = (
+            sampling.repetition_penalty,
+            sampling.frequency_penalty,
+            sampling.presence_penalty,
+        )
+        self._strengths[slot] = strengths
+        self._is_penalised[slot] = strengths != _NO_PENALTIES
+        if self._is_penalised[slot]:
+            self._restore_history(admission)
+
+    def sample(self, logits: Tensor, rows: Rows, yields: np.ndarray) -> PendingResult:
+        """`logits` is float32, and is overwritten."""
+        slots, positions = rows.slots, rows.starts + rows.counts
+        scored = np.flatnonzero(yields & (self._top_counts[slots] >= 0)).astype(np.int32)
+        biased = np.flatnonzero(yields & self._is_biased[slots])
+        penalised = np.flatnonzero(yields & self._is_penalised[slots]).astype(np.int32)
+
+        if len(scored):
+            (scored_rows,) = upload([scored], self._place)
+            logprobs = logits.index_select(0, scored_rows).log_softmax(dim=1)
+        if len(biased):
+            self._apply_biases(logits, biased, slots, positions)
+        if len(penalised):
+            arrays = [penalised, slots[penalised], self._strengths[slots[penalised]]]
+            penalised_rows, penalised_slots, strengths = upload(arrays, self._place)
+            self._kernels.apply_penalties(
+                logits, penalised_rows, penalised_slots, strengths, self._history
+            )
+
+        keys = noise_keys(self._seeds[slots], positions)
+        draws = Draws(*upload([slots, keys, self._top_k[slots], self._shaping[slots]], self._place))
+        tokens = self._kernels.sample(logits, draws, self._last_tokens)
+
+        if len(penalised):
+            self._history[penalised_slots, tokens[penalised_rows]] += 1
+        top_counts = dict(
+            zip(scored.tolist(), self._top_counts[slots[scored]].tolist(), strict=True)
+        )
+        outputs = [tokens]
+        if top_counts:
+            outputs += _score(logprobs, tokens[scored_rows], max(top_counts.values()))
+        return PendingResult(Download(outputs), yields.tolist(), top_counts)
+
+    def _restore_history(self, admission: Admission) -> None:
+        tokens = np.array(admission.tokens)
+        history = np.bincount(tokens[admission.prompt_length :], minlength=self._vocab_size)
+        history[tokens[: admission.prompt_length]] |= IN_PROMPT
+        self._history[admission.slot] = upload([history.astype(np.int32)], self._place)[0]
+
+    def _apply_biases(self, logits: Tensor, rows: np.ndarray, slots: Ints, positions: Ints) -> None:
+        active = [
+            (row, bias)
+            for row in rows.tolist()
+            for bias in self._biases[slots[row]]
+            if positions[row] < bias.end
+        ]
+        if active:
+            arrays = [
+                np.concatenate([np.full_like(bias.tokens, row) for row, bias in active]),
+                np.concatenate([bias.tokens for _, bias in active]),
+                np.concatenate([bias.amounts for _, bias in active]),
+            ]
+            bias_rows, tokens, amounts = upload(arrays, self._place)
+            logits.view(-1).index_add_(0, bias_rows.long() * self._vocab_size + tokens, amounts)
+
+
+def _biases(sampling: Sampling, prompt_length: int) -> list[_Bias]:
+    banned = dict.fromkeys(sampling.stop_tokens if sampling.min_tokens else (), -np.inf)
+    return [
+        _Bias(np.array(list(bias), np.int32), np.array(list(bias.values()), np.float32), end)
+        for bias, end in [
+            (sampling.logit_bias, np.iinfo(np.int32).max),
+            (banned, prompt_length + sampling.min_tokens),
+        ]
+        if bias
+    ]
+
+
+def _score(logprobs: Tensor, tokens: Tensor, top_count: int) -> list[Tensor]:
+    chosen = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])
+    top = logprobs.topk(top_count, dim=1)
+    return [chosen[:, 0], (logprobs > chosen).sum(dim=1) + 1, top.indices, top.values]
