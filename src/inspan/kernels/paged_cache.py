@@ -33,7 +33,8 @@ class Rows(NamedTuple):
     @property
     def first_tokens(self) -> Ints:
         """Where each row begins among the step's tokens."""
-        return self.counts.cumsum(dtype=np.int32) - self.counts
+        firsts: Ints = self.counts.cumsum(dtype=np.int32) - self.counts
+        return firsts
 
 
 @dataclass

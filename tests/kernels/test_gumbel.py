@@ -1,0 +1,51 @@
+from __future__ import annotations
+
+import numpy as np
+import pytest
+import torch
+
+from inspan.kernels import gumbel
+from inspan.kernels.gumbel import gumbel_noise
+from inspan.kernels.toolchain import jit, tl
+from tests.kernels.support import DEVICE, assert_close, ints, runs_kernel
+
+TOKENS = 1 << 17
+
+
+@jit()
+def _write_noise(key, out, BLOCK: tl.constexpr):
+    tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + tokens, gumbel_noise(key, tokens))
+
+
+def key_for(seed, position):
+    return ints(gumbel.noise_keys(np.array([seed], np.uint64), np.array([position], np.int32))[0])
+
+
+def noise_for(seed, position):
+    return gumbel.reference(key_for(seed, position), torch.arange(TOKENS, device=DEVICE))
+
+
+@runs_kernel
+@pytest.mark.parametrize("seed", [0, 1, 2, 2**64 - 1])
+def test_kernel_matches_reference(seed):
+    noise = torch.empty(TOKENS, device=DEVICE)
+    _write_noise[(TOKENS // 4096,)](key_for(seed, 5), noise, 4096)
+    assert_close(noise, noise_for(seed, 5))
+
+
+def test_noise_has_the_gumbel_distribution():
+    quantiles = torch.exp(-torch.exp(-noise_for(0, 0).double())).sort().values.cpu()
+    distance = (quantiles - torch.linspace(0, 1, TOKENS)).abs().max()
+    assert distance < 1.95 / TOKENS**0.5  # Kolmogorov's test at p = 0.001
+
+
+def test_neighbouring_seeds_positions_and_tokens_are_uncorrelated():
+    draws = [noise_for(seed, position) for seed in (0, 1, 2**32) for position in (0, 1)]
+    correlations = torch.stack([*draws, draws[0].roll(1)]).corrcoef().fill_diagonal_(0)
+    assert correlations.abs().max() < 4.5 / TOKENS**0.5
+
+
+def test_a_key_does_not_depend_on_the_rest_of_the_batch():
+    keys = gumbel.noise_keys(np.array([3, 4, 3], np.uint64), np.array([9, 9, 10], np.int32))
+    assert keys.tolist() == [key_for(*row).tolist() for row in [(3, 9), (4, 9), (3, 10)]]

@@ -1,0 +1,138 @@
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+from inspan.core.step import NAN_TOKEN
+from inspan.kernels import gumbel, sample
+from inspan.kernels.sample import Draws
+from tests.kernels.support import DEVICE, KERNEL_MARKS, floats, gpu_only, ints, normal, runs_kernel
+
+
+class Setting(NamedTuple):
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+GREEDY = Setting(temperature=0)
+RANDOM = [
+    Setting(),
+    Setting(0.6, top_k=2),
+    Setting(2.0, top_k=20),
+    Setting(1.5, top_p=0.3),
+    Setting(1.0, top_p=0.9),
+    Setting(1.5, min_p=0.2),
+    Setting(2.0, top_k=30, top_p=0.7),
+    Setting(1.3, top_k=40, top_p=0.8, min_p=0.05),
+]
+ONLY_THE_TOP = [
+    GREEDY,
+    Setting(0, top_k=5, top_p=0.5, min_p=0.1),
+    Setting(5, top_k=1),
+    Setting(5, top_p=1e-9),
+    Setting(5, min_p=1),
+    Setting(1e-6),
+    Setting(1e-6, top_k=3, top_p=0.9, min_p=0.1),
+    Setting(1e-38, top_p=0.9),
+]
+
+both = pytest.mark.parametrize(
+    "pick",
+    [
+        pytest.param(sample.reference, id="reference"),
+        pytest.param(sample.sample, id="kernel", marks=KERNEL_MARKS),
+    ],
+)
+
+
+def draw(pick, logits, settings):
+    """One token for each setting, each with its own noise. One row of logits serves them all."""
+    rows = len(settings)
+    draws = Draws(
+        ints(range(rows, 0, -1)),
+        ints(gumbel.noise_keys(np.full(rows, 7, np.uint64), np.arange(rows, dtype=np.int32))),
+        ints([setting.top_k for setting in settings]),
+        floats([(setting.temperature, setting.top_p, setting.min_p) for setting in settings]),
+    )
+    last_tokens = ints([-9] * (rows + 1))
+    tokens = pick(logits.expand(rows, -1).contiguous(), draws, last_tokens).tolist()
+    assert last_tokens.tolist() == [-9, *reversed(tokens)]
+    return tokens
+
+
+@runs_kernel
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "vocab, repeats", [(50, 4), (9001, 1), gpu_only(128256, 16), gpu_only(151936, 4)]
+)
+def test_kernel_picks_what_the_reference_picks(vocab, repeats, tied):
+    settings = [GREEDY, *RANDOM] * repeats
+    logits = normal(len(settings), vocab, scale=3)
+    if tied:  # as those of a 16-bit model often are
+        logits = logits.mul(2).round().div(2)
+    assert draw(sample.sample, logits, settings) == draw(sample.reference, logits, settings)
+
+
+@both
+def test_settings_that_leave_only_the_top_token(pick):
+    logits = normal(9001, scale=3)
+    assert draw(pick, logits, ONLY_THE_TOP) == [int(logits.argmax())] * len(ONLY_THE_TOP)
+
+
+@both
+def test_greedy_takes_the_first_of_equal_logits(pick):
+    logits = normal(9001)
+    logits[[2100, 2101, 8999]] = 9
+    assert draw(pick, logits, [GREEDY]) == [2100]
+
+
+@both
+@pytest.mark.parametrize("banned", [-math.inf, -1e30])
+def test_banned_tokens_are_never_picked(pick, banned):
+    logits = torch.full((9001,), banned, device=DEVICE)
+    logits[[4500, 9000]] = 1  # fewer than most top-k settings, and whole blocks have none
+    assert set(draw(pick, logits, RANDOM)) == {4500, 9000}
+
+
+@both
+@pytest.mark.parametrize("setting", [GREEDY, RANDOM[-1]], ids=["greedy", "random"])
+def test_logits_that_are_not_numbers_fail_only_their_row(pick, setting):
+    logits = normal(4, 9001)
+    logits[0, 8000], logits[1, 3], logits[2], logits[3, 77] = math.nan, math.inf, -math.inf, 50
+    assert draw(pick, logits, [setting] * 4) == [NAN_TOKEN, NAN_TOKEN, NAN_TOKEN, 77]
+
+
+def transformers_probabilities(logits, setting):
+    transformers = pytest.importorskip("transformers")
+    warpers = [
+        transformers.TemperatureLogitsWarper(setting.temperature),
+        transformers.MinPLogitsWarper(setting.min_p),
+        transformers.TopKLogitsWarper(setting.top_k or len(logits)),
+        transformers.TopPLogitsWarper(setting.top_p),
+    ]
+    scores = logits[None].cpu().double()
+    for warp in warpers:
+        scores = warp(None, scores)
+    return scores[0].softmax(0)
+
+
+@pytest.mark.parametrize("setting", RANDOM, ids=str)
+def test_reference_keeps_the_tokens_that_transformers_keeps(setting):
+    for logits in normal(10, 500, scale=3):
+        expected = transformers_probabilities(logits, setting).nonzero().flatten()
+        assert sample._filtered(logits, *setting).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("setting", [Setting(0.7), Setting(2.0, top_k=8, top_p=0.8)], ids=str)
+def test_reference_draws_each_token_as_often_as_it_should(setting):
+    logits, draws = torch.linspace(-1, 1, 12, device=DEVICE), 2000
+    expected = transformers_probabilities(logits, setting) * draws
+    counts = torch.tensor(draw(sample.reference, logits, [setting] * draws)).bincount(minlength=12)
+    kept = expected > 0
+    assert counts[~kept].sum() == 0
+    chi_square = ((counts - expected)[kept].square() / expected[kept]).sum()
+    assert torch.special.gammaincc((kept.sum().double() - 1) / 2, chi_square / 2) > 0.001
