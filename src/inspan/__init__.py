@@ -1,1 +1,42 @@
-"""A fast LLM server for the GPUs that people own."""
+"""A fast LLM server for the GPUs that people own. Only the names in `__all__` are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from inspan.core.errors import InspanError, RequestError
+    from inspan.front.llm import LLM
+    from inspan.front.params import SamplingParams
+    from inspan.front.results import CompletionOutput, Logprob, RequestOutput
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "InspanError",
+    "Logprob",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+]
+
+# Imported on first use, so that the engine and the worker do not load the front.
+_MODULES = {
+    "LLM": "front.llm",
+    "SamplingParams": "front.params",
+    "CompletionOutput": "front.results",
+    "Logprob": "front.results",
+    "RequestOutput": "front.results",
+    "InspanError": "core.errors",
+    "RequestError": "core.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'inspan' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"inspan.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])

@@ -1,0 +1,108 @@
+"""From a prompt and its SamplingParams to the engine's requests, or to a clear refusal."""
+
+import itertools
+import operator
+import random
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from inspan.core.errors import RequestError
+from inspan.core.request import Request, Sampling
+from inspan.front.params import SamplingParams, check_params
+from inspan.front.served_model import ServedModel
+
+_GREEDY_BELOW = 1e-5
+_MAX_BIAS = 100.0
+_Number = TypeVar("_Number", int, float)
+
+
+class Admitter:
+    def __init__(self, model: ServedModel, max_length: int, seed: int | None) -> None:
+        self._model = model
+        self._max_length = max_length
+        self._seeds = random.Random(seed)
+        self._ids = itertools.count()
+        eos_tokens = {*model.defaults.eos_tokens, model.tokenizer and model.tokenizer.eos_token}
+        self._eos_tokens = frozenset(
+            t for t in eos_tokens if isinstance(t, int) and 0 <= t < model.spec.vocab_size
+        )
+
+    def probe(self) -> Request:
+        """The least work that makes a token. It draws no seed, so it changes no later text."""
+        return Request(next(self._ids), [0], 1, Sampling())
+
+    def admit(self, prompt: Sequence[int], params: SamplingParams) -> list[Request]:
+        """One request for each of the `n` choices."""
+        check_params(params)  # again, since they are mutable
+        if params.stop:
+            self._model.require_tokenizer("stop")
+        tokens = self._checked_tokens(prompt, "prompt")
+        if not tokens:
+            raise RequestError("The prompt is empty. Give it at least one token.", "prompt")
+        max_tokens = self._max_tokens(len(tokens), params)
+        sampling = self._sampling(params)
+        seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
+        return [
+            Request(
+                next(self._ids),
+                tokens,
+                max_tokens,
+                msgspec.structs.replace(sampling, seed=(int(seed or 0) + choice) % 2**64),
+            )
+            for choice in range(params.n)
+        ]
+
+    def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
+        room = self._max_length - prompt_length
+        if room < max(1, params.min_tokens):
+            raise RequestError(
+                f"This model's maximum context length is {self._max_length} tokens, and the "
+                f"prompt has {prompt_length}, which leaves no room for "
+                f"{max(1, params.min_tokens)} more. Shorten the prompt.",
+                "prompt",
+            )
+        wanted = params.max_tokens or self._model.defaults.max_new_tokens or room
+        return int(min(max(wanted, params.min_tokens), room))
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        defaults = self._model.defaults
+        temperature = _or_default(params.temperature, defaults.temperature)
+        stop_tokens = frozenset(self._checked_tokens(params.stop_token_ids or (), "stop_token_ids"))
+        bias = params.logit_bias or {}
+        amounts = (float(max(-_MAX_BIAS, min(amount, _MAX_BIAS))) for amount in bias.values())
+        vocab_size = self._model.spec.vocab_size
+        return Sampling(
+            temperature=float(temperature) if temperature >= _GREEDY_BELOW else 0.0,
+            top_k=max(0, min(int(_or_default(params.top_k, defaults.top_k)), vocab_size)),
+            top_p=float(_or_default(params.top_p, defaults.top_p)),
+            min_p=float(_or_default(params.min_p, defaults.min_p)),
+            repetition_penalty=float(
+                _or_default(params.repetition_penalty, defaults.repetition_penalty)
+            ),
+            frequency_penalty=float(params.frequency_penalty),
+            presence_penalty=float(params.presence_penalty),
+            logit_bias=dict(zip(self._checked_tokens(bias, "logit_bias"), amounts, strict=True)),
+            min_tokens=int(params.min_tokens),
+            stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | self._eos_tokens,
+            logprobs=None if params.logprobs is None else min(int(params.logprobs), vocab_size),
+        )
+
+    def _checked_tokens(self, values: Iterable[int], param: str) -> list[int]:
+        try:
+            tokens = list(map(operator.index, values))
+        except TypeError:
+            raise RequestError(f"The token ids of `{param}` must be integers.", param) from None
+        vocab_size = self._model.spec.vocab_size
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < vocab_size:
+                raise RequestError(
+                    f"`{param}` has the token id {token}. The model's are 0 to {vocab_size - 1}.",
+                    param,
+                )
+        return tokens
+
+
+def _or_default(value: _Number | None, default: _Number) -> _Number:
+    return default if value is None else value

@@ -1,0 +1,55 @@
+"""A Front on its own thread, for callers that block, even inside a notebook's event loop."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from inspan.core.settings import Settings
+from inspan.front.front import Front
+
+_Result = TypeVar("_Result")
+_CLOSE_SECONDS = 30.0
+
+
+class BackgroundFront:
+    def __init__(self, settings: Settings) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run_loop, name="inspan-front", daemon=True)
+        self._thread.start()
+        self.front = self._wait_for(_create(settings))
+        try:
+            self._wait_for(self.front.start())
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        if self.front.failure.done():
+            work.close()
+            self.front.require_ready()
+        return self._wait_for(work)
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            if threading.current_thread() is not self._thread:  # where the collector may call this
+                self._thread.join(_CLOSE_SECONDS)
+
+    def _wait_for(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, this aborts the requests
+
+    def _run_loop(self) -> None:
+        self._loop.run_forever()
+        self.front.close()
+        if waiters := asyncio.all_tasks(self._loop):  # other threads' calls, which now fail
+            self._loop.run_until_complete(asyncio.wait(waiters, timeout=_CLOSE_SECONDS))
+        self._loop.close()
+
+
+async def _create(settings: Settings) -> Front:
+    return Front(settings)

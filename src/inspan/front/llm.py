@@ -1,0 +1,144 @@
+"""The engine as a Python object."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from inspan.core.errors import RequestError
+from inspan.core.settings import checked_settings
+from inspan.front.background import BackgroundFront
+from inspan.front.completion import Delta
+from inspan.front.display import progress_bars
+from inspan.front.params import SamplingParams
+from inspan.front.results import RequestOutput, completion_output
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class _Tokenized(NamedTuple):
+    text: str | None
+    tokens: Sequence[int]
+
+
+class LLM:
+    """Loads a model in processes of its own. `settings` are the flags of `inspan serve`.
+
+    The processes end with `shutdown`, with a `with` block, or when the object is dropped.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        name = os.fspath(model) if isinstance(model, os.PathLike) else model
+        if type(settings.get("dtype")).__module__ == "torch":
+            settings["dtype"] = str(settings["dtype"]).removeprefix("torch.")
+        self._background = BackgroundFront(checked_settings({"model": name, **settings}))
+        self._front = self._background.front
+        self._close = weakref.finalize(self, self._background.close)
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """A prompt is text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+        batch: Any = [prompts] if _is_one_prompt(prompts) else prompts
+        return self._run([self._tokenize(prompt) for prompt in batch], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list."""
+        is_batch = isinstance(messages, Sequence) and messages and isinstance(messages[0], list)
+        prompts = [
+            self._encode(
+                self._front.model.render_chat(
+                    conversation, add_generation_prompt, chat_template_kwargs or {}
+                ),
+                add_special_tokens=False,
+            )
+            for conversation in (messages if is_batch else [messages])
+        ]
+        return self._run(prompts, sampling_params, use_tqdm)
+
+    def shutdown(self) -> None:
+        self._close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _tokenize(self, prompt: Any) -> _Tokenized:
+        if isinstance(prompt, Mapping):
+            if not prompt or set(prompt) - {"prompt", "prompt_token_ids"}:
+                raise RequestError(
+                    f"A prompt takes `prompt` or `prompt_token_ids`, not {list(prompt)}.", "prompt"
+                )
+            if "prompt_token_ids" in prompt:
+                return _Tokenized(prompt.get("prompt"), prompt["prompt_token_ids"])
+            prompt = prompt["prompt"]
+        return self._encode(prompt) if isinstance(prompt, str) else _Tokenized(None, prompt)
+
+    def _encode(self, text: str, add_special_tokens: bool = True) -> _Tokenized:
+        max_length = self._front.capacity.max_model_len
+        return _Tokenized(text, self._front.model.encode(text, max_length, add_special_tokens))
+
+    def _run(self, prompts: list[_Tokenized], given: Params, show: bool) -> list[RequestOutput]:
+        if given is None or isinstance(given, SamplingParams):
+            given = [given or SamplingParams()] * len(prompts)
+        if not isinstance(given, Sequence) or not all(isinstance(p, SamplingParams) for p in given):
+            raise RequestError("`sampling_params` must be a SamplingParams, or a list of them.")
+        if len(given) != len(prompts):
+            raise RequestError(
+                f"There are {len(prompts)} prompts and {len(given)} SamplingParams. "
+                "Give one for all, or one for each."
+            )
+        return self._background.run(self._complete(prompts, given, show))
+
+    async def _complete(
+        self, prompts: list[_Tokenized], params: Sequence[SamplingParams], show_progress: bool
+    ) -> list[RequestOutput]:
+        jobs = [(prompt.tokens, own) for prompt, own in zip(prompts, params, strict=True)]
+        wholes: dict[int, Delta] = {}
+        with contextlib.ExitStack() as stack:
+            generation = stack.enter_context(self._front.generate(jobs, streams=False))
+            bars = progress_bars()
+            if show_progress and bars.console.is_terminal:
+                stack.enter_context(bars)
+            task = bars.add_task("Generating", total=len(generation.completions))
+            async for deltas in generation.deltas():
+                wholes.update((delta.index, delta) for delta in deltas)
+                bars.advance(task, len(deltas))
+
+        results = []
+        first = 0
+        for prompt, own in zip(prompts, params, strict=True):
+            tokenizer = self._front.model.tokenizer if own.detokenize else None
+            choices = [completion_output(i, wholes[first + i], tokenizer) for i in range(own.n)]
+            completion = generation.completions[first]
+            request = completion.request
+            results.append(
+                RequestOutput(
+                    str(request.id), prompt.text, request.prompt, choices, completion.cached_tokens
+                )
+            )
+            first += own.n
+        return results
+
+
+def _is_one_prompt(prompts: object) -> bool:
+    if isinstance(prompts, Sequence) and not isinstance(prompts, str):
+        return bool(prompts) and isinstance(prompts[0], int)
+    return isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__")

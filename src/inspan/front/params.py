@@ -1,0 +1,118 @@
+"""How a caller asks for tokens to be picked. Names and meanings are vLLM's."""
+
+import math
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import NamedTuple
+
+from inspan.core.errors import RequestError
+
+MAX_LOGPROBS = 20
+MAX_CHOICES = 1024
+_MAX_STOPS = 256
+_MAX_COUNT = 2**31 - 1
+
+
+class _Range(NamedTuple):
+    kind: type
+    low: float
+    high: float
+    optional: bool = True
+
+
+_RANGES = {
+    "n": _Range(Integral, 1, MAX_CHOICES, optional=False),
+    "temperature": _Range(Real, 0, 1e6),
+    "top_p": _Range(Real, 0, 1),
+    "top_k": _Range(Integral, -1, _MAX_COUNT),
+    "min_p": _Range(Real, 0, 1),
+    "presence_penalty": _Range(Real, -2, 2, optional=False),
+    "frequency_penalty": _Range(Real, -2, 2, optional=False),
+    "repetition_penalty": _Range(Real, 1e-6, 1e6),
+    "seed": _Range(Integral, -(2**63), 2**64 - 1),
+    "max_tokens": _Range(Integral, 1, _MAX_COUNT),
+    "min_tokens": _Range(Integral, 0, _MAX_COUNT, optional=False),
+    "logprobs": _Range(Integral, 0, MAX_LOGPROBS),
+}
+_SWITCHES = ("ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output")
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """Temperature, top-p, top-k, min-p and the repetition penalty default to the model's own."""
+
+    n: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    def __post_init__(self) -> None:
+        check_params(self)
+
+
+def stop_strings(params: SamplingParams) -> list[str]:
+    return [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
+
+
+def check_params(params: SamplingParams) -> None:
+    """All that can be checked without knowing the model."""
+    for name, allowed in _RANGES.items():
+        value = getattr(params, name)
+        if value is None and allowed.optional:
+            continue
+        if not _is(value, allowed.kind) or not allowed.low <= value <= allowed.high:
+            kind = "a whole number" if allowed.kind is Integral else "a number"
+            raise _bad(name, f"{kind} from {allowed.low:,} to {allowed.high:,}", value)
+    for name in _SWITCHES:
+        if getattr(params, name) not in (True, False):
+            raise _bad(name, "true or false", getattr(params, name))
+    if params.top_p == 0:
+        raise _bad("top_p", "above 0 (for the likeliest token, use temperature 0)", 0)
+    if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+        raise _bad("min_tokens", f"at most `max_tokens`, {params.max_tokens}", params.min_tokens)
+    _check_stops(params)
+    bias = params.logit_bias or {}
+    if not isinstance(bias, Mapping) or not all(
+        _is(token, Integral) and _is(amount, Real) and -math.inf <= amount <= math.inf
+        for token, amount in bias.items()
+    ):
+        raise _bad("logit_bias", "a map from token ids to numbers", bias)
+
+
+def _check_stops(params: SamplingParams) -> None:
+    if not isinstance(params.stop, str | Sequence | None) or not all(
+        isinstance(stop, str) and stop for stop in stop_strings(params)
+    ):
+        raise _bad("stop", "a string or a list of strings, none of them empty", params.stop)
+    if len(stop_strings(params)) > _MAX_STOPS:
+        raise _bad("stop", f"at most {_MAX_STOPS} strings", len(stop_strings(params)))
+    if params.stop and not params.detokenize:
+        raise RequestError("`stop` needs text. Leave `detokenize` on, or use `stop_token_ids`.")
+    tokens = params.stop_token_ids
+    if not isinstance(tokens, Sequence | None) or not all(_is(t, Integral) for t in tokens or ()):
+        raise _bad("stop_token_ids", "a list of token ids", tokens)
+
+
+def _is(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _bad(name: str, expected: str, value: object) -> RequestError:
+    return RequestError(f"`{name}` must be {expected}, not {reprlib.repr(value)}.", name)

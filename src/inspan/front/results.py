@@ -1,0 +1,59 @@
+"""What `LLM` returns. Names and meanings are vLLM's."""
+
+from dataclasses import dataclass
+
+from inspan.core.request import FinishReason, TokenLogprobs
+from inspan.front.completion import Delta
+from inspan.text.tokenizer import Tokenizer
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
+@dataclass
+class CompletionOutput:
+    """`logprobs` has, for each token, a map with that token and the likeliest ones."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+    finished: bool = True
+
+
+def completion_output(index: int, whole: Delta, tokenizer: Tokenizer | None) -> CompletionOutput:
+    total = logprobs = None
+    if whole.logprobs is not None:
+        total = sum(scores.logprob for scores in whole.logprobs)
+        scored = zip(whole.tokens, whole.logprobs, strict=True)
+        logprobs = [_by_token(token, scores, tokenizer) for token, scores in scored]
+    return CompletionOutput(
+        index, whole.text, whole.tokens, total, logprobs, whole.finish_reason, whole.stop_reason
+    )
+
+
+def _by_token(
+    chosen: int, scores: TokenLogprobs, tokenizer: Tokenizer | None
+) -> dict[int, Logprob]:
+    ranks = range(1, len(scores.top_tokens) + 1)
+    top = zip(scores.top_tokens, scores.top_logprobs, ranks, strict=True)
+    return {
+        token: Logprob(logprob, rank, tokenizer.token_text(token) if tokenizer else None)
+        for token, logprob, rank in [(chosen, scores.logprob, scores.rank), *top]
+    }

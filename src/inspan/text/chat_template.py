@@ -1,0 +1,96 @@
+"""Rendering a conversation with the model's Jinja template, in a sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from inspan.checkpoint.config import Config
+from inspan.checkpoint.files import damaged, read_text
+from inspan.core.errors import RequestError
+from inspan.text.tokenizer import named_special_tokens
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes no output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        self._template = _environment().from_string(source)
+        self._special_tokens = special_tokens
+
+    @classmethod
+    def of_model(cls, folder: Path) -> "ChatTemplate | None":
+        path = folder / "chat_template.jinja"
+        if path.exists():
+            source = read_text(path)
+        else:
+            path = folder / "tokenizer_config.json"
+            source = _configured_source(Config.if_present(path))
+        try:
+            return cls(source, named_special_tokens(folder)) if source else None
+        except jinja2.TemplateSyntaxError as error:
+            problem = f"has a broken chat template (its line {error.lineno}: {error.message})"
+            raise damaged(path, problem) from None
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any],
+    ) -> str:
+        context = {
+            **self._special_tokens,
+            "tools": None,
+            "documents": None,
+            **variables,
+            "messages": messages,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        try:
+            return self._template.render(context)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise RequestError(
+                f"The model's chat template refused these messages: {error}", "messages"
+            ) from None
+
+
+def _configured_source(config: Config) -> str:
+    source: str | list[dict[str, str]] = config.get("chat_template", str | list[dict[str, str]], "")
+    if isinstance(source, str):
+        return source
+    return {entry.get("name"): entry.get("template", "") for entry in source}.get("default", "")

@@ -1,0 +1,107 @@
+"""A model's tokenizer: text to token ids, and each token's bytes."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from inspan.checkpoint.config import Config
+from inspan.checkpoint.files import damaged, read_text
+from inspan.core.errors import RequestError
+
+TOKENIZER_FILE = "tokenizer.json"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell unprintable bytes with the characters from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {
+        chr(0x100 + index): byte for index, byte in enumerate(others)
+    }
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()
+
+
+def named_special_tokens(folder: Path) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like."""
+    named = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        config = Config.if_present(folder / file)
+        for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"):
+            token = config.get(f"{role}_token", str | dict[str, Any], None)
+            if token:
+                named[f"{role}_token"] = token if isinstance(token, str) else token.get("content")
+    return {name: token for name, token in named.items() if isinstance(token, str)}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / TOKENIZER_FILE
+        source = read_text(path)
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library has no error type of its own
+            raise damaged(path, f"is not a tokenizer: {error}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._add_configured_tokens(Config.if_present(folder / "tokenizer_config.json"))
+        added = self._backend.get_added_tokens_decoder()
+        self._bytes: dict[int, bytes] = {id: token.content.encode() for id, token in added.items()}
+        self.special_tokens = frozenset(id for id, token in added.items() if token.special)
+        eos = named_special_tokens(folder).get("eos_token")
+        self.eos_token: int | None = self._backend.token_to_id(eos) if eos else None
+        decoder = self._backend.decoder
+        self._is_byte_level = decoder is not None and decoder.decode(["aĠb"]) == "a b"
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The prompt has half of a surrogate pair at character {error.start}. "
+                "Send valid Unicode.",
+                "prompt",
+            ) from None
+        # Unlike `encode`, the batch call lets other threads run.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        tokens: list[int] = encoding.ids
+        return tokens
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        return max(map(len, self._backend.get_vocab()))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text: nothing, for an id that pads the model."""
+        known = self._bytes.get(token)
+        if known is None:
+            known = self._bytes[token] = self._spell(self._backend.id_to_token(token) or "")
+        return known
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
+
+    def _spell(self, piece: str) -> bytes:
+        if self._is_byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        decoder = self._backend.decoder
+        # Decoders strip the space from a text's first token, so another goes before it.
+        text: str = decoder.decode(["a", piece])[1:] if decoder else f" {piece}"
+        return text.encode() if piece else b""
+
+    def _add_configured_tokens(self, config: Config) -> None:
+        """Some models list their newest special tokens in tokenizer_config.json alone."""
+        entries = config.get("added_tokens_decoder", dict[str, dict[str, Any]], {})
+        for key in sorted(entries, key=lambda key: (len(key), key)):
+            content = entries[key].get("content")
+            if isinstance(content, str) and self._backend.token_to_id(content) is None:
+                flags = {flag: bool(entries[key].get(flag)) for flag in _ADDED_TOKEN_FLAGS}
+                self._backend.add_tokens([tokenizers.AddedToken(content, **flags)])
