@@ -28,6 +28,8 @@ class Tile(NamedTuple):
 
 
 def tile_for(head_bytes: int) -> Tile:
+    if target().rdna:
+        return Tile(32 if head_bytes <= 256 else 16, 128, 1)
     if head_bytes > 256:
         return Tile(32 if head_bytes <= 512 else 16, 128, 2)
     return Tile(64, 128, 3) if target().hopper else Tile(32, 128, 2)

@@ -92,13 +92,15 @@ def _matvec(
     lanes = tl.arange(0, TILE_ROWS)
     rows = tl.minimum(first + lanes // PARTS, OUTPUTS - 1) + lanes % PARTS * OUTPUTS
     # The last axis is one thread's 16-byte load. Summing it at once keeps accumulators few.
-    columns = tl.arange(0, TILE_COLUMNS // 8)[None, :, None] * 8 + tl.arange(0, 8)[None, None, :]
-    pointers = weight + rows.to(tl.int64)[:, None, None] * COLUMNS + columns
+    # Triton spreads threads over the first axis. With the rows there, weights and inputs would
+    # get different layouts, and every weight would pass through shared memory.
+    columns = tl.arange(0, TILE_COLUMNS // 8)[:, None, None] * 8 + tl.arange(0, 8)[None, None, :]
+    pointers = weight + rows.to(tl.int64)[None, :, None] * COLUMNS + columns
 
     weights = tl.load(pointers, columns < COLUMNS, other=0.0, eviction_policy="evict_first")
     await_inputs(OVERLAP)
-    products = tl.zeros((TILE_ROWS, TILE_COLUMNS // 8), tl.float32)
-    squares = tl.zeros((1, TILE_COLUMNS // 8), tl.float32)
+    products = tl.zeros((TILE_COLUMNS // 8, TILE_ROWS), tl.float32)
+    squares = tl.zeros((TILE_COLUMNS // 8, 1), tl.float32)
     for start in range(0, COLUMNS, TILE_COLUMNS):
         ahead = start + TILE_COLUMNS
         next_weights = tl.load(
@@ -112,9 +114,9 @@ def _matvec(
         products += tl.sum(weights.to(tl.float32) * inputs, 2)
         weights = next_weights
 
-    result = tl.sum(products, 1)
+    result = tl.sum(products, 0)
     if gain is not None:
-        result *= tl.rsqrt(tl.sum(squares, 1) / COLUMNS + eps)
+        result *= tl.rsqrt(tl.sum(squares, 0) / COLUMNS + eps)
     if bias is not None:
         result += tl.load(bias + rows).to(tl.float32)
     if GATED:

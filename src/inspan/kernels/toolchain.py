@@ -35,6 +35,7 @@ class Target:
     hopper: bool = False
     overlaps_launches: bool = False
     lanes: int = 32
+    rdna: bool = False  # tiles that suit other cards spill registers there
 
     def warps(self, threads: int) -> int:
         return max(1, threads // self.lanes)
@@ -46,7 +47,8 @@ def target() -> Target:
         return Target()
     found = triton.runtime.driver.active.get_current_target()
     capability = found.arch if found.backend == "cuda" else 0
-    return Target(capability == 90, capability >= 90, found.warp_size)
+    rdna = found.backend == "hip" and found.warp_size == 32
+    return Target(capability == 90, capability >= 90, found.warp_size, rdna)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
