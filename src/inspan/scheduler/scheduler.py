@@ -104,6 +104,7 @@ class Scheduler:
     def _preempt_youngest(self) -> None:
         request_id, sequence = self._running.popitem()
         self._release(sequence)
+        sequence.preempted = True
         self._waiting[request_id] = sequence
         self._waiting.move_to_end(request_id, last=False)
         self._preemptions += 1
@@ -163,7 +164,7 @@ class Scheduler:
         sequence.slot = self._free_slots.pop()
         sequence.pages = pages
         sequence.computed = sequence.planned = cached
-        if len(sequence.tokens) == len(request.prompt):
+        if not sequence.preempted:  # or it would count pages that it computed itself
             sequence.cached_tokens = cached
         plan.admissions.append(
             Admission(sequence.slot, list(sequence.tokens), len(request.prompt), request.sampling)

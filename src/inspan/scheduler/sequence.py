@@ -24,6 +24,7 @@ class Sequence:
         "granted",
         "pages",
         "planned",
+        "preempted",
         "request",
         "slot",
         "tokens",
@@ -39,6 +40,7 @@ class Sequence:
         self.pages: list[int] = []
         self.granted = 0  # how many of the pages the worker has been told of
         self.cached_tokens = 0
+        self.preempted = False
         self.ended = False
         self._hashes: list[bytes] = []
 

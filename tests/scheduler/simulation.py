@@ -1,0 +1,193 @@
+"""A scheduler joined to a worker that keeps real page contents, checking every step."""
+
+import zlib
+from collections import deque
+from dataclasses import dataclass, field
+
+from inspan.core.request import Request, Sampling
+from inspan.core.step import NAN_TOKEN, StepResult
+from inspan.scheduler.scheduler import Scheduler
+
+VOCABULARY = 4  # few enough that stop tokens and equal continuations are common
+_FLAVOURS = 2
+_NAN_ODDS = 61
+
+
+def make_request(request_id, prompt, max_tokens, stop_tokens=(), flavour=0):
+    """Requests of one flavour sample alike. The seed also tells the worker whose row it has."""
+    seed = request_id * _FLAVOURS + flavour
+    sampling = Sampling(seed=seed, stop_tokens=frozenset(stop_tokens))
+    return Request(request_id, list(prompt), max_tokens, sampling)
+
+
+def next_token(context, sampling):
+    noise = zlib.crc32(repr((tuple(context), sampling.seed % _FLAVOURS)).encode()) >> 8
+    return NAN_TOKEN if noise % _NAN_ODDS == 0 else noise % VOCABULARY
+
+
+def undisturbed(request):
+    """The tokens and the ending of a request that runs with no cache and no company."""
+    tokens = []
+    while len(tokens) < request.max_tokens:
+        token = next_token(request.prompt + tokens, request.sampling)
+        if token == NAN_TOKEN:
+            return tokens, "nan-logits"
+        tokens.append(token)
+        if token in request.sampling.stop_tokens:
+            return tokens, "stop"
+    return tokens, "length"
+
+
+@dataclass(eq=False)
+class Tenant:
+    """One stay of a sequence in a slot."""
+
+    sampling: Sampling
+    tokens: list[int]
+    position: int | None = None
+    page_table: list[int] = field(default_factory=list)
+
+    @property
+    def request_id(self):
+        return self.sampling.seed // _FLAVOURS
+
+
+@dataclass
+class Row:
+    tenant: Tenant
+    slot: int
+    start: int
+    pages_read: set[int]
+    pages_written: set[int]
+
+
+class Worker:
+    """Knows only what plans say. A cell holds every token up to its own, as keys and values do."""
+
+    def __init__(self, capacity):
+        self._capacity = capacity
+        self._cells = [[None] * capacity.page_size for _ in range(capacity.pages)]
+        self._tenants = {}
+
+    def run(self, plan):
+        for admission in plan.admissions:
+            assert 0 <= admission.slot < self._capacity.max_num_seqs
+            self._tenants[admission.slot] = Tenant(admission.sampling, list(admission.tokens))
+        for grant in plan.grants:
+            table = self._tenants[grant.slot].page_table
+            assert grant.first == len(table)
+            table += grant.pages
+            assert (len(table) - 1) * self._capacity.page_size < self._capacity.max_model_len
+        rows, sampled = [], []
+        for slot, start, count in zip(plan.slots, plan.starts, plan.counts, strict=True):
+            tenant = self._tenants[slot]
+            rows.append(self._compute(tenant, slot, start, start + count))
+            sampled.append(self._sample(tenant))
+        return rows, StepResult(sampled)
+
+    def _compute(self, tenant, slot, start, end):
+        assert start < end <= len(tenant.tokens)
+        assert tenant.position in (None, start), "a position is skipped or computed twice"
+        tenant.position = end
+        size = self._capacity.page_size
+        pages = [tenant.page_table[position // size] for position in range(end)]
+        for position in range(start, end):
+            self._cells[pages[position]][position % size] = tenant.tokens[: position + 1]
+        for position, page in enumerate(pages):
+            assert self._cells[page][position % size] == tenant.tokens[: position + 1]
+        return Row(tenant, slot, start, set(pages), set(pages[start:]))
+
+    def _sample(self, tenant):
+        if tenant.position < len(tenant.tokens):
+            return []
+        tenant.tokens.append(next_token(tenant.tokens, tenant.sampling))
+        return tenant.tokens[-1:]
+
+
+class Simulation:
+    def __init__(self, capacity, depth=2):
+        self.scheduler = Scheduler(capacity)
+        self.plans = []
+        self.tokens = {}
+        self.endings = {}
+        self.cached_tokens = {}
+        self._capacity = capacity
+        self._depth = depth
+        self._worker = Worker(capacity)
+        self._requests = {}
+        self._first_starts = {}
+        self._in_flight = deque()
+
+    def add(self, request):
+        self._requests[request.id] = request
+        self.tokens[request.id] = []
+        self.scheduler.add(request)
+
+    def abort(self, request_id):
+        if request_id in self._requests:
+            self.endings.setdefault(request_id, "aborted")
+        self.scheduler.abort(request_id)
+
+    def launch(self):
+        """Fill the pipeline, as the engine does."""
+        while len(self._in_flight) < self._depth and (plan := self.scheduler.plan()):
+            assert 0 < sum(plan.counts) <= self._capacity.max_num_batched_tokens
+            rows, result = self._worker.run(plan)
+            self._check_rows(rows)
+            self._in_flight.append((rows, result))
+            self.plans.append(plan)
+        assert self.scheduler.steps_in_flight == len(self._in_flight)
+        assert self._in_flight or not self._open, "the engine would sleep on an open request"
+        occupancy = self.scheduler.occupancy
+        assert occupancy.running + occupancy.waiting == len(self._open)
+
+    def collect(self):
+        if not self._in_flight:
+            return
+        for output in self.scheduler.complete(self._in_flight.popleft()[1]):
+            request_id = output.request_id
+            assert request_id in self._open
+            self.tokens[request_id] += output.tokens
+            if output.fault:
+                self.endings[request_id] = output.fault.cause
+                continue
+            self.cached_tokens[request_id] = output.cached_tokens
+            assert output.cached_tokens == self._first_starts[request_id]
+            if output.finish_reason:
+                self.endings[request_id] = output.finish_reason
+
+    def drain(self):
+        """Run until idle, then check every request's tokens and that no page is still held."""
+        # Far more than it takes: each request recomputed token by token for each of its tokens.
+        for _ in range((len(self._open) + 3) * self._capacity.max_model_len**2):
+            self.launch()
+            if not self._in_flight:
+                break
+            self.collect()
+        assert not self._open and not self._in_flight
+        assert self.scheduler.occupancy.pages_used == 0
+        for request_id, request in self._requests.items():
+            expected, ending = undisturbed(request)
+            tokens = self.tokens[request_id]
+            if self.endings[request_id] == "aborted":
+                assert tokens == expected[: len(tokens)]
+            else:
+                assert (tokens, self.endings[request_id]) == (expected, ending)
+
+    @property
+    def _open(self):
+        return self._requests.keys() - self.endings.keys()
+
+    def _check_rows(self, rows):
+        assert len({row.slot for row in rows}) == len(rows)
+        unfinished = rows + [row for earlier, _ in self._in_flight for row in earlier]
+        for row in rows:
+            request = self._requests[row.tenant.request_id]
+            assert request.id in self._open
+            assert row.tenant.position < len(request.prompt) + request.max_tokens
+            self._first_starts.setdefault(request.id, row.start)
+            for other in unfinished:
+                if other.tenant is not row.tenant:
+                    assert row.slot != other.slot
+                    assert not row.pages_written & other.pages_read
+                    assert not row.pages_read & other.pages_written

@@ -1,0 +1,99 @@
+"""What a scheduler could get wrong and still give the right tokens."""
+
+from inspan.core.messages import Capacity
+from inspan.core.request import TokenLogprobs
+from inspan.core.step import NAN_TOKEN, StepResult
+from inspan.scheduler.scheduler import Scheduler
+from tests.scheduler.simulation import Simulation, make_request
+
+PROMPT = list(range(10, 22))
+
+
+def capacity(pages=32, seqs=4, step_tokens=32):
+    return Capacity(min(32, pages * 4), seqs, step_tokens, page_size=4, pages=pages)
+
+
+def run_together(simulation, *requests):
+    for request in requests:
+        simulation.add(request)
+    simulation.drain()
+    return simulation
+
+
+def test_a_long_prompt_is_chunked_beside_a_decoding_row():
+    simulation = run_together(
+        Simulation(capacity(step_tokens=5)), make_request(0, [1], 8), make_request(1, PROMPT, 1)
+    )
+    assert [plan.counts for plan in simulation.plans[:4]] == [[1, 4], [1, 4], [1, 4], [1]]
+
+
+def test_the_next_step_is_planned_before_this_one_ends():
+    scheduler = Scheduler(capacity())
+    scheduler.add(make_request(0, PROMPT, 2))
+    assert [scheduler.plan().starts, scheduler.plan().starts] == [[0], [12]]
+    assert scheduler.plan() is None
+
+
+def test_a_repeated_prompt_computes_only_its_last_page():
+    simulation = run_together(Simulation(capacity()), make_request(0, PROMPT, 1))
+    run_together(simulation, make_request(1, PROMPT, 1))
+    assert simulation.cached_tokens == {0: 0, 1: 8}
+
+
+def test_a_follow_up_reuses_generated_tokens():
+    simulation = run_together(Simulation(capacity()), make_request(0, PROMPT, 5))
+    run_together(simulation, make_request(1, [*PROMPT, *simulation.tokens[0], 9], 1))
+    assert simulation.cached_tokens[1] == 16
+
+
+def test_an_equal_page_after_another_beginning_is_not_reused():
+    simulation = run_together(Simulation(capacity()), make_request(0, PROMPT, 1))
+    run_together(simulation, make_request(1, PROMPT[4:], 1))
+    assert simulation.cached_tokens[1] == 0
+
+
+def test_equal_prompts_that_arrive_together_are_computed_once():
+    twins = [make_request(request_id, PROMPT, 1) for request_id in range(3)]
+    assert run_together(Simulation(capacity()), *twins).cached_tokens == {0: 0, 1: 8, 2: 8}
+
+
+def test_a_request_that_waits_for_a_shared_page_keeps_its_slot():
+    requests = make_request(0, PROMPT, 9), make_request(1, PROMPT, 1), make_request(2, [1], 9)
+    simulation = run_together(Simulation(capacity(seqs=2)), *requests)
+    admitted = [admission for plan in simulation.plans for admission in plan.admissions]
+    assert [admission.tokens for admission in admitted] == [PROMPT, PROMPT, [1]]
+
+
+def test_small_requests_do_not_overtake_one_that_waits_for_room():
+    requests = make_request(0, [1] * 5, 3), make_request(1, PROMPT, 1), make_request(2, [2], 1)
+    simulation = run_together(Simulation(capacity(pages=4)), *requests)
+    admitted = [admission for plan in simulation.plans for admission in plan.admissions]
+    assert [admission.prompt_length for admission in admitted] == [5, 12, 1]
+
+
+def test_a_full_cache_preempts_the_youngest_which_resumes_first():
+    requests = make_request(0, [5] * 4, 12), make_request(1, [6] * 3, 12), make_request(2, [7], 1)
+    simulation = run_together(Simulation(capacity(pages=4, seqs=2)), *requests)
+    admitted = [admission for plan in simulation.plans for admission in plan.admissions]
+    assert [admission.prompt_length for admission in admitted] == [4, 3, 3, 1]
+    assert simulation.scheduler.occupancy.preemptions == 1
+
+
+def test_pages_that_a_preempted_prompt_computed_itself_do_not_count_as_cached():
+    requests = make_request(0, [5], 7), make_request(1, [*PROMPT, 1, 2, 3], 1)
+    simulation = run_together(Simulation(capacity(pages=5, step_tokens=3)), *requests)
+    assert simulation.scheduler.occupancy.preemptions == 1
+    assert simulation.cached_tokens[1] == 0
+
+
+def test_nan_ends_only_its_own_request_and_caches_nothing():
+    scheduler = Scheduler(capacity())
+    scheduler.add(make_request(0, PROMPT, 3))
+    scheduler.add(make_request(1, [1], 3))
+    scheduler.plan()
+    scores = [TokenLogprobs(-0.5, 1, [], [])]
+    broken, sound = scheduler.complete(StepResult([[NAN_TOKEN], [2]], {1: scores}))
+    assert (broken.tokens, broken.fault.cause) == ([], "nan-logits")
+    assert (sound.tokens, sound.logprobs, sound.fault) == ([2], scores, None)
+    scheduler.add(make_request(2, PROMPT, 3))
+    assert scheduler.plan().starts == [1, 0]

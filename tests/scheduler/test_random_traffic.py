@@ -1,0 +1,69 @@
+"""Random arrivals and aborts on a tiny cache. The checks on each step are in simulation.py."""
+
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from inspan.core.messages import Capacity
+from tests.scheduler.simulation import VOCABULARY, Simulation, make_request
+
+TOKENS = st.integers(0, VOCABULARY - 1)
+
+
+@st.composite
+def capacities(draw):
+    page_size = draw(st.sampled_from([2, 1, 4]))
+    length = draw(st.integers(6, 20))
+    return Capacity(
+        max_model_len=length,
+        max_num_seqs=draw(st.sampled_from([4, 6, 2, 1])),
+        max_num_batched_tokens=draw(st.sampled_from([5, 3, 32, 2, 1])),
+        page_size=page_size,
+        pages=-(-length // page_size) + draw(st.sampled_from([0, 1, 3, 8])),
+    )
+
+
+@st.composite
+def requests(draw, request_id, stems, length):
+    stem = draw(st.sampled_from(stems))[: draw(st.integers(0, length))]
+    prompt = (stem + draw(st.lists(TOKENS, min_size=0 if stem else 1, max_size=3)))[: length - 1]
+    room = length - len(prompt)
+    return make_request(
+        request_id,
+        prompt,
+        max_tokens=draw(st.just(room) | st.integers(1, room)),
+        stop_tokens=draw(st.sampled_from([(), (), (0,)])),
+        flavour=draw(st.integers(0, 1)),
+    )
+
+
+@settings(
+    max_examples=500,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+@given(capacities(), st.sampled_from([2, 2, 1]), st.data())
+def test_any_traffic_ends_as_if_undisturbed_and_leaks_nothing(capacity, depth, data):
+    length = capacity.max_model_len
+    stem = st.lists(TOKENS, min_size=length, max_size=length)
+    stems = data.draw(st.lists(stem, min_size=1, max_size=3))
+    simulation = Simulation(capacity, depth)
+    arrivals = data.draw(st.integers(2, 10))
+    for request_id in range(arrivals):
+        simulation.add(data.draw(requests(request_id, stems, length)))
+        for event in data.draw(st.lists(st.sampled_from(["step", "step", "abort"]), max_size=5)):
+            if event == "abort":
+                simulation.abort(data.draw(st.integers(0, request_id + 1)))
+            else:
+                simulation.collect()
+            simulation.launch()
+    simulation.drain()
+
+    # Every slot came back: as many small requests as fit are admitted before any step ends.
+    fitting = min(capacity.max_num_seqs, capacity.pages, capacity.max_num_batched_tokens * depth)
+    for request_id in range(arrivals, arrivals + fitting):
+        simulation.add(make_request(request_id, [0], max_tokens=1))
+    simulation.launch()
+    assert simulation.scheduler.occupancy.running == fitting
+    simulation.drain()
