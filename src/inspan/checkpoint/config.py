@@ -1,5 +1,6 @@
 """Typed access to config.json and generation_config.json."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,8 +8,8 @@ import msgspec
 
 from inspan.checkpoint.files import damaged, read_json, read_optional_json
 
-Size = Annotated[int, msgspec.Meta(ge=1)]
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 _REQUIRED: Any = object()
 
 

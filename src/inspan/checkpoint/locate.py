@@ -1,5 +1,6 @@
 """Turning what the user typed into a folder, downloading from the hub if need be."""
 
+import os
 from pathlib import Path
 
 from inspan.checkpoint.tensors import INDEX_FILE, weight_files
@@ -18,19 +19,20 @@ _SMALL_FILES = [
 
 def locate(model: str, revision: str | None) -> Path:
     """A folder with the model's small files, so that it can be refused before a long download."""
-    path = Path(model).expanduser()
-    if path.is_dir():
+    path = os.path.expanduser(model)  # os.path, since Path raises on names that cannot exist
+    if os.path.isdir(path):
         if revision is not None:
             raise InspanError(
                 Cause.BAD_SETTING,
                 f"--revision picks a version on the hub, but {model} is a folder.",
                 "Leave --revision out, or give the model's hub name.",
             )
-        return path.resolve()
-    if path.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        return Path(path).resolve()
+    exists = os.path.exists(path)
+    if exists or not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise InspanError(
             Cause.MODEL_NOT_FOUND,
-            f"{model} is not a folder." if path.exists() else f"There is no folder {model}.",
+            f"{model} is not a folder." if exists else f"There is no folder {model!r}.",
             "Give the folder that holds config.json (in a container, mount it), or a hub name.",
         )
     return _download(model, revision, _SMALL_FILES)
@@ -39,7 +41,7 @@ def locate(model: str, revision: str | None) -> Path:
 def fetch_weights(model: str, folder: Path) -> None:
     """Complete a folder that `locate` returned."""
     missing = [name for name in weight_files(folder) if not (folder / name).exists()]
-    if missing and not Path(model).expanduser().is_dir():
+    if missing and not os.path.isdir(os.path.expanduser(model)):
         # A snapshot's folder is named after its commit, which pins weights to the config.
         _download(model, folder.name, missing)
 

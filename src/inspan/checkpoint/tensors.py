@@ -4,6 +4,7 @@ Only headers are read, and without torch, so that a damaged file is named before
 """
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +13,7 @@ import msgspec
 
 from inspan.checkpoint.files import damaged, read_bytes, read_json
 from inspan.core.errors import Cause, InspanError
-from inspan.core.settings import DTYPE_BYTES, Dtype
+from inspan.core.settings import Dtype
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -20,6 +21,9 @@ FLOAT_TYPES: dict[str, Dtype] = {"F16": "float16", "BF16": "bfloat16", "F32": "f
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _Size = Annotated[int, msgspec.Meta(ge=0)]
+_WeightMap = Annotated[dict[str, str], msgspec.Meta(min_length=1)]
+# A type's name holds its width: BF16, U8, F8_E4M3. A BOOL takes a byte.
+_VALUE_BITS = re.compile(r"BOOL|(?:BF|[FIUC])(?P<bits>4|6|8|16|32|64)(?:_E\w+)?")
 
 
 class _HeaderEntry(msgspec.Struct):
@@ -39,25 +43,27 @@ class StoredTensor:
 
 def weight_files(folder: Path) -> list[str]:
     """The names of the files that hold the weights, whether or not they are there yet."""
-    index = folder / INDEX_FILE
-    if not index.exists():
+    if not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE]
-    try:
-        weight_map = msgspec.convert(read_json(index).get("weight_map"), dict[str, str])
-    except msgspec.ValidationError:
-        raise damaged(index, "has no weight_map from tensor names to files") from None
-    return sorted(set(weight_map.values()))
+    return sorted(set(_read_weight_map(folder / INDEX_FILE).values()))
 
 
 def find_tensors(folder: Path) -> dict[str, StoredTensor]:
-    names = weight_files(folder)
-    if names == [SINGLE_FILE] and not (folder / SINGLE_FILE).exists():
+    if (folder / INDEX_FILE).exists():
+        weight_map = _read_weight_map(folder / INDEX_FILE)
+        return {
+            name: tensor
+            for file in sorted(set(weight_map.values()))
+            for name, tensor in read_header(folder / file).items()
+            if weight_map.get(name, file) == file  # a shard may still hold a tensor's old copy
+        }
+    if not (folder / SINGLE_FILE).exists():
         raise InspanError(
             Cause.MODEL_NOT_FOUND,
             f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}.",
             "Use a safetensors copy of the model, or --load-format dummy for random weights.",
         )
-    return {name: tensor for file in names for name, tensor in read_header(folder / file).items()}
+    return read_header(folder / SINGLE_FILE)
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
@@ -73,16 +79,35 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise damaged(path, f"has a broken header: {error}") from None
     tensors = {}
-    for name, entry in entries.items():
+    position = 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         begin, end = entry.data_offsets
-        dtype = FLOAT_TYPES.get(entry.dtype)
-        if dtype and end - begin != math.prod(entry.shape) * DTYPE_BYTES[dtype]:
+        if begin != position or end < begin:
+            raise damaged(path, f"has a gap or an overlap at {name!r}")
+        value_bits = _VALUE_BITS.fullmatch(entry.dtype)
+        if not value_bits:
+            raise damaged(path, f"gives {name!r} the unknown type {entry.dtype!r}")
+        if 8 * (end - begin) != math.prod(entry.shape) * int(value_bits["bits"] or 8):
             raise damaged(path, f"gives {name!r} a size that does not fit its shape")
         tensors[name] = StoredTensor(
             path, entry.dtype, entry.shape, data_start + begin, end - begin
         )
-    _require_size(path, max((t.offset + t.size for t in tensors.values()), default=0))
+        position = end
+    _require_size(path, data_start + position)
+    if spare := path.stat().st_size - data_start - position:
+        raise damaged(path, f"has {spare:,} bytes after its last tensor")
     return tensors
+
+
+def _read_weight_map(index: Path) -> dict[str, str]:
+    try:
+        weight_map = msgspec.convert(read_json(index).get("weight_map"), _WeightMap)
+    except msgspec.ValidationError:
+        raise damaged(index, "has no weight_map from tensor names to files") from None
+    for file in set(weight_map.values()):
+        if Path(file).is_absolute() or ".." in Path(file).parts:
+            raise damaged(index, f"names a file outside its folder, {file}")
+    return dict(weight_map)
 
 
 def _require_size(path: Path, needed: int) -> None:

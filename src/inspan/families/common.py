@@ -62,7 +62,8 @@ def dense_decoder(
         raise unsupported(f"heads of size {head_size}, only even sizes up to {MAX_HEAD_SIZE}")
     if (activation := config.get("hidden_act", str, "silu")) != "silu":
         raise unsupported(f"the activation {activation!r}")
-    if config.get("use_sliding_window", bool, False):
+    layer_count = config.get("num_hidden_layers", Size)
+    if _has_window_layers(config, layer_count):
         raise unsupported("sliding-window attention")
 
     max_length = config.get("max_position_embeddings", Size, default_length)
@@ -78,12 +79,19 @@ def dense_decoder(
         family=config.get("model_type", str),
         vocab_size=config.get("vocab_size", Size),
         hidden_size=hidden_size,
-        layers=(layer,) * config.get("num_hidden_layers", Size),
+        layers=(layer,) * layer_count,
         norm_eps=config.get("rms_norm_eps", Positive, 1e-6),
         tied_embeddings=config.get("tie_word_embeddings", bool, False),
         max_length=max_length,
         dtype=DTYPE_NAMES.get(dtype, "float32"),
     )
+
+
+def _has_window_layers(config: Config, layer_count: int) -> bool:
+    if layer_types := config.get("layer_types", list[str], []):
+        return "sliding_attention" in layer_types
+    full_layers: int = config.get("max_window_layers", int, 28)  # Qwen's windows start above these
+    return config.get("use_sliding_window", bool, False) and layer_count > full_layers
 
 
 def _read_rope(config: Config, max_length: int) -> RopeSpec:
@@ -102,8 +110,10 @@ def _read_rope(config: Config, max_length: int) -> RopeSpec:
     if scaling == "linear":
         return RopeSpec(theta, scaling, factor)
     if scaling == "llama3":
-        turns = rope.get("low_freq_factor", Positive), rope.get("high_freq_factor", Positive)
-        return RopeSpec(theta, scaling, factor, original_length, *turns)
+        slow, fast = rope.get("low_freq_factor", Positive), rope.get("high_freq_factor", Positive)
+        if fast < slow:
+            raise damaged(config.path, "has a high_freq_factor below its low_freq_factor")
+        return RopeSpec(theta, scaling, factor, original_length, slow, fast)
     return RopeSpec(
         theta,
         scaling,
