@@ -84,7 +84,9 @@ class Channel(Generic[Incoming]):
 
 def wait(channels: Sequence[Channel[Any]], seconds: float | None) -> None:
     """Sleep until a channel has input or room for its unsent output. None is for being idle."""
-    senders = [channel for channel in channels if channel.has_unsent]
-    _, writable, _ = select.select(channels, senders, [], seconds)
-    for channel in writable:
+    poller = select.poll()  # select() refuses descriptors above 1023, which a busy server has
+    for channel in channels:
+        poller.register(channel, select.POLLIN | (select.POLLOUT if channel.has_unsent else 0))
+    poller.poll(None if seconds is None else seconds * 1000)
+    for channel in channels:
         channel.flush()

@@ -1,0 +1,62 @@
+import textwrap
+
+import pytest
+
+from inspan.core.channel import wait
+from inspan.core.deadline import Deadline
+from inspan.core.messages import Notice
+from inspan.core.process import Child
+
+PREAMBLE = """
+import time
+from inspan.core.channel import wait
+from inspan.core.messages import Notice
+from inspan.core.process import channel_to_parent
+parent = channel_to_parent(Notice)
+"""
+
+
+@pytest.fixture
+def start_child(tmp_path, monkeypatch):
+    """The child's module is found only through the parent's sys.path, as in a notebook."""
+    children = []
+
+    def start(body):
+        (tmp_path / "child_under_test.py").write_text(PREAMBLE + textwrap.dedent(body))
+        monkeypatch.syspath_prepend(tmp_path)
+        children.append(Child("child_under_test", Notice))
+        return children[-1]
+
+    yield start
+    for child in children:
+        child.stop(grace_seconds=0)
+
+
+def next_messages(child):
+    deadline = Deadline("the child to speak", 60)
+    while not (messages := child.channel.receive()):
+        assert not deadline.passed, deadline
+        wait([child.channel], deadline.remaining)
+    return messages
+
+
+def test_a_child_answers_and_its_prints_stay_off_stdout(start_child, capfd):
+    child = start_child("""
+        print("noise")
+        wait([parent], 60)
+        parent.send(Notice(parent.receive()[0].text.upper()))
+        raise SystemExit(3)
+    """)
+    child.channel.send(Notice("ping"))
+    assert next_messages(child) == [Notice("PING")]
+    assert child.stop(grace_seconds=60) == "exited with status 3"
+    assert capfd.readouterr() == ("", "noise\n")
+
+
+def test_a_child_that_ignores_the_hang_up_is_killed(start_child):
+    child = start_child("""
+        parent.send(Notice("stuck"))
+        time.sleep(600)
+    """)
+    next_messages(child)
+    assert child.stop(grace_seconds=0).startswith("was ended by signal 9")
