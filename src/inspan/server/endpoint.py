@@ -1,0 +1,50 @@
+"""What surrounds every handler: reading the body, noticing a disconnect, and reporting failure."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, NamedTuple
+
+from starlette.types import Receive, Scope, Send
+
+from inspan.server.errors import HttpError, as_http_error
+from inspan.server.exchange import ClientGone, Exchange
+from inspan.server.service import Service
+
+Handler = Callable[[Service, Exchange], Coroutine[Any, Any, None]]
+ErrorSender = Callable[[Exchange, HttpError], Coroutine[Any, Any, None]]
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    handler: Handler
+
+
+class Endpoint:
+    """An ASGI application. A disconnect cancels the handler, which aborts what it has started."""
+
+    def __init__(self, service: Service, handler: Handler, send_error: ErrorSender) -> None:
+        self._service = service
+        self._handler = handler
+        self._send_error = send_error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send)
+        try:
+            await exchange.read_body()
+            await self._handle_while_connected(exchange)
+        except ClientGone:
+            pass
+        except Exception as error:
+            await self._send_error(exchange, as_http_error(error))
+
+    async def _handle_while_connected(self, exchange: Exchange) -> None:
+        work = asyncio.create_task(self._handler(self._service, exchange))
+        watch = asyncio.create_task(exchange.disconnected())
+        try:
+            await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+            if work.done():
+                work.result()
+        finally:
+            work.cancel()
+            watch.cancel()

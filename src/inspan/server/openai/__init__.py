@@ -1,0 +1,1 @@
+"""The OpenAI protocol, with the fields that vLLM adds to it."""

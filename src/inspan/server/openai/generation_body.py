@@ -1,0 +1,103 @@
+"""The request fields that completions and chat completions share."""
+
+from collections.abc import Collection, Mapping
+from typing import ClassVar
+
+import msgspec
+
+from inspan.core.errors import RequestError
+from inspan.front.params import SamplingParams
+from inspan.server.body import Body
+
+
+class StreamOptions(msgspec.Struct, frozen=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationBody(Body, kw_only=True):
+    unsupported: ClassVar[Mapping[str, Collection[object]]] = {
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "cache_salt": (),
+        "echo": (False,),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "kv_transfer_params": ({},),
+        "length_penalty": (1,),
+        "logits_processors": ([],),
+        "priority": (0,),
+        "prompt_logprobs": (),
+        "response_format": ({"type": "text"},),
+        "structural_tag": (),
+        "structured_outputs": ({},),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+        "vllm_xargs": ({},),
+    }
+    harmless: ClassVar[Collection[str]] = (
+        "metadata",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+    )
+
+    model: str = ""
+    request_id: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    n: int = 1
+    best_of: int | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def sampling_params(self, logprobs: int | None, default_limit: int | None) -> SamplingParams:
+        if self.best_of not in (None, 1, self.n):
+            raise RequestError("This server does not support `best_of`. Use `n`.", "best_of")
+        return SamplingParams(
+            n=self.n,
+            max_tokens=default_limit if self.token_limit is None else self.token_limit,
+            min_tokens=self.min_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self.logit_bias,
+            seed=self.seed,
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            logprobs=logprobs,
+            skip_special_tokens=self.skip_special_tokens,
+            include_stop_str_in_output=self.include_stop_str_in_output,
+        )

@@ -1,0 +1,37 @@
+"""`/v1/models`."""
+
+from inspan.server.endpoint import Route
+from inspan.server.exchange import Exchange
+from inspan.server.service import Service
+
+
+async def list_models(service: Service, exchange: Exchange) -> None:
+    service.front.require_ready()  # scripts written for vLLM poll this route to wait for it
+    cards = [_card(service, name) for name in service.options.model_names]
+    await exchange.send_json({"object": "list", "data": cards})
+
+
+async def get_model(service: Service, exchange: Exchange) -> None:
+    name = exchange.scope["path_params"]["name"]
+    if not name:
+        await list_models(service, exchange)
+        return
+    service.require_model(name)
+    await exchange.send_json(_card(service, name))
+
+
+def _card(service: Service, name: str) -> dict[str, object]:
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "inspan",
+        "root": service.front.settings.model,
+        "max_model_len": service.front.capacity.max_model_len,
+    }
+
+
+ROUTES = [
+    Route("GET", "/v1/models", list_models),
+    Route("GET", "/v1/models/{name:path}", get_model),
+]

@@ -1,0 +1,108 @@
+"""Running a request's prompts, and sending the choices whole or as a stream of chunks."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from inspan.front.completion import Completion, Delta
+from inspan.front.generation import Generation
+from inspan.front.params import SamplingParams
+from inspan.server.exchange import Exchange, data_event
+from inspan.server.openai.errors import END_OF_STREAM
+from inspan.server.openai.generation_body import GenerationBody
+from inspan.server.service import Service
+
+
+class Envelope(msgspec.Struct, gc=False):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[msgspec.Struct]
+    usage: dict[str, int | dict[str, int]] | UnsetType = UNSET
+    prompt_token_ids: Sequence[int] | UnsetType = UNSET
+
+
+class Reply(ABC):
+    """A subclass gives the shape of a choice."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(
+        self,
+        service: Service,
+        body: GenerationBody,
+        prompts: Sequence[Sequence[int]],
+        params: SamplingParams,
+    ) -> None:
+        self._service = service
+        self._body = body
+        self._prompts = prompts
+        self._params = params
+        self._id = f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}"
+        self._created = int(time.time())
+
+    @abstractmethod
+    def _whole(self, choices: list[Delta]) -> Envelope: ...
+
+    @abstractmethod
+    def _chunks(self, delta: Delta) -> list[Envelope]: ...
+
+    async def send(self, exchange: Exchange) -> None:
+        jobs = [(prompt, self._params) for prompt in self._prompts]
+        with self._service.front.generate(jobs, self._body.stream) as generation:
+            if self._body.stream:
+                await self._stream(exchange, generation)
+            else:
+                whole = self._whole(await generation.whole())
+                whole.usage = self._total_usage(generation)
+                await exchange.send_json(whole)
+
+    async def _stream(self, exchange: Exchange, generation: Generation) -> None:
+        options = self._body.stream_options
+        counts_always = options.include_usage and options.continuous_usage_stats
+        await exchange.start_events()
+        async for deltas in generation.deltas():
+            events = []
+            for delta in deltas:
+                for chunk in self._chunks(delta):
+                    if counts_always:
+                        chunk.usage = _usage([generation.completions[delta.index]], 1)
+                    events.append(data_event(chunk))
+            await exchange.send_events(b"".join(events))
+        totals = b""
+        if options.include_usage:
+            chunk = self._envelope([])
+            chunk.usage = self._total_usage(generation)
+            totals = data_event(chunk)
+        await exchange.send_events(totals + END_OF_STREAM, is_last=True)
+
+    def _envelope(self, choices: list[msgspec.Struct]) -> Envelope:
+        kind = self.chunk_object if self._body.stream else self.whole_object
+        return Envelope(self._id, kind, self._created, self._service.model_name, choices)
+
+    def _ids_if_asked(self, tokens: Sequence[int]) -> Sequence[int] | UnsetType:
+        return tokens if self._body.return_token_ids else UNSET
+
+    def _total_usage(self, generation: Generation) -> dict[str, int | dict[str, int]]:
+        return _usage(generation.completions, self._params.n)
+
+
+def _usage(completions: list[Completion], per_prompt: int) -> dict[str, int | dict[str, int]]:
+    """A prompt counts once, however many choices it has."""
+    firsts = completions[::per_prompt]
+    prompt_tokens = sum(len(first.request.prompt) for first in firsts)
+    completion_tokens = sum(len(completion.tokens) for completion in completions)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(first.cached_tokens for first in firsts)},
+    }

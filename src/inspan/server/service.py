@@ -1,0 +1,45 @@
+"""What every route works with: the front, and the rules that all protocols share."""
+
+import time
+from collections.abc import Sized
+
+from inspan.core.errors import RequestError
+from inspan.front.front import Front
+from inspan.server.errors import HttpError
+from inspan.server.options import ServerOptions
+
+
+class Service:
+    def __init__(self, front: Front, options: ServerOptions) -> None:
+        self.front = front
+        self.options = options
+        self.model_name = options.model_names[0]
+        self.created = int(time.time())
+
+    def require_model(self, name: str) -> None:
+        """Raises unless that model can be used now. No name means the one that is served."""
+        if name and name not in self.options.model_names:
+            served = ", ".join(f"`{known}`" for known in self.options.model_names)
+            message = f"The model `{name[:200]}` does not exist. This server has {served}."
+            raise HttpError(404, message, param="model", code="model_not_found")
+        self.front.require_ready()
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self.front.model.encode(text, self.front.capacity.max_model_len, add_special_tokens)
+
+    def require_room(self, prompt: Sized, max_tokens: int | None, param: str) -> None:
+        """The front would shorten the output to fit, but HTTP clients expect to be told."""
+        limit = self.front.capacity.max_model_len
+        if len(prompt) >= limit:
+            raise RequestError(
+                f"This model's maximum context length is {limit} tokens, and the prompt has "
+                f"{len(prompt)}, which leaves no room for a reply. Shorten the prompt.",
+                param,
+            )
+        if max_tokens and len(prompt) + max_tokens > limit:
+            raise RequestError(
+                f"This model's maximum context length is {limit} tokens. However, you requested "
+                f"{len(prompt) + max_tokens} tokens ({len(prompt)} in the prompt, {max_tokens} in "
+                f"the completion). Shorten the prompt, or ask for at most {limit - len(prompt)}.",
+                "max_tokens",
+            )

@@ -1,0 +1,122 @@
+"""Running the real `inspan serve` on a free loopback port."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+INSPAN = [sys.executable, "-m", "inspan"]
+START_SECONDS = 240
+STOP_SECONDS = 30
+REQUEST_SECONDS = 120
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, what, seconds=60):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def environment(**changes):
+    return {key: value for key, value in os.environ.items() if key != "INSPAN_HOST"} | changes
+
+
+class Server:
+    """`http` and `client` (the official SDK) talk to it. `log` is all that it has printed."""
+
+    def __init__(self, arguments, env, log_path):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._log_path = log_path
+        with log_path.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*INSPAN, "serve", *map(str, arguments), "--port", str(self.port)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=environment(**env),
+                start_new_session=True,
+            )
+        self.http = httpx.Client(base_url=self.url, timeout=REQUEST_SECONDS, trust_env=False)
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key="unused",
+            timeout=REQUEST_SECONDS,
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    @property
+    def log(self):
+        return self._log_path.read_text(errors="replace")
+
+    def status(self):
+        """None until it answers."""
+        assert self.process.poll() is None, f"the server ended:\n{self.log}"
+        try:
+            return self.http.get("/status").json()
+        except httpx.TransportError:
+            return None
+
+    def occupancy(self):
+        return self.status()["replicas"][0]["occupancy"]
+
+    def wait_until_ready(self):
+        wait_until(lambda: (self.status() or {}).get("state") == "ready", "ready", START_SECONDS)
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def press_ctrl_c(self):
+        os.killpg(self.process.pid, signal.SIGINT)  # a terminal signals the whole group
+
+    def wait_for_exit(self):
+        return self.process.wait(STOP_SECONDS)
+
+    def stop(self):
+        self.http.close()
+        self.client.close()
+        self.process.terminate()
+        try:
+            self.wait_for_exit()
+        except subprocess.TimeoutExpired:
+            for process in [*self.descendants(), self.process]:
+                process.kill()
+            raise
+
+
+@contextlib.contextmanager
+def serving(model=MODEL, *flags, env=None, wait=True):
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server([model, *flags], env or {}, Path(folder, "log"))
+        try:
+            if wait:
+                server.wait_until_ready()
+            yield server
+        finally:
+            server.stop()
