@@ -1,0 +1,39 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= python3
+VENV ?= .venv
+
+# Tools run as modules: one that came with the user's PyTorch has no script in $(VENV)/bin.
+RUN := $(VENV)/bin/python
+INSTALL_INPUTS := pyproject.toml scripts/environment.py scripts/torch_choice.py
+
+.PHONY: help serve test lint test-gpu
+
+help:
+	@echo "make serve      serve $(MODEL) (MODEL=... for another, ARGS=... for flags)"
+	@echo "make test       run the linters, the type checker and the tests (ARGS=... for pytest)"
+	@echo "make lint       run the linters and the type checker alone"
+	@echo "make test-gpu   run the tests that use the GPU"
+
+serve: $(VENV)/installed-to-serve
+	exec $(RUN) -m inspan serve "$(MODEL)" $(ARGS)
+
+test: lint
+	$(RUN) -m pytest $(ARGS)
+
+lint: $(VENV)/installed-to-test
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy src
+	$(RUN) -c "from importlinter.cli import lint_imports_command as lint_imports; lint_imports()"
+
+test-gpu: $(VENV)/installed-to-test
+	$(RUN) scripts/run_gpu_tests.py $(ARGS)
+
+$(VENV)/installed-to-serve: $(INSTALL_INPUTS)
+	$(PYTHON) scripts/environment.py $(VENV)
+	@touch $@
+
+$(VENV)/installed-to-test: $(INSTALL_INPUTS)
+	$(PYTHON) scripts/environment.py $(VENV) --tests
+	@touch $@ $(VENV)/installed-to-serve
