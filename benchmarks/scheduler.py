@@ -1,0 +1,67 @@
+"""The scheduler's cost per step, which should not grow with the queue. Needs no model.
+
+python benchmarks/scheduler.py
+"""
+
+import random
+import statistics
+import time
+
+from inspan.core.messages import Capacity
+from inspan.core.request import Request, Sampling
+from inspan.core.step import StepPlan, StepResult
+from inspan.scheduler.scheduler import Scheduler
+
+RUNNING = 256
+QUEUE_LENGTHS = (100, 10_000)
+PROMPT_LENGTH = 128
+MOST_NEW_TOKENS = 512
+WARM_UP_STEPS = 600  # until requests end and begin at a steady rate
+TIMED_STEPS = 2000
+CAPACITY = Capacity(
+    max_model_len=PROMPT_LENGTH + MOST_NEW_TOKENS,
+    max_num_seqs=RUNNING,
+    max_num_batched_tokens=8192,
+    page_size=16,
+    pages=16_384,
+)
+
+
+def step_microseconds(waiting: int) -> list[float]:
+    """Each step is a `plan` and a `complete`, with one more step in flight as in the engine."""
+    generator = random.Random(0)
+    scheduler = Scheduler(CAPACITY)
+    added = 0
+    previous: StepPlan | None = None
+    costs = []
+    for _ in range(WARM_UP_STEPS + TIMED_STEPS):
+        occupancy = scheduler.occupancy
+        for _ in range(RUNNING + waiting - occupancy.running - occupancy.waiting):
+            prompt = generator.choices(range(32_000), k=PROMPT_LENGTH)
+            new_tokens = generator.randint(1, MOST_NEW_TOKENS)
+            scheduler.add(Request(added, prompt, new_tokens, Sampling()))
+            added += 1
+        result = result_of(previous) if previous else None
+        start = time.perf_counter()
+        previous = scheduler.plan()
+        if result:
+            scheduler.complete(result)
+        costs.append((time.perf_counter() - start) * 1e6)
+    return costs[WARM_UP_STEPS:]
+
+
+def result_of(plan: StepPlan) -> StepResult:
+    rows = zip(plan.starts, plan.counts, strict=True)
+    return StepResult([[7] if start + count >= PROMPT_LENGTH else [] for start, count in rows])
+
+
+def main() -> None:
+    print(f"{'running':>8} {'waiting':>8} {'median µs':>10} {'p99 µs':>8}")
+    for waiting in QUEUE_LENGTHS:
+        costs = step_microseconds(waiting)
+        median, p99 = statistics.median(costs), statistics.quantiles(costs, n=100)[98]
+        print(f"{RUNNING:>8} {waiting:>8,} {median:>10.0f} {p99:>8.0f}")
+
+
+if __name__ == "__main__":
+    main()
