@@ -1,0 +1,41 @@
+"""Chat with a running server in the terminal."""
+
+import argparse
+import os
+import sys
+
+from inspan.cli import remote_flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--url",
+        default=remote_flags.DEFAULT_URL,
+        help="the server's OpenAI-compatible API (default: %(default)s)",
+    )
+    parser.add_argument("--model-name", help="default: the first model that the server lists")
+    parser.add_argument("--system-prompt", help="a system message to begin the chat with")
+    parser.add_argument("-q", "--quick", metavar="MESSAGE", help="print one reply and leave")
+    remote_flags.add_remote_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from inspan.cli.api_client import Server
+    from inspan.cli.chat_terminal import Chat, converse
+
+    if args.quick is not None and not args.quick.strip():
+        raise remote_flags.bad_flag("--quick", args.quick, "Give the message to send.")
+    server = Server(
+        remote_flags.api_root(args.url),
+        remote_flags.api_key(args),
+        remote_flags.silence_seconds(args),
+    )
+    chat = Chat(server, args.model_name, args.system_prompt)
+    try:
+        if args.quick is None:
+            converse(chat)
+        else:
+            chat.ask(args.quick)
+    except BrokenPipeError:  # a reader such as `head` has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
