@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from inspan.kernels.toolchain import ceil_div, jit, tl
+from inspan.kernels.toolchain import ceil_div, jit, launch, tl
 
 _BLOCK = 1024
 
@@ -19,7 +19,7 @@ def embed(sources: Tensor, last_tokens: Tensor, table: Tensor, dtype: torch.dtyp
     rows, width = len(sources), table.shape[1]
     out = torch.empty(rows, width, dtype=dtype, device=table.device)
     # Never overlapped: later kernels rely on all that came before it having ended.
-    _embed[rows, ceil_div(width, _BLOCK)](sources, last_tokens, table, out, width, _BLOCK)
+    launch(_embed, (rows, ceil_div(width, _BLOCK)), sources, last_tokens, table, out, width, _BLOCK)
     return out
 
 

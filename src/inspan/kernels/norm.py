@@ -16,9 +16,12 @@ class Norm(NamedTuple):
 
 
 def reference(residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
-    """Add `delta` to `residual` in place, and return the sum's norm."""
+    """Add `delta` to `residual` in place, and return the sum's norm.
+
+    `delta` may come in parts that are yet to be added up: [parts, rows, width].
+    """
     if delta is not None:
-        residual += delta
+        residual += delta.sum(0) if delta.ndim == 3 else delta
     wide = residual.float()
     scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)
     return (wide * scale * norm.weight).to(residual.dtype)
@@ -32,6 +35,7 @@ def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         _add_norm,
         (rows,),
         *(residual, delta, norm.weight, out, norm.eps),
+        PARTS=len(delta) if delta is not None and delta.ndim == 3 else 1,
         WIDTH=width,
         BLOCK=block,
         num_warps=target().warps(min(block // 8, 512)),
@@ -46,6 +50,7 @@ def _add_norm(
     weight: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
+    PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -57,8 +62,11 @@ def _add_norm(
     await_inputs(OVERLAP)
     total = tl.load(residual + offsets, inside, other=0.0)
     if delta is not None:
-        change = tl.load(delta + offsets, inside, other=0.0)
-        total = (total.to(tl.float32) + change.to(tl.float32)).to(total.dtype)
+        exact = total.to(tl.float32)
+        for part in tl.static_range(PARTS):
+            first = part * tl.num_programs(0) * WIDTH
+            exact += tl.load(delta + first + offsets, inside, other=0.0).to(tl.float32)
+        total = exact.to(total.dtype)
         tl.store(residual + offsets, total, inside)
     wide = total.to(tl.float32)
     scale = tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from inspan.kernels.toolchain import ceil_div, jit, tl
+from inspan.kernels.toolchain import ceil_div, jit, launch, tl
 
 IN_PROMPT = 1 << 30
 _BLOCK = 2048
@@ -29,8 +29,10 @@ def apply_penalties(
     logits: Tensor, rows: Tensor, slots: Tensor, strengths: Tensor, history: Tensor
 ) -> None:
     vocab = logits.shape[1]
-    _apply_penalties[len(rows), ceil_div(vocab, _BLOCK)](
-        logits, rows, slots, strengths, history, vocab, IN_PROMPT, _BLOCK
+    launch(
+        _apply_penalties,
+        (len(rows), ceil_div(vocab, _BLOCK)),
+        *(logits, rows, slots, strengths, history, vocab, IN_PROMPT, _BLOCK),
     )
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from inspan.core.step import NAN_TOKEN
 from inspan.kernels import gumbel
 from inspan.kernels.gumbel import gumbel_noise
-from inspan.kernels.toolchain import ceil_div, jit, padded, target, tl
+from inspan.kernels.toolchain import ceil_div, jit, launch, padded, target, tl
 
 _SUMMARY_BLOCK = 2048
 _SCAN_BLOCK = 8192
@@ -68,8 +68,14 @@ def sample(logits: Tensor, draws: Draws, last_tokens: Tensor) -> Tensor:
     blocks = ceil_div(vocab, _SUMMARY_BLOCK)
     summaries = logits.new_empty(rows, blocks, 4)
     tokens = last_tokens.new_empty(rows)
-    _summarise[rows, blocks](logits, draws.keys, draws.shaping, summaries, vocab, _SUMMARY_BLOCK)
-    _pick[(rows,)](
+    launch(
+        _summarise,
+        (rows, blocks),
+        *(logits, draws.keys, draws.shaping, summaries, vocab, _SUMMARY_BLOCK),
+    )
+    launch(
+        _pick,
+        (rows,),
         *(logits, summaries, *draws, tokens, last_tokens),
         VOCAB=vocab,
         BLOCKS=blocks,

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 try:
     import triton
@@ -17,6 +22,7 @@ except ImportError:  # CPU builds of torch have none, and still need each file's
 __all__ = ["HAS_TRITON", "Target", "ceil_div", "jit", "launch", "padded", "target", "tl", "triton"]
 
 HAS_TRITON = triton is not None
+_pending: ContextVar[set[Any] | None] = ContextVar("kernels being compiled", default=None)
 
 
 def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
@@ -52,11 +58,39 @@ def target() -> Target:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """Launch a kernel that calls `await_inputs(OVERLAP)`."""
-    if target().overlaps_launches:
-        kernel[grid](*args, **constants, OVERLAP=True, launch_pdl=True)
-    else:
-        kernel[grid](*args, **constants, OVERLAP=False)
+    """A kernel with an OVERLAP parameter, its last, must call `await_inputs(OVERLAP)`."""
+    if kernel.arg_names[-1] == "OVERLAP":
+        constants["OVERLAP"] = target().overlaps_launches
+        if target().overlaps_launches:
+            constants["launch_pdl"] = True
+    pending = _pending.get()
+    compiled = kernel.run(*args, grid=grid, warmup=pending is not None, **constants)
+    if pending is not None:
+        pending.add(compiled)
+
+
+@contextlib.contextmanager
+def compiling_only(on_progress: Callable[[int, int], None]) -> Iterator[None]:
+    """Inside, `launch` runs nothing and leaves outputs unwritten, while all cores compile.
+
+    `on_progress` gets how many kernels are ready, and how many there are.
+    """
+    pending: set[Any] = set()
+    device = torch.cuda.current_device()
+    cores = len(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(cores, initializer=lambda: torch.cuda.set_device(device)) as pool:
+        with triton.AsyncCompileMode(pool):
+            outside = _pending.set(pending)
+            try:
+                yield
+            finally:
+                _pending.reset(outside)
+            futures = [kernel.future for kernel in pending if hasattr(kernel, "future")]
+            # Asking for `run` builds the kernel's launcher, which takes as long as the kernel.
+            loads = [pool.submit(lambda f: f.result().run, future) for future in futures]
+            for done, load in enumerate(as_completed(loads), 1):
+                load.result()
+                on_progress(done, len(loads))
 
 
 @jit()

@@ -43,6 +43,12 @@ class Runner:
             keys = torch.empty(shape, dtype=self._device.dtype, device=self._device.place)
             self._caches.append(LayerCache(keys, torch.empty_like(keys)))
 
+    def rehearse(self, plan: StepPlan) -> None:
+        """Call the kernels of a step without depending on what they make, to compile them."""
+        rows = self._batcher.record(plan)
+        self._forward(self._batcher.batch(rows, self._batcher.pack(rows).upload()[1]))
+        self._sampler.rehearse(self._logits)
+
     def capture(self, size: int) -> None:
         no_rows = Rows(*np.zeros((3, 0), np.int32))
         inputs, uploaded = self._batcher.pack(no_rows, padded_rows=size).upload()

@@ -114,6 +114,16 @@ class Sampler:
             outputs += _score(logprobs, tokens[scored_rows], max(top_counts.values()))
         return PendingResult(Download(outputs), yields.tolist(), top_counts)
 
+    def rehearse(self, logits: Tensor) -> None:
+        """Call each kernel on one row, using none of its results, which may not exist."""
+        slot = np.zeros(1, np.int32)
+        arrays = [slot, np.zeros((1, 2), np.int32), slot, self._shaping[slot]]
+        draws = Draws(*upload(arrays, self._place))
+        self._kernels.apply_penalties(
+            logits[:1], draws.slots, draws.slots, draws.shaping, self._history
+        )
+        self._kernels.sample(logits[:1], draws, self._last_tokens)
+
     def _restore_history(self, admission: Admission) -> None:
         tokens = np.array(admission.tokens)
         history = np.bincount(tokens[admission.prompt_length :], minlength=self._vocab_size)

@@ -11,6 +11,7 @@ import torch
 from inspan.core.messages import Capacity, Load, Notice, Progress, Ready, WorkerInfo
 from inspan.families import FAMILIES
 from inspan.kernels.suite import TRITON
+from inspan.kernels.toolchain import compiling_only
 from inspan.model.decoder import Decoder
 from inspan.model.weights import Weights, WeightSource
 from inspan.worker import sizing
@@ -21,6 +22,7 @@ from inspan.worker.runner import Runner
 from inspan.worker.warm_up import warm_up_plans
 
 Tell = Callable[[Progress | Notice], None]
+_COMPILING = "Compiling kernels"
 
 
 class _Phase:
@@ -60,10 +62,13 @@ def start(load: Load, tell: Tell) -> tuple[Runner, Ready]:
     if device.is_gpu:
         runner.allocate_cache(pages=1)
         plans = warm_up_plans(step_tokens, slots, length)
-        phase = _Phase(tell, "Compiling kernels", len(plans))
+        if device.kernels is TRITON:
+            tell(Progress(_COMPILING, 0, 1))
+            with compiling_only(lambda done, total: tell(Progress(_COMPILING, done, total))):
+                for plan in plans:
+                    runner.rehearse(plan)
         for plan in plans:
             runner.launch(plan).result()
-            phase.advance(1)
 
     memory = sizing.Memory(device.is_gpu, total, free_before, free_after=device.memory()[0])
     token_bytes = spec.cached_values_per_token * device.dtype.itemsize

@@ -1,0 +1,106 @@
+"""Time the four workloads on one engine's `LLM`, with random weights, and print one JSON line.
+
+python benchmarks/offline.py benchmarks/shapes/llama-3.1-8b [--engine vllm] [NAME=VALUE ...]
+"""
+
+import argparse
+import importlib
+import json
+import os
+import random
+import statistics
+import time
+from typing import Any, NamedTuple
+
+
+class Workload(NamedTuple):
+    requests: list[tuple[int, int]]  # prompt and output tokens; all arrive at once
+    repeats: int
+    sampling: dict[str, float] | None = None  # greedy if None
+
+
+WORKLOADS = {
+    "single": Workload([(128, 256)], 3),
+    "batch64": Workload([(512, 256)] * 64, 3),
+    "mixed256": Workload([(100 + i * 373 % 925, 100 + i * 619 % 925) for i in range(256)], 1),
+    "prefill8k": Workload([(8192, 1)], 5),
+    "batch64_top_p": Workload([(512, 256)] * 64, 1, {"temperature": 1.0, "top_p": 0.9}),
+}
+# Keeps vLLM off the network, and from compiling a sampler that these workloads do not need.
+VLLM_ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
+
+
+class Subject:
+    def __init__(self, engine: str, model: str, settings: dict[str, Any]) -> None:
+        self._api = importlib.import_module(engine)
+        self._random = random.Random(0)
+        defaults = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 16384}
+        self._llm = self._api.LLM(model, **defaults | settings)
+
+    def seconds(self, workload: Workload) -> float:
+        """The median run. Every prompt is new, so none comes from the prefix cache."""
+        return statistics.median(self._run(workload) for _ in range(workload.repeats))
+
+    def _run(self, workload: Workload) -> float:
+        prompt_lengths, output_lengths = zip(*workload.requests, strict=True)
+        sampling = workload.sampling or {"temperature": 0}
+        prompts = [
+            {"prompt_token_ids": self._random.choices(range(30_000), k=length)}
+            for length in prompt_lengths
+        ]
+        params = [
+            self._api.SamplingParams(max_tokens=length, ignore_eos=True, **sampling)
+            for length in output_lengths
+        ]
+        start = time.perf_counter()
+        results = self._llm.generate(prompts, params, use_tqdm=False)
+        elapsed = time.perf_counter() - start
+        if tuple(len(result.outputs[0].token_ids) for result in results) != output_lengths:
+            raise RuntimeError("The engine did not make the number of tokens that was asked for.")
+        return elapsed
+
+
+def measure(
+    engine: str, model: str, names: list[str], settings: dict[str, Any]
+) -> dict[str, float]:
+    if engine == "vllm":
+        os.environ.update(VLLM_ENVIRONMENT)
+    before_import = time.perf_counter()
+    subject = Subject(engine, model, settings)
+    subject.seconds(Workload([(16, 1)], 1))
+    figures = {"ready_s": time.perf_counter() - before_import}
+    if names:
+        subject.seconds(Workload([(256, 16)] * 32, 1))
+    for name in names:
+        seconds = subject.seconds(WORKLOADS[name])
+        outputs = sum(output for _, output in WORKLOADS[name].requests)
+        if outputs == 1:
+            figures[f"{name}_ms"] = seconds * 1000
+        else:
+            figures[f"{name}_tokens_per_s"] = outputs / seconds
+    return {name: round(value, 1) for name, value in figures.items()}
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except json.JSONDecodeError:
+        return name, value
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", help="a folder with a config.json")
+    parser.add_argument("settings", nargs="*", type=_setting, help="NAME=VALUE, passed to LLM")
+    parser.add_argument("--engine", choices=["inspan", "vllm"], default="inspan")
+    parser.add_argument("--only", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    given = parser.parse_args()
+    print(json.dumps(measure(given.engine, given.model, given.only, dict(given.settings))))
