@@ -4,17 +4,36 @@ from collections.abc import Callable
 
 import torch
 
+from inspan.kernels.cpu.compiler import BuildError
+from inspan.kernels.cpu.cores import usable_cores
+from inspan.kernels.cpu.suite import c_kernels
 from inspan.kernels.suite import REFERENCE, TRITON, Kernels
 from inspan.kernels.toolchain import HAS_TRITON
 
 
 def choose_kernels(device: torch.device, notify: Callable[[str], None]) -> Kernels:
     if device.type == "cpu":
-        return REFERENCE
+        return _cpu_kernels(notify)
     if not HAS_TRITON:
         notify("Triton cannot be imported, so slow PyTorch kernels serve. Reinstall PyTorch.")
         return REFERENCE
     return TRITON
+
+
+def _cpu_kernels(notify: Callable[[str], None]) -> Kernels:
+    """Also shares out the cores, so call it once in a process."""
+    cores = usable_cores()
+    try:
+        kernels = c_kernels(cores)
+    except BuildError as error:
+        notify(
+            f"Slow PyTorch kernels serve, as {error}. "
+            "Install gcc or clang (apt install gcc), or set CC to a working C compiler."
+        )
+        torch.set_num_threads(cores)
+        return REFERENCE
+    torch.set_num_threads(1)  # its idle threads would spin on the cores that ours need
+    return kernels
 
 
 def has_fast_bfloat16() -> bool:

@@ -1,0 +1,1 @@
+"""Kernels in C, compiled for the host on first use. Activations are always float32."""

@@ -1,0 +1,51 @@
+"""Attention over the paged cache. `kernels.attention` has the contract."""
+
+import numpy as np
+import torch
+from torch import Tensor, float32, int32
+
+from inspan.kernels.cpu.library import FORMATS, Library, address
+from inspan.kernels.paged_cache import AttentionLayout, LayerCache, Rows
+
+
+class _Step:
+    """Worked out once a step, as NumPy would cost every layer more than a short context does."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+        self.decoding = rows.decoding
+        self._columns = np.array([rows.slots, rows.starts, rows.counts], np.int32)
+        self.slots, self.starts, self.counts = (column.ctypes.data for column in self._columns)
+
+
+class Attention:
+    def __init__(self, library: Library) -> None:
+        self._decode = library.function("decode_attention", pointers=7, integers=7)
+        self._prefill = library.function("prefill_attention", pointers=8, integers=8)
+        self._step: _Step | None = None
+
+    def __call__(self, queries: Tensor, cache: LayerCache, layout: AttentionLayout) -> Tensor:
+        step = self._step
+        if step is None or step.rows is not layout.rows:
+            step = self._step = _Step(layout.rows)
+        _, heads, head_size = queries.shape
+        _, kv_heads, page_size, _ = cache.keys.shape
+        queries, stored, table = queries.contiguous(), cache.keys.dtype, layout.page_table
+        out = torch.empty_like(queries)
+        inputs = (
+            address(queries, float32),
+            address(cache.keys, stored),
+            address(cache.values, stored),
+            address(table, int32),
+            step.slots,
+            step.starts,
+        )
+        shape = (heads, kv_heads, head_size, page_size, table.shape[1], FORMATS[stored])
+        decoding, rows = step.decoding, len(step.rows.slots)
+        if decoding and not self._decode(*inputs, out.data_ptr(), decoding, *shape):
+            raise MemoryError
+        if rows > decoding and not self._prefill(
+            *inputs, step.counts, out.data_ptr(), decoding, rows, *shape
+        ):
+            raise MemoryError
+        return out

@@ -1,0 +1,47 @@
+"""Keeping the compiled library between starts. The cache only saves time: it may fail freely."""
+
+import contextlib
+import ctypes
+import os
+import tempfile
+from hashlib import sha256
+from pathlib import Path
+
+from inspan.kernels.cpu.compiler import BuildError, Compiler
+
+_FOLDER = "inspan/cpu-kernels-v1"  # a file is the library, then its SHA-256
+_DIGEST_BYTES = 32
+
+
+def load_or_build(compiler: Compiler) -> ctypes.PyDLL:
+    home = os.environ.get("XDG_CACHE_HOME", "")
+    root = Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"))
+    cached = root / _FOLDER / f"{compiler.fingerprint()}.so"
+    with contextlib.suppress(OSError):
+        return _load_if_whole(cached)
+    try:
+        with tempfile.TemporaryDirectory(prefix="inspan-") as folder:
+            built = Path(folder, cached.name)
+            compiler.build(built)
+            with contextlib.suppress(OSError):
+                _store(built.read_bytes(), cached)
+                return _load_if_whole(cached)  # first, as /tmp is often mounted noexec
+            return ctypes.PyDLL(str(built))
+    except OSError as error:
+        raise BuildError(f"the library cannot be written or loaded: {error}") from None
+
+
+def _load_if_whole(path: Path) -> ctypes.PyDLL:
+    """Loading a library that is cut short would kill the process with SIGBUS."""
+    content = path.read_bytes()
+    if sha256(content[:-_DIGEST_BYTES]).digest() != content[-_DIGEST_BYTES:]:
+        raise OSError(f"{path} is damaged")
+    return ctypes.PyDLL(str(path))
+
+
+def _store(library: bytes, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(library + sha256(library).digest())
+        draft.replace(path)

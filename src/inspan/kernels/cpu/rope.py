@@ -1,0 +1,40 @@
+"""Rotary position embedding and the cache write. `kernels.rope` has the contract."""
+
+from torch import Tensor, float32, int32
+
+from inspan.kernels.cpu.library import FORMATS, Library, address
+from inspan.kernels.paged_cache import LayerCache
+from inspan.kernels.rope import Rope
+
+
+class RopeAndCache:
+    def __init__(self, library: Library) -> None:
+        self._run = library.function("rope_and_cache", pointers=9, integers=6, floats=1)
+
+    def __call__(
+        self, qkv: Tensor, positions: Tensor, places: Tensor, rope: Rope, cache: LayerCache
+    ) -> Tensor:
+        _, kv_heads, page_size, head_size = cache.keys.shape
+        tokens, width = qkv.shape
+        heads, stored = width // head_size - 2 * kv_heads, cache.keys.dtype
+        queries = qkv.new_empty(tokens, heads, head_size)
+        norm = rope.query_norm or rope.key_norm
+        self._run(
+            address(qkv, float32),
+            address(queries, float32),
+            address(positions, int32),
+            address(places, int32),
+            address(rope.table, float32),
+            address(rope.query_norm.weight, stored) if rope.query_norm else None,
+            address(rope.key_norm.weight, stored) if rope.key_norm else None,
+            address(cache.keys, stored),
+            address(cache.values, stored),
+            tokens,
+            heads,
+            kv_heads,
+            head_size,
+            page_size,
+            FORMATS[stored],
+            norm.eps if norm else 0.0,
+        )
+        return queries

@@ -1,0 +1,27 @@
+"""The set of C kernels."""
+
+import sys
+from dataclasses import replace
+
+from inspan.kernels.cpu.attention import Attention
+from inspan.kernels.cpu.library import Library
+from inspan.kernels.cpu.product import Product
+from inspan.kernels.cpu.rope import RopeAndCache
+from inspan.kernels.cpu.sample import Sample
+from inspan.kernels.suite import REFERENCE, Kernels
+
+
+def c_kernels(threads: int) -> Kernels:
+    """Raises BuildError. Every norm and activation is part of a product, whatever its rows."""
+    library = Library(threads)
+    product = Product(library)
+    return replace(
+        REFERENCE,
+        name="c",
+        fused_rows=sys.maxsize,
+        matmul=product,
+        fused_product=product,
+        rope_and_cache=RopeAndCache(library),
+        attention=Attention(library),
+        sample=Sample(library),
+    )
