@@ -9,6 +9,7 @@ class Cause(str, Enum):
     """Ids that users search for, so a value never changes."""
 
     BAD_SETTING = "bad-setting"
+    COLLECTIVE_LIBRARY_BUG = "collective-library-bug"
     DTYPE_UNSUPPORTED = "dtype-unsupported"
     ENGINE_DIED = "engine-died"
     GPU_OUT_OF_MEMORY = "gpu-out-of-memory"
@@ -20,7 +21,9 @@ class Cause(str, Enum):
     MODEL_NOT_FOUND = "model-not-found"
     MODEL_UNSUPPORTED = "model-unsupported"
     NAN_LOGITS = "nan-logits"
+    NOT_ENOUGH_GPUS = "not-enough-gpus"
     NOT_READY = "not-ready"
+    PEER_UNREACHABLE = "peer-unreachable"
     PORT_IN_USE = "port-in-use"
     REQUEST_FAILED = "request-failed"
     SERVER_UNREACHABLE = "server-unreachable"

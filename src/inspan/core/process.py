@@ -2,13 +2,19 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Mapping
 from typing import Any, Generic
+
+import psutil
 
 from inspan.core.channel import Channel, Incoming
 
@@ -20,28 +26,58 @@ _BOOT = (
 )
 _PR_SET_PDEATHSIG = 1
 _STDERR = 2
+_STACKS_VARIABLE = "INSPAN_STACKS_FD"
+_DUMP_SIGNAL = signal.SIGURG  # ignored by default, so harmless before the handler is set
+_DUMP_POLLS = 10
 _REAP_SECONDS = 10.0
 
 
 class Child(Generic[Incoming]):
     """A process that runs one of our modules, and the channel to it."""
 
-    def __init__(self, module: str, incoming_type: Any) -> None:
+    def __init__(self, module: str, incoming_type: Any, env: Mapping[str, str] = {}) -> None:
         ours, theirs = socket.socketpair()
+        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `stop`)
+        ours_to_it = {
+            "INSPAN_SYS_PATH": json.dumps([str(path) for path in sys.path]),
+            _STACKS_VARIABLE: str(self._stacks.fileno()),
+        }
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, module],
                 stdin=theirs.fileno(),
                 stdout=_STDERR,
-                env={**os.environ, "INSPAN_SYS_PATH": json.dumps([str(p) for p in sys.path])},
+                pass_fds=[self._stacks.fileno()],
+                env={**os.environ, **env, **ours_to_it},
                 start_new_session=True,  # Ctrl-C is for the front alone, which ends the rest
             )
         self.channel: Channel[Incoming] = Channel(ours, incoming_type)
         self.pid = self._process.pid
 
+    def examine(self) -> str:
+        """Its state and Python stack. The dump needs no GIL, but a stopped process gives none."""
+        try:
+            state = psutil.Process(self.pid).status()
+        except psutil.NoSuchProcess:
+            return "The process has ended."
+        dump = self._stacks.fileno()
+        start = end = os.fstat(dump).st_size
+        self._process.send_signal(_DUMP_SIGNAL)
+        for _ in range(_DUMP_POLLS):
+            time.sleep(0.1)
+            before, end = end, os.fstat(dump).st_size
+            if start < before == end:
+                break
+        stack = os.pread(dump, end - start, start).decode(errors="replace").strip()
+        return f"The process is {state}.\n{stack or 'It gave no Python stack.'}"
+
+    def kill(self) -> None:
+        self._process.kill()
+
     def stop(self, grace_seconds: float) -> str:
         """Hang up, kill the process if it outlasts the grace, and say how it ended."""
         self.channel.close()
+        self._stacks.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(grace_seconds)
         self._process.kill()
@@ -55,6 +91,8 @@ class Child(Generic[Incoming]):
 
 
 def channel_to_parent(incoming_type: Any) -> Channel[Any]:
+    if stacks := os.environ.pop(_STACKS_VARIABLE, None):
+        faulthandler.register(_DUMP_SIGNAL, int(stacks))
     connection = socket.socket(fileno=os.dup(0))
     with open(os.devnull) as nothing:  # so that compilers and the like do not inherit the socket
         os.dup2(nothing.fileno(), 0)

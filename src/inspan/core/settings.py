@@ -17,6 +17,7 @@ DTYPE_NAMES: dict[str, Dtype] = {
     "float32": "float32",
 }
 _Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+_Ranks = Annotated[int, msgspec.Meta(ge=1, le=256)]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -35,6 +36,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     enforce_eager: bool = False
     seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
+    tensor_parallel_size: _Ranks = 1
+    pipeline_parallel_size: _Ranks = 1
+    data_parallel_size: _Ranks = 1
+    device_ids: tuple[Annotated[int, msgspec.Meta(ge=0, lt=1024)], ...] | None = None
+    distributed_executor_backend: Literal["mp", "uni", "ray"] = "mp"
+    transport: Literal["auto", "nccl", "gloo", "shm", "rdma", "tcp"] = "auto"
+    disable_custom_all_reduce: bool = False
+    stall_timeout: Annotated[float, msgspec.Meta(ge=1, le=86400)] = 25.0
+
+    @property
+    def replica_size(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
 
 def checked_settings(values: dict[str, Any]) -> Settings:

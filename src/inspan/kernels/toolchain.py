@@ -78,19 +78,19 @@ def compiling_only(on_progress: Callable[[int, int], None]) -> Iterator[None]:
     pending: set[Any] = set()
     device = torch.cuda.current_device()
     cores = len(os.sched_getaffinity(0))
-    with ThreadPoolExecutor(cores, initializer=lambda: torch.cuda.set_device(device)) as pool:
-        with triton.AsyncCompileMode(pool):
-            outside = _pending.set(pending)
-            try:
-                yield
-            finally:
-                _pending.reset(outside)
-            futures = [kernel.future for kernel in pending if hasattr(kernel, "future")]
-            # Asking for `run` builds the kernel's launcher, which takes as long as the kernel.
-            loads = [pool.submit(lambda f: f.result().run, future) for future in futures]
-            for done, load in enumerate(as_completed(loads), 1):
-                load.result()
-                on_progress(done, len(loads))
+    pool = ThreadPoolExecutor(cores, initializer=lambda: torch.cuda.set_device(device))
+    with pool, triton.AsyncCompileMode(pool):
+        outside = _pending.set(pending)
+        try:
+            yield
+        finally:
+            _pending.reset(outside)
+        futures = [kernel.future for kernel in pending if hasattr(kernel, "future")]
+        # Asking for `run` builds the kernel's launcher, which takes as long as the kernel.
+        loads = [pool.submit(lambda f: f.result().run, future) for future in futures]
+        for done, load in enumerate(as_completed(loads), 1):
+            load.result()
+            on_progress(done, len(loads))
 
 
 @jit()

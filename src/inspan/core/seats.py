@@ -1,0 +1,60 @@
+"""Where the ranks of one replica run, and how they are joined."""
+
+from typing import Literal
+
+import msgspec
+
+TransportName = Literal["none", "nccl", "gloo", "shm", "rdma", "tcp"]
+
+
+class Seat(msgspec.Struct, frozen=True):
+    """A host name is only ever shown: two machines may share one, or it may resolve wrongly."""
+
+    machine: int  # equal for ranks that can share memory
+    host: str
+    address: str  # at which the other machines reach this one
+    interface: str  # the one that has `address`
+    device: int  # among the GPUs that the process sees; without any, the rank runs on the CPU
+    threads: int  # its share of the machine's cores
+
+
+class Placement(msgspec.Struct, frozen=True):
+    """Rank r is member r % tensor_size of pipeline stage r // tensor_size."""
+
+    rank: int
+    seats: tuple[Seat, ...]
+    tensor_size: int
+    secret: bytes  # made at launch; sockets between ranks accept only peers that hold it
+
+    @property
+    def seat(self) -> Seat:
+        return self.seats[self.rank]
+
+    @property
+    def tensor_rank(self) -> int:
+        return self.rank % self.tensor_size
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.tensor_size
+
+    @property
+    def stages(self) -> int:
+        return len(self.seats) // self.tensor_size
+
+
+class DeviceFacts(msgspec.Struct, frozen=True, tag=True):
+    """What a process finds once it has imported torch."""
+
+    gpus: tuple[str, ...]  # each one's name and architecture
+    is_rocm: bool
+    versions: dict[str, str]  # of torch, triton, the GPU runtime and the collective library
+    variables: dict[str, str]  # those of its environment that steer GPUs and collectives
+
+
+class Route(msgspec.Struct, frozen=True):
+    """A way to join the ranks."""
+
+    transport: TransportName = "none"
+    in_graph: bool = False  # for the host path on GPUs: a Triton kernel, not staged copies
+    environment: dict[str, str] = {}  # set before the ranks start

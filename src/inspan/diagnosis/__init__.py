@@ -1,0 +1,1 @@
+"""The catalogue of causes, and readers of logs, sysfs and libraries."""

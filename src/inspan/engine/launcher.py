@@ -1,0 +1,74 @@
+"""Starting a process on each seat of a replica."""
+
+import os
+import secrets
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from inspan.core.channel import Channel
+from inspan.core.process import Child
+from inspan.core.seats import Seat
+from inspan.core.settings import Settings
+
+Notify = Callable[[str], None]
+
+
+class Member(Protocol):
+    """A process on a seat. Every method returns within seconds, whatever state it is in."""
+
+    channel: Channel[Any]
+    pid: int
+
+    def examine(self) -> str:
+        """Its state and Python stack, found without its help."""
+
+    def kill(self) -> None: ...
+
+    def stop(self, grace_seconds: float) -> str:
+        """Hang up, kill the process if it outlasts the grace, and say how it ended."""
+
+
+class Launcher(Protocol):
+    seats: tuple[Seat, ...]
+    secret: bytes
+
+    def start(self, module: str, incoming_type: Any, env: Mapping[str, str]) -> Sequence[Member]:
+        """One process a seat. Each joins up with `channel_to_parent`."""
+
+    def model_folders(self, folder: str) -> list[str]:
+        """The model's folder as each seat sees it. Raises if the machines' copies differ."""
+
+    def renew(self) -> None:
+        """After a failure, wait a bounded time for lost machines or spares. Seats may change."""
+
+    def close(self) -> None: ...
+
+
+class LocalLauncher:
+    def __init__(self, settings: Settings, replica: int) -> None:
+        ranks = range(replica * settings.replica_size, (replica + 1) * settings.replica_size)
+        all_ranks = settings.replica_size * max(settings.data_parallel_size, replica + 1)
+        threads = max(1, len(os.sched_getaffinity(0)) // all_ranks)
+        devices = settings.device_ids or range(all_ranks)
+        self.seats = tuple(
+            Seat(0, socket.gethostname(), "127.0.0.1", "lo", devices[rank], threads)
+            for rank in ranks
+        )
+        self.secret = secrets.token_bytes(32)
+
+    def start(self, module: str, incoming_type: Any, env: Mapping[str, str]) -> Sequence[Member]:
+        return [Child(module, incoming_type, env) for _ in self.seats]
+
+    def model_folders(self, folder: str) -> list[str]:
+        return [folder] * len(self.seats)
+
+    def renew(self) -> None:
+        """This machine cannot be lost."""
+
+    def close(self) -> None:
+        """Nothing is held but the processes."""
+
+
+def open_launcher(settings: Settings, replica: int, notify: Notify) -> Launcher:
+    return LocalLauncher(settings, replica)

@@ -1,0 +1,1 @@
+"""Collectives over the vendor library, shared memory, RDMA and TCP, and their self-test."""

@@ -1,0 +1,31 @@
+"""What a rank may ask of the others."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+
+class Links(Protocol):
+    """Tensors are contiguous, of any floating type, and on the rank's device.
+
+    `all_reduce` and `all_gather` span the rank's pipeline stage and may be captured in a
+    SegmentedGraph. `send` and `receive` join it to its like in the next and the previous stage.
+    Waits release the GIL and yield the core. A dead peer raises; a frozen one is for the engine.
+    """
+
+    begun: int  # calls so far, and how many of them have returned: the watchdog reads both
+    ended: int
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum, with the same bits on every rank. `x` may be overwritten."""
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """[ranks, *x.shape]."""
+
+    def send(self, x: Tensor) -> None:
+        """Does not wait for the receiver, and `x` is free for later work on this stream."""
+
+    def receive(self, into: Tensor) -> None: ...
+
+    def check(self) -> None:
+        """Raises if a collective that ended on the device gave up. Never waits for the device."""

@@ -1,0 +1,43 @@
+"""A captured graph with gaps, for work that a graph cannot hold."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+
+
+class SegmentedGraph:
+    """Graphs that share a `pool` share their scratch memory, so only one may run at a time."""
+
+    _capturing: ClassVar["SegmentedGraph | None"] = None
+
+    def __init__(self, work: Callable[[], object], pool: Any) -> None:
+        self._pool = pool
+        self._steps: list[Callable[[], object]] = []
+        self._begin()
+        SegmentedGraph._capturing = self
+        try:
+            work()
+        finally:
+            SegmentedGraph._capturing = None
+        self._graph.capture_end()
+
+    def replay(self) -> None:
+        for step in self._steps:
+            step()
+
+    @classmethod
+    def outside(cls, work: Callable[[], object]) -> None:
+        """Do `work` now or, during a capture, at this point of every replay."""
+        if graph := cls._capturing:
+            graph._graph.capture_end()
+            graph._steps.append(work)
+            graph._begin()
+        else:
+            work()
+
+    def _begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        self._steps.append(self._graph.replay)
+        # torch.cuda.graph would collect garbage each time. Other threads may use the driver.
+        self._graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
