@@ -1,3 +1,5 @@
+import contextlib
+import threading
 import time
 
 import psutil
@@ -16,15 +18,21 @@ def test_each_task_runs_exactly_once_in_thousands_of_short_loops(kernels):
     assert total.unique().tolist() == [5000 * 256]
 
 
+def busy_threads():
+    busy = set()
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if psutil.Process(thread.id).status() == psutil.STATUS_RUNNING:
+                busy.add(thread.id)
+    return busy
+
+
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the threads' states from /proc")
 def test_idle_helpers_go_to_sleep(kernels):
     kernels.matmul(torch.ones(64, 256), torch.ones(400, 256), None)
     deadline = time.monotonic() + 60
-    while True:
-        states = [psutil.Process(thread.id).status() for thread in psutil.Process().threads()]
-        if states.count(psutil.STATUS_RUNNING) == 1:  # this one
-            break
-        assert time.monotonic() < deadline, states
+    while busy := busy_threads() - {threading.get_native_id()}:
+        assert time.monotonic() < deadline, busy
         time.sleep(0.01)
 
 

@@ -8,6 +8,8 @@
 #include "threads.h"
 
 #define PIECE 128  // positions
+#define AHEAD 16   // positions between fetching a key and using it
+#define TILE_HEADS (REGISTERS == 32 ? 4 : 2)  // that share the widening of a key or value
 
 typedef struct {
     int64_t row, start;
@@ -41,45 +43,71 @@ static void find_cells(const Decode *d, Piece piece, int64_t kv_head, int64_t le
     for (int64_t i = length; i % 4; i++) cells[i] = cells[length - 1];
 }
 
-INLINE Quad score_four(Format format, const float *query, const char *keys, const int64_t cells[4],
-                       int64_t size) {
-    Floats sums[4] = {0};
-    int64_t dim = 0;
-    for (; dim + LANES <= size; dim += LANES)
-        UNROLLED for (int i = 0; i < 4; i++)
-            sums[i] += load(query + dim) * widen(format, keys + cells[i], dim);
-    if (dim < size)
-        UNROLLED for (int i = 0; i < 4; i++)
-            sums[i] += load_some(query + dim, size - dim, 0) *
-                       widen_some(format, keys + cells[i], dim, size - dim);
-    return four_sums(sums);
+// Four keys against the queries of some heads.
+INLINE void score_four(Format format, int heads, const float *queries, const char *keys,
+                       const int64_t cells[4], int64_t size, float *scores) {
+    Floats sums[TILE_HEADS][4], widened[4];
+    UNROLLED for (int head = 0; head < heads; head++)
+        UNROLLED for (int i = 0; i < 4; i++) sums[head][i] = splat(0);
+    int64_t whole = size - size % LANES;
+    for (int64_t dim = 0; dim < whole; dim += LANES) {
+        UNROLLED for (int i = 0; i < 4; i++) widened[i] = widen(format, keys + cells[i], dim);
+        UNROLLED for (int head = 0; head < heads; head++) {
+            Floats query = load(queries + head * size + dim);
+            UNROLLED for (int i = 0; i < 4; i++)
+                sums[head][i] = multiply_add(query, widened[i], sums[head][i]);
+        }
+    }
+    UNROLLED for (int head = 0; head < heads; head++) {
+        Quad totals = four_sums(sums[head]);
+        memcpy(scores + head * PIECE, &totals, sizeof totals);
+    }
+}
+
+// The dimensions that do not fill a vector, which few models have.
+static void score_rest(Format format, const float *query, const char *keys, const int64_t *cells,
+                       int64_t length, int64_t size, float *scores) {
+    int64_t rest = size % LANES, dim = size - rest;
+    Floats end = load_some(query + dim, rest, 0);
+    for (int64_t i = 0; i < length; i++)
+        scores[i] += sum(end * widen_some(format, keys + cells[i], dim, rest));
 }
 
 // Turns scores into weights relative to the top one.
-static void soften(float scores[PIECE], int64_t length, float *top, float *mass) {
+static void soften(float scores[PIECE], int64_t length, float scale, float *top, float *mass) {
     Floats tops = splat(-INFINITY), masses = {0};
     for (int64_t i = length; i % LANES; i++) scores[i] = -INFINITY;
     for (int64_t i = 0; i < length; i += LANES) tops = larger(tops, load(scores + i));
-    *top = largest(tops);
+    float unscaled_top = largest(tops);
     for (int64_t i = 0; i < length; i += LANES) {
-        Floats weights = exponential(load(scores + i) - *top);
+        Floats weights = exponential((load(scores + i) - unscaled_top) * scale);
         store_some(scores + i, weights, LANES);
         masses += weights;
     }
-    *mass = sum(masses);
+    *top = unscaled_top * scale, *mass = sum(masses);
 }
 
-INLINE void mix_values(Format format, const float *weights, const char *values,
-                       const int64_t *cells, int64_t length, int64_t size, float *out) {
-    int64_t dim = 0;
-    for (; dim + 4 * LANES <= size; dim += 4 * LANES) {
-        Floats sums[4] = {0};
-        for (int64_t i = 0; i < length; i++)
+// The weighted sum of the values, for some heads and four vectors of dimensions.
+INLINE void mix_four(Format format, int heads, float weights[][PIECE], const char *values,
+                     const int64_t *cells, int64_t length, int64_t stride, float *out) {
+    Floats sums[TILE_HEADS][4], widened[4];
+    UNROLLED for (int head = 0; head < heads; head++)
+        UNROLLED for (int j = 0; j < 4; j++) sums[head][j] = splat(0);
+    for (int64_t i = 0; i < length; i++) {
+        UNROLLED for (int j = 0; j < 4; j++)
+            widened[j] = widen(format, values + cells[i], j * LANES);
+        UNROLLED for (int head = 0; head < heads; head++)
             UNROLLED for (int j = 0; j < 4; j++)
-                sums[j] += weights[i] * widen(format, values + cells[i], dim + j * LANES);
-        UNROLLED for (int j = 0; j < 4; j++) store_some(out + dim + j * LANES, sums[j], LANES);
+                sums[head][j] = multiply_add(splat(weights[head][i]), widened[j], sums[head][j]);
     }
-    for (; dim < size; dim += LANES) {
+    UNROLLED for (int head = 0; head < heads; head++)
+        UNROLLED for (int j = 0; j < 4; j++)
+            store_some(out + head * stride + j * LANES, sums[head][j], LANES);
+}
+
+static void mix_rest(Format format, const float *weights, const char *values, const int64_t *cells,
+                     int64_t length, int64_t size, float *out) {
+    for (int64_t dim = size - size % (4 * LANES); dim < size; dim += LANES) {
         Floats sums = {0};
         for (int64_t i = 0; i < length; i++)
             sums += weights[i] * widen_some(format, values + cells[i], dim, size - dim);
@@ -87,33 +115,43 @@ INLINE void mix_values(Format format, const float *weights, const char *values,
     }
 }
 
-INLINE void attend_as(Format format, const Decode *d, int64_t index, int64_t kv_head) {
-    Piece piece = d->pieces[index];
-    int64_t length = smaller(PIECE, d->positions[piece.row] + 1 - piece.start), cells[PIECE];
-    int64_t group = d->heads / d->kv_heads, size = d->head_size, bytes = size * size_of(format);
-    const float *queries = d->queries + (piece.row * d->heads + kv_head * group) * size;
-    float scores[group][PIECE], scale = 1 / sqrtf(size);
-    find_cells(d, piece, kv_head, length, cells);
+INLINE void attend_with(Format format, int heads, const Decode *d, int64_t piece,
+                        int64_t first_head, const int64_t *cells, int64_t length) {
+    int64_t size = d->head_size, bytes = size * size_of(format);
+    const float *queries = d->queries + (d->pieces[piece].row * d->heads + first_head) * size;
+    float scores[TILE_HEADS][PIECE];
     for (int64_t i = 0; i < length; i += 4) {
         for (int64_t j = i; j < i + 4; j++) {  // the processor cannot foresee the next page
-            if (j + 16 < length) prefetch(d->keys + cells[j + 16], bytes);
+            if (j + AHEAD < length) prefetch(d->keys + cells[j + AHEAD], bytes);
             prefetch(d->values + cells[j], bytes);
         }
-        for (int64_t head = 0; head < group; head++) {
-            Quad four = score_four(format, queries + head * size, d->keys, cells + i, size) * scale;
-            memcpy(&scores[head][i], &four, sizeof four);
-        }
+        score_four(format, heads, queries, d->keys, cells + i, size, &scores[0][i]);
     }
-    for (int64_t head = 0; head < group; head++) {
-        float *partial = partial_of(d, index, kv_head * group + head);
-        soften(scores[head], length, &partial[0], &partial[1]);
-        mix_values(format, scores[head], d->values, cells, length, size, partial + 2);
+    for (int head = 0; head < heads; head++) {
+        float *partial = partial_of(d, piece, first_head + head);
+        if (size % LANES)
+            score_rest(format, queries + head * size, d->keys, cells, length, size, scores[head]);
+        soften(scores[head], length, 1 / sqrtf(size), &partial[0], &partial[1]);
+        mix_rest(format, scores[head], d->values, cells, length, size, partial + 2);
     }
+    for (int64_t dim = 0; dim + 4 * LANES <= size; dim += 4 * LANES)
+        mix_four(format, heads, scores, d->values + dim * size_of(format), cells, length, 2 + size,
+                 partial_of(d, piece, first_head) + 2 + dim);
 }
 
 static void attend(const void *job, int64_t index) {
     const Decode *d = job;
-    SPECIALISED(d->format, attend_as, d, index / d->kv_heads, index % d->kv_heads);
+    int64_t piece = index / d->kv_heads, kv_head = index % d->kv_heads, cells[PIECE];
+    Piece span = d->pieces[piece];
+    int64_t length = smaller(PIECE, d->positions[span.row] + 1 - span.start);
+    find_cells(d, span, kv_head, length, cells);
+    for (int64_t i = 0; i < smaller(AHEAD, length); i++)
+        prefetch(d->keys + cells[i], d->head_size * size_of(d->format));
+    int64_t group = d->heads / d->kv_heads, end = (kv_head + 1) * group;
+    for (int64_t head = end - group; head < end; head += TILE_HEADS)
+        UNROLLED for (int heads = 1; heads <= TILE_HEADS; heads++)
+            if (heads == smaller(TILE_HEADS, end - head))
+                SPECIALISED(d->format, attend_with, heads, d, piece, head, cells, length);
 }
 
 // A row's first piece merges them all.

@@ -36,9 +36,10 @@ INLINE void accumulate(PerQuery sums[4], const float *factors, int64_t across, i
     UNROLLED for (int i = 0; i < 4; i++)
         UNROLLED for (int v = 0; v < VECTORS; v++) held[i][v] = sums[i][v];
     for (int64_t k = 0; k < count; k++, factors += along) {
-        UNROLLED for (int v = 0; v < VECTORS; v++) term[v] = in_register(terms[k][v]);
+        UNROLLED for (int v = 0; v < VECTORS; v++) term[v] = terms[k][v];
         UNROLLED for (int i = 0; i < 4; i++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) held[i][v] += factors[i * across] * term[v];
+            UNROLLED for (int v = 0; v < VECTORS; v++)
+                held[i][v] = multiply_add(splat(factors[i * across]), term[v], held[i][v]);
     }
     UNROLLED for (int i = 0; i < 4; i++)
         UNROLLED for (int v = 0; v < VECTORS; v++) sums[i][v] = held[i][v];

@@ -65,11 +65,11 @@ INLINE void add_step(Format format, int height, Floats sums[][4], const Floats *
     UNROLLED for (int half = 0; half < 2; half++) {
         __asm__("" : "+r"(offset));  // load the weights again, rather than spill sums to keep them
         Floats inputs[TILE_ROWS];
-        UNROLLED for (int row = 0; row < height; row++)
-            inputs[row] = in_register(x[half * height + row]);
+        UNROLLED for (int row = 0; row < height; row++) inputs[row] = x[half * height + row];
         UNROLLED for (int i = 0; i < 4; i++) {
-            Floats weight = in_register(weight_half(format, weights[i] + offset, half));
-            UNROLLED for (int row = 0; row < height; row++) sums[row][i] += inputs[row] * weight;
+            Floats weight = weight_half(format, weights[i] + offset, half);
+            UNROLLED for (int row = 0; row < height; row++)
+                sums[row][i] = multiply_add(inputs[row], weight, sums[row][i]);
         }
     }
 }

@@ -65,12 +65,15 @@ INLINE Floats load(const void *source) {
     return values;
 }
 
-// On x86, compilers would rather load a value again for each use, and then loads set the pace.
-INLINE Floats in_register(Floats values) {
-#ifdef __x86_64__
-    __asm__("" : "+v"(values));
+// For tiles that fill the registers. Left to themselves, x86 compilers reorder these until sums
+// spill, or load a factor again for each use, and lose a third of the speed.
+INLINE Floats multiply_add(Floats a, Floats b, Floats total) {
+#if defined(__x86_64__) && defined(__FMA__)
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+    return total;
+#else
+    return a * b + total;
 #endif
-    return values;
 }
 
 // The loads and stores that take a count touch only that many values, or LANES if it is more.

@@ -1,0 +1,17 @@
+"""The kernels in a chain, as a model runs them."""
+
+import pytest
+import torch
+
+from inspan.kernels.suite import REFERENCE
+from tests.kernels.support import HAS_GPU
+from tests.kernels.test_decoder import logits_of_all_steps
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the model of this test is then built on the GPU")
+def test_kernels_give_the_logits_of_the_references(kernels):
+    actual, expected = (
+        logits_of_all_steps(suite, torch.float32, hidden_size=40, layers=3)
+        for suite in (kernels, REFERENCE)
+    )
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
