@@ -1,9 +1,11 @@
 """A captured graph with gaps, for work that a graph cannot hold."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 
 class SegmentedGraph:
@@ -20,17 +22,21 @@ class SegmentedGraph:
             work()
         finally:
             SegmentedGraph._capturing = None
-        self._graph.capture_end()
+        self._end()
 
     def replay(self) -> None:
         for step in self._steps:
             step()
 
     @classmethod
+    def is_capturing(cls) -> bool:
+        return cls._capturing is not None
+
+    @classmethod
     def outside(cls, work: Callable[[], object]) -> None:
         """Do `work` now or, during a capture, at this point of every replay."""
         if graph := cls._capturing:
-            graph._graph.capture_end()
+            graph._end()
             graph._steps.append(work)
             graph._begin()
         else:
@@ -41,3 +47,14 @@ class SegmentedGraph:
         self._steps.append(self._graph.replay)
         # torch.cuda.graph would collect garbage each time. Other threads may use the driver.
         self._graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+
+    def _end(self) -> None:
+        with warnings.catch_warnings():  # nothing need lie between two gaps, or after the last
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            self._graph.capture_end()
+
+
+def borrowed(x: Tensor) -> Tensor:
+    """`x` for use in a gap. Like a captured kernel, it leaves the pool free to reuse the memory."""
+    storage = torch._C._construct_storage_from_data_pointer(x.data_ptr(), x.device, x.nbytes)
+    return x.new_empty(0).set_(storage, 0, x.shape)

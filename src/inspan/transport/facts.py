@@ -1,0 +1,34 @@
+"""What a process finds about its devices and libraries."""
+
+import os
+
+import torch
+
+from inspan.core.seats import DeviceFacts
+from inspan.kernels.toolchain import HAS_TRITON, triton
+
+_PREFIXES = ("NCCL_", "RCCL_", "GLOO_", "HSA_")
+_NAMES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "VLLM_HOST_IP")
+
+
+def device_facts() -> DeviceFacts:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    versions = {"torch": str(torch.__version__)}
+    if count:
+        versions["runtime"] = str(torch.version.hip or torch.version.cuda)
+        if HAS_TRITON:
+            versions["triton"] = triton.__version__
+    variables = {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_PREFIXES) or name in _NAMES
+    }
+    gpus = tuple(_describe(index) for index in range(count))
+    return DeviceFacts(gpus, torch.version.hip is not None, versions, variables)
+
+
+def _describe(index: int) -> str:
+    card = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        return f"{card.name} ({card.gcnArchName.partition(':')[0]})"
+    return f"{card.name} (sm_{card.major}{card.minor})"

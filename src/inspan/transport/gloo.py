@@ -1,0 +1,80 @@
+"""Collectives on tensors in host memory, by PyTorch's Gloo."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from inspan.core.errors import Cause, InspanError
+from inspan.transport.wires.meeting import Meeting
+
+_TIMEOUT = timedelta(days=2)  # beyond any --stall-timeout: a frozen peer is for the engine
+
+
+class GlooGroup:
+    def __init__(self, meeting: Meeting, ranks: Sequence[int]) -> None:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._timeout = _TIMEOUT
+        self._member = ranks.index(meeting.placement.rank)
+        self._store = _Store(meeting)  # Gloo keeps only its C++ half alive
+        with _explained():
+            # Left alone, Gloo would listen wherever the host name resolves to.
+            names = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
+            options._devices = [gloo.create_device(interface=name) for name in names] or [
+                gloo.create_device(hostname=meeting.placement.seat.address)
+            ]
+            self._gloo = gloo(self._store, self._member, len(ranks), options)
+
+    def all_reduce(self, x: Tensor) -> None:
+        with _explained():
+            self._gloo.allreduce([x]).wait()
+
+    def all_gather(self, x: Tensor, out: Tensor) -> None:
+        with _explained():
+            self._gloo.allgather([list(out)], [x]).wait()
+
+    def send(self, x: Tensor) -> None:
+        with _explained():
+            self._gloo.send([x], 1 - self._member, 0).wait()
+
+    def receive(self, into: Tensor) -> None:
+        with _explained():
+            self._gloo.recv([into], 1 - self._member, 0).wait()
+
+    def check(self) -> None:
+        """Every call has finished when it returns."""
+
+
+class _Store(dist.Store):
+    """As much of a store as Gloo needs to connect. PyTorch's own would open a port to anyone."""
+
+    def __init__(self, meeting: Meeting) -> None:
+        super().__init__()
+        self._meeting = meeting
+
+    def set(self, key: str, value: Any) -> None:
+        self._meeting.put(key, bytes(value))
+
+    def get(self, key: str) -> bytes:
+        return self._meeting.get(key)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self._meeting.get(key)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise InspanError(
+            Cause.PEER_UNREACHABLE,
+            f"Gloo failed: {error}",
+            "Check GLOO_SOCKET_IFNAME, and allow TCP on all ports between the machines.",
+        ) from None

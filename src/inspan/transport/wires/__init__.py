@@ -1,0 +1,1 @@
+"""Moving bytes between two processes. Nothing in this package imports torch."""

@@ -1,0 +1,31 @@
+"""A wire over TCP."""
+
+import socket
+
+from inspan.transport.wires.wire import has_hung_up, peer_lost
+
+
+class TcpWire:
+    def __init__(self, connection: socket.socket, peer: int) -> None:
+        connection.setblocking(False)
+        self.peer = peer
+        self._socket = connection
+
+    def write(self, data: memoryview) -> int:
+        try:
+            return self._socket.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            raise peer_lost(self.peer) from None
+
+    def read(self, into: memoryview) -> int:
+        try:
+            return self._socket.recv_into(into)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            raise peer_lost(self.peer) from None
+
+    def has_ended(self) -> bool:
+        return has_hung_up(self._socket)

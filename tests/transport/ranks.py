@@ -1,0 +1,57 @@
+"""Ranks as threads of the test, joined by the real transports."""
+
+import threading
+from concurrent.futures import Future
+
+import torch
+
+from inspan.core.seats import Placement, Seat
+from inspan.transport.connect import connect
+
+SECRET = b"s" * 32
+
+
+class Board:
+    """Stands in for the engine's."""
+
+    def __init__(self):
+        self.posted = {}
+        self._changed = threading.Condition()
+
+    def put(self, key, value):
+        with self._changed:
+            self.posted[key] = value
+            self._changed.notify_all()
+
+    def get(self, key, seconds):
+        with self._changed:
+            assert self._changed.wait_for(lambda: key in self.posted, 60), key
+            return self.posted[key]
+
+
+def placements(machines, tensor_size=None):
+    seats = tuple(Seat(machine, "host", "127.0.0.1", "lo", 0, 1) for machine in machines)
+    return [Placement(rank, seats, tensor_size or len(seats), SECRET) for rank in range(len(seats))]
+
+
+def in_background(work, *args):
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(work(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def together(work, *each):
+    futures = [in_background(work, *args) for args in zip(*each, strict=True)]
+    return [future.result(120) for future in futures]
+
+
+def joined(route, machines, tensor_size=None):
+    board, cpu = Board(), torch.device("cpu")
+    return together(lambda at: connect(route, at, cpu, board), placements(machines, tensor_size))
