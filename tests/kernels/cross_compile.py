@@ -47,7 +47,7 @@ class Usage(NamedTuple):
 
     def __str__(self):
         return (
-            f"{self.kernel:18}{self.case:28}{self.shared_bytes:7} B shared"
+            f"{self.kernel:20}{self.case:28}{self.shared_bytes:7} B shared"
             f"{self.registers:5} registers{self.spilled_bytes:6} B spilled"
         )
 
@@ -61,6 +61,13 @@ class AbsentDriver:
     def get_current_target(self):
         return self.target
 
+    @property
+    def utils(self):
+        return self
+
+    def get_device_properties(self, device):
+        return {"multiprocessor_count": 132}
+
     def get_current_device(self):
         return 0
 
@@ -73,7 +80,7 @@ def ints(*shape):
 
 
 def halves(*shape):
-    return torch.empty(shape, dtype=torch.bfloat16)
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
 
 def launch_attention(head_size, dtype, qk_norm=False):
@@ -95,7 +102,9 @@ def launch_llama_8b():
     TRITON.fused_product(token, halves(6144, hidden), halves(6144), norm)
     TRITON.fused_product(token, halves(2 * width, hidden), None, norm, gated=True)
     TRITON.fused_product(halves(1, width), halves(hidden, width), None, add_to=token)
-    TRITON.gated_activation(halves(4, 2 * width))
+    for count in (4, 128, 256):
+        TRITON.product(halves(count, hidden), halves(2 * width, hidden), None, gated=True)
+        TRITON.product(halves(count, width), halves(hidden, width), halves(hidden), in_parts=True)
     launch_attention(128, torch.bfloat16)
     logits = torch.empty(4, vocab)
     TRITON.apply_penalties(logits, ints(4), ints(4), torch.empty(4, 3), ints(4, vocab))

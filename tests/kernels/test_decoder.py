@@ -25,9 +25,9 @@ class RandomSource:
     def __init__(self):
         self.generator = torch.Generator().manual_seed(0)
 
-    def fill(self, destination, part, layer, kind):
+    def fill(self, destination, piece):
         values = torch.randn(destination.shape, generator=self.generator)
-        values = values / math.sqrt(values.shape[-1]) + part.endswith("norm")
+        values = values / math.sqrt(values.shape[-1]) + piece.part.endswith("norm")
         destination.copy_(values.half())  # so that every dtype holds the same model
 
 

@@ -11,18 +11,20 @@ from inspan.kernels.suite import REFERENCE, TRITON, Kernels
 from inspan.kernels.toolchain import HAS_TRITON
 
 
-def choose_kernels(device: torch.device, notify: Callable[[str], None]) -> Kernels:
+def choose_kernels(
+    device: torch.device, notify: Callable[[str], None], sharers: int = 1
+) -> Kernels:
+    """`sharers` is how many ranks run on the device."""
     if device.type == "cpu":
-        return _cpu_kernels(notify)
+        return _cpu_kernels(max(1, usable_cores() // sharers), notify)
     if not HAS_TRITON:
         notify("Triton cannot be imported, so slow PyTorch kernels serve. Reinstall PyTorch.")
         return REFERENCE
     return TRITON
 
 
-def _cpu_kernels(notify: Callable[[str], None]) -> Kernels:
+def _cpu_kernels(cores: int, notify: Callable[[str], None]) -> Kernels:
     """Also shares out the cores, so call it once in a process."""
-    cores = usable_cores()
     try:
         kernels = c_kernels(cores)
     except BuildError as error:

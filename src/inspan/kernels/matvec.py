@@ -24,7 +24,11 @@ class Tile(NamedTuple):
 
 
 def tile_for(rows: int, columns: int) -> Tile:
-    return Tile(2 if columns > 1024 else 4, min(padded(columns), 2048), 128)
+    if columns <= 1024:
+        return Tile(8, padded(columns), 128)
+    if rows >= 16384 and columns % 4096 == 0:
+        return Tile(2, 4096, 256)
+    return Tile(8 if rows * columns >= 1 << 24 else 4, 2048, 256)
 
 
 def reference(

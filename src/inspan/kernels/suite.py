@@ -7,19 +7,20 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from inspan.kernels import (
-    activation,
-    attention,
-    embed,
-    matmul,
-    matvec,
-    norm,
-    penalties,
-    rope,
-    sample,
-)
+from inspan.kernels import attention, embed, matvec, norm, penalties, product, rope, sample
 from inspan.kernels.norm import Norm
 from inspan.kernels.paged_cache import AttentionLayout, LayerCache
+
+
+class Product(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        gated: bool = False,
+        in_parts: bool = False,
+    ) -> Tensor: ...
 
 
 class FusedProduct(Protocol):
@@ -38,11 +39,10 @@ class FusedProduct(Protocol):
 class Kernels:
     name: str
     fused_rows: int  # the most rows that `fused_product` takes
-    embed: Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
+    embed: Callable[[Tensor, Tensor, Tensor, torch.dtype, int], Tensor]
     add_norm: Callable[[Tensor, Tensor | None, Norm], Tensor]
-    matmul: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    product: Product
     fused_product: FusedProduct
-    gated_activation: Callable[[Tensor], Tensor]
     rope_and_cache: Callable[[Tensor, Tensor, Tensor, rope.Rope, LayerCache], Tensor]
     attention: Callable[[Tensor, LayerCache, AttentionLayout], Tensor]
     apply_penalties: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
@@ -54,9 +54,8 @@ REFERENCE = Kernels(
     fused_rows=1,
     embed=embed.reference,
     add_norm=norm.reference,
-    matmul=matmul.matmul,
+    product=product.reference,
     fused_product=matvec.reference,
-    gated_activation=activation.reference,
     rope_and_cache=rope.reference,
     attention=attention.reference,
     apply_penalties=penalties.reference,
@@ -68,9 +67,8 @@ TRITON = Kernels(
     fused_rows=1,
     embed=embed.embed,
     add_norm=norm.add_norm,
-    matmul=matmul.matmul,
+    product=product.product,
     fused_product=matvec.matvec,
-    gated_activation=activation.gated_activation,
     rope_and_cache=rope.rope_and_cache,
     attention=attention.paged_attention,
     apply_penalties=penalties.apply_penalties,

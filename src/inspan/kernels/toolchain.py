@@ -42,6 +42,7 @@ class Target:
     overlaps_launches: bool = False
     lanes: int = 32
     rdna: bool = False  # tiles that suit other cards spill registers there
+    processors: int = 64
 
     def warps(self, threads: int) -> int:
         return max(1, threads // self.lanes)
@@ -51,10 +52,14 @@ class Target:
 def target() -> Target:
     if os.environ.get("TRITON_INTERPRET") == "1":
         return Target()
-    found = triton.runtime.driver.active.get_current_target()
+    driver = triton.runtime.driver.active
+    found = driver.get_current_target()
     capability = found.arch if found.backend == "cuda" else 0
     rdna = found.backend == "hip" and found.warp_size == 32
-    return Target(capability == 90, capability >= 90, found.warp_size, rdna)
+    card = driver.utils.get_device_properties(driver.get_current_device())
+    return Target(
+        capability == 90, capability >= 90, found.warp_size, rdna, card["multiprocessor_count"]
+    )
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:

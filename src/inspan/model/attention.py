@@ -8,12 +8,14 @@ from inspan.kernels.paged_cache import LayerCache
 from inspan.kernels.rope import Rope
 from inspan.kernels.suite import Kernels
 from inspan.model.batch import Batch
-from inspan.model.linear import Linear
+from inspan.model.linear import Reader, Writer
 from inspan.model.residual import Residual
 from inspan.model.weights import Weights
 
 
 class Attention:
+    """`kv_heads` are those that this rank caches."""
+
     def __init__(
         self,
         model: ModelSpec,
@@ -23,13 +25,17 @@ class Attention:
         rotary_table: Tensor,
     ) -> None:
         hidden, eps = model.hidden_size, model.norm_eps
-        query_width, kv_width = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-        parts = {"query": query_width, "key": kv_width, "value": kv_width}
+        heads, kv_heads = weights.shard.heads(spec)
+        queries, keys = heads.times(spec.head_size), kv_heads.times(spec.head_size)
+        self.kv_heads = kv_heads.size
+        self.head_size = spec.head_size
         self._kernels = kernels
         self._norm = Norm(weights.stacked({"mixer_norm": hidden}), eps)
-        self._qkv = Linear.load(kernels, weights, parts, hidden, spec.qkv_bias)
-        self._output = Linear.load(
-            kernels, weights, {"attention_output": hidden}, query_width, spec.output_bias
+        self._qkv = Reader.load(
+            kernels, weights, {"query": queries, "key": keys, "value": keys}, hidden, spec.qkv_bias
+        )
+        self._output = Writer(
+            kernels, weights, "attention_output", queries, hidden, spec.output_bias
         )
         query_norm, key_norm = (
             Norm(weights.stacked({part: spec.head_size}), eps) if spec.qk_norm else None
@@ -41,10 +47,14 @@ class Attention:
         self, stream: Residual, batch: Batch, cache: LayerCache, keep: Tensor | None
     ) -> None:
         """With `keep`, the stream goes on with only those tokens, once all are in the cache."""
-        kernels = self._kernels
-        qkv = self._qkv.read(stream, self._norm)
-        queries = kernels.rope_and_cache(qkv, batch.positions, batch.places, self._rope, cache)
-        mixed = kernels.attention(queries, cache, batch.attention).flatten(1)
+        mixed = self._attend(stream, batch, cache) if self.kv_heads else stream.settled()[:, :0]
         if keep is not None:
             mixed, stream.total = mixed.index_select(0, keep), stream.total.index_select(0, keep)
-        self._output.write(mixed, stream)
+        self._output(mixed, stream)
+
+    def _attend(self, stream: Residual, batch: Batch, cache: LayerCache) -> Tensor:
+        qkv = self._qkv(stream, self._norm)
+        queries = self._kernels.rope_and_cache(
+            qkv, batch.positions, batch.places, self._rope, cache
+        )
+        return self._kernels.attention(queries, cache, batch.attention).flatten(1)

@@ -1,6 +1,7 @@
-"""The decoder that serves every family."""
+"""The decoder that serves every family, or one rank's shard of it."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -12,11 +13,12 @@ from inspan.kernels.paged_cache import LayerCache
 from inspan.kernels.suite import Kernels
 from inspan.model.attention import Attention
 from inspan.model.batch import Batch
-from inspan.model.linear import Linear
+from inspan.model.linear import Reader
 from inspan.model.mlp import GatedMlp
 from inspan.model.residual import Residual
 from inspan.model.rotary import rotary_table
 from inspan.model.weights import Weights
+from inspan.transport.links import Links
 
 
 class Decoder:
@@ -27,31 +29,68 @@ class Decoder:
         weights: Weights,
         max_length: int,
         activation_dtype: torch.dtype,
+        after_layer: Callable[[], None] = lambda: None,
     ) -> None:
+        self.spec = spec
+        self.shard = shard = weights.shard
         self._kernels = kernels
         self._activation_dtype = activation_dtype
-        self._embedding = weights.stacked({"embedding": spec.vocab_size}, spec.hidden_size)
-        self._layers: list[tuple[Attention, GatedMlp]] = []
-        shared_table = functools.cache(rotary_table)
-        for index, layer in enumerate(spec.layers):
-            own = replace(weights, layer=index)
-            table = shared_table(layer.mixer.rope, layer.mixer.head_size, max_length, own.device)
-            mixer = Attention(spec, layer.mixer, kernels, own, table)
-            self._layers.append((mixer, GatedMlp(spec, layer.feed_forward, kernels, own)))
-        self._final_norm = Norm(weights.stacked({"final_norm": spec.hidden_size}), spec.norm_eps)
-        head = self._embedding
-        if not spec.tied_embeddings:
-            head = weights.stacked({"head": spec.vocab_size}, spec.hidden_size)
-        self._head = Linear(kernels, head)
+        self._after_layer = after_layer
+        self._vocabulary = shard.vocabulary(spec.vocab_size)
+        if shard.is_first or (shard.is_last and spec.tied_embeddings):
+            self._embedding = weights.stacked({"embedding": self._vocabulary}, spec.hidden_size)
 
-    def __call__(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
-        """Cache the batch's tokens, and return the logits of the scored ones."""
-        stream = Residual(
-            self._kernels.embed(
-                batch.sources, batch.last_tokens, self._embedding, self._activation_dtype
-            )
-        )
-        for (mixer, feed_forward), cache in zip(self._layers, caches, strict=True):
-            mixer(stream, batch, cache, keep=batch.scored if cache is caches[-1] else None)
+        self.mixers: list[Attention] = []
+        self._feed_forwards: list[GatedMlp] = []
+        shared_table = functools.cache(rotary_table)
+        for index in shard.layers(len(spec.layers)):
+            layer, own = spec.layers[index], replace(weights, layer=index)
+            table = shared_table(layer.mixer.rope, layer.mixer.head_size, max_length, own.device)
+            self.mixers.append(Attention(spec, layer.mixer, kernels, own, table))
+            self._feed_forwards.append(GatedMlp(spec, layer.feed_forward, kernels, own))
+
+        if shard.is_last:
+            gain = weights.stacked({"final_norm": spec.hidden_size})
+            self._final_norm = Norm(gain, spec.norm_eps)
+            if spec.tied_embeddings:
+                self._head = Reader(kernels, self._embedding)
+            else:
+                head = weights.stacked({"head": self._vocabulary}, spec.hidden_size)
+                self._head = Reader(kernels, head)
+
+    def __call__(
+        self,
+        batch: Batch,
+        caches: list[LayerCache],
+        links: Links | None = None,
+        incoming: Tensor | None = None,
+    ) -> Tensor:
+        """Cache the batch's tokens, and return the logits of the scored ones.
+
+        In a pipeline, a stage takes the stream as `incoming` and all but the last return it.
+        """
+        links = links if self.shard.ranks > 1 else None
+        stream = Residual(self._embed(batch, links) if incoming is None else incoming, links)
+        for mixer, feed_forward, cache in zip(
+            self.mixers, self._feed_forwards, caches, strict=True
+        ):
+            is_final = self.shard.is_last and cache is caches[-1]
+            mixer(stream, batch, cache, keep=batch.scored if is_final else None)
             feed_forward(stream)
-        return self._head.read(stream, self._final_norm)
+            self._after_layer()
+        if not self.shard.is_last:
+            return stream.settled()
+        logits = self._head(stream, self._final_norm)
+        if links is None:
+            return logits
+        return links.all_gather(logits).transpose(0, 1).flatten(1)[:, : self.spec.vocab_size]
+
+    def _embed(self, batch: Batch, links: Links | None) -> Tensor:
+        own = self._kernels.embed(
+            batch.sources,
+            batch.last_tokens,
+            self._embedding,
+            self._activation_dtype,
+            self._vocabulary.start,
+        )
+        return links.all_reduce(own) if links else own

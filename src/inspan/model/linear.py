@@ -1,4 +1,4 @@
-"""A weight matrix, and the three ways in which a decoder uses one."""
+"""A weight matrix, and the two ways in which a decoder uses one."""
 
 from collections.abc import Mapping
 
@@ -7,10 +7,13 @@ from torch import Tensor
 from inspan.kernels.norm import Norm
 from inspan.kernels.suite import Kernels
 from inspan.model.residual import Residual
+from inspan.model.sharding import Cut
 from inspan.model.weights import Weights
 
 
-class Linear:
+class Reader:
+    """Projects the stream's norm. Ranks split its outputs."""
+
     def __init__(self, kernels: Kernels, weight: Tensor, bias: Tensor | None = None) -> None:
         self._kernels = kernels
         self._weight = weight
@@ -18,27 +21,42 @@ class Linear:
 
     @classmethod
     def load(
-        cls, kernels: Kernels, weights: Weights, parts: Mapping[str, int], inputs: int, bias: bool
-    ) -> "Linear":
-        weight = weights.stacked(parts, inputs)
+        cls, kernels: Kernels, weights: Weights, parts: Mapping[str, Cut], hidden: int, bias: bool
+    ) -> "Reader":
+        weight = weights.stacked(parts, hidden)
         return cls(kernels, weight, weights.stacked(parts, kind="bias") if bias else None)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if len(x) <= self._kernels.fused_rows:
-            return self._kernels.fused_product(x, self._weight, self._bias)
-        return self._kernels.matmul(x, self._weight, self._bias)
+    def __call__(self, stream: Residual, norm: Norm, gated: bool = False) -> Tensor:
+        """If `gated`, through the activation too."""
+        kernels, weight, bias = self._kernels, self._weight, self._bias
+        if len(stream.total) > kernels.fused_rows:
+            return kernels.product(stream.normed(norm, kernels), weight, bias, gated)
+        return kernels.fused_product(stream.settled(), weight, bias, norm, gated)
 
-    def read(self, stream: Residual, norm: Norm, gated: bool = False) -> Tensor:
-        """Project the stream's norm; if `gated`, through the activation too."""
-        kernels = self._kernels
-        if len(stream.total) <= kernels.fused_rows and stream.pending is None:
-            return kernels.fused_product(stream.total, self._weight, self._bias, norm, gated)
-        out = self(stream.normed(norm, kernels))
-        return kernels.gated_activation(out) if gated else out
 
-    def write(self, x: Tensor, stream: Residual) -> None:
-        """Add the projection of `x` to the stream."""
-        if len(x) <= self._kernels.fused_rows:
-            self._kernels.fused_product(x, self._weight, self._bias, add_to=stream.total)
+class Writer:
+    """Adds a projection to the stream. Ranks split its inputs, and sum what they make."""
+
+    def __init__(
+        self, kernels: Kernels, weights: Weights, part: str, inputs: Cut, hidden: int, bias: bool
+    ) -> None:
+        self._kernels = kernels
+        self._leads = weights.shard.leads
+        self._weight = weights.stacked({part: hidden}, inputs)
+        self._bias = weights.stacked({part: hidden}, kind="bias") if bias and self._leads else None
+
+    def __call__(self, x: Tensor, stream: Residual) -> None:
+        kernels, weight, bias = self._kernels, self._weight, self._bias
+        is_fused = len(x) <= kernels.fused_rows
+        if not x.shape[1]:  # a rank that is one too many for the heads
+            own = x.new_zeros(stream.total.shape)
+        elif is_fused:
+            own = kernels.fused_product(
+                x, weight, bias, add_to=stream.total if self._leads else None
+            )
         else:
-            stream.pending = self(x)
+            own = kernels.product(x, weight, bias, in_parts=stream.links is None)
+        if is_fused:
+            stream.total = stream.over_ranks(own)
+        else:
+            stream.pending = stream.over_ranks(own)

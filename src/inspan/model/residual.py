@@ -6,15 +6,29 @@ from torch import Tensor
 
 from inspan.kernels.norm import Norm
 from inspan.kernels.suite import Kernels
+from inspan.transport.links import Links
 
 
 @dataclass
 class Residual:
-    """Its value is `total + pending`: the addition waits for the next norm, which does it free."""
+    """Its value is `total + pending`: the addition waits for the next norm, which does it free.
+
+    With `links`, every rank of the stage holds the same stream.
+    """
 
     total: Tensor
+    links: Links | None = None
     pending: Tensor | None = None
 
     def normed(self, norm: Norm, kernels: Kernels) -> Tensor:
         pending, self.pending = self.pending, None
         return kernels.add_norm(self.total, pending, norm)
+
+    def settled(self) -> Tensor:
+        pending, self.pending = self.pending, None
+        if pending is not None:
+            self.total += pending.sum(0) if pending.ndim == 3 else pending
+        return self.total
+
+    def over_ranks(self, own: Tensor) -> Tensor:
+        return self.links.all_reduce(own) if self.links else own

@@ -1,5 +1,7 @@
 """Where weights come from: a checkpoint's files, or a random generator."""
 
+import os
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -9,7 +11,8 @@ from torch import Tensor
 from inspan.checkpoint.files import damaged
 from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor, find_tensors
 from inspan.core.errors import Cause, InspanError
-from inspan.model.weights import Kind
+from inspan.model.sharding import Cut
+from inspan.model.weights import Piece
 
 _STAGING_BYTES = 32 << 20
 
@@ -32,19 +35,26 @@ class CheckpointWeights:
         needless = (f"{self._names['head']}.weight", "rotary_emb.inv_freq")
         return [name for name in self._unread if not name.endswith(needless)]
 
-    def fill(self, destination: Tensor, part: str, layer: int | None, kind: Kind) -> None:
-        stored = self._take(f"{self._names[part].format(layer=layer)}.{kind}", destination.shape)
+    def fill(self, destination: Tensor, piece: Piece) -> None:
+        name = f"{self._names[piece.part].format(layer=piece.layer)}.{piece.kind}"
+        stored = self._take(name, piece.whole_shape)
+        if not destination.numel():
+            return
         dtype: torch.dtype = getattr(torch, FLOAT_TYPES[stored.dtype])
-        with stored.path.open("rb") as file:
-            file.seek(stored.offset)
-            for chunk in destination.view(-1).split(_STAGING_BYTES // dtype.itemsize):
-                staged = self._staging[: len(chunk) * dtype.itemsize]
-                if file.readinto(staged.numpy().data) != len(staged):
-                    raise damaged(stored.path, "became shorter while it was being read")
-                chunk.copy_(staged.view(dtype))
+        rows, columns = piece.cuts[0], (*piece.cuts, Cut.all_of(1))[1].times(dtype.itemsize)
+        offset = stored.offset + rows.start * columns.whole + columns.start
+        with stored.path.open("rb", buffering=0) as file:
+            for chunk in destination.split(_STAGING_BYTES // columns.size):
+                staged = self._staging[: len(chunk) * columns.size]
+                runs = 1 if columns.size == columns.whole else len(chunk)
+                for index, run in enumerate(staged.numpy().reshape(runs, -1)):
+                    if not _read_into(run.data, file.fileno(), offset + index * columns.whole):
+                        raise damaged(stored.path, "became shorter while it was being read")
+                chunk.copy_(staged.view(dtype).view(chunk.shape))
+                offset += len(chunk) * columns.whole
                 self._on_bytes(chunk.nbytes)
 
-    def _take(self, name: str, shape: torch.Size) -> StoredTensor:
+    def _take(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         fix = "Check that config.json and the weights are of the same model."
         stored = self._unread.pop(name, None)
         if stored is None:
@@ -55,22 +65,36 @@ class CheckpointWeights:
                 f"{name} in {stored.path} has the type {stored.dtype}.",
                 "Use the model's 16-bit checkpoint.",
             )
-        if stored.shape != tuple(shape):
+        if stored.shape != shape:
             problem = f"holds {name} as {list(stored.shape)}, where the config needs {list(shape)}"
             raise damaged(stored.path, problem, fix)
         return stored
 
 
+def _read_into(buffer: memoryview, descriptor: int, offset: int) -> bool:
+    while buffer and (count := os.preadv(descriptor, [buffer], offset)):
+        buffer, offset = buffer[count:], offset + count
+    return not buffer
+
+
 class RandomWeights:
-    """For --load-format dummy. Not zeros, on which a GPU runs misleadingly fast."""
+    """For --load-format dummy. Not zeros, on which a GPU runs misleadingly fast.
+
+    Each tensor has a seed of its own, so the model is the same however it is sharded.
+    """
 
     def __init__(self, seed: int, device: torch.device, on_bytes: Callable[[int], None]) -> None:
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self._seed = seed
+        self._generator = torch.Generator(device)
         self._on_bytes = on_bytes
 
-    def fill(self, destination: Tensor, part: str, layer: int | None, kind: Kind) -> None:
-        mean = 1.0 if part.endswith("norm") else 0.0
-        destination.normal_(mean, 0.02, generator=self._generator)
+    def fill(self, destination: Tensor, piece: Piece) -> None:
+        self._generator.manual_seed(zlib.crc32(repr((self._seed, *piece[:3])).encode()))
+        is_whole = destination.shape == piece.whole_shape
+        whole = destination if is_whole else destination.new_empty(piece.whole_shape)
+        whole.normal_(float(piece.part.endswith("norm")), 0.02, generator=self._generator)
+        if not is_whole:
+            destination.copy_(whole[tuple(slice(cut.start, cut.stop) for cut in piece.cuts)])
         self._on_bytes(destination.nbytes)
 
 
@@ -80,5 +104,5 @@ class WeightCounter:
     def __init__(self) -> None:
         self.bytes = 0
 
-    def fill(self, destination: Tensor, part: str, layer: int | None, kind: Kind) -> None:
+    def fill(self, destination: Tensor, piece: Piece) -> None:
         self.bytes += destination.nbytes

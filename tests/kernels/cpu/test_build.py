@@ -25,7 +25,7 @@ import json, torch
 from inspan.kernels.choice import choose_kernels
 notices = []
 kernels = choose_kernels(torch.device("cpu"), notices.append)
-total = kernels.matmul(torch.ones(1, 5), torch.ones(1, 5).bfloat16(), None).item()
+total = kernels.fused_product(torch.ones(1, 5), torch.ones(1, 5).bfloat16(), None).item()
 print(json.dumps([kernels.name, notices, total, torch.get_num_threads()]))
 """
 

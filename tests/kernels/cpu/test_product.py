@@ -30,15 +30,15 @@ def test_every_fusion_matches_the_reference(kernels, dtype, rows, columns, outpu
 @every_dtype
 def test_a_row_gives_the_same_bits_in_any_batch(kernels, dtype):
     x, weight = fenced(110, 200), fenced(70, 200, dtype=dtype)
-    together = kernels.matmul(x, weight, None)
+    together = kernels.fused_product(x, weight, None)
     for rows in range(1, 14):
-        assert torch.equal(kernels.matmul(x[-rows:], weight, None), together[-rows:])
+        assert torch.equal(kernels.fused_product(x[-rows:], weight, None), together[-rows:])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_every_16_bit_value_is_widened_exactly(kernels, dtype):
     weight = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
-    actual = kernels.matmul(torch.ones(1, 1), weight, None)
+    actual = kernels.fused_product(torch.ones(1, 1), weight, None)
     torch.testing.assert_close(actual, weight.float().T, atol=0, rtol=0, equal_nan=True)
 
 
@@ -58,6 +58,6 @@ def test_a_nan_stays_in_its_row(kernels):
 
 def test_tensors_that_c_would_misread_are_refused(kernels):
     with pytest.raises(TypeError, match="contiguous"):
-        kernels.matmul(fenced(8, 4).T, fenced(3, 8), None)
+        kernels.fused_product(fenced(8, 4).T, fenced(3, 8), None)
     with pytest.raises(TypeError, match="float32"):
-        kernels.matmul(fenced(4, 8).half(), fenced(3, 8), None)
+        kernels.fused_product(fenced(4, 8).half(), fenced(3, 8), None)

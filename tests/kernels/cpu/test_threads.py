@@ -29,7 +29,7 @@ def busy_threads():
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the threads' states from /proc")
 def test_idle_helpers_go_to_sleep(kernels):
-    kernels.matmul(torch.ones(64, 256), torch.ones(400, 256), None)
+    kernels.fused_product(torch.ones(64, 256), torch.ones(400, 256), None)
     deadline = time.monotonic() + 60
     while busy := busy_threads() - {threading.get_native_id()}:
         assert time.monotonic() < deadline, busy

@@ -19,7 +19,6 @@ def c_kernels(threads: int) -> Kernels:
         REFERENCE,
         name="c",
         fused_rows=sys.maxsize,
-        matmul=product,
         fused_product=product,
         rope_and_cache=RopeAndCache(library),
         attention=Attention(library),

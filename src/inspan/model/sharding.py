@@ -1,0 +1,82 @@
+"""Which part of a model a rank holds. Shares may be uneven, so any number of ranks works."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from inspan.core.spec import AttentionSpec
+from inspan.kernels.toolchain import ceil_div
+
+_WIDTH_UNITS = (256, 128, 16, 1)  # the widest that serves: kernels are fastest on whole tiles
+_LEAST_UNITS_A_RANK = 4  # with fewer, shares would be too uneven
+
+
+class Cut(NamedTuple):
+    """Indices `start` to `stop` of a dimension that has `whole`."""
+
+    whole: int
+    start: int
+    stop: int
+
+    @classmethod
+    def all_of(cls, size: int) -> "Cut":
+        return cls(size, 0, size)
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def times(self, factor: int) -> "Cut":
+        return Cut(self.whole * factor, self.start * factor, self.stop * factor)
+
+
+def share(count: int, index: int, among: int) -> Cut:
+    """The first shares are the larger ones."""
+    return Cut(count, ceil_div(count * index, among), ceil_div(count * (index + 1), among))
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Member `rank` of the `ranks` that split each layer of pipeline stage `stage`."""
+
+    rank: int = 0
+    ranks: int = 1
+    stage: int = 0
+    stages: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether it is the one that adds what must be added once: biases and the residual."""
+        return self.rank == 0
+
+    @property
+    def is_first(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage == self.stages - 1
+
+    def layers(self, count: int) -> range:
+        return range(*share(count, self.stage, self.stages)[1:])
+
+    def heads(self, spec: AttentionSpec) -> tuple[Cut, Cut]:
+        """Query heads and KV heads. Where ranks outnumber KV heads, several hold the same one."""
+        group = spec.heads // spec.kv_heads
+        if self.ranks <= spec.kv_heads:
+            kv_heads = share(spec.kv_heads, self.rank, self.ranks)
+            return kv_heads.times(group), kv_heads
+        kv_head = self.rank * spec.kv_heads // self.ranks
+        holders = share(self.ranks, kv_head, spec.kv_heads)
+        own = share(group, self.rank - holders.start, holders.size)
+        queries = Cut(spec.heads, kv_head * group + own.start, kv_head * group + own.stop)
+        return queries, Cut(spec.kv_heads, kv_head, kv_head + bool(own.size))
+
+    def width(self, width: int) -> Cut:
+        least = self.ranks * _LEAST_UNITS_A_RANK
+        unit = next((u for u in _WIDTH_UNITS if width % u == 0 and width // u >= least), 1)
+        return share(width // unit, self.rank, self.ranks).times(unit)
+
+    def vocabulary(self, size: int) -> Cut:
+        """Equal shares, as gathering logits needs, so the last may reach past the end."""
+        each = size if self.ranks == 1 else ceil_div(size, self.ranks * 16) * 16
+        return Cut(size, self.rank * each, (self.rank + 1) * each)

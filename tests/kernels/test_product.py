@@ -1,0 +1,45 @@
+import torch
+from torch import bfloat16, float16, float32
+
+from inspan.kernels import norm, product
+from tests.kernels.support import assert_close, cases, gpu_only, normal, runs_kernel
+
+
+@runs_kernel
+@cases(
+    "tokens, rows, columns, dtype, fusions",
+    [
+        (2, 70, 128, float16, ""),
+        (16, 140, 256, float16, "bias gate"),
+        (5, 70, 512, float16, "bias parts"),
+        (5, 70, 100, float16, "bias gate"),
+        (200, 64, 128, float16, "gate"),
+        (3, 70, 128, float32, "parts"),
+        gpu_only(17, 6144, 4096, bfloat16, "bias"),
+        gpu_only(64, 28672, 4096, bfloat16, "gate"),
+        gpu_only(100, 1000, 1024, bfloat16, "bias gate"),
+        gpu_only(128, 4096, 14336, bfloat16, "parts"),
+        gpu_only(9, 128256, 4096, bfloat16, ""),
+    ],
+)
+def test_kernel_matches_reference(tokens, rows, columns, dtype, fusions):
+    x = normal(tokens, columns, dtype=dtype)
+    weight = normal(rows, columns, dtype=dtype, scale=columns**-0.5)
+    bias = normal(rows, dtype=dtype) if "bias" in fusions else None
+    gated, in_parts = "gate" in fusions, "parts" in fusions
+
+    expected = product.reference(
+        x.float(), weight.float(), bias if bias is None else bias.float(), gated
+    )
+    actual = product.product(x, weight, bias, gated, in_parts)
+    assert (actual.ndim == 3) == (in_parts and dtype != float32)
+    assert_close((actual.sum(0) if actual.ndim == 3 else actual).to(dtype), expected)
+
+
+@runs_kernel
+def test_the_norm_adds_up_parts():
+    residual, parts, gain = normal(3, 100), normal(4, 3, 100), norm.Norm(normal(100), 1e-5)
+    total = residual + parts.sum(0)
+    normed = norm.add_norm(residual, parts, gain)
+    assert_close(residual, total)
+    assert_close(normed, torch.nn.functional.rms_norm(total, [100], *gain))
