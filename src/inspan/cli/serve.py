@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from typing import NoReturn
 
@@ -22,6 +23,10 @@ def run(args: argparse.Namespace) -> int:
     settings = checked_settings({k: v for k, v in given.items() if k in Settings.__struct_fields__})
     options = ServerOptions(model_names=tuple(args.served_model_name or [args.model]))
     with listen(args.host or os.environ.get("INSPAN_HOST") or DEFAULT_HOST, args.port) as listener:
+        # Until the server takes signals over there is nothing to tidy, and a KeyboardInterrupt
+        # can be swallowed by an import.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: os._exit(0))
         from inspan.server.lifecycle import serve  # slow to import, so mistakes are found first
 
         serve(settings, options, listener)

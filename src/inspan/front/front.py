@@ -5,7 +5,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.messages import (
@@ -122,7 +122,8 @@ class Front:
         return self._next_step
 
     async def _unless_failed(self, future: asyncio.Future[_Result]) -> _Result:
-        await asyncio.wait([future, self.failure], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [future, self.failure]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self.failure.done():
             self.require_ready()
         return future.result()

@@ -11,7 +11,7 @@ from inspan.core.errors import RequestError
 
 _MOST_NAMES_LOGGED = 256
 _LONGEST_NAME_LOGGED = 80
-_FIELD_AT_FAULT = re.compile(r"(?:at `\$\.|missing required field `)([\w.]+)")
+_FIELD_AT_FAULT = re.compile(r"(?:`\$\.|missing required field `)([\w.]+)")
 _log = logging.getLogger(__name__)
 _names_logged: set[str] = set()
 

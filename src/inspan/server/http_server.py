@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import re
 import socket
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from inspan.server.listener import BACKLOG
 
@@ -14,6 +16,14 @@ from inspan.server.listener import BACKLOG
 _KEEP_ALIVE_SECONDS = 120
 _LAST_REPLIES_SECONDS = 1.0
 _SHUTDOWN_SECONDS = 5
+_HTTP2_OFFER = re.compile(rb"\r\nupgrade(?=: *h2c\r\n)", re.IGNORECASE)  # never part of valid JSON
+
+
+class _Protocol(HttpToolsProtocol):
+    """Java's client offers HTTP/2 with each request, and httptools would then drop the body."""
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(_HTTP2_OFFER.sub(b"\r\nignored", data))
 
 
 class _Server(uvicorn.Server):
@@ -33,7 +43,7 @@ class _Server(uvicorn.Server):
 async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=_Protocol,
         ws="none",
         lifespan="off",
         backlog=BACKLOG,

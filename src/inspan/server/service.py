@@ -27,19 +27,21 @@ class Service:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self.front.model.encode(text, self.front.capacity.max_model_len, add_special_tokens)
 
-    def require_room(self, prompt: Sized, max_tokens: int | None, param: str) -> None:
+    def require_room(
+        self, prompt: Sized, prompt_field: str, max_tokens: int | None, max_field: str
+    ) -> None:
         """The front would shorten the output to fit, but HTTP clients expect to be told."""
         limit = self.front.capacity.max_model_len
         if len(prompt) >= limit:
             raise RequestError(
                 f"This model's maximum context length is {limit} tokens, and the prompt has "
                 f"{len(prompt)}, which leaves no room for a reply. Shorten the prompt.",
-                param,
+                prompt_field,
             )
         if max_tokens and len(prompt) + max_tokens > limit:
             raise RequestError(
                 f"This model's maximum context length is {limit} tokens. However, you requested "
                 f"{len(prompt) + max_tokens} tokens ({len(prompt)} in the prompt, {max_tokens} in "
                 f"the completion). Shorten the prompt, or ask for at most {limit - len(prompt)}.",
-                "max_tokens",
+                max_field,
             )

@@ -127,7 +127,7 @@ def _tokenized_prompt(service: Service, body: ChatBody) -> list[int]:
     variables = effort | body.chat_template_kwargs
     text = service.front.model.render_chat(body.messages, body.add_generation_prompt, variables)
     tokens = service.encode(text, body.add_special_tokens)
-    service.require_room(tokens, body.token_limit, "messages")
+    service.require_room(tokens, "messages", body.token_limit, body.token_limit_field)
     return tokens
 
 

@@ -91,7 +91,7 @@ def _tokenized_prompts(service: Service, body: CompletionBody) -> list[list[int]
     prompts = []
     for one in given:
         tokens = service.encode(one, body.add_special_tokens) if isinstance(one, str) else one
-        service.require_room(tokens, body.token_limit, "prompt")
+        service.require_room(tokens, "prompt", body.token_limit, body.token_limit_field)
         prompts.append(tokens)
     return prompts
 

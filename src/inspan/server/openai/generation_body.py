@@ -1,7 +1,7 @@
 """The request fields that completions and chat completions share."""
 
 from collections.abc import Collection, Mapping
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import msgspec
 
@@ -57,7 +57,7 @@ class GenerationBody(Body, kw_only=True):
     n: int = 1
     best_of: int | None = None
     max_tokens: int | None = None
-    max_completion_tokens: int | None = None
+    max_completion_tokens: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] | None = None
     min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None
@@ -77,6 +77,10 @@ class GenerationBody(Body, kw_only=True):
     @property
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def token_limit_field(self) -> str:
+        return "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
 
     def sampling_params(self, logprobs: int | None, default_limit: int | None) -> SamplingParams:
         if self.best_of not in (None, 1, self.n):
