@@ -1,7 +1,10 @@
 """Running the real `inspan serve` on a free loopback port."""
 
 import contextlib
+import functools
+import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,11 +17,38 @@ import httpx
 import openai
 import psutil
 
+from inspan.checkpoint.locate import locate
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSPAN = [sys.executable, "-m", "inspan"]
+TINY_CONTEXT = 1 << 18  # so long that no test sees a request fill it
 START_SECONDS = 240
 STOP_SECONDS = 30
 REQUEST_SECONDS = 120
+
+
+@functools.cache
+def model_folder():
+    """MODEL's config and tokenizer."""
+    return locate(MODEL, None)
+
+
+def write_tiny_model(folder, **generation_config):
+    """MODEL's tokenizer on a network that starts at once, for use with `--load-format dummy`."""
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        shutil.copyfile(model_folder() / name, folder / name)
+    config = json.loads((model_folder() / "config.json").read_text()) | {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "max_position_embeddings": TINY_CONTEXT,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text(json.dumps(generation_config))
+    return folder
 
 
 def free_port():
@@ -51,7 +81,7 @@ class Server:
 
     def __init__(self, arguments, env, log_path):
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{env.get('INSPAN_HOST', '127.0.0.1')}:{self.port}"
         self._log_path = log_path
         with log_path.open("wb") as log:
             self.process = subprocess.Popen(
@@ -87,7 +117,7 @@ class Server:
         return self.status()["replicas"][0]["occupancy"]
 
     def wait_until_ready(self):
-        wait_until(lambda: (self.status() or {}).get("state") == "ready", "ready", START_SECONDS)
+        wait_until(lambda: self.status() and "Ready in" in self.log, "ready", START_SECONDS)
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

@@ -1,0 +1,130 @@
+"""How `inspan serve` starts and ends."""
+
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.serving import TINY_CONTEXT, is_alive, serving, wait_until, write_tiny_model
+
+TINY = ["--load-format", "dummy", "--served-model-name", "tiny"]
+ENDLESS = {
+    "model": "tiny",
+    "prompt": "Hello",
+    "max_tokens": TINY_CONTEXT - 100,
+    "extra_body": {"ignore_eos": True},
+}
+BLOCK_TRITON = """
+import os, pathlib, sys
+sys.modules["triton"] = None
+pathlib.Path(__file__).with_name(f"blocked-{os.getpid()}").touch()
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+def assert_ends_cleanly(server, processes, status):
+    assert server.wait_for_exit() == status
+    assert len(processes) >= 2
+    wait_until(lambda: not any(map(is_alive, processes)), "the children to end", seconds=10)
+    assert "Traceback" not in server.log
+
+
+def test_ctrl_c_ends_open_streams_and_every_process(folder):
+    with serving(folder, *TINY) as server:
+        assert f"{server.url} (only this machine can reach it" in server.log
+        assert "--host 0.0.0.0" in server.log
+        processes = server.descendants()
+        stream = server.client.completions.create(**ENDLESS, stream=True)
+        next(stream)
+        with socket.create_connection(("127.0.0.1", server.port), timeout=30) as stalled:
+            stalled.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99\r\n\r\n{")
+            server.status()
+            server.press_ctrl_c()
+            with pytest.raises(openai.APIError, match="shut-down"):
+                list(stream)
+            assert_ends_cleanly(server, processes, status=0)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_while_loading_it_says_so_and_can_be_stopped(number, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        hub = f"http://127.0.0.1:{silent_hub.getsockname()[1]}"
+        env = {"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
+        with serving("some/model", env=env, wait=False) as server:
+            assert wait_until(server.status, "/status to answer")["state"] == "starting"
+            for response in (
+                server.http.get("/health"),
+                server.http.get("/v1/models"),
+                server.http.post("/v1/completions", json={"prompt": "Hello"}),
+            ):
+                assert response.status_code == 503
+                assert response.json()["error"]["code"] == "not-ready"
+            wait_until(lambda: len(server.descendants()) >= 2, "the worker to start")
+            processes = server.descendants()
+            server.process.send_signal(number)
+            assert_ends_cleanly(server, processes, status=0)
+
+
+def test_a_killed_front_leaves_no_process(folder):
+    with serving(folder, *TINY) as server:
+        processes = server.descendants()
+        server.process.kill()
+        assert_ends_cleanly(server, processes, status=-signal.SIGKILL)
+
+
+@pytest.mark.parametrize("victim", ["worker", "engine"])
+def test_a_death_ends_open_requests_and_names_its_cause(folder, victim):
+    cause = f"{victim}-died"
+    with ThreadPoolExecutor() as pool, serving(folder, *TINY) as server:
+        processes = server.descendants()
+        whole = pool.submit(server.client.completions.create, **ENDLESS)
+        stream = server.client.completions.create(**ENDLESS, stream=True)
+        wait_until(lambda: server.occupancy()["running"] == 2, "both requests to run")
+        worker = server.status()["replicas"][0]["workers"][0]["pid"]
+        engine = next(process.ppid() for process in processes if process.pid == worker)
+        os.kill(worker if victim == "worker" else engine, signal.SIGKILL)
+        with pytest.raises(openai.APIError, match=cause):
+            list(stream)
+        with pytest.raises(openai.InternalServerError, match=cause):
+            whole.result(timeout=30)
+        assert_ends_cleanly(server, processes, status=1)
+        assert f"[{cause}]" in server.log
+
+
+def test_it_serves_without_triton(folder, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BLOCK_TRITON)
+    env = {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    with serving(folder, *TINY, env=env) as server:
+        worker = server.status()["replicas"][0]["workers"][0]
+        assert (tmp_path / f"blocked-{worker['pid']}").exists()
+        reply = server.client.completions.create(**ENDLESS | {"max_tokens": 4})
+        assert reply.usage.completion_tokens == 4
+
+
+def test_flags_reach_the_engine_and_inspan_host_the_listener(folder):
+    flags = (
+        "--skip-tokenizer-init --dtype float32 --max-model-len 128 --max-num-seqs 3 --seed 1 "
+        "--max-num-batched-tokens=48 --block-size 32 --num-gpu-blocks-override 10 --enforce-eager"
+    )
+    with serving(folder, *TINY, *flags.split(), env={"INSPAN_HOST": "127.0.0.2"}) as server:
+        assert f"http://127.0.0.2:{server.port}" in server.log
+        (replica,) = server.status()["replicas"]
+        assert (replica["workers"][0]["dtype"], replica["workers"][0]["graphs"]) == ("float32", 0)
+        assert replica["capacity"] == {
+            "max_model_len": 128,
+            "max_num_seqs": 3,
+            "max_num_batched_tokens": 48,
+            "page_size": 32,
+            "pages": 10,
+        }
+        body = {"max_tokens": 3, "ignore_eos": True, "return_token_ids": True, "logprobs": 1}
+        reply = server.http.post("/v1/completions", json=body | {"prompt": [5, 6]})
+        assert len(reply.json()["choices"][0]["token_ids"]) == 3
+        assert server.http.post("/v1/completions", json={"prompt": "Hello"}).status_code == 400

@@ -1,0 +1,103 @@
+import asyncio
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from inspan import LLM, InspanError, RequestError, SamplingParams
+from tests.serving import MODEL, START_SECONDS, is_alive, wait_until, write_tiny_model
+
+GREEDY = SamplingParams(temperature=0, max_tokens=5)
+FOUR = SamplingParams(max_tokens=4, ignore_eos=True)
+SCRIPT = """
+import sys
+import psutil
+from inspan import LLM, SamplingParams
+
+print("started")
+llm = LLM(sys.argv[1], load_format="dummy")
+(result,) = llm.generate("Hello", SamplingParams(max_tokens=4, ignore_eos=True))
+print(len(result.outputs[0].token_ids), "torch" in sys.modules)
+print(*(child.pid for child in psutil.Process().children(recursive=True)))
+"""
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(MODEL, dtype="float32", max_model_len=128) as running:
+        yield running
+
+
+def test_generate_takes_every_form_of_prompt_and_keeps_their_order(llm):
+    (first,) = llm.generate("1, 2, 3, 4,", GREEDY)
+    assert (first.prompt, first.outputs[0].text) == ("1, 2, 3, 4,", " 5, 6")
+    ids = first.prompt_token_ids
+    prompts = [ids, "a, b, c, d,", {"prompt_token_ids": ids}, {"prompt": first.prompt}]
+    texts = [result.outputs[0].text for result in llm.generate(prompts, GREEDY)]
+    assert [text == " 5, 6" for text in texts] == [True, False, True, True]
+    assert llm.generate([], GREEDY) == []
+
+
+def test_each_prompt_may_have_its_own_params(llm):
+    params = [SamplingParams(n=2, max_tokens=2, logprobs=1, ignore_eos=True), FOUR]
+    scored, plain = llm.generate(["Hello", "Hello"], params)
+    assert [(out.index, len(out.token_ids)) for out in scored.outputs] == [(0, 2), (1, 2)]
+    for out in scored.outputs:
+        chosen = [
+            top[token].logprob for token, top in zip(out.token_ids, out.logprobs, strict=True)
+        ]
+        assert out.cumulative_logprob == pytest.approx(sum(chosen))
+    assert (len(plain.outputs[0].token_ids), plain.outputs[0].logprobs) == (4, None)
+
+
+def test_chat_takes_one_conversation_or_several(llm):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    params = SamplingParams(temperature=0, max_tokens=12)
+    (one,) = llm.chat(question, params)
+    assert "Paris" in one.outputs[0].text
+    assert [result.prompt for result in llm.chat([question] * 2, GREEDY)] == [one.prompt] * 2
+
+
+def test_the_output_is_cut_to_the_room_left(llm):
+    (result,) = llm.generate([100] * 126, FOUR)
+    assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (2, "length")
+
+
+@pytest.mark.parametrize("prompt", ["", [10**6], [1] * 128, {"text": "Hello"}, None, "\ud800"])
+def test_a_bad_prompt_is_refused_and_harms_nothing(llm, prompt):
+    with pytest.raises(RequestError):
+        llm.generate(["Hello", prompt], FOUR)
+    assert len(llm.generate("Hello", FOUR)[0].outputs[0].token_ids) == 4
+
+
+def test_a_misspelt_setting_gets_a_suggestion():
+    with pytest.raises(InspanError, match="Did you mean max_model_len"):
+        LLM(MODEL, max_model_length=128)
+
+
+def test_a_script_needs_no_main_guard_and_leaves_no_process(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(SCRIPT)
+    command = [sys.executable, script, write_tiny_model(tmp_path)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=START_SECONDS)
+    assert result.returncode == 0, result.stderr
+    *lines, pids = result.stdout.splitlines()
+    assert lines == ["started", "4 False"]
+    assert len(pids.split()) >= 2
+    assert not any(psutil.pid_exists(int(pid)) for pid in pids.split())
+
+
+def test_it_works_inside_a_running_loop_until_shut_down(tmp_path):
+    async def notebook_cell():
+        before = set(psutil.Process().children(recursive=True))
+        with LLM(write_tiny_model(tmp_path), load_format="dummy") as llm:
+            started = set(psutil.Process().children(recursive=True)) - before
+            assert len(llm.generate("Hello", FOUR)[0].outputs[0].token_ids) == 4
+        return llm, started
+
+    llm, started = asyncio.run(notebook_cell())
+    assert started
+    wait_until(lambda: not any(map(is_alive, started)), "the processes to end", seconds=10)
+    with pytest.raises(InspanError, match="shut-down"):
+        llm.generate("Hello")

@@ -1,0 +1,34 @@
+import inspect
+import json
+
+from tests.serving import MODEL
+
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+COUNTING = "1, 2, 3, 4,"
+USER = {"role": "user", "content": "What is the capital of France?"}
+
+
+def complete(server, prompt=COUNTING, **fields):
+    return _create(server.client.completions.create, prompt=prompt, **fields)
+
+
+def chat(server, messages=(USER,), **fields):
+    return _create(server.client.chat.completions.create, messages=messages, **fields)
+
+
+def _create(create, **fields):
+    """Greedy and short unless told otherwise. Fields that the SDK lacks go in `extra_body`."""
+    fields = {"model": MODEL, "temperature": 0, "max_tokens": 8} | fields
+    known = inspect.signature(create).parameters
+    extra = {name: fields.pop(name) for name in list(fields) if name not in known}
+    return create(**fields, extra_body=extra)
+
+
+def events(response):
+    """A stream's JSON events, after checking how it is framed."""
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *lines, done, rest = response.text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert all(line.startswith("data: ") for line in lines)
+    return [json.loads(line.removeprefix("data: ")) for line in lines]

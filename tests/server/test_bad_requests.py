@@ -1,0 +1,144 @@
+import openai
+import pytest
+
+from inspan.server.exchange import MAX_BODY_BYTES
+from inspan.server.openai.chat import ChatBody
+from inspan.server.openai.completions import CompletionBody
+from tests.server.support import CHAT, COMPLETIONS, COUNTING, USER, complete
+
+GOOD = {COMPLETIONS: {"prompt": COUNTING}, CHAT: {"messages": [USER]}}
+BAD_ANYWHERE = [
+    ("model", 5),
+    ("stream", "yes"),
+    ("stream_options", []),
+    ("n", 0),
+    ("n", 10**6),
+    ("temperature", -1),
+    ("temperature", "hot"),
+    ("temperature", 1e308),
+    ("top_p", 0),
+    ("top_p", 1.5),
+    ("top_k", -2),
+    ("top_k", 10**30),
+    ("min_p", 2),
+    ("presence_penalty", 3),
+    ("repetition_penalty", 0),
+    ("seed", 2**64),
+    ("max_tokens", 0),
+    ("max_tokens", 1.5),
+    ("max_tokens", True),
+    ("max_tokens", 250),
+    ("max_completion_tokens", -1),
+    ("max_completion_tokens", 250),
+    ("min_tokens", -1),
+    ("stop", [""]),
+    ("stop", [1]),
+    ("stop_token_ids", [10**6]),
+    ("logit_bias", {"word": 1}),
+    ("logit_bias", {"-1": 1}),
+    ("logit_bias", {"5": "much"}),
+    ("best_of", 3),
+    ("echo", True),
+    ("response_format", {"type": "json_object"}),
+    ("guided_regex", "a+"),
+]
+BAD = [
+    *((route, name, value) for route in GOOD for name, value in BAD_ANYWHERE),
+    *(
+        (COMPLETIONS, "prompt", prompt)
+        for prompt in (None, "", [], [[]], 5, [-1], [10**6], [2**70], [1.5], [True], [1, "a"], {})
+    ),
+    (COMPLETIONS, "prompt", [[[1]]]),
+    (COMPLETIONS, "prompt", [COUNTING, ""]),
+    (COMPLETIONS, "prompt", [1] * 256),
+    (COMPLETIONS, "prompt", "word " * 300),
+    (COMPLETIONS, "prompt", "word " * 10**6),
+    (COMPLETIONS, "prompt", ["a"] * 2000),
+    (COMPLETIONS, "logprobs", 21),
+    (COMPLETIONS, "suffix", "end"),
+    *((CHAT, "messages", messages) for messages in (None, [], "Hello", ["Hello"], [{}])),
+    (CHAT, "messages", [{"role": "wizard", "content": "Hello"}]),
+    (CHAT, "messages", [{"role": ["user"], "content": "Hello"}]),
+    (CHAT, "messages", [{"role": "user"}]),
+    (CHAT, "messages", [{"role": "user", "content": 5}]),
+    (CHAT, "messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),
+    (CHAT, "messages", [{"role": "user", "content": "word " * 300}]),
+    (CHAT, "top_logprobs", 2),
+    (CHAT, "top_logprobs", 21),
+    (CHAT, "tools", [{"type": "function", "function": {"name": "weather"}}]),
+    (CHAT, "tool_choice", "required"),
+    (CHAT, "chat_template_kwargs", []),
+]
+MALFORMED = {
+    "empty": b"",
+    "cut short": b'{"prompt": "a',
+    "a list": b"[]",
+    "not a number": b'{"prompt": "a", "temperature": NaN}',
+    "infinite": b'{"prompt": "a", "temperature": 1e999}',
+    "endless digits": b'{"prompt": "a", "seed": ' + b"9" * 10_000 + b"}",
+    "not UTF-8": b'{"prompt": "\xff"}',
+    "half a surrogate pair": b'{"prompt": "\\ud800"}',
+    "deep": b'{"prompt": ' + b"[" * 100_000 + b"]" * 100_000 + b"}",
+    "huge": b'{"prompt": "a", "user": "' + b"a" * MAX_BODY_BYTES + b'"}',
+}
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text
+    assert response.headers["content-type"] == "application/json"
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    assert error["type"] == "invalid_request_error"
+    assert 0 < len(error["message"]) < 500
+    return error
+
+
+@pytest.mark.parametrize(("route", "name", "value"), BAD, ids=lambda part: str(part)[:24])
+def test_a_bad_field_gets_400_by_name_before_any_stream(server, route, name, value):
+    response = server.http.post(route, json=GOOD[route] | {"stream": True, name: value})
+    assert error_of(response, 400)["param"].startswith(name)
+
+
+@pytest.mark.parametrize("kind", MALFORMED)
+def test_a_malformed_body_gets_400(server, kind):
+    error = error_of(server.http.post(COMPLETIONS, content=MALFORMED[kind]), 400)
+    assert "body" in error["message"]
+
+
+def test_an_unknown_model_gets_404(server):
+    with pytest.raises(openai.NotFoundError) as raised:
+        complete(server, model="other", stream=True)
+    assert (raised.value.code, raised.value.param) == ("model_not_found", "model")
+
+
+def test_unknown_routes_and_methods_have_the_error_shape(server):
+    assert "/v1/nothing" in error_of(server.http.post("/v1/nothing"), 404)["message"]
+    response = server.http.get(CHAT)
+    assert "POST" in error_of(response, 405)["message"]
+    assert response.headers["allow"] == "POST"
+
+
+def test_bad_requests_disturb_no_other(server):
+    expected = complete(server, max_tokens=24).choices[0].text
+    streamed = ""
+    for chunk in complete(server, max_tokens=24, stream=True):
+        streamed += chunk.choices[0].text
+        error_of(server.http.post(COMPLETIONS, json={"prompt": [[5], [10**6]]}), 400)
+    assert streamed == expected
+
+
+@pytest.mark.parametrize(("route", "body_type"), [(COMPLETIONS, CompletionBody), (CHAT, ChatBody)])
+def test_null_and_neutral_values_are_accepted(server, route, body_type):
+    nulls = dict.fromkeys([*body_type.__struct_fields__, *body_type.unsupported])
+    neutral = {name: values[0] for name, values in body_type.unsupported.items() if values}
+    for extra in (nulls, neutral, {"best_of": 1, "user": "me", "metadata": {}, "top_k": 40.0}):
+        response = server.http.post(route, json=extra | GOOD[route] | {"max_tokens": 1})
+        assert response.status_code == 200, response.text
+
+
+def test_an_unknown_field_is_logged_once_and_as_text(server):
+    for _ in range(2):
+        assert complete(server, max_tokens=1, store=False, **{"odd\n\x1b[2J": 1}).choices
+    assert server.log.count(r"'odd\n\x1b[2J'") == 1
+    assert "\x1b[2J" not in server.log
+    assert "store" not in server.log
