@@ -49,7 +49,7 @@ class Channel(Generic[Incoming]):
                 del self._outbox[: self._socket.send(self._outbox)]
         except BlockingIOError:
             pass
-        except ConnectionError:
+        except OSError:
             self._outbox.clear()  # receive() reports the loss, after the peer's last words
 
     def receive(self) -> list[Incoming]:
@@ -77,7 +77,7 @@ class Channel(Generic[Incoming]):
                     return True
         except BlockingIOError:
             return True
-        except ConnectionError:
+        except OSError:  # between machines, also a timeout or a lost route
             pass
         return False
 

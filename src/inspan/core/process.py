@@ -32,26 +32,27 @@ _DUMP_POLLS = 10
 _REAP_SECONDS = 10.0
 
 
-class Child(Generic[Incoming]):
-    """A process that runs one of our modules, and the channel to it."""
+class Process:
+    """A process that runs one of our modules, with `connection` as its way to its parent."""
 
-    def __init__(self, module: str, incoming_type: Any, env: Mapping[str, str] = {}) -> None:
-        ours, theirs = socket.socketpair()
+    def __init__(
+        self, module: str, connection: socket.socket, env: Mapping[str, str], log: int = _STDERR
+    ) -> None:
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `stop`)
         ours_to_it = {
             "INSPAN_SYS_PATH": json.dumps([str(path) for path in sys.path]),
             _STACKS_VARIABLE: str(self._stacks.fileno()),
         }
-        with theirs:
+        with connection:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, module],
-                stdin=theirs.fileno(),
-                stdout=_STDERR,
+                stdin=connection.fileno(),
+                stdout=log,
+                stderr=log,
                 pass_fds=[self._stacks.fileno()],
                 env={**os.environ, **env, **ours_to_it},
                 start_new_session=True,  # Ctrl-C is for the front alone, which ends the rest
             )
-        self.channel: Channel[Incoming] = Channel(ours, incoming_type)
         self.pid = self._process.pid
 
     def examine(self) -> str:
@@ -75,8 +76,7 @@ class Child(Generic[Incoming]):
         self._process.kill()
 
     def stop(self, grace_seconds: float) -> str:
-        """Hang up, kill the process if it outlasts the grace, and say how it ended."""
-        self.channel.close()
+        """Kill the process if it outlasts the grace, and say how it ended."""
         self._stacks.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(grace_seconds)
@@ -88,6 +88,19 @@ class Child(Generic[Incoming]):
         if status < 0:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"exited with status {status}"
+
+
+class Child(Process, Generic[Incoming]):
+    """A process on this machine, and the channel to it."""
+
+    def __init__(self, module: str, incoming_type: Any, env: Mapping[str, str] = {}) -> None:
+        ours, theirs = socket.socketpair()
+        super().__init__(module, theirs, env)
+        self.channel: Channel[Incoming] = Channel(ours, incoming_type)
+
+    def stop(self, grace_seconds: float) -> str:
+        self.channel.close()
+        return super().stop(grace_seconds)
 
 
 def channel_to_parent(incoming_type: Any) -> Channel[Any]:
