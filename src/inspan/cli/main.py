@@ -14,6 +14,7 @@ _COMMANDS = {
     "serve": "Serve a model over HTTP.",
     "chat": "Chat with a running server.",
     "bench": "Measure the throughput and latency of an OpenAI-compatible server.",
+    "explain": "Find the cause of a failure in a log.",
 }
 _FAULT = 1
 _BAD_USAGE = 2

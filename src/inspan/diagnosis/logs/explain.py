@@ -1,0 +1,112 @@
+"""From a log to its causes, the first fault first."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import msgspec
+
+from inspan.core.errors import Cause
+from inspan.diagnosis.catalogue import CATALOGUE
+from inspan.diagnosis.catalogue.entry import Program
+from inspan.diagnosis.finding import Finding, Quote
+from inspan.diagnosis.logs import course, setup
+from inspan.diagnosis.logs.passages import passages
+from inspan.diagnosis.logs.scan import Hit, Log
+from inspan.diagnosis.logs.sign import Confidence, Sign, either, evidence
+from inspan.diagnosis.logs.signs import SIGNS, inspan
+
+_PROGRAMS = {
+    Program.INSPAN: r"inspan: \[|inspan serve|ready in [\d.]+ s at|/inspan/",
+    Program.SGLANG: r"server_args=serverargs|sglang[/.](?:srt|launch)|mem-fraction-static",
+    Program.VLLM: r"vllm[/.]|vllm (?:serve|api|is|version)|enginecore|apiserver pid|vllmworker",
+}
+_TROUBLE = either(
+    course.DIED, r"traceback \(most recent call last\)", r"segmentation fault|fatal python error"
+)
+_FIX = "Fix: "
+
+
+class Explanation(msgspec.Struct, frozen=True):
+    """With no findings, `verdict` says whether the log shows a working server."""
+
+    verdict: Literal["fault", "healthy", "unknown"]
+    program: Program | None
+    findings: list[Finding]
+    evidence: list[Quote]  # for the verdict, when there are no findings
+
+
+def explain(pieces: Iterator[str], program: Program | None = None) -> Explanation:
+    log = Log(_patterns(), passages(pieces))
+    program = program or next((p for p, marks in _PROGRAMS.items() if log.hits(marks)), None)
+    if findings := _findings(log, program):
+        return Explanation("fault", program, findings, [])
+    trouble = [*log.hits(_TROUBLE), *log.hits(course.TIMED_OUT)]
+    trouble = [hit for hit in trouble if not course.was_survived(log, hit)]
+    trouble += [hit for hit in course.stalled(log) if hit not in log.hits(course.SAID_TO_HANG)]
+    if trouble or not course.working(log):
+        return Explanation("unknown", program, [], _quotes(trouble)[:1])
+    return Explanation("healthy", program, [], _quotes(course.working(log)[-1:]))
+
+
+def _findings(log: Log, program: Program | None) -> list[Finding]:
+    """One for each cause. A surer sign comes first, and among equals the earlier one."""
+    matches = []
+    for order, sign in enumerate(SIGNS):
+        if hits := _match(log, sign):
+            # An error outranks a warning, unless the warning is what explains that error.
+            is_remark = hits[0].is_warning and not sign.given
+            confidence = max(sign.confidence, Confidence.LIKELY) if is_remark else sign.confidence
+            matches.append(((confidence, hits[0].position, order), sign, hits))
+    matches.sort(key=lambda match: match[0])
+
+    findings: dict[Cause, Finding] = {}
+    explained: set[int] = set()
+    for (confidence, position, _), sign, hits in matches:
+        is_a_guess_too_many = confidence is Confidence.POSSIBLE and findings
+        if sign.cause not in findings and position not in explained and not is_a_guess_too_many:
+            findings[sign.cause] = Finding(
+                sign.cause,
+                sign.seen,
+                _fix(sign, hits[0], program),
+                confidence.name.lower(),
+                tuple(_quotes(hits)),
+            )
+        explained.add(position)
+    return list(findings.values())
+
+
+def _match(log: Log, sign: Sign) -> list[Hit]:
+    """The line that shows the sign, then those that back it up."""
+    hits = [hit for hit in evidence(log, sign.fact) if sign.in_warnings or not hit.is_warning]
+    hits = [
+        hit
+        for hit in hits
+        if not ((sign.survivable or hit.is_warning) and course.was_survived(log, hit))
+    ]
+    if not hits or any(evidence(log, fact) for fact in sign.unless):
+        return []
+    first = min(hits, key=lambda hit: hit.is_warning)
+    support = []
+    for fact in sign.given:
+        if not (found := evidence(log, fact)):
+            return []
+        support += found[: 1 if isinstance(fact, str) else 2]
+    return [first, *support]
+
+
+def _fix(sign: Sign, hit: Hit, program: Program | None) -> str:
+    if sign in inspan.SIGNS and _FIX in hit.next_text:
+        return hit.next_text.partition(_FIX)[2]
+    return sign.fix or CATALOGUE[sign.cause].fix_for(program)
+
+
+def _quotes(hits: Sequence[Hit]) -> list[Quote]:
+    return sorted({hit.line: Quote(hit.line, hit.text) for hit in reversed(hits)}.values())
+
+
+@functools.cache
+def _patterns() -> tuple[str, ...]:
+    facts = [fact for sign in SIGNS for fact in (sign.fact, *sign.given, *sign.unless)]
+    facts += [*course.PATTERNS, *setup.PATTERNS, *_PROGRAMS.values(), _TROUBLE]
+    return tuple(dict.fromkeys(fact for fact in facts if isinstance(fact, str)))

@@ -1,0 +1,108 @@
+"""A log, cut into passages that can be searched however it was pasted.
+
+Patterns are matched against squeezed text: lower case, with no white space, quotes, colours or
+characters beyond ASCII. Wrapped lines and the quoting of Markdown or JSON then change nothing.
+"""
+
+import bisect
+import functools
+import gzip
+import io
+import itertools
+import json
+import re
+import string
+from collections.abc import Iterator
+
+_PASSAGE_CHARACTERS = 1 << 16
+_OVERLAP = 1 << 10  # more than any message that is looked for
+_QUOTE_CHARACTERS = 240
+_GZIP = b"\x1f\x8b"
+# The escape character, as terminals, JSON, syslog, `cat -v` and web forms write it.
+_ESCAPE = re.compile(r"(?:\x1b|\\u001b|\\x1b|#033|\^\[|\ufffd|\u241b)\[[0-9;?]{0,20}[A-Za-z]")
+_ESCAPE_HINTS = ("\x1b", "\\u001b", "\\x1b", "#033", "^[", "\ufffd", "\u241b")
+_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+_IGNORED = bytes(range(0x21)).replace(b"\n", b"") + b"'\"`\\*"
+
+
+def squeeze(text: str) -> bytes:
+    """Line ends are kept."""
+    return text.encode("ascii", "ignore").translate(_LOWER, _IGNORED)
+
+
+class Passage:
+    """Begins with the end of the one before, so that no message falls between two."""
+
+    def __init__(self, seen: str, new: str, first_line: int, offset: int) -> None:
+        seen, new = _without_colours(seen), _without_colours(new)
+        self._text = seen + new
+        self._lined = squeeze(self._text)
+        self.squeezed = self._lined.replace(b"\n", b"")
+        self.new_from = len(squeeze(seen).replace(b"\n", b""))
+        self.first_line = first_line
+        self.offset = offset - self.new_from  # of `squeezed`, within the whole squeezed log
+
+    def row_at(self, position: int) -> int:
+        return bisect.bisect_right(self._row_starts, position) - 1
+
+    def span(self, row: int) -> tuple[int, int]:
+        return self._row_starts[row], self._row_starts[row + 1]
+
+    def quote(self, row: int, position: int) -> str:
+        """The line, or if it is long, the part around a position in `squeezed`."""
+        if row >= len(self._rows):
+            return ""
+        line = " ".join(self._rows[row].split())
+        if len(line) <= _QUOTE_CHARACTERS:
+            return line
+        start, end = self.span(row)
+        near = len(line) * (position - start) // max(1, end - start)
+        begin = max(0, min(near - _QUOTE_CHARACTERS // 3, len(line) - _QUOTE_CHARACTERS))
+        before, after = "..." * (begin > 0), "..." * (begin + _QUOTE_CHARACTERS < len(line))
+        return before + line[begin : begin + _QUOTE_CHARACTERS] + after
+
+    @functools.cached_property
+    def _row_starts(self) -> list[int]:
+        return [0, *itertools.accumulate(map(len, self._lined.split(b"\n")))]
+
+    @functools.cached_property
+    def _rows(self) -> list[str]:
+        return self._text.split("\n")
+
+
+def decoded(file: io.BufferedReader) -> Iterator[str]:
+    """The file's text in pieces. An archive that is cut short gives what it has."""
+    stream: io.BufferedReader | gzip.GzipFile = file
+    if file.peek(2).startswith(_GZIP):
+        stream = gzip.GzipFile(fileobj=file)
+    encoding = json.detect_encoding(stream.peek(4)[:4])
+    text = io.TextIOWrapper(stream, encoding, errors="replace", newline="")
+    lines: list[str] = []
+    size = 0
+    try:
+        while piece := text.read(_OVERLAP):
+            lines.append(piece)
+            size += len(piece)
+            if size >= _PASSAGE_CHARACTERS:
+                yield "".join(lines)
+                lines, size = [], 0
+    except EOFError:
+        pass
+    yield "".join(lines)
+
+
+def passages(pieces: Iterator[str]) -> Iterator[Passage]:
+    seen, line, offset = "", 1, 0
+    for new in pieces:
+        # Lines are numbered as an editor does, where a progress bar's returns start none.
+        if "\n" not in new and "\n" not in seen:
+            new = new.replace("\r", "\n")
+        passage = Passage(seen, new, line - seen.count("\n"), offset)
+        yield passage
+        offset = passage.offset + len(passage.squeezed)
+        line += new.count("\n")
+        seen = (seen + new)[-_OVERLAP:]
+
+
+def _without_colours(text: str) -> str:
+    return _ESCAPE.sub("", text) if any(hint in text for hint in _ESCAPE_HINTS) else text

@@ -1,0 +1,88 @@
+"""What a log tells of the machine and the software that it came from."""
+
+import itertools
+from collections.abc import Sequence
+
+from inspan.diagnosis import targets
+from inspan.diagnosis.logs.course import BEGAN
+from inspan.diagnosis.logs.scan import Hit, Log
+from inspan.diagnosis.logs.sign import either
+
+_TWO_OR_MORE = r"(?:[2-9]|1[0-9][^\d-])"
+SEVERAL_RANKS = either(
+    rf"(?:world_size|tensor.parallel.size|tp.size|nranks|-tp)[=:]? {_TWO_OR_MORE}",
+    r"worker_tp\d|tp[1-9]\]|\[rank[1-9]\]|(?:vllm|sglang) is using nccl==",
+)
+SEVERAL_NODES = either(
+    rf"nnodes[=:]? {_TWO_OR_MORE}",
+    r"rayworker\w* pid=\d+, ip=",
+    r"spans across nodes",
+    r"can be spread out to 2\+ nodes",
+    r"node.rank[=:]? [1-9]",
+    r"via net/(?:socket|ib)",
+)
+GFX12 = either(r"[^;,]gfx120[01][^;]", r"r9700", r"rx 90[67]0", r"rdna4")
+RCCL_2_27_7 = either(
+    r"(?:nccl==|[nr]ccl version :?) 2\.27\.7",
+    r"librccl\.so\.1\.0\.7020[1-4]",
+    r"(?:rocm (?:version)? [:=-]?|roc-) 7\.2\.[1-4]",
+)
+BLACKWELL = either(r"rtx 50[6-9]0", r"rtx pro [456]\d00", r"blackwell", r"capability[:=]? 12\.0")
+OLD_NCCL = r"(?:nccl==|nccl version) 2\.(?:1\d|2[0-5]|26\.[0-2])"
+ROCM = either(r"platform rocm", r"rocm used to build pytorch: \d", r"\+rocm", r"/opt/rocm", r"rccl")
+OVERRIDE = r"hsa_override_gfx_version (?:[=:]|is|setto)? (\d\d?\.\d\.(?:10|12|\d))"
+_CARD_NAME = rf"(?:instinct|radeon|amd|ryzen|gpu:?|\dx) (?:ai)? (?:pro)? ({targets.CARD_NAMES})"
+_CARD_TARGET = r"(?:name:|arch:?|archname[=:]|\(|gpu:?|gfx version:) (gfx(?:9\w\w|1\d\d\w))[^;]"
+_KFD_TARGET = r"gfx_target_version:? (9\d{4}|1\d{5})"
+_NCCL_VERSION = r"(?:nccl==|[nr]ccl version :?) (2\.\d+\.\d)"
+_WANTED_GPUS = r"(?:world_size|tensor_parallel_size)[=:] (\d+)"
+_RAY_GPUS = r"[\d.]+/(\d+)\.0 gpu"
+_RAY_NODE = r"(?:existing ray cluster at address:|local node ip:) ([\d.]+\d)"
+_WANTED_NODE = r"node:([\w.-]+): 0\.001"
+PATTERNS = (
+    *(SEVERAL_RANKS, SEVERAL_NODES, OVERRIDE, _CARD_NAME, _CARD_TARGET, _KFD_TARGET),
+    *(_NCCL_VERSION, _WANTED_GPUS, _RAY_GPUS, _RAY_NODE, _WANTED_NODE),
+)
+
+
+def foreign_override(log: Log) -> Sequence[Hit]:
+    """An override for another family than the card's, or a card that goes by such a name."""
+    named = [(hit, targets.gfx_like_card(hit.groups[0])) for hit in log.hits(_CARD_NAME)]
+    named += [(hit, targets.gfx_of_kfd(int(hit.groups[0]))) for hit in log.hits(_KFD_TARGET)]
+    reported = [(hit, hit.groups[0]) for hit in log.hits(_CARD_TARGET)]
+    for override in log.hits(OVERRIDE):
+        posed = targets.gfx_of_override(override.groups[0]) or ""
+        for card, gfx in (*named, *reported):
+            if gfx and not targets.are_siblings(gfx, posed):
+                return [override, card]
+    for (card, gfx), (report, posed) in itertools.product(named, reported):
+        if card.line == report.line and gfx and not targets.are_siblings(gfx, posed):
+            return [card]
+    return []
+
+
+def mixed_nccl(log: Log) -> Sequence[Hit]:
+    """Two versions within one run."""
+    starts = [hit.position for hit in log.hits(BEGAN)]
+    for one, other in itertools.pairwise(log.hits(_NCCL_VERSION)):
+        same_run = not any(one.position < start < other.position for start in starts)
+        if same_run and one.groups != other.groups:
+            return [one, other]
+    return []
+
+
+def ray_has_the_gpus(log: Log) -> Sequence[Hit]:
+    wanted = max((int(hit.groups[0]) for hit in log.hits(_WANTED_GPUS)), default=1)
+    return [hit for hit in log.hits(_RAY_GPUS) if int(hit.groups[0]) >= wanted]
+
+
+def ray_lacks_the_gpus(log: Log) -> Sequence[Hit]:
+    return [] if ray_has_the_gpus(log) else log.hits(_RAY_GPUS)
+
+
+def wants_unknown_node(log: Log) -> Sequence[Hit]:
+    """vLLM pins its first worker to its own address, which Ray may know by another."""
+    known = log.hits(_RAY_NODE)
+    addresses = [hit.groups for hit in known]
+    strangers = [hit for hit in log.hits(_WANTED_NODE) if hit.groups not in addresses]
+    return [strangers[0], known[0]] if strangers and known else []

@@ -1,0 +1,39 @@
+"""A rule that ties what a log says to a cause."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from enum import IntEnum
+
+from inspan.core.errors import Cause
+from inspan.diagnosis.logs.scan import Hit, Log
+
+# A pattern, or a function of the whole log. It holds if it gives any lines.
+Fact = str | Callable[[Log], Sequence[Hit]]
+
+
+class Confidence(IntEnum):
+    CERTAIN = 0  # the message has this one meaning
+    LIKELY = 1  # it can also follow from another fault
+    POSSIBLE = 2
+
+
+@dataclass(frozen=True)
+class Sign:
+    cause: Cause
+    seen: str
+    fact: Fact
+    _: KW_ONLY
+    given: tuple[Fact, ...] = ()  # all of these hold too
+    unless: tuple[Fact, ...] = ()
+    confidence: Confidence = Confidence.CERTAIN
+    survivable: bool = False  # servers that go on to work say this too
+    in_warnings: bool = True  # False where a warning is only about an optional part
+    fix: str | None = None  # in place of the catalogue's
+
+
+def either(*patterns: str) -> str:
+    return "(?:" + "|".join(patterns) + ")"
+
+
+def evidence(log: Log, fact: Fact) -> Sequence[Hit]:
+    return log.hits(fact) if isinstance(fact, str) else fact(log)
