@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from inspan.core.channel import Channel
+from inspan.core.errors import Cause, InspanError
 from inspan.core.process import Child
 from inspan.core.seats import Seat
 from inspan.core.settings import Settings
+from inspan.engine.cluster.attach import attach
 
 Notify = Callable[[str], None]
 
@@ -71,4 +73,15 @@ class LocalLauncher:
 
 
 def open_launcher(settings: Settings, replica: int, notify: Notify) -> Launcher:
-    return LocalLauncher(settings, replica)
+    if settings.distributed_executor_backend != "ray":
+        return LocalLauncher(settings, replica)
+    if settings.device_ids is not None:
+        raise InspanError(
+            Cause.BAD_SETTING,
+            "--device-ids cannot be used with Ray, which hands out each machine's GPUs itself.",
+            "Set CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES on each machine before `ray start`.",
+        )
+    attach()
+    from inspan.engine.cluster.launcher import RayLauncher  # imports Ray, which is optional
+
+    return RayLauncher(settings, replica, notify)
