@@ -38,6 +38,7 @@ class Cause(str, Enum):
     SERVER_UNREACHABLE = "server-unreachable"
     SHM_TOO_SMALL = "shm-too-small"
     SHUT_DOWN = "shut-down"
+    TRANSPORT_BROKEN = "transport-broken"
     TRITON_UNUSABLE = "triton-unusable"
     VERSION_SKEW = "version-skew"
     VISIBLE_DEVICES_CONFLICT = "visible-devices-conflict"

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic
 
 import psutil
@@ -49,7 +49,7 @@ class Process:
                 stdin=connection.fileno(),
                 stdout=log,
                 stderr=log,
-                pass_fds=[self._stacks.fileno()],
+                pass_fds=[self._stacks.fileno(), *fds],
                 env={**os.environ, **env, **ours_to_it},
                 start_new_session=True,  # Ctrl-C is for the front alone, which ends the rest
             )
@@ -93,7 +93,9 @@ class Process:
 class Child(Process, Generic[Incoming]):
     """A process on this machine, and the channel to it."""
 
-    def __init__(self, module: str, incoming_type: Any, env: Mapping[str, str] = {}) -> None:
+    def __init__(
+        self, module: str, incoming_type: Any, env: Mapping[str, str] = {}, fds: Sequence[int] = ()
+    ) -> None:
         ours, theirs = socket.socketpair()
         super().__init__(module, theirs, env)
         self.channel: Channel[Incoming] = Channel(ours, incoming_type)

@@ -50,6 +50,7 @@ class DeviceFacts(msgspec.Struct, frozen=True, tag=True):
     is_rocm: bool
     versions: dict[str, str]  # of torch, triton, the GPU runtime and the collective library
     variables: dict[str, str]  # those of its environment that steer GPUs and collectives
+    system: dict[str, str] = {}  # kernel, GPU driver and RDMA devices; machines may differ here
 
 
 class Route(msgspec.Struct, frozen=True):
@@ -58,3 +59,5 @@ class Route(msgspec.Struct, frozen=True):
     transport: TransportName = "none"
     in_graph: bool = False  # for the host path on GPUs: a Triton kernel, not staged copies
     environment: dict[str, str] = {}  # set before the ranks start
+    bulk: "Route | None" = None  # the way for messages of `bulk_bytes` or more, if another
+    bulk_bytes: int = 0
