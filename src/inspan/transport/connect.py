@@ -10,7 +10,9 @@ from inspan.core.rendezvous import Rendezvous
 from inspan.core.seats import Placement, Route
 from inspan.transport.gloo import GlooGroup
 from inspan.transport.group import Group
+from inspan.transport.in_graph import InGraph
 from inspan.transport.links import Links
+from inspan.transport.nccl import NcclGroup
 from inspan.transport.segments import SegmentedGraph, borrowed
 from inspan.transport.staged import Staged
 from inspan.transport.wire_group import WireGroup
@@ -20,53 +22,86 @@ from inspan.transport.wires.meeting import Meeting
 def connect(
     route: Route, placement: Placement, device: torch.device, rendezvous: Rendezvous
 ) -> Links:
+    """Every rank calls this, from a thread that lasts. Links last as long as the process."""
     return _Links(route, Meeting(placement, rendezvous, repr(route)), device)
+
+
+class _Groups:
+    """A rank's groups on one transport: its stage, and its pairs with the stages either side."""
+
+    def __init__(self, route: Route, meeting: Meeting, device: torch.device) -> None:
+        self._route, self._meeting = route, meeting
+        self.all: list[Group | InGraph] = []
+        self._in_graph: InGraph | None = None
+        placement = meeting.placement
+        rank, size = placement.rank, placement.tensor_size
+        if size > 1:
+            ranks = range(rank - placement.tensor_rank, rank - placement.tensor_rank + size)
+            self._stage = self._join(ranks)
+            if route.in_graph:
+                self._in_graph = InGraph(route.transport, meeting.about("board"), ranks, device)
+                self.all.append(self._in_graph)
+        # NCCL connects a pair on its first message, and holds up the sender to do so.
+        if placement.stage > 0:
+            self.previous = self._join([rank - size, rank])
+            self.previous.receive(torch.empty(1, device=device))
+        if placement.stage < placement.stages - 1:
+            self.next = self._join([rank, rank + size])
+            self.next.send(torch.zeros(1, device=device))
+
+    def stage(self, x: Tensor) -> Group | InGraph:
+        return self._in_graph if self._in_graph and self._in_graph.takes(x) else self._stage
+
+    def _join(self, ranks: Sequence[int]) -> Group:
+        transport, meeting = self._route.transport, self._meeting.about(str(ranks))
+        if transport == "nccl":
+            group: Group = NcclGroup(meeting, ranks)
+        elif transport == "gloo":
+            group = Staged(GlooGroup(meeting, ranks))
+        else:
+            group = Staged(WireGroup(transport, meeting, ranks))
+        self.all.append(group)
+        return group
 
 
 class _Links:
     def __init__(self, route: Route, meeting: Meeting, device: torch.device) -> None:
-        def join(ranks: Sequence[int]) -> Group:
-            among = meeting.about("+".join(map(str, ranks)))
-            if route.transport == "gloo":
-                return Staged(GlooGroup(among, ranks))
-            return Staged(WireGroup(route.transport, among, ranks))
-
         self.begun = self.ended = 0
-        placement = meeting.placement
-        rank, self._size = placement.rank, placement.tensor_size
-        first = rank - placement.tensor_rank
-        self._groups: dict[str, Group] = {}
-        if self._size > 1:
-            self._groups["stage"] = join(range(first, first + self._size))
-        if placement.stage > 0:
-            self._groups["previous"] = join([rank - self._size, rank])
-        if placement.stage < placement.stages - 1:
-            self._groups["next"] = join([rank, rank + self._size])
+        self._size = meeting.placement.tensor_size
+        self._small = _Groups(route, meeting, device)
+        self._bulk = _Groups(route.bulk, meeting.about("bulk"), device) if route.bulk else None
+        self._bulk_bytes = route.bulk_bytes
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self._size > 1:
-            self._collective(self._groups["stage"].all_reduce, x)
+            group = self._groups_for(x).stage(x)
+            self._collective(group, group.all_reduce, x)
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
         if self._size == 1:
             return x[None]
-        out = x.new_empty(self._size, *x.shape)
-        self._collective(self._groups["stage"].all_gather, x, out)
+        group, out = self._groups_for(x).stage(x), x.new_empty(self._size, *x.shape)
+        self._collective(group, group.all_gather, x, out)
         return out
 
     def send(self, x: Tensor) -> None:
-        self._counted(self._groups["next"].send, x)
+        self._counted(self._groups_for(x).next.send, x)
 
     def receive(self, into: Tensor) -> None:
-        self._counted(self._groups["previous"].receive, into)
+        self._counted(self._groups_for(into).previous.receive, into)
 
     def check(self) -> None:
-        for group in self._groups.values():
+        for group in self._small.all + (self._bulk.all if self._bulk else []):
             group.check()
 
-    def _collective(self, call: Callable[..., None], *tensors: Tensor) -> None:
-        if SegmentedGraph.is_capturing():
+    def _groups_for(self, x: Tensor) -> _Groups:
+        if not x.is_contiguous():
+            raise ValueError("only contiguous tensors can pass between ranks")
+        return self._bulk if self._bulk and x.nbytes >= self._bulk_bytes else self._small
+
+    def _collective(self, group: object, call: Callable[..., None], *tensors: Tensor) -> None:
+        if SegmentedGraph.is_capturing() and isinstance(group, Staged):
             SegmentedGraph.outside(partial(self._counted, call, *map(borrowed, tensors)))
         else:
             self._counted(call, *tensors)

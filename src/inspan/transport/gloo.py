@@ -50,7 +50,7 @@ class GlooGroup:
         """Every call has finished when it returns."""
 
 
-class _Store(dist.Store):
+class _Store(dist.Store):  # type: ignore[name-defined, misc]
     """As much of a store as Gloo needs to connect. PyTorch's own would open a port to anyone."""
 
     def __init__(self, meeting: Meeting) -> None:

@@ -90,7 +90,5 @@ def _sum_in_order(terms: Tensor, out: Tensor) -> None:
 
 def _bytes(x: Tensor) -> memoryview:
     """Valid while `x` lives. Going through NumPy would take as long as a small message does."""
-    if not x.is_contiguous():
-        raise ValueError("only contiguous tensors can be sent")
     view: memoryview = _view_of(x.data_ptr(), x.nbytes, _WRITABLE)
     return view

@@ -4,6 +4,7 @@ import socket
 
 from inspan.core.seats import Placement, TransportName
 from inspan.transport.wires.meeting import Meeting
+from inspan.transport.wires.rdma import RdmaWire
 from inspan.transport.wires.shm import ShmWire
 from inspan.transport.wires.tcp import TcpWire
 from inspan.transport.wires.wire import Wire
@@ -24,4 +25,4 @@ def open_wire(transport: TransportName, meeting: Meeting, peer: int) -> Wire:
 
 
 def network_wire(transport: TransportName, connection: socket.socket, peer: int) -> Wire:
-    return TcpWire(connection, peer)
+    return RdmaWire(connection, peer) if transport == "rdma" else TcpWire(connection, peer)

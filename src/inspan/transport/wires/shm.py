@@ -9,6 +9,7 @@ import ctypes
 import mmap
 import os
 import socket
+import time
 
 from inspan.transport.wires.wire import has_hung_up, peer_lost
 
@@ -16,8 +17,9 @@ _SLOTS = 8
 _SLOT_BYTES = 256 << 10
 _SEMAPHORE_BYTES = 128  # each on cache lines of its own
 _RING_BYTES = mmap.PAGESIZE + _SLOTS * _SLOT_BYTES
-_libc = ctypes.PyDLL(None)  # no call below blocks, so none need give up the GIL
+_libc = ctypes.PyDLL(None)  # keeps the GIL, for calls that never block
 _take, _give = _libc.sem_trywait, _libc.sem_post
+_take_by = ctypes.CDLL(None).sem_timedwait
 
 
 def new_memory(size: int) -> int:
@@ -89,6 +91,12 @@ class ShmWire:
         _give(ring.free)
         ring.turn = (ring.turn + 1) % _SLOTS
         return count
+
+    def wait(self, to_read: bool, seconds: float) -> None:
+        semaphore = self._incoming.filled if to_read else self._outgoing.free
+        until = divmod(time.time_ns() + int(seconds * 1e9), 10**9)
+        if not _take_by(semaphore, (ctypes.c_long * 2)(*until)):
+            _give(semaphore)
 
     def has_ended(self) -> bool:
         return has_hung_up(self._socket)

@@ -1,5 +1,6 @@
 """A wire over TCP."""
 
+import select
 import socket
 
 from inspan.transport.wires.wire import has_hung_up, peer_lost
@@ -26,6 +27,11 @@ class TcpWire:
             return 0
         except OSError:
             raise peer_lost(self.peer) from None
+
+    def wait(self, to_read: bool, seconds: float) -> None:
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN if to_read else select.POLLOUT)
+        poller.poll(seconds * 1000)
 
     def has_ended(self) -> bool:
         return has_hung_up(self._socket)

@@ -3,25 +3,28 @@
 import ctypes
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from inspan.core.errors import Cause, InspanError
 
-_YIELD_SECONDS = 2e-3
-_NAP_SHARE = 1 / 20  # of the wait so far, which bounds what napping adds to any wait
+_SPIN_SECONDS = 150e-6  # a few times what it takes to wake a sleeper
+_SHORTEST_SLEEP_SECONDS = 100e-6  # the kernel would oversleep a shorter one by half or more
 _LONGEST_NAP_SECONDS = 5e-3
 _yield_core = ctypes.CDLL(None).sched_yield  # os.sched_yield keeps the GIL
 
 
 class Wire(Protocol):
-    """Nothing here blocks. Each message must be read into a buffer of its own size."""
+    """Only `wait` blocks. Each message must be read into a buffer of its own size."""
 
     def write(self, data: memoryview) -> int:
         """How many bytes it took, possibly none."""
 
     def read(self, into: memoryview) -> int:
         """How many bytes it gave, possibly none."""
+
+    def wait(self, to_read: bool, seconds: float) -> None:
+        """Give up the core until there may be something to read, or room to write."""
 
     def has_ended(self) -> bool:
         """Whether the peer has gone. What it wrote before may still be unread."""
@@ -38,35 +41,40 @@ def exchange(sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
 
     A dead peer raises. The deadline for a frozen one is the engine's, which ends this process.
     """
-    moves: list[tuple[Wire, Callable[[memoryview], int], memoryview]]
-    moves = [(wire, wire.write, data) for wire, data in sends if data]
-    moves += [(wire, wire.read, into) for wire, into in receives if into]
+    moves = [(wire, False, data) for wire, data in sends if data]
+    moves += [(wire, True, into) for wire, into in receives if into]
     idle_since = 0.0
     ended: list[Wire] = []
     while moves:
         unfinished = []
-        for wire, move, rest in moves:
-            if count := move(rest):
+        for wire, to_read, rest in moves:
+            if count := wire.read(rest) if to_read else wire.write(rest):
                 idle_since = 0.0
             elif wire in ended:
                 raise peer_lost(wire.peer)
             if count < len(rest):
-                unfinished.append((wire, move, rest[count:] if count else rest))
+                unfinished.append((wire, to_read, rest[count:] if count else rest))
         moves = unfinished
         if not idle_since:
             idle_since = time.monotonic()
-        elif pause(idle_since):
-            ended = [wire for wire, _, _ in moves if wire.has_ended()]
+        elif (waited := time.monotonic() - idle_since) > _SPIN_SECONDS:
+            wire, to_read, _ = moves[-1]
+            wire.wait(to_read, nap_after(waited))
+            if waited > _LONGEST_NAP_SECONDS:
+                ended = [wire for wire, _, _ in moves if wire.has_ended()]
 
 
-def pause(idle_since: float) -> bool:
-    """Give way between two polls, the more so the longer the wait. Says whether it slept."""
-    waited = time.monotonic() - idle_since
-    if waited < _YIELD_SECONDS:
+def nap_after(waited: float) -> float:
+    """How long to leave it before the next poll: a share of the wait, so it adds little to any."""
+    return min(waited / 20, _LONGEST_NAP_SECONDS)
+
+
+def doze(seconds: float) -> None:
+    """For waits that nothing can interrupt."""
+    if seconds < _SHORTEST_SLEEP_SECONDS:
         _yield_core()
-        return False
-    time.sleep(min(waited * _NAP_SHARE, _LONGEST_NAP_SECONDS))
-    return True
+    else:
+        time.sleep(seconds)
 
 
 def has_hung_up(connection: socket.socket) -> bool:

@@ -1,0 +1,116 @@
+"""Collectives that a GPU carries out alone, through host memory, so a graph can hold them."""
+
+import mmap
+import os
+
+import torch
+from torch import Tensor
+
+from inspan.core.channel import ChannelClosed, wait
+from inspan.core.deadline import Deadline
+from inspan.core.errors import Cause, Fault, InspanError
+from inspan.core.process import Child
+from inspan.core.seats import TransportName
+from inspan.transport import board_kernel
+from inspan.transport.wires import relay
+from inspan.transport.wires.board import GAVE_UP_WORD, MESSAGE_BYTES, SLOT_WORDS, board_bytes
+from inspan.transport.wires.choice import shares_memory
+from inspan.transport.wires.meeting import ARRIVAL_SECONDS, Meeting
+from inspan.transport.wires.shm import new_memory, receive_memory, send_memory
+
+_PORTABLE_AND_MAPPED = 3
+_FIX = "Run `inspan links`. --disable-custom-all-reduce avoids this path."
+# Memory that is unmapped while the driver has it registered spoils its addresses for reuse.
+_registered: list[Tensor] = []
+
+
+class InGraph:
+    """Members that share memory share a board. The first of them runs its relay, if need be."""
+
+    def __init__(
+        self, transport: TransportName, meeting: Meeting, ranks: range, device: torch.device
+    ) -> None:
+        placement = meeting.placement
+        self._ranks = ranks
+        self._member = placement.tensor_rank
+        self._relay: Child[relay.Relaying | Fault] | None = None
+        islands: dict[int, list[int]] = {}  # members, by their first one's rank
+        for member, rank in enumerate(ranks):
+            first = next(r for r in ranks if shares_memory(transport, placement, r, rank))
+            islands.setdefault(first, []).append(member)
+        if placement.rank in islands:
+            descriptor = new_memory(board_bytes(len(ranks)))
+            for member in islands[placement.rank][1:]:
+                with meeting.socket_to(ranks[member], local=True) as connection:
+                    send_memory(connection, descriptor)
+            if len(islands) > 1:
+                self._start_relay(transport, meeting, descriptor, islands)
+        else:
+            first = next(rank for rank, members in islands.items() if self._member in members)
+            with meeting.socket_to(first, local=True) as connection:
+                descriptor = receive_memory(connection, first)
+        self._board = map_board(descriptor, device)
+        os.close(descriptor)
+        self._gave_up = self._board.numpy()[self._member, 0, GAVE_UP_WORD:]
+        self._state = board_kernel.new_state(device)
+        self.all_reduce(torch.zeros(1, device=device))  # compiles the kernel ahead of any capture
+
+    @staticmethod
+    def takes(x: Tensor) -> bool:
+        return 0 < x.nbytes <= MESSAGE_BYTES and x.dtype in board_kernel.SUMMED_TYPES
+
+    def all_reduce(self, x: Tensor) -> None:
+        board_kernel.exchange(x, None, self._board, self._state, self._member)
+
+    def all_gather(self, x: Tensor, out: Tensor) -> None:
+        board_kernel.exchange(x, out, self._board, self._state, self._member)
+
+    def check(self) -> None:
+        self._hear_relay()
+        if missed := int(self._gave_up[0]):
+            seen = f"The GPU gave up waiting for rank {self._ranks[missed - 1]}."
+            raise InspanError(Cause.PEER_UNREACHABLE, seen, _FIX)
+
+    def _start_relay(
+        self, transport: TransportName, meeting: Meeting, board: int, islands: dict[int, list[int]]
+    ) -> None:
+        own = meeting.placement.rank
+        remotes = [
+            relay.Remote(meeting.socket_to(rank, local=False).detach(), rank, members)
+            for rank, members in islands.items()
+            if rank != own
+        ]
+        sockets = [remote.descriptor for remote in remotes]
+        self._relay = Child(relay.__name__, relay.Relaying | Fault, fds=[board, *sockets])
+        for descriptor in sockets:
+            os.close(descriptor)
+        self._relay.channel.send(relay.Orders(transport, board, islands[own], remotes))
+        deadline = Deadline("the relay to start", ARRIVAL_SECONDS)
+        while not self._hear_relay():
+            if deadline.passed:
+                raise InspanError(Cause.TRANSPORT_BROKEN, f"Rank {own} {deadline}.", _FIX)
+            wait([self._relay.channel], deadline.remaining)
+
+    def _hear_relay(self) -> bool:
+        """Whether it has just said that it is ready. Raises if it has failed."""
+        try:
+            messages = self._relay.channel.receive() if self._relay else []
+        except ChannelClosed:
+            raise InspanError(Cause.WORKER_DIED, "The relay process has ended.", _FIX) from None
+        for message in messages:
+            if isinstance(message, Fault):
+                raise message.error()
+        return bool(messages)
+
+
+def map_board(descriptor: int, device: torch.device) -> Tensor:
+    board = torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.int64)
+    if device.type != "cpu":  # where Triton's interpreter can run the kernel
+        runtime = torch.cuda.cudart()
+        if code := int(
+            runtime.cudaHostRegister(board.data_ptr(), board.nbytes, _PORTABLE_AND_MAPPED)
+        ):
+            seen = f"The GPU driver cannot map shared host memory (error {code})."
+            raise InspanError(Cause.TRANSPORT_BROKEN, seen, "Update the GPU driver.")
+        _registered.append(board)
+    return board.view(-1, 2, SLOT_WORDS)

@@ -1,0 +1,114 @@
+"""A process that copies one machine's slots of the board to the others', and theirs to it.
+
+It is a process because the worker's GIL may be held for milliseconds while the GPU waits.
+"""
+
+import itertools
+import mmap
+import socket
+import sys
+import time
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from inspan.core.channel import Channel, ChannelClosed, wait
+from inspan.core.last_words import report_failure
+from inspan.core.process import channel_to_parent, die_with_parent
+from inspan.core.seats import TransportName
+from inspan.transport.wires.board import HEADER_WORDS, LENGTH_WORD, SLOT_WORDS
+from inspan.transport.wires.choice import network_wire
+from inspan.transport.wires.meeting import ARRIVAL_SECONDS
+from inspan.transport.wires.wire import doze, exchange, nap_after
+
+_NUMBERS = 1 << 32
+
+
+class Remote(msgspec.Struct, frozen=True):
+    """Another machine's relay."""
+
+    descriptor: int
+    rank: int
+    members: list[int]
+
+
+class Orders(msgspec.Struct, frozen=True, tag=True):
+    transport: TransportName
+    board_descriptor: int
+    members: list[int]
+    remotes: list[Remote]
+
+
+class Relaying(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class _Relay:
+    def __init__(self, orders: Orders) -> None:
+        memory = mmap.mmap(orders.board_descriptor, 0)
+        self._board = np.frombuffer(memory, np.uint64).reshape(-1, 2, SLOT_WORDS)
+        self._members = orders.members
+        self._remotes = []
+        for remote in orders.remotes:
+            connection = socket.socket(fileno=remote.descriptor)
+            connection.settimeout(ARRIVAL_SECONDS)
+            wire = network_wire(orders.transport, connection, remote.rank)
+            self._remotes.append((wire, remote.members))
+
+    def carry(self, number: int) -> None:
+        """Ufuncs touch the board, as they move whole words. A plain copy may split one."""
+        slots, tag = self._board[:, number % 2], np.uint64(number << 32)
+        first = slots[self._members[0]]
+        length = int(_awaited(first[LENGTH_WORD : LENGTH_WORD + 1], tag)[0])
+        messages = slots[:, HEADER_WORDS : HEADER_WORDS + length]
+        ours = np.empty((len(self._members), length), np.uint32)
+        for row, member in zip(ours, self._members, strict=True):
+            row[:] = _awaited(messages[member], tag)
+        theirs = [np.empty((len(members), length), np.uint32) for _, members in self._remotes]
+        arrivals = list(zip(self._remotes, theirs, strict=True))
+        exchange(
+            [(wire, ours.data.cast("B")) for wire, _ in self._remotes],
+            [(wire, rows.data.cast("B")) for (wire, _), rows in arrivals],
+        )
+        for (_, members), rows in arrivals:
+            for member, row in zip(members, rows, strict=True):
+                np.bitwise_or(row, tag, out=messages[member], dtype=np.uint64)
+
+
+def _awaited(words: NDArray[np.uint64], tag: np.uint64) -> NDArray[np.uint64]:
+    """Their contents, once all bear the tag. An idle server waits here, until it ends."""
+    since = time.monotonic()
+    while True:
+        if int(words[-1]) >> 32 == int(tag) >> 32:
+            contents = words ^ tag
+            if contents.max() < _NUMBERS:
+                return contents
+        doze(nap_after(time.monotonic() - since))
+
+
+def _serve(worker: Channel[Any]) -> None:
+    while not (messages := worker.receive()):
+        wait([worker], None)
+    relay = _Relay(messages[0])
+    worker.receive()  # raises if the worker ended before we were tied to it
+    worker.send(Relaying())
+    for number in itertools.count(1):
+        relay.carry(number % _NUMBERS)
+
+
+def main() -> int:
+    die_with_parent()
+    worker = channel_to_parent(Orders)
+    try:
+        _serve(worker)
+    except ChannelClosed:
+        return 0
+    except Exception as error:
+        report_failure(worker, error, "The relay")
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
