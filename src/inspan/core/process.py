@@ -36,7 +36,12 @@ class Process:
     """A process that runs one of our modules, with `connection` as its way to its parent."""
 
     def __init__(
-        self, module: str, connection: socket.socket, env: Mapping[str, str], log: int = _STDERR
+        self,
+        module: str,
+        connection: socket.socket,
+        env: Mapping[str, str],
+        log: int = _STDERR,
+        fds: Sequence[int] = (),
     ) -> None:
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `stop`)
         ours_to_it = {
@@ -97,7 +102,7 @@ class Child(Process, Generic[Incoming]):
         self, module: str, incoming_type: Any, env: Mapping[str, str] = {}, fds: Sequence[int] = ()
     ) -> None:
         ours, theirs = socket.socketpair()
-        super().__init__(module, theirs, env)
+        super().__init__(module, theirs, env, fds=fds)
         self.channel: Channel[Incoming] = Channel(ours, incoming_type)
 
     def stop(self, grace_seconds: float) -> str:
