@@ -1,9 +1,5 @@
 """Sockets between two ranks, each of which proves to the other that it holds the launch secret."""
 
-import contextlib
-import hmac
-import secrets
-import selectors
 import socket
 from dataclasses import dataclass, replace
 
@@ -11,24 +7,17 @@ import msgspec
 
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, InspanError
+from inspan.core.handshake import Door, Invitation, visit
 from inspan.core.rendezvous import Rendezvous
 from inspan.core.seats import Placement
 
 ARRIVAL_SECONDS = 300.0  # ranks get here at their own pace
-_CALL_SECONDS = 10.0
-_PROOF_BYTES = 32
-_MOST_STRANGERS = 64
 _TCP_OPTIONS = {  # a machine that loses power sends no reset, so ask after it
     socket.TCP_NODELAY: 1,
     socket.TCP_KEEPIDLE: 10,
     socket.TCP_KEEPINTVL: 5,
     socket.TCP_KEEPCNT: 4,
 }
-
-
-class Invitation(msgspec.Struct, frozen=True):
-    address: tuple[str, int] | bytes  # TCP, or an abstract Unix socket
-    challenge: bytes
 
 
 @dataclass(frozen=True)
@@ -70,82 +59,10 @@ class Meeting:
         return connection
 
     def _host(self, peer: int, local: bool) -> socket.socket:
-        address = "" if local else (self.placement.seat.address, 0)  # either way, any free one
-        with socket.socket(_family(address)) as listener:
-            listener.bind(address)
-            listener.listen()
-            name = listener.getsockname()
-            invitation = Invitation(name if local else name[:2], secrets.token_bytes(32))
-            self.put(f"{self.placement.rank}-{peer}", msgspec.msgpack.encode(invitation))
-            deadline = Deadline(f"rank {peer} to call", ARRIVAL_SECONDS)
-            connection = _admit(listener, self._proof(invitation, b"guest"), deadline)
-        connection.sendall(self._proof(invitation, b"host"))
-        return connection
+        door = Door(None if local else self.placement.seat.address, self.placement.secret)
+        self.put(f"{self.placement.rank}-{peer}", msgspec.msgpack.encode(door.invitation))
+        return door.admit(Deadline(f"rank {peer} to call", ARRIVAL_SECONDS))
 
     def _visit(self, peer: int) -> socket.socket:
         posted = self.get(f"{peer}-{self.placement.rank}")
-        invitation = msgspec.msgpack.decode(posted, type=Invitation)
-        with contextlib.ExitStack() as on_failure:
-            connection = on_failure.enter_context(socket.socket(_family(invitation.address)))
-            connection.settimeout(_CALL_SECONDS)
-            connection.connect(invitation.address)
-            connection.sendall(self._proof(invitation, b"guest"))
-            answer = read_exactly(connection, _PROOF_BYTES)
-            if not hmac.compare_digest(answer, self._proof(invitation, b"host")):
-                raise PermissionError("what answered does not hold the launch secret")
-            on_failure.pop_all()
-        return connection
-
-    def _proof(self, invitation: Invitation, role: bytes) -> bytes:
-        return hmac.digest(self.placement.secret, role + invitation.challenge, "sha256")
-
-
-def read_exactly(connection: socket.socket, count: int) -> bytes:
-    data = b""
-    while len(data) < count:
-        if not (more := connection.recv(count - len(data))):
-            raise ConnectionError("the other end hung up")
-        data += more
-    return data
-
-
-def _family(address: tuple[str, int] | bytes | str) -> socket.AddressFamily:
-    if not isinstance(address, tuple):
-        return socket.AF_UNIX
-    return socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-
-
-def _admit(listener: socket.socket, proof: bytes, deadline: Deadline) -> socket.socket:
-    """The first caller to give `proof`. All are heard at once, so a silent one holds up nobody."""
-    heard: dict[socket.socket, bytes] = {}
-
-    def dismiss(caller: socket.socket) -> None:
-        selector.unregister(caller)
-        del heard[caller]
-        caller.close()
-
-    with selectors.DefaultSelector() as selector:
-        selector.register(listener, selectors.EVENT_READ)
-        try:
-            while not deadline.passed:
-                ready = {key.fileobj for key, _ in selector.select(deadline.remaining)}
-                for caller in [caller for caller in heard if caller in ready]:
-                    more = b""
-                    with contextlib.suppress(OSError):
-                        more = caller.recv(_PROOF_BYTES - len(heard[caller]))
-                    heard[caller] += more
-                    if hmac.compare_digest(heard[caller], proof):
-                        del heard[caller]
-                        return caller
-                    if not more or len(heard[caller]) == _PROOF_BYTES:
-                        dismiss(caller)
-                if listener in ready:
-                    if len(heard) == _MOST_STRANGERS:
-                        dismiss(next(iter(heard)))
-                    caller, _ = listener.accept()
-                    heard[caller] = b""
-                    selector.register(caller, selectors.EVENT_READ)
-        finally:
-            for caller in heard:
-                caller.close()
-    raise TimeoutError(str(deadline))
+        return visit(msgspec.msgpack.decode(posted, type=Invitation), self.placement.secret)

@@ -13,8 +13,8 @@ import struct
 from typing import Any
 
 from inspan.core.errors import Cause, InspanError
+from inspan.core.handshake import read_exactly
 from inspan.transport.wires import verbs
-from inspan.transport.wires.meeting import read_exactly
 from inspan.transport.wires.rdma_port import Port, find_port, misconfigured
 from inspan.transport.wires.wire import doze, has_hung_up, peer_lost
 
