@@ -51,6 +51,7 @@ class Host:
         self.env = {k: v for k, v in environment().items() if not k.startswith(INHERITED_NOT)} | {
             "HOME": str(self.folder / "home"),
             "XDG_CACHE_HOME": str(folder / "cache"),
+            "HF_HOME": str(self.folder / "home/.cache/huggingface"),
             "HF_HUB_OFFLINE": "1",
             "PYTHONPATH": f"{Path(__file__).parent / 'quiet_ray'}:{PROJECT}",
             "PYTHONUNBUFFERED": "1",
@@ -111,9 +112,15 @@ class Host:
         wait_until(has_started, "Ray to start", 120)
 
     def stop_ray(self):
-        for process in psutil.Process(self._ray.pid).children():
-            process.terminate()
-        self._ray.wait(60)
+        """The raylet tells the head that it is leaving. The rest would take 30 s to follow."""
+        for raylet in self.processes("raylet/raylet --").values():
+            raylet.terminate()
+        wait_until(lambda: not self.processes("raylet/raylet --"), "the raylet to leave")
+        for pid, process in self.processes().items():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if pid != 1:
+                    process.kill()
+        self._ray.wait(30)
 
     def processes(self, containing=""):
         """Its live processes, by the pids that they have on this host."""

@@ -74,7 +74,7 @@ class Agent:
             with line:
                 try:
                     process = Process(module, channel, env, line.fileno())
-                except OSError as error:
+                except Exception as error:
                     pid.set_exception(error)
                     return
                 self._processes[process.pid] = process
