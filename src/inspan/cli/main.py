@@ -15,6 +15,7 @@ _COMMANDS = {
     "chat": "Chat with a running server.",
     "bench": "Measure the throughput and latency of an OpenAI-compatible server.",
     "explain": "Find the cause of a failure in a log.",
+    "links": "Test the devices, and every transport between them.",
 }
 _FAULT = 1
 _BAD_USAGE = 2

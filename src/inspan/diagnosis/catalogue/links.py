@@ -47,6 +47,14 @@ ENTRIES = (
         {Program.INSPAN: _FALLS_BACK},
     ),
     Entry(
+        Cause.TRANSPORT_BROKEN,
+        "One of Inspan's own paths through host memory hung, crashed or gave a wrong answer. The "
+        "in-graph one needs a GPU that sees writes to host memory while a kernel runs.",
+        "Update the GPU driver. If it persists, report it with the output of `inspan links`.",
+        Basis.OWN_CHECK,
+        for_program={Program.INSPAN: _FALLS_BACK},
+    ),
+    Entry(
         Cause.SHM_TOO_SMALL,
         "A container gets 64 MB of /dev/shm unless it asks for more. Ranks keep their buffers "
         "there, so making one fails, or touching it later ends the process with a bus error.",

@@ -1,11 +1,19 @@
-"""Choosing how a replica's ranks are joined."""
+"""Choosing how a replica's ranks are joined: by the fastest way that gives right answers."""
 
 from collections.abc import Sequence
+from contextlib import closing
 
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import InspanError
 from inspan.core.seats import DeviceFacts, Route
 from inspan.core.settings import Settings
+from inspan.engine.ladder.climb import climb, fastest, probe, rungs_in
+from inspan.engine.ladder.memory import FROZE, Memory
+from inspan.engine.ladder.prober import Prober
+from inspan.engine.ladder.rungs import chains, name_of
+from inspan.engine.ladder.verdict import Verdict
 from inspan.engine.launcher import Launcher, Notify
+
+_STALLED = "It stalled while serving."
 
 
 def choose_route(
@@ -15,18 +23,66 @@ def choose_route(
     notify: Notify,
     rejected: Sequence[Route] = (),
 ) -> Route:
+    """`facts` are those of processes that were started without any route's environment."""
     if len(launcher.seats) == 1:
         return Route()
-    routes = [Route("shm"), Route("tcp"), Route("gloo")]
-    if len({seat.machine for seat in launcher.seats}) > 1:
-        del routes[0]
-    for route in routes:
-        if settings.transport in ("auto", route.transport) and route not in rejected:
-            return route
-    raise InspanError(Cause.PEER_UNREACHABLE, "No transport is left.", "Run `inspan links`.")
+    stalled = [rung for route in rejected for rung in rungs_in(route)]
+    if stalled and settings.transport != "auto":
+        raise _no_route(settings, [Verdict.failed(stalled[0], _STALLED)])
+    ladder = chains(settings, launcher.seats, facts)
+    memory = Memory(settings, launcher.seats, facts)
+    fresh: list[Verdict] = []
+    trusts_memory = True
+
+    def judge(route: Route) -> Verdict:
+        if route in stalled:
+            return Verdict.failed(route, _STALLED)
+        known = next((verdict for verdict in fresh if verdict.route == route), None)
+        if known is None and (remembered := memory.recall(route)):
+            known = remembered if trusts_memory or remembered.fault == FROZE else None
+        if known is None:
+            if not fresh:
+                notify(f"Testing the links between the {len(facts)} ranks.")
+            fresh.append(known := probe(route, facts, prober, memory))
+        return known
+
+    with closing(Prober(launcher, settings)) as prober:
+        verdicts = [verdict for chain in ladder for verdict in climb(chain, judge)]
+        if all(verdict.fault for verdict in verdicts):  # no start is refused on hearsay
+            trusts_memory = False
+            verdicts = [verdict for chain in ladder for verdict in climb(chain, judge)]
+    if all(verdict.fault for verdict in verdicts):
+        raise _no_route(settings, verdicts)
+    for verdict in verdicts:
+        if verdict.fault:
+            notify(f"Not using {_rejection(verdict)} Then `inspan links` tests it again.")
+    route = fastest([verdict for verdict in verdicts if not verdict.fault])
+    if route.environment or any(verdict.fault for verdict in verdicts):
+        notify(f"Using {' and '.join(map(name_of, rungs_in(route)))}.")
+    return route
 
 
 def remember_stall(
     launcher: Launcher, settings: Settings, facts: list[DeviceFacts], route: Route
 ) -> None:
-    """Nothing is remembered yet."""
+    """Of a route with two transports, either may have stalled, so neither is used again."""
+    memory = Memory(settings, launcher.seats, facts)
+    for rung in rungs_in(route):
+        memory.keep(Verdict.failed(rung, _STALLED))
+
+
+def _rejection(verdict: Verdict) -> str:
+    assert verdict.fault
+    seen = " ".join(verdict.fault.seen.split())
+    return f"{name_of(verdict.route)}: [{verdict.fault.cause}] {seen} Fix: {verdict.fault.fix}"
+
+
+def _no_route(settings: Settings, verdicts: list[Verdict]) -> InspanError:
+    first = verdicts[0].fault
+    assert first
+    if settings.transport == "auto":
+        summary, fix = "No transport can join the ranks.", "Mend any one of these."
+    else:
+        summary = f"--transport {settings.transport} does not work here."
+        fix = "Mend that, or leave --transport out to use whichever works."
+    return InspanError(first.cause, "\n  ".join([summary, *map(_rejection, verdicts)]), fix)

@@ -2,21 +2,19 @@
 
 import contextlib
 import ctypes
-import os
 import tempfile
 from hashlib import sha256
 from pathlib import Path
 
+from inspan.core.cache import cache_folder
 from inspan.kernels.cpu.compiler import BuildError, Compiler
 
-_FOLDER = "inspan/cpu-kernels-v1"  # a file is the library, then its SHA-256
+_FOLDER = "cpu-kernels-v1"  # a file is the library, then its SHA-256
 _DIGEST_BYTES = 32
 
 
 def load_or_build(compiler: Compiler) -> ctypes.PyDLL:
-    home = os.environ.get("XDG_CACHE_HOME", "")
-    root = Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"))
-    cached = root / _FOLDER / f"{compiler.fingerprint()}.so"
+    cached = cache_folder() / _FOLDER / f"{compiler.fingerprint()}.so"
     with contextlib.suppress(OSError):
         return _load_if_whole(cached)
     try:

@@ -1,0 +1,86 @@
+"""`inspan links`: test every device, and every transport between them."""
+
+import argparse
+import json
+import sys
+from contextlib import closing
+
+import msgspec
+
+from inspan.checkpoint.config import Config
+from inspan.checkpoint.locate import locate
+from inspan.cli.links_report import report_of, show
+from inspan.core.errors import Cause, InspanError
+from inspan.core.settings import Settings, checked_settings
+from inspan.engine.cluster.attach import attach
+from inspan.engine.ladder.survey import local_gpu_count, survey
+from inspan.engine.launcher import open_launcher
+from inspan.families import read_spec
+
+_CPU_RANKS = 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help="also show what all-reduces cost it per token")
+    add(
+        "--tensor-parallel-size",
+        "-tp",
+        type=int,
+        metavar="N",
+        help="ranks to join (default: one for each GPU, or two on the CPU)",
+    )
+    add("--device-ids", type=_numbers, metavar="0,1", help="the GPU of each rank")
+    add("--distributed-executor-backend", help="mp (the default) for this machine, or ray")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> int:
+    """The status is 0 if `inspan serve` could use these devices together."""
+    settings = _settings(args)
+    spec = read_spec(Config.of_model(locate(args.model, None))) if args.model else None
+    if args.tensor_parallel_size is None:
+        settings = msgspec.structs.replace(settings, tensor_parallel_size=_all_devices(settings))
+    with closing(open_launcher(settings, 0, _notify)) as launcher:
+        report = report_of(survey(launcher, settings, _notify), spec)
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        show(report)
+    return 0 if report["chosen"] else 1
+
+
+def _settings(args: argparse.Namespace) -> Settings:
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    del given["json"]
+    if args.device_ids:
+        ranks = given.setdefault("tensor_parallel_size", len(args.device_ids))
+        if ranks != len(args.device_ids):
+            raise InspanError(
+                Cause.BAD_SETTING,
+                f"--device-ids names {len(args.device_ids)} devices for {ranks} ranks.",
+                "Leave -tp out.",
+            )
+    return checked_settings({"model": ""} | given)
+
+
+def _all_devices(settings: Settings) -> int:
+    if settings.device_ids:
+        return len(settings.device_ids)
+    if settings.distributed_executor_backend != "ray":
+        return local_gpu_count(settings) or _CPU_RANKS
+    attach()
+    from inspan.engine.cluster.survey import device_count  # imports Ray, which is optional
+
+    return max(1, device_count())
+
+
+def _numbers(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers like 0,1") from None
+
+
+def _notify(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,0 +1,118 @@
+"""What `inspan links` found, as JSON and as text."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from inspan.cli.terminal_text import one_line
+from inspan.core.settings import DTYPE_BYTES
+from inspan.core.spec import ModelSpec
+from inspan.engine.ladder.climb import rungs_in
+from inspan.engine.ladder.rungs import name_of
+from inspan.engine.ladder.survey import Survey
+from inspan.engine.ladder.verdict import Verdict
+from inspan.transport.trials import DECODE_BYTES, TIMED_BYTES
+
+Report = dict[str, Any]
+_VERSION = 1
+
+
+def report_of(found: Survey, spec: ModelSpec | None) -> Report:
+    devices = []
+    for rank, (seat, seated) in enumerate(zip(found.seats, found.seated, strict=True)):
+        gpus = seated.facts.gpus
+        devices.append(
+            {
+                "rank": rank,
+                "host": seat.host,
+                "address": seat.address,
+                "device": f"gpu {seat.device}" if gpus else "cpu",
+                "name": gpus[seat.device] if seat.device < len(gpus) else None,
+                "fault": msgspec.structs.asdict(seated.fault) if seated.fault else None,
+            }
+        )
+    has_gpus = any(seated.facts.gpus for seated in found.seated)
+    report: Report = {
+        "version": _VERSION,
+        "devices": devices,
+        "transports": [_transport(verdict, spec, has_gpus) for verdict in found.verdicts],
+        "chosen": None,
+    }
+    if route := found.route:
+        report["chosen"] = {
+            "transport": route.transport,
+            "name": name_of(rungs_in(route)[0]),
+            "bulk": route.bulk and {"name": name_of(route.bulk), "from_bytes": route.bulk_bytes},
+        }
+    return report
+
+
+def show(report: Report) -> None:
+    _print_table(
+        ["Rank", "Host", "Address", "Device", "Tensor"],
+        [
+            [d["rank"], d["host"], d["address"], f"{d['device']} {d['name'] or ''}", _verdict(d)]
+            for d in report["devices"]
+        ],
+    )
+    if transports := report["transports"]:
+        columns = {"latency_us": "8 KiB (µs)", "bandwidth_gb_per_s": "8 MiB (GB/s)"}
+        if any(row["ms_per_token"] for row in transports):
+            columns["ms_per_token"] = "Per token (ms)"
+        _print_table(
+            ["Transport", "Verdict", *columns.values()],
+            [
+                [
+                    row["name"],
+                    _verdict(row),
+                    *("-" if row[k] is None else f"{row[k]:.2f}" for k in columns),
+                ]
+                for row in transports
+            ],
+        )
+    labelled = [(f"rank {device['rank']}", device) for device in report["devices"]]
+    for label, row in labelled + [(row["name"], row) for row in transports]:
+        if fault := row["fault"]:
+            print(f"{label}: [{fault['cause']}] {one_line(fault['seen'])}\nFix: {fault['fix']}\n")
+    print(_conclusion(report["chosen"]))
+
+
+def _transport(verdict: Verdict, spec: ModelSpec | None, has_gpus: bool) -> Report:
+    row: Report = {
+        "name": name_of(verdict.route),
+        "transport": verdict.route.transport,
+        "in_graph": verdict.route.in_graph,
+        "environment": verdict.route.environment,
+        "fault": msgspec.structs.asdict(verdict.fault) if verdict.fault else None,
+    } | dict.fromkeys(("latency_us", "bandwidth_gb_per_s", "ms_per_token"))
+    if seconds := verdict.seconds:
+        row["latency_us"] = seconds[DECODE_BYTES] * 1e6
+        row["bandwidth_gb_per_s"] = TIMED_BYTES[-1] / seconds[TIMED_BYTES[-1]] / 1e9
+        if spec:
+            size = spec.hidden_size * DTYPE_BYTES["float16" if has_gpus else "float32"]
+            each = float(np.interp(size, list(seconds), list(seconds.values())))
+            row["ms_per_token"] = (2 * len(spec.layers) + 1) * each * 1e3  # one is the embedding's
+    return row
+
+
+def _verdict(row: Report) -> str:
+    return row["fault"]["cause"] if row["fault"] else "ok"
+
+
+def _conclusion(chosen: Report | None) -> str:
+    if chosen is None:
+        return "These devices cannot serve together."
+    if chosen["transport"] == "none":
+        return "One device needs no transport."
+    bulk = chosen["bulk"]
+    rest = f", and {bulk['name']} from {bulk['from_bytes'] >> 10} KiB" if bulk else ""
+    return f"`inspan serve` would use {chosen['name']}{rest}."
+
+
+def _print_table(heads: list[str], rows: list[list[Any]]) -> None:
+    lines = [heads, *([one_line(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    print()

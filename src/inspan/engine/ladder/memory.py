@@ -1,0 +1,116 @@
+"""Verdicts kept between starts. They only save time, so reading and writing may fail freely.
+
+Each has a file of its own, replaced whole, so replicas that start together need no lock.
+"""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
+from pathlib import Path
+
+import msgspec
+
+from inspan import __version__
+from inspan.core.cache import cache_folder
+from inspan.core.errors import Cause, Fault
+from inspan.core.seats import DeviceFacts, Route, Seat
+from inspan.core.settings import Settings
+from inspan.engine.ladder.verdict import Verdict
+from inspan.transport.trials import TIMED_BYTES
+
+_FOLDER = "links-v1"
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+FROZE = Fault(
+    Cause.P2P_BROKEN.value,
+    "The machine went down while this was being tested.",
+    "Boot with iommu=pt and turn ACS off in the firmware.",
+)
+
+
+class _Record(msgspec.Struct, frozen=True):
+    verdict: Verdict
+    unfinished_in_boot: str | None = None
+
+
+class Memory:
+    def __init__(
+        self, settings: Settings, seats: Sequence[Seat], facts: Sequence[DeviceFacts]
+    ) -> None:
+        places = [
+            (seat.machine, seat.address, seat.interface, seat.device if rank.gpus else None)
+            for seat, rank in zip(seats, facts, strict=True)
+        ]
+        layout = (settings.tensor_parallel_size, settings.enforce_eager)
+        self._fingerprint = (__version__, places, facts, layout)
+
+    def recall(self, route: Route) -> Verdict | None:
+        record = _read(self._path(route))
+        # Unless the machine has gone down since, another replica is at it or was interrupted.
+        if record is None or record.unfinished_in_boot == _boot():
+            return None
+        verdict = record.verdict
+        is_whole = verdict.fault or tuple(verdict.seconds) == TIMED_BYTES
+        return verdict if is_whole and verdict.route == route else None
+
+    def keep(self, verdict: Verdict) -> None:
+        _write(self._path(verdict.route), _Record(verdict))
+
+    @contextlib.contextmanager
+    def risking(self, route: Route) -> Iterator[None]:
+        """Peer-to-peer copies can freeze a whole machine, so write that down beforehand."""
+        path, record = self._path(route), _Record(Verdict(route, FROZE), _boot())
+        _write(path, record)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                if _read(path) == record:
+                    path.unlink()
+
+    def _path(self, route: Route) -> Path:
+        key = msgspec.json.encode((self._fingerprint, route), order="sorted")
+        return cache_folder() / _FOLDER / f"{sha256(key).hexdigest()[:32]}.json"
+
+
+def forget_failures() -> None:
+    """Those of every layout, since `inspan links` tests only one."""
+    with contextlib.suppress(OSError):
+        for path in (cache_folder() / _FOLDER).glob("*.json"):
+            record = _read(path)
+            if record is None or record.verdict.fault:
+                path.unlink(missing_ok=True)
+
+
+def _read(path: Path) -> _Record | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Record)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+
+
+def _write(path: Path, record: _Record) -> None:
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(msgspec.json.encode(record))
+            _sync(draft)
+            draft.replace(path)
+        _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _boot() -> str:
+    try:
+        return _BOOT_ID.read_text()
+    except OSError:
+        return ""

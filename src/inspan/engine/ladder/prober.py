@@ -1,0 +1,119 @@
+"""Trying rungs in throw-away processes, which are kept for as long as they can be trusted."""
+
+from typing import Any
+
+from inspan.core.channel import wait
+from inspan.core.deadline import Deadline
+from inspan.core.errors import Cause, Fault, InspanError
+from inspan.core.seats import Route
+from inspan.core.settings import Settings
+from inspan.engine.crew import Crew, MemberLost
+from inspan.engine.ladder.verdict import Verdict
+from inspan.engine.launcher import Launcher
+from inspan.transport.trials import PROBE_MODULE, Doing, FromProbe, Outcome, Seated, Sit, Trial
+
+STEP_SECONDS = 10.0  # or its share of --stall-timeout, if that is raised
+_STALL_SHARE = 0.4
+_START_SECONDS = 180.0  # importing torch from a cold disk
+_ECHO_SECONDS = 1.0  # for the other ranks to fail too, once one has
+
+
+class _Silence(Exception):
+    """Some rank gave no answer. The argument says what happened."""
+
+
+class Prober:
+    def __init__(self, launcher: Launcher, settings: Settings) -> None:
+        self._launcher, self._settings = launcher, settings
+        self._step_seconds = max(STEP_SECONDS, settings.stall_timeout * _STALL_SHARE)
+        self._crew: Crew[FromProbe] | None = None
+        self._environment: dict[str, str] = {}
+        self._seated: list[Seated] = []
+
+    def seat(self, environment: dict[str, str]) -> list[Seated]:
+        """Have a process on each seat, and say what each found."""
+        if self._crew and environment == self._environment:
+            return self._seated
+        self.close()
+        self._environment = environment
+        crew: Crew[FromProbe] = Crew(self._launcher, PROBE_MODULE, FromProbe, environment)
+        self._crew = crew
+        for rank, channel in enumerate(crew.channels):
+            channel.send(Sit(crew.placement(rank, self._settings.tensor_parallel_size)))
+        try:
+            self._seated = self._answers(crew, Deadline("starting", _START_SECONDS))
+        except _Silence as silence:
+            raise InspanError(
+                Cause.WORKER_DIED,
+                f"The links could not be tested. {silence}",
+                "Look in the log above for the reason, and run `inspan doctor`.",
+            ) from None
+        return self._seated
+
+    def try_rung(self, route: Route) -> Verdict:
+        try:
+            seated = self.seat(route.environment)
+            if fault := next((rank.fault for rank in seated if rank.fault), None):
+                raise fault.error()
+        except InspanError as error:
+            if not route.environment:  # then no rung is to blame
+                raise
+            return Verdict(route, Fault.of(error))
+        assert self._crew
+        self._crew.send_to_all(Trial(route, in_graphs=not self._settings.enforce_eager))
+        try:
+            answers = self._answers(self._crew, Deadline("connecting", self._patience(route)))
+        except _Silence as silence:
+            return Verdict.failed(route, str(silence))
+        verdict = _judge(route, answers)
+        has_raised = not all(isinstance(answer, Outcome) for answer in answers)
+        if has_raised and (None in answers or not verdict.is_incurable):
+            self.close()  # a rank may be stuck, or its GPU spoiled
+        return verdict
+
+    def close(self) -> list[str]:
+        crew, self._crew = self._crew, None
+        return crew.stop() if crew else []
+
+    def _patience(self, route: Route) -> float:
+        """For connecting. NCCL surveys every card, and the in-graph kernel must be compiled."""
+        if route.transport == "nccl":
+            return self._step_seconds * (2 + len(self._launcher.seats) / 4)
+        return self._step_seconds * (4 if route.in_graph else 1)
+
+    def _answers(self, crew: Crew[FromProbe], deadline: Deadline) -> list[Any]:
+        """One a rank. After a Fault, None for those that did not follow soon."""
+        answers: list[Any] = [None] * len(crew.seats)
+        has_failed = False
+        while None in answers and not deadline.passed:
+            wait(crew.channels, deadline.remaining)
+            try:
+                messages = crew.receive()
+            except MemberLost as lost:
+                who, how = crew.describe(lost.rank), self.close()[lost.rank]
+                raise _Silence(f"It crashed while {deadline.waiting_for}: {who} {how}.") from None
+            for rank, message in messages:
+                if not isinstance(message, Doing):
+                    answers[rank] = message
+                elif not has_failed:
+                    deadline = Deadline(message.what, self._step_seconds)
+                if isinstance(message, Fault):
+                    has_failed = True
+                    deadline = Deadline(deadline.waiting_for, _ECHO_SECONDS)
+        if None in answers and not has_failed:
+            self.close()
+            raise _Silence(f"It hung for {deadline.seconds:g} s while {deadline.waiting_for}.")
+        return answers
+
+
+def _judge(route: Route, answers: list[Any]) -> Verdict:
+    if faults := [answer for answer in answers if isinstance(answer, Fault)]:
+        # Losing a peer mostly follows from another rank's fault.
+        first = min(faults, key=lambda fault: fault.cause == Cause.PEER_UNREACHABLE)
+        is_named = first.cause != Cause.INTERNAL_ERROR
+        return Verdict(route, first) if is_named else Verdict.failed(route, first.seen)
+    for rank, outcome in enumerate(answers):
+        if outcome.first_wrong:
+            return Verdict.failed(route, f"Rank {rank} got a wrong {outcome.first_wrong}.")
+    sizes = answers[0].seconds
+    return Verdict(route, None, {size: max(o.seconds[size] for o in answers) for size in sizes})

@@ -1,0 +1,87 @@
+"""The ways to join a set of ranks, best first."""
+
+from collections.abc import Sequence
+
+from inspan.core.errors import Cause, InspanError
+from inspan.core.seats import DeviceFacts, Route, Seat, TransportName
+from inspan.core.settings import Settings
+
+_IPC_MODE = "HSA_ENABLE_IPC_MODE_LEGACY"
+
+
+def chains(
+    settings: Settings, seats: Sequence[Seat], facts: Sequence[DeviceFacts]
+) -> list[list[Route]]:
+    """The first rung of each chain that passes is a candidate."""
+    has_gpus = _has_gpus(seats, facts)
+    is_spread = len({seat.machine for seat in seats}) > 1
+    if settings.transport == "nccl" and not has_gpus:
+        raise _impossible("--transport nccl needs GPUs, and these ranks run on CPUs.")
+    if settings.transport == "shm" and is_spread:
+        raise _impossible("--transport shm needs one machine, and these ranks are on several.")
+    if settings.transport != "auto":
+        return [rungs_of(settings.transport, settings, facts)]
+    vendor = rungs_of("nccl" if has_gpus else "gloo", settings, facts)
+    host = rungs_of("rdma" if is_spread else "shm", settings, facts)
+    host += rungs_of("tcp", settings, facts)
+    return [vendor + host] if settings.disable_custom_all_reduce else [host, vendor]
+
+
+def rungs_of(
+    transport: TransportName, settings: Settings, facts: Sequence[DeviceFacts]
+) -> list[Route]:
+    if transport == "nccl":
+        return [Route("nccl", environment=cure) for cure in _cures(facts)]
+    has_kernel = (
+        transport != "gloo"
+        and settings.tensor_parallel_size > 1
+        and not settings.disable_custom_all_reduce
+        and all(rank.gpus and "triton" in rank.versions for rank in facts)
+    )
+    return [Route(transport, in_graph=True), Route(transport)] if has_kernel else [Route(transport)]
+
+
+def name_of(route: Route) -> str:
+    settings = " and ".join(f"{name}={value}" for name, value in route.environment.items())
+    name = f"in-graph {route.transport}" if route.in_graph else route.transport
+    return f"{name} with {settings}" if settings else name
+
+
+def has_racy_protocol(facts: Sequence[DeviceFacts]) -> bool:
+    """RCCL 2.27.7's default protocol hangs on gfx12 by a race, which a short test can pass."""
+    return any(
+        rank.versions.get("collectives", "").startswith("2.27.7 ")
+        and any("(gfx12" in gpu for gpu in rank.gpus)
+        and "NCCL_PROTO" not in rank.variables
+        for rank in facts
+    )
+
+
+def _cures(facts: Sequence[DeviceFacts]) -> list[dict[str, str]]:
+    """No cure first, then one at a time. An NCCL_ variable that the user set is left alone."""
+    cures = [
+        {name: value}
+        for name, value in (("NCCL_PROTO", "Simple"), ("NCCL_P2P_DISABLE", "1"))
+        if not any(name in rank.variables for rank in facts)
+    ]
+    if any(rank.is_rocm for rank in facts):  # its default has changed back and forth
+        in_use = {rank.variables.get(_IPC_MODE) for rank in facts}
+        cures += [{_IPC_MODE: value} for value in "01" if in_use != {value}]
+    if has_racy_protocol(facts):
+        cures = [{"NCCL_PROTO": "Simple"} | cure for cure in cures]
+    return [{}, *cures]
+
+
+def _has_gpus(seats: Sequence[Seat], facts: Sequence[DeviceFacts]) -> bool:
+    without = sorted({seat.host for seat, rank in zip(seats, facts, strict=True) if not rank.gpus})
+    if without and any(rank.gpus for rank in facts):
+        raise InspanError(
+            Cause.GPU_NOT_ACCESSIBLE,
+            f"PyTorch finds no GPU on {', '.join(without)}, though it does for the other ranks.",
+            "Run `inspan doctor` there.",
+        )
+    return not without
+
+
+def _impossible(seen: str) -> InspanError:
+    return InspanError(Cause.BAD_SETTING, seen, "Leave --transport out.")

@@ -1,0 +1,54 @@
+"""How a rung fared, and what to tell the user if it failed."""
+
+import msgspec
+
+from inspan.core.errors import Cause, Fault
+from inspan.core.seats import Route
+from inspan.diagnosis.catalogue import CATALOGUE
+
+KNOWN_RACE = "RCCL 2.27.7 is known to hang on gfx12 cards."
+_OTHER_LIBRARY = (
+    "Install a PyTorch with another version of the library; NCCL_DEBUG=INFO shows more."
+)
+_SUSPECTS = {
+    "nccl": (Cause.COLLECTIVE_LIBRARY_BUG, _OTHER_LIBRARY),
+    "gloo": (Cause.COLLECTIVE_LIBRARY_BUG, "Check GLOO_SOCKET_IFNAME, or try another PyTorch."),
+    "rdma": (Cause.TRANSPORT_BROKEN, "Test the link with ibv_rc_pingpong, and check its MTU."),
+    "tcp": (Cause.TRANSPORT_BROKEN, "Check the firewall and the MTU between the machines."),
+}
+_OWN_PATH = (Cause.TRANSPORT_BROKEN, CATALOGUE[Cause.TRANSPORT_BROKEN].fix)
+# Other rungs of the same transport would only fail in the same way.
+_INCURABLE = (
+    Cause.GPU_ARCH_MISSING,
+    Cause.MEMLOCK_LIMIT,
+    Cause.MISSING_MODULE,
+    Cause.PCIE_ATOMICS_MISSING,
+    Cause.RDMA_MISCONFIGURED,
+    Cause.VISIBLE_DEVICES_CONFLICT,
+)
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    route: Route
+    fault: Fault | None = None
+    seconds: dict[int, float] = {}  # for one message, by its size, if it passed
+
+    @classmethod
+    def failed(cls, route: Route, seen: str) -> "Verdict":
+        """For a failure that named no cause itself."""
+        cause, fix = _OWN_PATH if route.in_graph else _SUSPECTS.get(route.transport, _OWN_PATH)
+        return cls(route, Fault(cause.value, seen, fix))
+
+    @property
+    def is_incurable(self) -> bool:
+        return self.fault is not None and self.fault.cause in _INCURABLE
+
+    def cured_by(self, cure: Route) -> "Verdict":
+        """What cured a failure says what it was."""
+        avoids_peer_access = bool(set(cure.environment) - {"NCCL_PROTO"})
+        if not self.fault or self.fault.cause != Cause.COLLECTIVE_LIBRARY_BUG:
+            return self
+        if not avoids_peer_access or self.fault.seen == KNOWN_RACE:
+            return self
+        fix = "Boot with iommu=pt and turn ACS off in the firmware. On AMD, try amdgpu-dkms."
+        return Verdict(self.route, Fault(Cause.P2P_BROKEN.value, self.fault.seen, fix))
