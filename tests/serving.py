@@ -79,13 +79,13 @@ def environment(**changes):
 class Server:
     """`http` and `client` (the official SDK) talk to it. `log` is all that it has printed."""
 
-    def __init__(self, arguments, env, log_path):
+    def __init__(self, arguments, env, log_path, prefix=()):
         self.port = free_port()
         self.url = f"http://{env.get('INSPAN_HOST', '127.0.0.1')}:{self.port}"
         self._log_path = log_path
         with log_path.open("wb") as log:
             self.process = subprocess.Popen(
-                [*INSPAN, "serve", *map(str, arguments), "--port", str(self.port)],
+                [*prefix, *INSPAN, "serve", *map(str, arguments), "--port", str(self.port)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
