@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.serving import environment, is_alive, wait_until
+from tests.serving import STOP_SECONDS, Server, environment, is_alive, wait_until
 
 PROJECT = Path(__file__).parents[2]
 UNSHARE = ["unshare", "--net", "--uts", "--ipc", "--pid", "--fork", "--mount-proc"]
@@ -88,6 +88,22 @@ class Host:
     def python(self, *arguments, env=None, **options):
         command = [*self.enter, sys.executable, *map(str, arguments)]
         return subprocess.Popen(command, env=self.env | (env or {}), **options)
+
+    @contextlib.contextmanager
+    def serving(self, *arguments):
+        """`inspan serve` on the host's loopback, which this thread is on meanwhile."""
+        unset = [f"--unset={name}" for name in os.environ if name not in self.env]
+        with self.network():
+            server = Server(arguments, self.env, self.folder / "log", [*self.enter, "env", *unset])
+            try:
+                server.wait_until_ready()
+                yield server
+            finally:
+                print(server.log)
+                if server.process.poll() is None:  # it is nsenter, which passes no signal on
+                    psutil.Process(server.process.pid).children()[0].terminate()
+                server.process.wait(STOP_SECONDS)
+                server.stop()
 
     def start_ray(self, cpus=1, gpus=0, env=None):
         is_head = HEAD.startswith(f"{self.address}:")

@@ -118,7 +118,7 @@ class StandIn:
                 return os.environ["TEST_HOST_ADDRESS"]
             if second_host_will == "hang":
                 time.sleep(600)
-            import a_module_that_it_lacks  # noqa: F401
+            return __import__("a_module_that_it_lacks")
 
         findings = survey.run_on_every_node(address, seconds)
         return [(host, at, getattr(result, "cause", result)) for host, at, result in findings]
