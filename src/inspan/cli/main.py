@@ -14,6 +14,7 @@ _COMMANDS = {
     "serve": "Serve a model over HTTP.",
     "chat": "Chat with a running server.",
     "bench": "Measure the throughput and latency of an OpenAI-compatible server.",
+    "doctor": "Examine this machine, or every node of a cluster, for known faults.",
     "explain": "Find the cause of a failure in a log.",
     "links": "Test the devices, and every transport between them.",
 }

@@ -15,6 +15,7 @@ class Cause(str, Enum):
     ENGINE_DIED = "engine-died"
     GFX_OVERRIDE_WRONG = "gfx-override-wrong"
     GPU_ARCH_MISSING = "gpu-arch-missing"
+    GPU_FAULTY = "gpu-faulty"
     GPU_NOT_ACCESSIBLE = "gpu-not-accessible"
     GPU_OUT_OF_MEMORY = "gpu-out-of-memory"
     HEADS_NOT_DIVISIBLE = "heads-not-divisible"

@@ -49,6 +49,15 @@ def are_siblings(one: str, other: str) -> bool:
     return one == other or any(re.fullmatch(s, one) and re.fullmatch(s, other) for s in _SIBLINGS)
 
 
+def is_integrated(target: str) -> bool:
+    return is_minor(target) or target == "gfx1151"
+
+
+def is_minor(target: str | None) -> bool:
+    """The small GPU in a processor, which is there for the screen."""
+    return bool(re.fullmatch(r"gfx(90[29c]|103[3567]|1103|115[023])", target or ""))
+
+
 def runs_on(built_for: Iterable[str], card: str) -> bool:
     return any(_runs_on(target, card) for target in built_for)
 

@@ -58,6 +58,14 @@ ENTRIES = (
         ("gpustack/gpustack/issues/4678", "vllm-project/vllm/pull/28305"),
     ),
     Entry(
+        Cause.GPU_FAULTY,
+        "The GPU opens, but simple work on it hangs, crashes or gives wrong values, with no "
+        "message that names a cause.",
+        "Read the driver's messages in `dmesg`. Reboot, which resets the card, and check its "
+        "power and cooling. If it persists, try another version of the driver.",
+        Basis.OWN_CHECK,
+    ),
+    Entry(
         Cause.TRITON_UNUSABLE,
         "Triton cannot build kernels here: it does not know the card's target, or it finds no C "
         "compiler or Python headers for its launchers.",

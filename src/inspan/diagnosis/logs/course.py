@@ -41,6 +41,7 @@ DIED = either(
     r"exception in worker",
     r"childfailederror",
     r"nccl error(?::|in)",
+    r"inspan: \[",
 )
 COLLECTIVES_BEGAN = either(
     r"(?:vllm|sglang) is using nccl==",
@@ -77,9 +78,10 @@ SAID_TO_HANG = either(
     r"(?:gets?|got|is|was) stuck (?:at|on|here|after|forever|during|in)",
     r"no (?:further|more) (?:output|logs?)",
 )
+_KILLED = r"killed"
 PATTERNS = (
     *(BEGAN, READY, ANSWERED, DIED, COLLECTIVES_BEGAN, COLLECTIVES_WORKED),
-    *(WAITING, TIMED_OUT, SAID_TO_HANG),
+    *(WAITING, TIMED_OUT, SAID_TO_HANG, _KILLED),
 )
 
 
@@ -91,12 +93,31 @@ def followed_by(log: Log, hit: Hit, pattern: str) -> bool:
 
 
 def was_survived(log: Log, hit: Hit) -> bool:
-    """A warning that is printed before the banner still belongs to the run."""
+    """Whether the server went on to work. After a mere warning, going on at all is enough."""
+    if _is_dying(log, hit):
+        return False
+    if not hit.is_warning:
+        return followed_by(log, hit, READY) or followed_by(log, hit, ANSWERED)
+    # A warning may come before the banner, so only a death ends its run.
     deaths = [death.position for death in log.hits(DIED) if death.position > hit.position]
     limit = min(deaths, default=math.inf)
-    if hit.is_warning:
-        return any(hit.position < good.position < limit for good in working(log))
-    return followed_by(log, hit, READY) or followed_by(log, hit, ANSWERED)
+    progress = [*working(log), *log.hits(COLLECTIVES_WORKED)]
+    return any(hit.position < later.position < limit for later in progress)
+
+
+def was_passed(log: Log, hit: Hit) -> bool:
+    """Whether the run went on to load the model."""
+    return not _is_dying(log, hit) and followed_by(log, hit, COLLECTIVES_WORKED)
+
+
+def _is_dying(log: Log, hit: Hit) -> bool:
+    """The notice of a death comes before its traceback, and other ranks go on for a while."""
+
+    def latest(*patterns: str) -> int:
+        places = [mark.position for pattern in patterns for mark in log.hits(pattern)]
+        return max((place for place in places if place <= hit.position), default=-1)
+
+    return latest(DIED) > latest(BEGAN, READY)
 
 
 def working(log: Log) -> Sequence[Hit]:
@@ -111,6 +132,12 @@ def stalled(log: Log) -> Sequence[Hit]:
         if not any(followed_by(log, wait, end) for end in (READY, ANSWERED, COLLECTIVES_WORKED))
     ]
     return [*waits, *log.hits(TIMED_OUT), *log.hits(SAID_TO_HANG)]
+
+
+def killed_in_silence(log: Log) -> Sequence[Hit]:
+    """SGLang kills itself after any error, so the shell's word counts only where there was none."""
+    words = [hit for hit in log.hits(_KILLED) if hit.text.endswith("Killed")]
+    return [] if log.hits(DIED) else words
 
 
 def stopped_at_first_collective(log: Log) -> Sequence[Hit]:

@@ -13,7 +13,7 @@ from inspan.diagnosis.finding import Finding, Quote
 from inspan.diagnosis.logs import course, setup
 from inspan.diagnosis.logs.passages import passages
 from inspan.diagnosis.logs.scan import Hit, Log
-from inspan.diagnosis.logs.sign import Confidence, Sign, either, evidence
+from inspan.diagnosis.logs.sign import Confidence, Sign, either, evidence, patterns_in
 from inspan.diagnosis.logs.signs import SIGNS, inspan
 
 _PROGRAMS = {
@@ -54,17 +54,14 @@ def _findings(log: Log, program: Program | None) -> list[Finding]:
     matches = []
     for order, sign in enumerate(SIGNS):
         if hits := _match(log, sign):
-            # An error outranks a warning, unless the warning is what explains that error.
-            is_remark = hits[0].is_warning and not sign.given
-            confidence = max(sign.confidence, Confidence.LIKELY) if is_remark else sign.confidence
-            matches.append(((confidence, hits[0].position, order), sign, hits))
+            matches.append(((_confidence(log, sign, hits[0]), hits[0].position, order), sign, hits))
     matches.sort(key=lambda match: match[0])
 
     findings: dict[Cause, Finding] = {}
     explained: set[int] = set()
     for (confidence, position, _), sign, hits in matches:
-        is_a_guess_too_many = confidence is Confidence.POSSIBLE and findings
-        if sign.cause not in findings and position not in explained and not is_a_guess_too_many:
+        may_be_follow_on = findings and confidence is not Confidence.CERTAIN
+        if sign.cause not in findings and position not in explained and not may_be_follow_on:
             findings[sign.cause] = Finding(
                 sign.cause,
                 sign.seen,
@@ -79,24 +76,34 @@ def _findings(log: Log, program: Program | None) -> list[Finding]:
 def _match(log: Log, sign: Sign) -> list[Hit]:
     """The line that shows the sign, then those that back it up."""
     hits = [hit for hit in evidence(log, sign.fact) if sign.in_warnings or not hit.is_warning]
-    hits = [
-        hit
-        for hit in hits
-        if not ((sign.survivable or hit.is_warning) and course.was_survived(log, hit))
-    ]
+    hits = [hit for hit in hits if not _came_to_nothing(log, sign, hit)]
     if not hits or any(evidence(log, fact) for fact in sign.unless):
         return []
-    first = min(hits, key=lambda hit: hit.is_warning)
-    support = []
+    first = min(hits, key=lambda hit: hit.is_warning and not sign.given)
+    support: list[Hit] = []
     for fact in sign.given:
         if not (found := evidence(log, fact)):
             return []
-        support += found[: 1 if isinstance(fact, str) else 2]
+        support += found[: 2 if callable(fact) else 1]
     return [first, *support]
 
 
+def _came_to_nothing(log: Log, sign: Sign, hit: Hit) -> bool:
+    is_remark = hit.is_warning and not sign.given
+    return (sign.survivable or is_remark) and course.was_survived(log, hit)
+
+
+def _confidence(log: Log, sign: Sign, hit: Hit) -> Confidence:
+    """An error outranks a warning, unless the warning is what explains that error."""
+    if sign.survivable and course.was_passed(log, hit):
+        return Confidence.POSSIBLE
+    if hit.is_warning and not sign.given:
+        return max(sign.confidence, Confidence.LIKELY)
+    return sign.confidence
+
+
 def _fix(sign: Sign, hit: Hit, program: Program | None) -> str:
-    if sign in inspan.SIGNS and _FIX in hit.next_text:
+    if sign in inspan.SIGNS and _FIX in hit.next_text and _FIX not in hit.text:
         return hit.next_text.partition(_FIX)[2]
     return sign.fix or CATALOGUE[sign.cause].fix_for(program)
 
@@ -109,4 +116,4 @@ def _quotes(hits: Sequence[Hit]) -> list[Quote]:
 def _patterns() -> tuple[str, ...]:
     facts = [fact for sign in SIGNS for fact in (sign.fact, *sign.given, *sign.unless)]
     facts += [*course.PATTERNS, *setup.PATTERNS, *_PROGRAMS.values(), _TROUBLE]
-    return tuple(dict.fromkeys(fact for fact in facts if isinstance(fact, str)))
+    return tuple(dict.fromkeys(patterns_in(facts)))

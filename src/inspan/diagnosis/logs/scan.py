@@ -17,10 +17,10 @@ _AUTOMATON_BYTES = 64 << 20
 # What users send to a server can be anything, error messages included.
 _USERS_TEXT = re.compile(rb"receivedrequest|generatedresponse|receive:obj=|finish:obj=|prompt[:=]")
 # The level in a Python logger's prefix, or a warning's class. NCCL logs its errors as WARN.
-_NOT_AN_ERROR = re.compile(
-    rb"(?<!nccl)(?:warning|debug|info)(?:\d\d-\d\d|:|\]|-|\[|\|)|ignor(?:e|ing)import"
+_LEVEL = re.compile(
+    rb"(?P<error>error\d\d-\d\d|ncclwarn|traceback\(most)|ncclinfo|\[w\d*[:\w.]+cpp"
+    rb"|(?:warning|debug|info)(?:\d\d-\d\d|[:\]\[|-]|\w{1,30}\.py:)|ignor(?:e|ing)import"
 )
-_AN_ERROR = re.compile(rb"error\d\d-\d\d|ncclwarn")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,8 @@ def _hit(expression: Any, match: Any, passage: Passage) -> Hit | None:
         else:
             text = f"{text} {next_text}"
     groups = tuple(group.decode() for group in match.groups() if group is not None)
-    is_warning = bool(_NOT_AN_ERROR.search(before)) and not _AN_ERROR.search(before)
+    levels = _LEVEL.findall(before)  # a paste may have lost its line ends, so the last one counts
+    is_warning = bool(levels) and not levels[-1]
     line = passage.first_line + row
     return Hit(passage.offset + position, line, text, next_text, groups, is_warning)
 

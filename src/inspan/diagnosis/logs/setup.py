@@ -10,7 +10,7 @@ from inspan.diagnosis.logs.sign import either
 
 _TWO_OR_MORE = r"(?:[2-9]|1[0-9][^\d-])"
 SEVERAL_RANKS = either(
-    rf"(?:world_size|tensor.parallel.size|tp.size|nranks|-tp)[=:]? {_TWO_OR_MORE}",
+    rf"(?:world_size|tensor[_-]?parallel[_-]?size|tp[_-]?size|nranks|-tp)[=:]? {_TWO_OR_MORE}",
     r"worker_tp\d|tp[1-9]\]|\[rank[1-9]\]|(?:vllm|sglang) is using nccl==",
 )
 SEVERAL_NODES = either(
@@ -18,7 +18,7 @@ SEVERAL_NODES = either(
     r"rayworker\w* pid=\d+, ip=",
     r"spans across nodes",
     r"can be spread out to 2\+ nodes",
-    r"node.rank[=:]? [1-9]",
+    r"node[_-]?rank[=:]? [1-9]",
     r"via net/(?:socket|ib)",
 )
 GFX12 = either(r"[^;,]gfx120[01][^;]", r"r9700", r"rx 90[67]0", r"rdna4")
@@ -29,7 +29,15 @@ RCCL_2_27_7 = either(
 )
 BLACKWELL = either(r"rtx 50[6-9]0", r"rtx pro [456]\d00", r"blackwell", r"capability[:=]? 12\.0")
 OLD_NCCL = r"(?:nccl==|nccl version) 2\.(?:1\d|2[0-5]|26\.[0-2])"
-ROCM = either(r"platform rocm", r"rocm used to build pytorch: \d", r"\+rocm", r"/opt/rocm", r"rccl")
+OTHER_RCCL = r"(?:nccl==|[nr]ccl version :?) 2\.(?:1\d|2[0-689]|3\d)"
+AMD_CARD = either(r"gfx\d\d", r"instinct mi", r"radeon (?:rx|ai|pro|80)", r"/dev/kfd")
+ROCM = either(AMD_CARD, r"platform rocm|rocm used to build pytorch: \d|\+rocm|/opt/rocm|rocm-?\d")
+_LOCAL_ONLY = r"(?:lo|(?:docker|br-|virbr|veth|cni|flannel|tailscale|tun|wg|zt|lxcbr)[\w.]*)"
+_ADDRESS = r"(\d+\.\d+\.\d+\.\d+)"
+ODD_INTERFACE = rf"(?:bootstrap: using|net/socket: using \[0\]) {_LOCAL_ONLY}:"
+_ODD_ADDRESS = rf"(?:using|\]) {_LOCAL_ONLY}:{_ADDRESS}<"
+_BOOTSTRAP_ADDRESS = rf"bootstrap: using [\w.-]+:{_ADDRESS}<"
+_CALLED_ADDRESS = rf"connect(?:ing)? to {_ADDRESS}<"
 OVERRIDE = r"hsa_override_gfx_version (?:[=:]|is|setto)? (\d\d?\.\d\.(?:10|12|\d))"
 _CARD_NAME = rf"(?:instinct|radeon|amd|ryzen|gpu:?|\dx) (?:ai)? (?:pro)? ({targets.CARD_NAMES})"
 _CARD_TARGET = r"(?:name:|arch:?|archname[=:]|\(|gpu:?|gfx version:) (gfx(?:9\w\w|1\d\d\w))[^;]"
@@ -37,11 +45,12 @@ _KFD_TARGET = r"gfx_target_version:? (9\d{4}|1\d{5})"
 _NCCL_VERSION = r"(?:nccl==|[nr]ccl version :?) (2\.\d+\.\d)"
 _WANTED_GPUS = r"(?:world_size|tensor_parallel_size)[=:] (\d+)"
 _RAY_GPUS = r"[\d.]+/(\d+)\.0 gpu"
-_RAY_NODE = r"(?:existing ray cluster at address:|local node ip:) ([\d.]+\d)"
+_RAY_NODE = rf"(?:existing ray cluster at address:|local node ip:|/1\.0 node:) {_ADDRESS}"
 _WANTED_NODE = r"node:([\w.-]+): 0\.001"
 PATTERNS = (
     *(SEVERAL_RANKS, SEVERAL_NODES, OVERRIDE, _CARD_NAME, _CARD_TARGET, _KFD_TARGET),
     *(_NCCL_VERSION, _WANTED_GPUS, _RAY_GPUS, _RAY_NODE, _WANTED_NODE),
+    *(_ODD_ADDRESS, _BOOTSTRAP_ADDRESS, _CALLED_ADDRESS),
 )
 
 
@@ -67,6 +76,20 @@ def mixed_nccl(log: Log) -> Sequence[Hit]:
     for one, other in itertools.pairwise(log.hits(_NCCL_VERSION)):
         same_run = not any(one.position < start < other.position for start in starts)
         if same_run and one.groups != other.groups:
+            return [one, other]
+    return []
+
+
+def calls_odd_address(log: Log) -> Sequence[Hit]:
+    """A rank connects to an address that NCCL lists on a bridge or a tunnel."""
+    pairs = itertools.product(log.hits(_CALLED_ADDRESS), log.hits(_ODD_ADDRESS))
+    return next(([call, odd] for call, odd in pairs if call.groups == odd.groups), [])
+
+
+def separate_networks(log: Log) -> Sequence[Hit]:
+    """Two nodes chose addresses that have not even their first two numbers in common."""
+    for one, other in itertools.pairwise(log.hits(_BOOTSTRAP_ADDRESS)):
+        if one.groups[0].split(".")[:2] != other.groups[0].split(".")[:2]:
             return [one, other]
     return []
 

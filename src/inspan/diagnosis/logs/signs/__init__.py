@@ -4,6 +4,6 @@ Patterns are in lower case and hold no quotes, as the text is squeezed. Where tw
 the same place, the earlier one in these lists wins.
 """
 
-from inspan.diagnosis.logs.signs import cards, inspan, links, models, packages
+from inspan.diagnosis.logs.signs import cards, inspan, links, models, network, packages
 
-SIGNS = (*inspan.SIGNS, *cards.SIGNS, *packages.SIGNS, *links.SIGNS, *models.SIGNS)
+SIGNS = (*inspan.SIGNS, *cards.SIGNS, *packages.SIGNS, *links.SIGNS, *network.SIGNS, *models.SIGNS)

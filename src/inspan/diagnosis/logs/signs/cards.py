@@ -42,9 +42,9 @@ _BAD_ORDINAL = either(
     r"invalid device ordinal",
     r"device >= 0 && device < num_gpus",
     r"assertionerror: invalid device id",
-    r"local.?rank \d+ is out of bounds",
+    r"local_?rank \d+ is out of bounds",
 )
-_ROCR_SET = r"rocr_visible_devices [=:] \d"
+_ROCR_SET = r"rocr_visible_devices [=:] (?:\d|gpu-)"
 _HIP_OR_CUDA_SET = r"(?:hip|cuda)_visible_devices [=:] \d"
 _ANY_VISIBLE = r"(?:rocr|hip|cuda)_visible_devices"
 _UNDER_RAY = r"rayworker|ray::|raytaskerror"
@@ -75,7 +75,8 @@ SIGNS = (
         either(
             r"sm_\d+ is not compatible with the current pytorch installation",
             r"pytorch no longer supports this gpu because it is too old",
-            r"(?:unsupported gpu architecture|value) (?:compute|sm)_\d+a? (?:is not defined)?",
+            r"unsupported gpu architecture compute_\d+|value sm_\d+a? is not defined for option",
+            r"flashattention only supports ampere gpus|requires gpus with sm\d+ or higher",
             r"one of gpu archs of .{0,40} is invalid or not supported",
             r"hsa_status_error_invalid_isa",
         ),
@@ -120,7 +121,7 @@ SIGNS = (
             r"unsatisfied condition: cuda>=",
             r"cudaerror(?:insufficientdriver|systemdrivermismatch|unsupportedptxversion)",
             r"api call is not supported in the installed cuda driver",
-            r"undefined symbol: (?:cu[a-z]{4,}|nvmldevice)\w*",
+            r"undefined symbol: (?:cu(?:tensormap|mem|device|ctx|launch|func|library)|nvml)",
             r"kfd (?:ioctl)? version .{0,20} (?:is not supported|too old|mismatch)",
         ),
         survivable=True,
@@ -142,7 +143,17 @@ SIGNS = (
     Sign(
         Cause.VISIBLE_DEVICES_CONFLICT,
         "Two ranks were given the same GPU.",
-        r"duplicate gpu detected ?: rank",
+        r"duplicate gpu detected: rank",
+    ),
+    Sign(
+        Cause.VERSION_SKEW,
+        "A build for NVIDIA cards is installed on a machine with an AMD card.",
+        r"found no nvidia driver on your system|libcuda\.so(?:\.1)?: cannot open shared object",
+        given=(setup.AMD_CARD,),
+        unless=(r"nvidia (?:geforce|rtx|[ahl]\d)",),
+        survivable=True,
+        in_warnings=False,
+        fix="Install the ROCm builds of PyTorch and of the server.",
     ),
     Sign(
         Cause.GPU_NOT_ACCESSIBLE,

@@ -1,6 +1,7 @@
 """Signs in the model's files, its shape, its size and the flags that it was given."""
 
 from inspan.core.errors import Cause
+from inspan.diagnosis.logs import course
 from inspan.diagnosis.logs.sign import Confidence, Sign, either
 
 SIGNS = (
@@ -14,6 +15,7 @@ SIGNS = (
             r"no available memory for the cache blocks",
             r"not enough memory\. please try to increase --mem-fraction-static",
             r"leave no gpu memory for the kv cache",
+            r"error: (?:prefill|decode) out of memory",
         ),
     ),
     Sign(
@@ -33,7 +35,8 @@ SIGNS = (
             r"(?:cuda|hip) (?:error|failure):? (?:\d+|\[\w+\]:?)? out of memory",
             r"hiperroroutofmemory|cudaerrormemoryallocation|cuda_error_out_of_memory",
             r"(?:cu|hip)blas_status_alloc_failed",
-            r"failed to cuda calloc",
+            r"failed to cuda calloc|not enough gpu memory",
+            r"hsa_status_error_out_of_resources.{0,200} available free mem: \d{1,3} mb",
         ),
         survivable=True,
     ),
@@ -43,13 +46,12 @@ SIGNS = (
         either(
             r"out of memory: kill(?:ed)? process|invoked oom-killer|oom-kill:constraint",
             r"(?:reason|status):? oomkilled|oomkilled:? true|\d/\d oomkilled",
-            r"detected \d+ oom.kill event|killed by the oom killer|result oom-kill",
+            r"detected \d+ oom[_-]kill event|killed by the oom killer|result oom-kill",
             r"killed due to (?:the node running low on memory|memory pressure)",
             r"defaultcpuallocator: (?:cant allocate|not enough) memory",
             r"unable to mmap \d+ bytes .{0,200} cannot allocate memory",
-            r"too large swap space\.",
+            r"error: too large swap space",
         ),
-        unless=(r"possibly too large swap space",),
         survivable=True,
     ),
     Sign(
@@ -72,12 +74,19 @@ SIGNS = (
         confidence=Confidence.POSSIBLE,
     ),
     Sign(
+        Cause.HOST_OUT_OF_MEMORY,
+        "The shell says that the process was killed, most often for want of main memory.",
+        course.killed_in_silence,
+        confidence=Confidence.POSSIBLE,
+    ),
+    Sign(
         Cause.HEADS_NOT_DIVISIBLE,
         "The model cannot be split evenly between this many ranks.",
         either(
-            r"must be divisible by (?:the)? (?:tensor.parallel|tp)",
+            r"must be divisible by (?:the)? (?:tensor[_-]?parallel|tp)",
             r"assertionerror: \d+ is not divisible by \d",
-            r"is not divisible by (?:weight quantization block|min_thread_[nk]|group.size|tp)",
+            r"(?:is|are) not (?:evenly)? divisible by (?:tensor|world|tp|group_?size)",
+            r"is not divisible by (?:weight quantization block|min_thread_[nk]|block_[nk])",
             r"size is not aligned with the quantized weight shape",
             r"assert [\w.]*(?:heads|size) % [\w.]*(?:tp_size|world_size|heads) == 0",
         ),

@@ -6,7 +6,6 @@ from inspan.diagnosis.logs.course import DIED
 from inspan.diagnosis.logs.sign import Confidence, Sign, either
 from inspan.diagnosis.logs.signs.cards import NO_GPU
 
-_NO_MODULE = r"no module named"
 _BUILT_FOR_ANOTHER = either(
     r"undefined symbol: \w",
     r"version (?:glibcxx|glibc|cxxabi)_[\d.]+ not found",
@@ -23,16 +22,7 @@ SIGNS = (
         Cause.MISSING_MODULE,
         "vLLM recognises an AMD card through the amdsmi package, which is not installed.",
         r"no module named amdsmi",
-        given=(NO_GPU,),
-        unless=(r"nvml shared library not found|platform cuda|libcuda\.so",),
-        survivable=True,
-        fix="Install amdsmi from your ROCm: pip install /opt/rocm/share/amd_smi",
-    ),
-    Sign(
-        Cause.MISSING_MODULE,
-        "vLLM recognises an AMD card through the amdsmi package, which is not installed.",
-        r"no module named amdsmi",
-        given=(NO_GPU, setup.ROCM),
+        given=(NO_GPU, either(setup.ROCM, r"failed to import from amdsmi")),
         survivable=True,
         fix="Install amdsmi from your ROCm: pip install /opt/rocm/share/amd_smi",
     ),
@@ -76,7 +66,7 @@ SIGNS = (
     Sign(
         Cause.VERSION_SKEW,
         "A rank got a message of the wrong size, as when nodes differ in NCCL or its settings.",
-        r"message truncated ?: receiv(?:ed|ing) \d+ bytes instead of",
+        r"message truncated: receiv(?:ed|ing) \d+ bytes instead of",
         confidence=Confidence.LIKELY,
     ),
     Sign(
@@ -98,12 +88,14 @@ SIGNS = (
         Cause.MISSING_MODULE,
         "Python could not find a package that the program needs.",
         either(
-            rf"(?:modulenotfounderror|importerror): {_NO_MODULE}",
+            r"(?:modulenotfounderror|importerror): no module named",
+            r"python[\d.]*: no module named",
             r"packagenotfounderror: no package metadata",
             r"(?:importerror|oserror): lib[\w.+-]+: cannot open shared object",
             r"(?:ray is required|failed to import ray|ray is not installed|unable to load ray)",
             r"error: [\w-]{1,30} is not installed",
-            r"importerror: please install",
+            r"(?:import|modulenotfound)error: .{0,80} (?:please|pip) install",
+            r"(?:ray|vllm): command not found",
             r"requires the following packages that were not found",
             r"importerror: .{0,60} requires the \w+ library",
         ),

@@ -1,0 +1,129 @@
+"""`inspan doctor`: examine this machine, or every node of a Ray cluster."""
+
+import argparse
+import functools
+import os
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from inspan.cli.doctor_links import try_transports
+from inspan.cli.doctor_model import check_fit, check_model
+from inspan.cli.doctor_report import Report
+from inspan.cli.findings_text import as_json
+from inspan.core.errors import Cause, InspanError
+from inspan.diagnosis.checks.cluster import check_versions
+from inspan.diagnosis.checks.notes import Notes
+from inspan.diagnosis.examination import Examination, examine
+from inspan.diagnosis.finding import Finding
+from inspan.diagnosis.probing import scratch_caches
+
+_NODE_SECONDS = 600.0  # each probe there has a deadline of its own
+_Visit = tuple[Examination, int | None]  # with the size of the model's weights
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help="also check this model's files and size")
+    add(
+        "--distributed-executor-backend",
+        choices=("mp", "uni", "ray"),
+        help="ray examines every node of the cluster (default: this machine)",
+    )
+    add(
+        "--library",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="also read this library's GPU targets; may be repeated",
+    )
+    add("--no-probes", action="store_true", help="run no code on the GPUs")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--report", type=Path, metavar="FILE", help="write Markdown for a bug report")
+
+
+def run(args: argparse.Namespace) -> int:
+    on_ray = args.distributed_executor_backend == "ray"
+    _check_paths(args.library, args.report)
+    libraries = [os.path.abspath(file) for file in args.library]
+    visit = functools.partial(_visit, args.model, libraries, not args.no_probes)
+    notes = Notes()
+    visits = _visit_cluster(visit, notes) if on_ray else {socket.gethostname(): visit()}
+    nodes = {host: node for host, (node, _) in visits.items()}
+    for host, node in nodes.items():
+        _gather(node.notes, notes, host if on_ray else None)
+    check_versions({host: node.machine for host, node in nodes.items()}, notes)
+    memories = [gpu.memory for node in nodes.values() for gpu in node.gpus]
+    check_fit(max((weights or 0 for _, weights in visits.values()), default=0), memories, notes)
+    with tempfile.TemporaryDirectory(prefix="inspan-doctor-") as scratch:
+        if not on_ray:  # other nodes would make the folder again, and keep it
+            os.environ.update(scratch_caches(scratch))
+        transports = try_transports(list(nodes.values()), on_ray, notes, _notify)
+
+    report = Report(nodes, transports, notes)
+    if args.json:
+        print(as_json(report.as_data()))
+    else:
+        report.show()
+    if args.report:
+        _write(args.report, report.as_markdown())
+    return 1 if notes.findings else 0
+
+
+def _visit(model: str | None, libraries: list[str], probe: bool) -> _Visit:
+    node = examine(libraries, probe, _notify)
+    return node, check_model(model, node.notes) if model is not None else None
+
+
+def _visit_cluster(visit: "functools.partial[_Visit]", notes: Notes) -> dict[str, _Visit]:
+    from inspan.engine.cluster.survey import run_on_every_node
+
+    visits = {}
+    try:
+        for host, _, result in run_on_every_node(visit, _NODE_SECONDS):
+            if isinstance(result, InspanError):
+                notes.findings.append(
+                    Finding(Cause(result.cause), result.seen, result.fix, host=host)
+                )
+            else:
+                visits[host] = result
+    except InspanError as error:
+        if error.cause == Cause.BAD_SETTING:
+            raise
+        notes.fault(Cause(error.cause), error.seen, error.fix)
+    return visits
+
+
+def _gather(own: Notes, everyones: Notes, host: str | None) -> None:
+    everyones.findings += [replace(finding, host=host) for finding in own.findings]
+    everyones.advice += [replace(advice, host=host) for advice in own.advice]
+    everyones.unchecked += [f"{host}: {what}" if host else what for what in own.unchecked]
+
+
+def _check_paths(libraries: list[str], report: Path | None) -> None:
+    for file in libraries:
+        if not os.path.isfile(file):
+            seen = f"--library {file} is not a file."
+            raise InspanError(Cause.BAD_SETTING, seen, "Give the path of a shared library.")
+    if report and (os.path.isdir(report) or not os.path.isdir(report.parent)):
+        raise _unwritable(report, "it is a folder, or its folder does not exist")
+
+
+def _write(report: Path, markdown: str) -> None:
+    try:
+        report.write_text(markdown, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise _unwritable(report, error.strerror) from None
+    _notify(f"Wrote {report}. Tokens and keys are removed; host names and paths are not.")
+
+
+def _unwritable(report: Path, reason: str | None) -> InspanError:
+    seen = f"--report {report} cannot be written: {reason}."
+    return InspanError(Cause.BAD_SETTING, seen, "Name a file in a folder that you may write to.")
+
+
+def _notify(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,79 @@
+"""`doctor`'s test of the transports. Unlike a start, it neither reads nor keeps verdicts."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+import msgspec
+
+from inspan.core.errors import Cause, InspanError
+from inspan.core.seats import Route
+from inspan.core.settings import Settings
+from inspan.diagnosis.checks.notes import Notes
+from inspan.diagnosis.examination import Examination
+from inspan.engine.ladder.climb import climb
+from inspan.engine.ladder.prober import Prober
+from inspan.engine.ladder.rungs import chains, name_of
+from inspan.engine.ladder.verdict import Verdict
+from inspan.engine.launcher import Notify, open_launcher
+
+_UNTESTED = "The transports between ranks"
+
+
+class TransportResult(msgspec.Struct, frozen=True):
+    name: str
+    passed: bool
+
+
+def try_transports(
+    nodes: Sequence[Examination], on_ray: bool, notes: Notes, notify: Notify
+) -> list[TransportResult]:
+    tensors = [each for node in nodes for each in node.probes if each.probe.name == "tensor"]
+    works = [each.outcome.result == "passed" for each in tensors]
+    if not all(works) or not all(node.probes for node in nodes):
+        notes.unchecked.append(f"{_UNTESTED}: not every device is known to work.")
+        return []
+    has_rdma = all(any(port.is_active for port in node.machine.rdma_ports) for node in nodes)
+    try:
+        settings = _on_cluster() if on_ray else _on_gpus([g for t in tensors for g in t.probe.gpus])
+        if settings is None:
+            notes.unchecked.append(f"{_UNTESTED}: there are not two free GPUs or nodes to join.")
+            return []
+        verdicts = _climb_every_chain(settings, has_rdma, notify)
+    except InspanError as error:
+        notes.fault(Cause(error.cause), error.seen, error.fix)
+        return []
+    for verdict in verdicts:
+        if fault := verdict.fault:
+            seen = f"The transport {name_of(verdict.route)} failed. {fault.seen}"
+            notes.fault(Cause(fault.cause), seen, fault.fix)
+    return [TransportResult(name_of(verdict.route), not verdict.fault) for verdict in verdicts]
+
+
+def _on_gpus(gpus: list[int]) -> Settings | None:
+    settings = Settings(model="", tensor_parallel_size=len(gpus), device_ids=tuple(gpus))
+    return settings if len(gpus) > 1 else None
+
+
+def _on_cluster() -> Settings | None:
+    from inspan.engine.cluster.survey import device_count
+
+    ranks = device_count()
+    settings = Settings(model="", tensor_parallel_size=ranks, distributed_executor_backend="ray")
+    return settings if ranks > 1 else None
+
+
+def _climb_every_chain(settings: Settings, has_rdma: bool, notify: Notify) -> list[Verdict]:
+    with (
+        closing(open_launcher(settings, 0, notify)) as launcher,
+        closing(Prober(launcher, settings)) as prober,
+    ):
+
+        def judge(route: Route) -> Verdict:
+            notify(f"Testing {name_of(route)}.")
+            return prober.try_rung(route)
+
+        facts = [rank.facts for rank in prober.seat({})]
+        verdicts = []
+        for chain in chains(settings, launcher.seats, facts):
+            verdicts += climb([r for r in chain if has_rdma or r.transport != "rdma"], judge)
+        return verdicts

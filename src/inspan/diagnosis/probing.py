@@ -1,0 +1,124 @@
+"""Running GPU code in a child process, which may hang or abort without harm to this one."""
+
+import itertools
+import os
+import socket
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from inspan.core.channel import Channel, ChannelClosed, wait
+from inspan.core.deadline import Deadline
+from inspan.core.errors import Cause, Fault, InspanError
+from inspan.core.process import Process
+from inspan.diagnosis import targets
+from inspan.diagnosis.probe_messages import Outcome, Probe, TorchFacts
+
+_IMPORT_SECONDS = 120.0  # from a cold network disk
+_PROBE_SECONDS = 45.0
+_OUTPUT_BYTES = 4000
+
+
+class ProbeResult(msgspec.Struct, frozen=True):
+    probe: Probe
+    outcome: Outcome
+
+
+def scratch_caches(folder: str) -> dict[str, str]:
+    """Variables that keep compiled kernels out of the user's caches."""
+    return dict.fromkeys(("TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "AMD_COMGR_CACHE_DIR"), folder)
+
+
+class Prober:
+    """After any failure the child is replaced, as a GPU error spoils the calls that follow."""
+
+    def __init__(self, module: str = "inspan.worker.probes") -> None:
+        self._module = module
+        self._scratch = tempfile.TemporaryDirectory(prefix="inspan-doctor-")
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
+        self._child: tuple[Process, Channel[Any]] | None = None
+
+    def start(self) -> TorchFacts:
+        """Raises InspanError if torch does not load."""
+        ours, theirs = socket.socketpair()
+        env = scratch_caches(self._scratch.name)
+        process = Process(self._module, theirs, env, log=self._output.fileno())
+        self._child = process, Channel(ours, TorchFacts | Outcome | Fault)
+        answer = self._answer(Deadline("torch to load and list the GPUs", _IMPORT_SECONDS))
+        if isinstance(answer, TorchFacts):
+            return answer
+        self._stop()
+        if isinstance(answer, Fault):
+            raise answer.error()
+        raise InspanError(
+            Cause.WORKER_DIED,
+            f"PyTorch does not start: {answer.detail}",
+            "Check `dmesg` for the driver's messages, or reinstall PyTorch.",
+        )
+
+    def run(self, probe: Probe, seconds: float = _PROBE_SECONDS) -> Outcome:
+        if self._child is None:
+            self.start()
+        assert self._child
+        self._child[1].send(probe)
+        outcome: Outcome = self._answer(Deadline(f"the {probe}", seconds))
+        if outcome.result == "failed":
+            self._stop()
+        return outcome
+
+    def close(self) -> None:
+        self._stop()
+        self._output.close()
+        self._scratch.cleanup()
+
+    def _answer(self, deadline: Deadline) -> Any:
+        assert self._child
+        channel = self._child[1]
+        printed_before = os.fstat(self._output.fileno()).st_size
+        try:
+            while not deadline.passed:
+                if messages := channel.receive():
+                    return messages[0]
+                wait([channel], deadline.remaining)
+            what = f"It hung: Inspan {deadline}."
+        except ChannelClosed:
+            what = f"Its process {self._stop(grace_seconds=5)}."
+        end = os.fstat(self._output.fileno()).st_size
+        start = max(printed_before, end - _OUTPUT_BYTES)
+        printed = os.pread(self._output.fileno(), end - start, start).decode(errors="replace")
+        return Outcome("failed", f"{what}\n{printed}".strip())
+
+    def _stop(self, grace_seconds: float = 0) -> str:
+        if self._child is None:
+            return "had ended"
+        (process, channel), self._child = self._child, None
+        channel.close()
+        return process.stop(grace_seconds)
+
+
+def run_probes(
+    prober: Prober, torch: TorchFacts, notify: Callable[[str], None]
+) -> list[ProbeResult]:
+    results: list[ProbeResult] = []
+
+    def passes(probe: Probe) -> bool:
+        results.append(ProbeResult(probe, prober.run(probe)))
+        return results[-1].outcome.result != "failed"
+
+    if not torch.gpus and passes(Probe("tensor", ())):
+        passes(Probe("matrix product", ()))
+    major = [index for index, gpu in enumerate(torch.gpus) if not targets.is_minor(gpu.target)]
+    working = []
+    for index in major or range(len(torch.gpus)):
+        if passes(Probe("tensor", (index,))):
+            working.append(index)
+            passes(Probe("matrix product", (index,)))
+            passes(Probe("Triton kernel", (index,)))
+    if len(working) > 1:
+        notify("Copying between the GPUs. If the machine freezes now, the cause is p2p-broken.")
+    for pair in itertools.permutations(working, 2):
+        if not passes(Probe("peer copy", pair)):
+            break  # the other pairs would each take as long to hang
+    return results
