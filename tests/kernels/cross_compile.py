@@ -22,11 +22,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import inspan.kernels
+import inspan.transport
 from inspan.kernels.norm import Norm
 from inspan.kernels.paged_cache import AttentionLayout, LayerCache, Rows
 from inspan.kernels.rope import Rope
 from inspan.kernels.sample import Draws
 from inspan.kernels.suite import TRITON
+from inspan.transport import board_kernel
 
 TARGETS = {
     "gfx90a": GPUTarget("hip", "gfx90a", 64),
@@ -111,8 +113,14 @@ def launch_llama_8b():
     TRITON.sample(logits, Draws(ints(4), ints(4, 2), ints(4), torch.empty(4, 3)), ints(4))
 
 
+def launch_all_reduce():
+    board = torch.empty(2, 2, 16, dtype=torch.int64)
+    board_kernel.exchange(halves(4096), None, board, ints(4), 0)
+
+
 # The widest head in each line of the tile tables takes the most shared memory.
 CASES = {
+    "any all-reduce": launch_all_reduce,
     "Llama 8B, bfloat16": launch_llama_8b,
     "head 256, bfloat16": lambda: launch_attention(256, torch.bfloat16, qk_norm=True),
     "head 128, float32": lambda: launch_attention(128, torch.float32),
@@ -122,7 +130,10 @@ CASES = {
 
 def launched_kernels():
     """The names of the package's @jit functions that no other one calls."""
-    modules = pkgutil.iter_modules(inspan.kernels.__path__, "inspan.kernels.")
+    modules = [
+        *pkgutil.iter_modules(inspan.kernels.__path__, "inspan.kernels."),
+        *pkgutil.iter_modules(inspan.transport.__path__, "inspan.transport."),
+    ]
     functions = {
         value.fn
         for module in modules

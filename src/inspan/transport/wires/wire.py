@@ -62,6 +62,8 @@ def exchange(sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
             wire.wait(to_read, nap_after(waited))
             if waited > _LONGEST_NAP_SECONDS:
                 ended = [wire for wire, _, _ in moves if wire.has_ended()]
+        else:
+            _yield_core()  # the peer may be waiting for this very core
 
 
 def nap_after(waited: float) -> float:
