@@ -131,7 +131,7 @@ class Server:
     def stop(self):
         self.http.close()
         self.client.close()
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         try:
             self.wait_for_exit()
         except subprocess.TimeoutExpired:

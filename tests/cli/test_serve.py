@@ -1,9 +1,7 @@
 """How `inspan serve` starts and ends."""
 
-import os
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -77,25 +75,6 @@ def test_a_killed_front_leaves_no_process(folder):
         processes = server.descendants()
         server.process.kill()
         assert_ends_cleanly(server, processes, status=-signal.SIGKILL)
-
-
-@pytest.mark.parametrize("victim", ["worker", "engine"])
-def test_a_death_ends_open_requests_and_names_its_cause(folder, victim):
-    cause = f"{victim}-died"
-    with ThreadPoolExecutor() as pool, serving(folder, *TINY) as server:
-        processes = server.descendants()
-        whole = pool.submit(server.client.completions.create, **ENDLESS)
-        stream = server.client.completions.create(**ENDLESS, stream=True)
-        wait_until(lambda: server.occupancy()["running"] == 2, "both requests to run")
-        worker = server.status()["replicas"][0]["workers"][0]["pid"]
-        engine = next(process.ppid() for process in processes if process.pid == worker)
-        os.kill(worker if victim == "worker" else engine, signal.SIGKILL)
-        with pytest.raises(openai.APIError, match=cause):
-            list(stream)
-        with pytest.raises(openai.InternalServerError, match=cause):
-            whole.result(timeout=30)
-        assert_ends_cleanly(server, processes, status=1)
-        assert f"[{cause}]" in server.log
 
 
 def test_it_serves_without_triton(folder, tmp_path):

@@ -34,8 +34,8 @@ def assert_matches(model, results, tolerance):
 
 
 def preemptions(llm):
-    return llm._front.occupancy.preemptions
+    return llm._front.replicas[0].occupancy.preemptions
 
 
 def worker(llm):
-    return llm._front.workers[0]
+    return llm._front.replicas[0].ready.workers[0]

@@ -8,7 +8,12 @@ from typing import NoReturn
 
 from inspan.core.settings import Settings, checked_settings
 from inspan.server.listener import listen
-from inspan.server.options import DEFAULT_HOST, DEFAULT_PORT, ServerOptions
+from inspan.server.options import (
+    DEFAULT_HOST,
+    DEFAULT_PORT,
+    DEFAULT_SHUTDOWN_SECONDS,
+    ServerOptions,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,12 +21,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_server_flags(parser)
     _add_model_flags(parser)
     _add_engine_flags(parser)
+    _add_parallel_flags(parser)
+    _add_recovery_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     given = {name: value for name, value in vars(args).items() if value is not None}
     settings = checked_settings({k: v for k, v in given.items() if k in Settings.__struct_fields__})
-    options = ServerOptions(model_names=tuple(args.served_model_name or [args.model]))
+    options = ServerOptions(
+        model_names=tuple(args.served_model_name or [args.model]),
+        shutdown_timeout=args.shutdown_timeout,
+    )
     with listen(args.host or os.environ.get("INSPAN_HOST") or DEFAULT_HOST, args.port) as listener:
         # Until the server takes signals over there is nothing to tidy, and a KeyboardInterrupt
         # can be swallowed by an import.
@@ -94,3 +104,52 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--enforce-eager", action=argparse.BooleanOptionalAction, help="capture no graphs")
     add("--seed", type=int, help="seeds the requests that bring no seed of their own")
+
+
+def _add_parallel_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("several devices").add_argument
+    add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="ranks that split each layer")
+    add(
+        "--pipeline-parallel-size",
+        "-pp",
+        type=int,
+        metavar="N",
+        help="stages that split the layers",
+    )
+    add("--data-parallel-size", "-dp", type=int, metavar="N", help="replicas of the model")
+    add(
+        "--device-ids",
+        type=lambda text: [int(part) for part in text.split(",")],
+        metavar="0,1,…",
+        help="the GPU of each rank",
+    )
+    add("--distributed-executor-backend", help="mp (the default), uni, or ray for a cluster")
+    add("--transport", help="auto (the default), nccl, gloo, shm, rdma or tcp")
+    add(
+        "--disable-custom-all-reduce",
+        action=argparse.BooleanOptionalAction,
+        help="do not use Inspan's all-reduce kernel",
+    )
+
+
+def _add_recovery_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("recovery").add_argument
+    add(
+        "--stall-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="restart workers whose step makes no progress for this long (default: 25)",
+    )
+    add(
+        "--max-restarts",
+        type=int,
+        metavar="N",
+        help="give up after this many with no request ended between them (default: 8)",
+    )
+    add(
+        "--shutdown-timeout",
+        type=float,
+        default=DEFAULT_SHUTDOWN_SECONDS,
+        metavar="SECONDS",
+        help="how long SIGTERM waits for open requests (default: %(default)g)",
+    )

@@ -7,6 +7,7 @@ death shows at once as the end of the stream.
 import select
 import socket
 import struct
+import threading
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
@@ -28,6 +29,7 @@ class Channel(Generic[Incoming]):
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming_type)
         self._inbox = bytearray()
         self._outbox = bytearray()
+        self._sending = threading.Lock()  # a process's heart beats from another thread
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -38,19 +40,21 @@ class Channel(Generic[Incoming]):
 
     def send(self, message: msgspec.Struct) -> None:
         body = msgspec.msgpack.encode(message)
-        self._outbox += _LENGTH.pack(len(body))
-        self._outbox += body
+        with self._sending:
+            self._outbox += _LENGTH.pack(len(body))
+            self._outbox += body
         self.flush()
 
     def flush(self) -> None:
         """Write as much as the socket takes now."""
-        try:
-            while self._outbox:
-                del self._outbox[: self._socket.send(self._outbox)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._outbox.clear()  # receive() reports the loss, after the peer's last words
+        with self._sending:
+            try:
+                while self._outbox:
+                    del self._outbox[: self._socket.send(self._outbox)]
+            except BlockingIOError:
+                pass
+            except OSError:
+                self._outbox.clear()  # receive() reports the loss, after the peer's last words
 
     def receive(self) -> list[Incoming]:
         """The whole messages that have arrived, possibly none."""

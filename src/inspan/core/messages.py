@@ -3,16 +3,32 @@
 import msgspec
 
 from inspan.core.errors import Fault
+from inspan.core.heart import Pulse
+from inspan.core.rendezvous import Put
 from inspan.core.request import Output, Request
+from inspan.core.seats import DeviceFacts, Placement, Route, TransportName
 from inspan.core.settings import Dtype, Settings
 from inspan.core.spec import ModelSpec
 from inspan.core.step import StepPlan, StepResult
 
 
-class Load(msgspec.Struct, frozen=True, tag=True):
+class Start(msgspec.Struct, frozen=True, tag=True):
+    """Sent before the model is found, so that finding it overlaps with importing torch."""
+
     settings: Settings
+    replica: int
+
+
+class Model(msgspec.Struct, frozen=True, tag=True):
     folder: str
     spec: ModelSpec
+
+
+class Load(msgspec.Struct, frozen=True, tag=True):
+    settings: Settings
+    model: Model
+    placement: Placement
+    route: Route
 
 
 class Progress(msgspec.Struct, frozen=True, tag=True):
@@ -28,7 +44,7 @@ class Notice(msgspec.Struct, frozen=True, tag=True):
 
 
 class Capacity(msgspec.Struct, frozen=True):
-    """The limits that the settings came to on the actual device."""
+    """The limits that the settings came to on the actual devices."""
 
     max_model_len: int
     max_num_seqs: int
@@ -48,13 +64,25 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     graphs: int
 
 
+class Loaded(msgspec.Struct, frozen=True, tag=True):
+    capacity: Capacity
+    worker: WorkerInfo
+
+
 class Ready(msgspec.Struct, frozen=True, tag=True):
+    """The engine holds no request. `life` counts its restarts."""
+
     capacity: Capacity
     workers: list[WorkerInfo]
+    transport: TransportName
+    life: int
 
 
 class Submit(msgspec.Struct, frozen=True, tag=True):
+    """Dropped if meant for an earlier life, since the front then sends the requests again."""
+
     requests: list[Request]
+    life: int = 0
 
 
 class Abort(msgspec.Struct, frozen=True, tag=True):
@@ -76,7 +104,22 @@ class Report(msgspec.Struct, frozen=True, tag=True):
     stepped: bool
 
 
-FrontToEngine = Load | Submit | Abort
-EngineToFront = Progress | Notice | Ready | Report | Fault
-EngineToWorker = Load | StepPlan
-WorkerToEngine = Progress | Notice | Ready | StepResult | Fault
+class Incident(msgspec.Struct, frozen=True, tag=True, kw_only=True):
+    """A replica broke down and has dropped its requests. No rank means that none is to blame."""
+
+    cause: str
+    seen: str
+    fix: str
+    rank: int | None = None
+    host: str | None = None
+    pid: int | None = None
+    phase: str | None = None
+    stack: str = ""
+    remedy: str = ""  # what the next start does differently
+    suspects: list[int] | None = None  # the requests that were being computed; None for all
+
+
+FrontToEngine = Start | Model | Submit | Abort
+EngineToFront = Pulse | Progress | Notice | Ready | Report | Incident | Fault
+EngineToWorker = Load | Put | StepPlan
+WorkerToEngine = Pulse | DeviceFacts | Progress | Notice | Loaded | StepResult | Fault

@@ -31,6 +31,7 @@ class Request(msgspec.Struct, frozen=True):
     prompt: list[int]
     max_tokens: int
     sampling: Sampling
+    output: list[int] = []  # what it had made before it was resumed
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):

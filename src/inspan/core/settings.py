@@ -16,6 +16,7 @@ DTYPE_NAMES: dict[str, Dtype] = {
     "float": "float32",
     "float32": "float32",
 }
+DEFAULT_GPU_SHARE = 0.9
 _Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 _Ranks = Annotated[int, msgspec.Meta(ge=1, le=256)]
 
@@ -44,6 +45,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     transport: Literal["auto", "nccl", "gloo", "shm", "rdma", "tcp"] = "auto"
     disable_custom_all_reduce: bool = False
     stall_timeout: Annotated[float, msgspec.Meta(ge=1, le=86400)] = 25.0
+    max_restarts: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = 8
 
     @property
     def replica_size(self) -> int:
@@ -70,4 +72,22 @@ def checked_settings(values: dict[str, Any]) -> Settings:
                 f"--{name.replace('_', '-')} cannot be {value!r}.",
                 f"Use one of: {', '.join(map(str, allowed))}." if allowed else f"{error}.",
             ) from None
-    return Settings(**checked)
+    settings = Settings(**checked)
+    check_layout(settings)
+    return settings
+
+
+def check_layout(settings: Settings) -> None:
+    ranks = settings.replica_size * settings.data_parallel_size
+    if settings.device_ids is not None and len(settings.device_ids) < ranks:
+        raise InspanError(
+            Cause.BAD_SETTING,
+            f"There are {ranks} ranks, and --device-ids names {len(settings.device_ids)}.",
+            "Name a GPU for each rank.",
+        )
+    if settings.distributed_executor_backend == "uni" and settings.replica_size > 1:
+        raise InspanError(
+            Cause.BAD_SETTING,
+            f"--distributed-executor-backend uni runs one rank, not {settings.replica_size}.",
+            "Leave it out, or use mp or ray.",
+        )

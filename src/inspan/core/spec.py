@@ -29,10 +29,6 @@ class AttentionSpec(msgspec.Struct, frozen=True):
     output_bias: bool = False
     qk_norm: bool = False
 
-    @property
-    def cached_values_per_token(self) -> int:
-        return 2 * self.kv_heads * self.head_size
-
 
 class GatedMlpSpec(msgspec.Struct, frozen=True):
     width: int
@@ -53,7 +49,3 @@ class ModelSpec(msgspec.Struct, frozen=True):
     tied_embeddings: bool
     max_length: int
     dtype: Dtype
-
-    @property
-    def cached_values_per_token(self) -> int:
-        return sum(layer.mixer.cached_values_per_token for layer in self.layers)

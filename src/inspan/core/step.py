@@ -28,7 +28,8 @@ class StepPlan(msgspec.Struct, tag=True):
     """Row i computes `counts[i]` tokens of `slots[i]`, from position `starts[i]`.
 
     A token past those of the admission is the one that the worker last sampled for that slot,
-    which lets a step be planned before the one before it has ended.
+    which lets a step be planned before the one before it has ended. In a pipeline it is sampled
+    on another stage, so `tokens` has each row's first.
     """
 
     slots: list[int] = []
@@ -36,6 +37,7 @@ class StepPlan(msgspec.Struct, tag=True):
     counts: list[int] = []
     admissions: list[Admission] = []
     grants: list[PageGrant] = []
+    tokens: list[int] = []
 
 
 class StepResult(msgspec.Struct, tag=True):

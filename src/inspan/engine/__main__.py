@@ -1,28 +1,34 @@
 """The engine process."""
 
+import contextlib
+import signal
 import sys
 
 from inspan.core.channel import ChannelClosed
+from inspan.core.heart import Heart
 from inspan.core.last_words import report_failure
-from inspan.core.messages import FrontToEngine, WorkerToEngine
-from inspan.core.process import Child, channel_to_parent
-from inspan.engine.loop import Engine
+from inspan.core.messages import FrontToEngine
+from inspan.core.process import channel_to_parent, die_with_parent
+from inspan.engine.front_link import FrontLink
+from inspan.engine.launcher import open_launcher
+from inspan.engine.supervisor import Supervisor
 
 
 def main() -> int:
-    front = channel_to_parent(FrontToEngine)
-    # Started before the model is known, so that importing torch overlaps with finding it.
-    worker: Child[WorkerToEngine] = Child("inspan.worker", WorkerToEngine)
+    die_with_parent()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # unwinds, which ends the workers
+    channel = channel_to_parent(FrontToEngine)
+    Heart(channel)
     try:
-        Engine(front, worker).run()
+        front = FrontLink(channel)
+        launcher = open_launcher(front.start.settings, front.start.replica, front.notify)
+        with contextlib.closing(launcher):
+            Supervisor(front, launcher).run()
     except ChannelClosed:
-        pass
+        return 0
     except Exception as error:
-        report_failure(front, error, "The engine")
+        report_failure(channel, error, "The engine")
         return 1
-    finally:
-        worker.stop(grace_seconds=0)  # it holds nothing worth saving
-    return 0
 
 
 if __name__ == "__main__":

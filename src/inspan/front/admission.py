@@ -19,9 +19,8 @@ _Number = TypeVar("_Number", int, float)
 
 
 class Admitter:
-    def __init__(self, model: ServedModel, max_length: int, seed: int | None) -> None:
+    def __init__(self, model: ServedModel, seed: int | None) -> None:
         self._model = model
-        self._max_length = max_length
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
         eos_tokens = {*model.defaults.eos_tokens, model.tokenizer and model.tokenizer.eos_token}
@@ -33,7 +32,9 @@ class Admitter:
         """The least work that makes a token. It draws no seed, so it changes no later text."""
         return Request(next(self._ids), [0], 1, Sampling())
 
-    def admit(self, prompt: Sequence[int], params: SamplingParams) -> list[Request]:
+    def admit(
+        self, prompt: Sequence[int], params: SamplingParams, max_length: int
+    ) -> list[Request]:
         """One request for each of the `n` choices."""
         check_params(params)  # again, since they are mutable
         if params.stop:
@@ -41,7 +42,7 @@ class Admitter:
         tokens = self._checked_tokens(prompt, "prompt")
         if not tokens:
             raise RequestError("The prompt is empty. Give it at least one token.", "prompt")
-        max_tokens = self._max_tokens(len(tokens), params)
+        max_tokens = self._max_tokens(len(tokens), params, max_length)
         sampling = self._sampling(params)
         seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
         return [
@@ -54,11 +55,11 @@ class Admitter:
             for choice in range(params.n)
         ]
 
-    def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
-        room = self._max_length - prompt_length
+    def _max_tokens(self, prompt_length: int, params: SamplingParams, max_length: int) -> int:
+        room = max_length - prompt_length
         if room < max(1, params.min_tokens):
             raise RequestError(
-                f"This model's maximum context length is {self._max_length} tokens, and the "
+                f"This model's maximum context length is {max_length} tokens, and the "
                 f"prompt has {prompt_length}, which leaves no room for "
                 f"{max(1, params.min_tokens)} more. Shorten the prompt.",
                 "prompt",

@@ -43,7 +43,8 @@ class Completion:
         self._new_logprobs: list[TokenLogprobs] = []
 
     def absorb(self, output: Output) -> None:
-        self.cached_tokens = output.cached_tokens
+        if not self.tokens:  # a later count would be that of a resumption
+            self.cached_tokens = output.cached_tokens
         for position, token in enumerate(output.tokens):
             self.tokens.append(token)
             if output.logprobs:

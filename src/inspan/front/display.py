@@ -32,7 +32,7 @@ class StartupDisplay:
             if phase not in self._tasks:
                 self._bars.start()
                 self._tasks[phase] = self._bars.add_task(phase, total=total)
-            self._bars.update(self._tasks[phase], completed=done)
+            self._bars.update(self._tasks[phase], completed=done, total=total)
         elif self._quarters.get(phase) != 4 * done // total:
             self._quarters[phase] = 4 * done // total
             self.notice(f"{phase}: {done / total:.0%}")

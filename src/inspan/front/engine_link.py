@@ -1,41 +1,66 @@
 """An engine process, as an event loop sees it."""
 
 import asyncio
+import contextlib
+import os
+import signal
 from collections.abc import Callable
 
 from inspan.core.channel import ChannelClosed
-from inspan.core.errors import Cause, Fault
-from inspan.core.messages import EngineToFront, FrontToEngine
+from inspan.core.errors import Cause
+from inspan.core.heart import Pulse, WatchClock
+from inspan.core.messages import EngineToFront, FrontToEngine, Incident
 from inspan.core.process import Child
 
-_GRACE_SECONDS = 15.0  # the engine first waits for its worker to give back the device
+_GRACE_SECONDS = 15.0  # the engine first waits for its workers to give back their devices
+_WATCH_SECONDS = 1.0
 
 
 class EngineLink:
-    """`on_message` gets a Fault if the engine dies."""
+    """`on_loss` is called if the engine dies, or is silent for `patience` seconds and is killed."""
 
-    def __init__(self, on_message: Callable[[EngineToFront], None]) -> None:
+    def __init__(
+        self,
+        on_message: Callable[[EngineToFront], None],
+        on_loss: Callable[[Incident], None],
+        patience: float,
+    ) -> None:
+        self.patience = patience
         self._on_message = on_message
+        self._on_loss = on_loss
         self._loop = asyncio.get_running_loop()
         self._child: Child[EngineToFront] = Child("inspan.engine", EngineToFront)
         self._channel = self._child.channel
-        self._ending: str | None = None
+        self._is_open = True
+        self._clock = WatchClock()
+        self._heard = self._clock()
+        self._timer = self._loop.call_later(_WATCH_SECONDS, self._watch)
         self.pid = self._child.pid
         self._loop.add_reader(self._channel.fileno(), self._read)
 
     def send(self, message: FrontToEngine) -> None:
-        if self._ending is None:
+        if self._is_open:
             self._channel.send(message)
             if self._channel.has_unsent:
                 self._loop.add_writer(self._channel.fileno(), self._write)
 
-    def stop(self) -> str:
-        """Says how the process ended."""
-        if self._ending is None:
+    def hang_up(self) -> None:
+        """Tell it to end. `reap` waits for that."""
+        if self._detach():
+            for number in (signal.SIGTERM, signal.SIGCONT):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self.pid, number)
+
+    def reap(self) -> None:
+        self._child.stop(_GRACE_SECONDS)
+
+    def _detach(self) -> bool:
+        was_open, self._is_open = self._is_open, False
+        if was_open:
+            self._timer.cancel()
             self._loop.remove_reader(self._channel.fileno())
             self._loop.remove_writer(self._channel.fileno())
-            self._ending = self._child.stop(_GRACE_SECONDS)
-        return self._ending
+        return was_open
 
     def _write(self) -> None:
         self._channel.flush()
@@ -46,8 +71,29 @@ class EngineLink:
         try:
             messages = self._channel.receive()
         except ChannelClosed:
-            seen = f"The engine (pid {self.pid}) {self.stop()}."
-            fix = "Start again. Signal 9 often means that the host ran out of memory: see `dmesg`."
-            messages = [Fault(Cause.ENGINE_DIED.value, seen, fix)]
+            self._detach()
+            self._lose(
+                Cause.ENGINE_DIED,
+                self._child.stop(grace_seconds=2),
+                "Signal 9 often means that the host ran out of memory: see `dmesg`.",
+            )
+            return
+        self._heard = self._clock()
         for message in messages:
-            self._on_message(message)
+            if self._is_open and not isinstance(message, Pulse):
+                self._on_message(message)
+
+    def _watch(self) -> None:
+        silence = self._clock() - self._heard
+        if silence <= self.patience:
+            self._timer = self._loop.call_later(_WATCH_SECONDS, self._watch)
+            return
+        self._detach()
+        stack = self._child.examine()
+        self._child.stop(grace_seconds=0)
+        fix = "If the machine is only slow, raise --stall-timeout."
+        self._lose(Cause.ENGINE_DIED, f"gave no sign of life for {silence:.0f} s", fix, stack)
+
+    def _lose(self, cause: Cause, how: str, fix: str, stack: str = "") -> None:
+        seen = f"The engine (pid {self.pid}) {how}."
+        self._on_loss(Incident(cause=cause.value, seen=seen, fix=fix, pid=self.pid, stack=stack))

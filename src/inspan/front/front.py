@@ -1,96 +1,142 @@
-"""The front: starts the engine, hands it requests, and routes what comes back."""
+"""The front: starts the replicas, admits requests, and routes what comes back."""
 
 import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.messages import (
-    Abort,
     Capacity,
     EngineToFront,
-    Load,
+    Incident,
+    Model,
     Notice,
-    Occupancy,
     Progress,
     Ready,
     Report,
-    Submit,
-    WorkerInfo,
 )
-from inspan.core.settings import Settings
+from inspan.core.settings import Settings, check_layout
 from inspan.front.admission import Admitter
 from inspan.front.completion import Completion
+from inspan.front.dispatch import Dispatcher
 from inspan.front.display import StartupDisplay
-from inspan.front.engine_link import EngineLink
 from inspan.front.generation import Generation
+from inspan.front.incidents import Incidents
 from inspan.front.params import SamplingParams
+from inspan.front.replica import Replica, State
 from inspan.front.served_model import ServedModel, open_model
 
-State = Literal["starting", "ready", "failed"]
 Job = tuple[Sequence[int], SamplingParams]
 _Result = TypeVar("_Result")
+_DRAIN_POLL_SECONDS = 0.05
 
 
 class Front:
     """Lives on one event loop. `model` and `capacity` exist once `start` has returned."""
 
     model: ServedModel
-    capacity: Capacity
+    capacity: Capacity  # that of the replica with the shortest context
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.state: State = "starting"
-        self.workers: list[WorkerInfo] = []
-        self.occupancy = Occupancy()
-        loop = asyncio.get_running_loop()
-        self.failure: asyncio.Future[InspanError] = loop.create_future()
-        self._ready: asyncio.Future[Ready] = loop.create_future()
-        self._next_step: asyncio.Future[None] | None = None
-        self._open: dict[int, tuple[Generation, Completion]] = {}
+        self.incidents = Incidents(settings)
+        self.failure: asyncio.Future[InspanError] = asyncio.get_running_loop().create_future()
+        self.replicas: list[Replica] = []
+        self.is_scaling = False
+        self._has_started = False
+        self._is_draining = False
+        self._starts: dict[Replica, asyncio.Future[Fault | None]] = {}
+        self._dispatcher = Dispatcher()
         self._display = StartupDisplay()
-        self._engine = EngineLink(self._on_message)  # its imports overlap with finding the model
+        self._add_replicas(settings)  # their imports overlap with finding the model
+
+    @property
+    def state(self) -> State:
+        if self.failure.done():
+            return "failed"
+        if not self._has_started:
+            return "starting"
+        return "ready" if self._ready_replicas() else "recovering"
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._dispatcher)
 
     async def start(self) -> None:
-        """Returns once a real token has been made."""
+        """Returns once every replica has made a real token."""
         try:
             self.model = await self._unless_failed(
                 _in_daemon_thread(lambda: open_model(self.settings, self._display.notice))
             )
-            self._engine.send(Load(self.settings, str(self.model.folder), self.model.spec))
-            ready = await self._unless_failed(self._ready)
-            self.capacity, self.workers = ready.capacity, ready.workers
-            self._admitter = Admitter(self.model, self.capacity.max_model_len, self.settings.seed)
-            await self._unless_failed(self._probe())
+            self._admitter = Admitter(self.model, self.settings.seed)
+            await self._load(self.replicas)
+            probes = [replica.probe(self._admitter.probe()) for replica in self._ready_replicas()]
+            await self._unless_failed(asyncio.gather(*probes))
         finally:
             self._display.close()
-        self.state = "ready"
+        self._has_started = True
+
+    async def scale(self, count: int) -> None:
+        """Add replicas, or end the newest, whose requests go on elsewhere from their tokens."""
+        self.require_ready()
+        settings = replace(self.settings, data_parallel_size=count)
+        check_layout(settings)
+        if self.is_scaling:
+            raise InspanError(Cause.NOT_READY, "A scaling is under way.", "Wait for it to end.")
+        self.is_scaling = True
+        try:
+            await self._end_replicas([r for r in self.replicas if r.state == "failed"])
+            added = self._add_replicas(settings)
+            try:
+                await self._load(added)
+            except InspanError:
+                await self._end_replicas(added)
+                raise
+            await self._end_replicas(self.replicas[count:])
+        finally:
+            self.is_scaling = False
+
+    async def drain(self) -> None:
+        """Refuse new requests, and return once the open ones have ended."""
+        self._is_draining = True
+        while self.open_requests:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     def close(self) -> None:
         self._fail(InspanError(Cause.SHUT_DOWN, "Inspan has been shut down.", "Start it again."))
 
     def require_ready(self) -> None:
+        """Requests are taken during a recovery too, and wait for it."""
         if self.failure.done():
             raise Fault.of(self.failure.result()).error()  # a fresh one, with no old traceback
-        if self.state != "ready":
+        if self._is_draining:
+            raise InspanError(Cause.SHUT_DOWN, "Inspan is shutting down.", "Start it again.")
+        if not self._has_started:
             raise InspanError(
                 Cause.NOT_READY, "The model is still loading.", "Wait until /health answers 200."
             )
 
     async def require_health(self, seconds: float) -> None:
-        """Raises unless a step ends within the time."""
+        """Raises unless some replica ends a step within the time."""
         self.require_ready()
+        probes = [replica.probe(self._admitter.probe()) for replica in self._ready_replicas()]
         try:
-            await asyncio.wait_for(self._unless_failed(self._probe()), seconds)
+            for probe in asyncio.as_completed(probes, timeout=seconds):
+                if await probe:
+                    return
         except asyncio.TimeoutError:
             raise InspanError(
                 Cause.WORKER_STALLED,
-                f"The worker has ended no step in {seconds:g} s.",
-                "If this lasts, look for a GPU fault in `dmesg`, and start again.",
+                f"No worker has ended a step in {seconds:g} s.",
+                "If this lasts, the workers are restarted. See /status.",
             ) from None
+        self.require_ready()
+        raise InspanError(Cause.NOT_READY, "The workers are restarting.", "See /status for why.")
 
     @contextlib.contextmanager
     def generate(self, jobs: Sequence[Job], streams: bool) -> Iterator[Generation]:
@@ -98,28 +144,43 @@ class Front:
         self.require_ready()
         completions: list[Completion] = []
         for prompt, params in jobs:
-            for request in self._admitter.admit(prompt, params):
+            for request in self._admitter.admit(prompt, params, self.capacity.max_model_len):
                 completion = Completion(len(completions), request, params, self.model.tokenizer)
                 completions.append(completion)
         generation = Generation(completions, streams)
-        for completion in completions:
-            self._open[completion.request.id] = generation, completion
-        self._engine.send(Submit([completion.request for completion in completions]))
+        self._dispatcher.add(generation)
         try:
             yield generation
         finally:
-            ids = (completion.request.id for completion in completions)
-            if unfinished := [id for id in ids if self._open.pop(id, None)]:
-                self._engine.send(Abort(unfinished))
+            self._dispatcher.drop(completion.request.id for completion in completions)
 
-    def _probe(self) -> asyncio.Future[None]:
-        """Done when any step ends, so that a long queue does not look like a stall."""
-        if self._next_step is None:
-            request = self._admitter.probe()
-            self._engine.send(Submit([request]))
-            self._next_step = asyncio.get_running_loop().create_future()
-            self._next_step.add_done_callback(lambda _: self._engine.send(Abort([request.id])))
-        return self._next_step
+    def _ready_replicas(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.state == "ready"]
+
+    def _add_replicas(self, settings: Settings) -> list[Replica]:
+        taken = {replica.index for replica in self.replicas}
+        free = [index for index in range(settings.data_parallel_size) if index not in taken]
+        missing = max(0, settings.data_parallel_size - len(taken))
+        added = [Replica(index, settings, self._on_message) for index in free[:missing]]
+        self.replicas = [*self.replicas, *added]
+        self._starts |= {replica: asyncio.get_running_loop().create_future() for replica in added}
+        return added
+
+    async def _load(self, replicas: list[Replica]) -> None:
+        starts = [self._starts[replica] for replica in replicas]
+        for replica in replicas:
+            replica.load(Model(str(self.model.folder), self.model.spec))
+        for start in starts:
+            if fault := await self._unless_failed(start):
+                raise fault.error()
+
+    async def _end_replicas(self, ending: list[Replica]) -> None:
+        self.replicas = [replica for replica in self.replicas if replica not in ending]
+        for replica in ending:
+            replica.hang_up()
+            self._dispatcher.close_lane(replica)
+            del self._starts[replica]
+        await asyncio.gather(*(asyncio.to_thread(replica.reap) for replica in ending))
 
     async def _unless_failed(self, future: asyncio.Future[_Result]) -> _Result:
         either: list[asyncio.Future[Any]] = [future, self.failure]
@@ -128,49 +189,47 @@ class Front:
             self.require_ready()
         return future.result()
 
-    def _on_message(self, message: EngineToFront) -> None:
+    def _on_message(self, replica: Replica, message: EngineToFront) -> None:
         if isinstance(message, Report):
-            self._route(message)
-        elif isinstance(message, Progress):
+            self._dispatcher.deliver(replica, message.outputs)
+        elif isinstance(message, Progress) and replica.index == 0 and not self._has_started:
             self._display.progress(message)
         elif isinstance(message, Notice):
             self._display.notice(message.text)
         elif isinstance(message, Ready):
-            self._ready.set_result(message)
-        else:
-            self._fail(message.error())
+            self._on_ready(replica, message)
+        elif isinstance(message, Incident):
+            self.incidents.record(message, replica.index)
+            self._dispatcher.close_lane(replica, message)
+        elif isinstance(message, Fault):
+            self._on_fault(replica, message)
 
-    def _route(self, report: Report) -> None:
-        self.occupancy = report.occupancy
-        if report.stepped and self._next_step:
-            self._next_step.set_result(None)
-            self._next_step = None
-        stopped_by_text = []
-        for output in report.outputs:
-            entry = self._open.get(output.request_id)
-            if entry is None:
-                continue
-            generation, completion = entry
-            if output.fault:
-                generation.fail(output.fault.error())
-                continue
-            completion.absorb(output)
-            generation.note_change(completion)
-            if completion.finish_reason:
-                del self._open[output.request_id]
-                if not output.finish_reason:
-                    stopped_by_text.append(output.request_id)
-        if stopped_by_text:
-            self._engine.send(Abort(stopped_by_text))
+    def _on_ready(self, replica: Replica, ready: Ready) -> None:
+        capacities = (other.ready.capacity for other in self.replicas if other.ready)
+        self.capacity = min(capacities, key=lambda capacity: capacity.max_model_len)
+        self._dispatcher.open_lane(replica, ready.capacity)
+        if self._starts[replica].done():
+            self._display.notice(f"Replica {replica.index} is serving again.")
+        else:
+            self._starts[replica].set_result(None)
+
+    def _on_fault(self, replica: Replica, fault: Fault) -> None:
+        self._dispatcher.close_lane(replica)
+        if not self._has_started or all(other.state == "failed" for other in self.replicas):
+            self._fail(fault.error())
+        elif self._starts[replica].done():
+            self._display.notice(f"Going on without replica {replica.index}. {fault.error()}")
+        else:
+            self._starts[replica].set_result(fault)
 
     def _fail(self, error: InspanError) -> None:
         if not self.failure.done():
-            self.state = "failed"
             self.failure.set_result(error)
-            for generation, _ in self._open.values():
-                generation.fail(error)
-            self._open.clear()
-            self._engine.stop()
+            self._dispatcher.fail_all(error)
+            for replica in self.replicas:
+                replica.hang_up()
+            for replica in self.replicas:
+                replica.reap()
 
 
 def _in_daemon_thread(work: Callable[[], _Result]) -> asyncio.Future[_Result]:

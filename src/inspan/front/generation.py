@@ -8,7 +8,7 @@ from inspan.front.completion import Completion, Delta
 
 
 class Generation:
-    """Every wait here ends, because the engine's deadlines end in a fault that reaches `fail`."""
+    """Every wait here ends, since stalls and restarts are bounded and then reach `fail`."""
 
     def __init__(self, completions: list[Completion], streams: bool) -> None:
         self.completions = completions

@@ -74,6 +74,13 @@ def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel
             f"but the model was made for at most {spec.max_length} tokens.",
             f"Lower --max-model-len to {spec.max_length}, or leave it out.",
         )
+    if settings.pipeline_parallel_size > len(spec.layers):
+        raise InspanError(
+            Cause.BAD_SETTING,
+            f"--pipeline-parallel-size is {settings.pipeline_parallel_size}, "
+            f"and the model has {len(spec.layers)} layers.",
+            "Give each stage at least one layer.",
+        )
     defaults = read_generation_defaults(config)
     tokenizer = chat_template = None
     if not settings.skip_tokenizer_init:

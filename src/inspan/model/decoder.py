@@ -18,7 +18,7 @@ from inspan.model.mlp import GatedMlp
 from inspan.model.residual import Residual
 from inspan.model.rotary import rotary_table
 from inspan.model.weights import Weights
-from inspan.transport.links import Links
+from inspan.transport.links import Collectives
 
 
 class Decoder:
@@ -62,7 +62,7 @@ class Decoder:
         self,
         batch: Batch,
         caches: list[LayerCache],
-        links: Links | None = None,
+        links: Collectives | None = None,
         incoming: Tensor | None = None,
     ) -> Tensor:
         """Cache the batch's tokens, and return the logits of the scored ones.
@@ -85,7 +85,7 @@ class Decoder:
             return logits
         return links.all_gather(logits).transpose(0, 1).flatten(1)[:, : self.spec.vocab_size]
 
-    def _embed(self, batch: Batch, links: Links | None) -> Tensor:
+    def _embed(self, batch: Batch, links: Collectives | None) -> Tensor:
         own = self._kernels.embed(
             batch.sources,
             batch.last_tokens,

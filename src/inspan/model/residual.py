@@ -6,7 +6,7 @@ from torch import Tensor
 
 from inspan.kernels.norm import Norm
 from inspan.kernels.suite import Kernels
-from inspan.transport.links import Links
+from inspan.transport.links import Collectives
 
 
 @dataclass
@@ -17,7 +17,7 @@ class Residual:
     """
 
     total: Tensor
-    links: Links | None = None
+    links: Collectives | None = None
     pending: Tensor | None = None
 
     def normed(self, norm: Norm, kernels: Kernels) -> Tensor:

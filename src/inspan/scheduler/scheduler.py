@@ -20,9 +20,11 @@ class Scheduler:
     """Oldest request first. `plan` may run ahead of `complete`, which takes results in order.
 
     A sequence gives up its pages and slot only once no step in flight touches them.
+    In a pipeline it waits for each token, and the steps in flight decode different sequences.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, stages: int = 1) -> None:
+        self._stages = stages
         self._page_size = capacity.page_size
         self._step_tokens = capacity.max_num_batched_tokens
         self._pool = PagePool(capacity.pages)
@@ -35,6 +37,10 @@ class Scheduler:
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
+
+    @property
+    def requests_in_flight(self) -> list[int]:
+        return sorted({sequence.request.id for rows, _ in self._in_flight for sequence in rows})
 
     @property
     def occupancy(self) -> Occupancy:
@@ -59,7 +65,7 @@ class Scheduler:
         plan = StepPlan()
         rows: list[Sequence] = []
         budget = self._step_tokens
-        for sequence in self._running.values():
+        for sequence in self._running.values() if self._stages == 1 else self._stage_share():
             if budget and sequence.planned < sequence.final_length - 1:
                 budget -= self._add_row(plan, rows, sequence, budget)
         self._admit_waiting(plan, rows, budget)
@@ -89,6 +95,11 @@ class Scheduler:
                     output.logprobs = result.logprobs.get(row)
                     outputs.append(output)
         return outputs
+
+    def _stage_share(self) -> list[Sequence]:
+        """Those whose next token is known, but few enough to leave work for the other stages."""
+        known = [s for s in self._running.values() if s.planned < len(s.tokens)]
+        return known[: -(-len(self._running) // self._stages)]
 
     def _extend_running(self) -> bool:
         """Give each running sequence a page for its next token. False if the pool runs out."""
@@ -176,6 +187,8 @@ class Scheduler:
         plan.slots.append(sequence.slot)
         plan.starts.append(sequence.planned)
         plan.counts.append(count)
+        if self._stages > 1:
+            plan.tokens.append(sequence.tokens[sequence.planned])
         if sequence.granted < len(sequence.pages):
             new_pages = sequence.pages[sequence.granted :]
             plan.grants.append(PageGrant(sequence.slot, sequence.granted, new_pages))

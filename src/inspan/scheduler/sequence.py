@@ -32,7 +32,7 @@ class Sequence:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.tokens = list(request.prompt)
+        self.tokens = request.prompt + request.output
         self.final_length = len(request.prompt) + request.max_tokens
         self.computed = 0
         self.planned = 0
@@ -40,7 +40,7 @@ class Sequence:
         self.pages: list[int] = []
         self.granted = 0  # how many of the pages the worker has been told of
         self.cached_tokens = 0
-        self.preempted = False
+        self.preempted = bool(request.output)
         self.ended = False
         self._hashes: list[bytes] = []
 

@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from inspan.front.front import Front
-from inspan.server import status
+from inspan.server import scaling, status
 from inspan.server.endpoint import Endpoint, ErrorSender, Route
 from inspan.server.errors import HttpError
 from inspan.server.openai import chat, completions, models
@@ -17,7 +17,7 @@ from inspan.server.service import Service
 # Each protocol's routes, with its way of reporting an error.
 _PROTOCOLS: list[tuple[list[Route], ErrorSender]] = [
     ([*chat.ROUTES, *completions.ROUTES, *models.ROUTES], openai_errors.send_error),
-    (status.ROUTES, openai_errors.send_error),
+    ([*status.ROUTES, *scaling.ROUTES], openai_errors.send_error),
 ]
 
 

@@ -12,6 +12,7 @@ from inspan.server.service import Service
 
 Handler = Callable[[Service, Exchange], Coroutine[Any, Any, None]]
 ErrorSender = Callable[[Exchange, HttpError], Coroutine[Any, Any, None]]
+_KEEP_ALIVE_SECONDS = 2.0
 
 
 class Route(NamedTuple):
@@ -42,7 +43,11 @@ class Endpoint:
         work = asyncio.create_task(self._handler(self._service, exchange))
         watch = asyncio.create_task(exchange.disconnected())
         try:
-            await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+            while not (work.done() or watch.done()):
+                await exchange.keep_alive()
+                await asyncio.wait(
+                    [work, watch], timeout=_KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
             if work.done():
                 work.result()
         finally:

@@ -35,6 +35,7 @@ class Exchange:
         self.scope = scope
         self.body = bytearray()
         self.is_streaming = False
+        self._is_silent = self._has_ended = False
         self._receive = receive
         self._send = send
 
@@ -62,7 +63,15 @@ class Exchange:
         self.is_streaming = True
         await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
 
+    async def keep_alive(self) -> None:
+        """Send a comment if a stream has been silent since the last call, as in a recovery."""
+        was_silent, self._is_silent = self._is_silent, True
+        if was_silent and self.is_streaming and not self._has_ended:
+            await self.send_events(b": keep-alive\n\n")
+            self._is_silent = True
+
     async def send_events(self, events: bytes, is_last: bool = False) -> None:
+        self._is_silent, self._has_ended = False, is_last
         await self._send({"type": "http.response.body", "body": events, "more_body": not is_last})
 
     async def _read_body(self) -> None:

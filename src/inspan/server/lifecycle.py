@@ -27,9 +27,9 @@ def serve(settings: Settings, options: ServerOptions, listener: socket.socket) -
 
 async def _serve(settings: Settings, options: ServerOptions, listener: socket.socket) -> None:
     began = time.monotonic()
-    signalled = asyncio.Event()
+    signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
 
     with contextlib.closing(Front(settings)) as front:
         # Imported only now, while the worker is busy importing torch.
@@ -45,7 +45,7 @@ async def _serve(settings: Settings, options: ServerOptions, listener: socket.so
 
         async with serving(create_app(front, options), listener):
             engine = asyncio.create_task(run_engine())
-            stop = asyncio.create_task(signalled.wait())
+            stop = asyncio.create_task(_wait_for_stop(front, signals, options.shutdown_timeout))
             await asyncio.wait([engine, stop], return_when=asyncio.FIRST_COMPLETED)
             engine.cancel()
             front.close()  # before HTTP ends, so that open requests are told why
@@ -53,13 +53,28 @@ async def _serve(settings: Settings, options: ServerOptions, listener: socket.so
             engine.result()
 
 
+async def _wait_for_stop(front: Front, signals: asyncio.Queue[int], drain_seconds: float) -> None:
+    """Ctrl-C stops at once. SIGTERM first lets open requests end, unless a second signal comes."""
+    if await signals.get() == signal.SIGTERM and front.open_requests:
+        waiting = f"Waiting up to {drain_seconds:g} s for {front.open_requests} open requests."
+        print(f"{waiting} Signal again to stop now.", file=sys.stderr, flush=True)
+        either = [asyncio.create_task(front.drain()), asyncio.create_task(signals.get())]
+        await asyncio.wait(either, timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED)
+
+
 def _ready_lines(
     front: Front, options: ServerOptions, listener: socket.socket, seconds: float
 ) -> str:
-    worker, capacity = front.workers[0], front.capacity
+    readies = [replica.ready for replica in front.replicas if replica.ready]
+    workers = [worker for ready in readies for worker in ready.workers]
+    devices, capacity = workers[0].device_name, front.capacity
+    if len(workers) > 1:
+        joined = "" if readies[0].transport == "none" else f", joined by {readies[0].transport}"
+        devices = f"{len(workers)} ranks ({devices}{joined})"
     return (
-        f"{options.model_names[0]} is on {worker.device_name} in {worker.dtype}, with a context of "
-        f"{capacity.max_model_len:,} tokens and a cache of {capacity.pages * capacity.page_size:,}."
+        f"{options.model_names[0]} is on {devices} in {workers[0].dtype}, with a context "
+        f"of {capacity.max_model_len:,} tokens and a cache of "
+        f"{capacity.pages * capacity.page_size:,}."
         f"\nReady in {seconds:.1f} s at {describe(listener)}"
     )
 

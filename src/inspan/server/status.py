@@ -2,6 +2,7 @@
 
 from inspan import __version__
 from inspan.core.errors import InspanError
+from inspan.front.replica import Replica
 from inspan.server.endpoint import Route
 from inspan.server.errors import HttpError
 from inspan.server.exchange import Exchange
@@ -18,23 +19,40 @@ async def health(service: Service, exchange: Exchange) -> None:
     await exchange.send_json({"state": service.front.state})
 
 
+async def live(service: Service, exchange: Exchange) -> None:
+    """For an orchestrator, which should not kill a start or a recovery."""
+    state = service.front.state
+    await exchange.send_json({"state": state}, 503 if state == "failed" else 200)
+
+
 async def status(service: Service, exchange: Exchange) -> None:
     front = service.front
-    replica = {
-        "transport": "none",
-        "workers": front.workers,
-        "occupancy": front.occupancy,
-        "capacity": front.capacity if front.workers else None,
-    }
     await exchange.send_json(
         {
             "state": front.state,
-            "restarts": 0,
+            "restarts": front.incidents.count,
             "model": service.model_name,
             "version": __version__,
-            "replicas": [replica],
+            "replicas": [_describe(replica) for replica in front.replicas],
+            "incidents": list(front.incidents.latest),
         }
     )
 
 
-ROUTES = [Route("GET", "/health", health), Route("GET", "/status", status)]
+def _describe(replica: Replica) -> dict[str, object]:
+    ready = replica.ready
+    return {
+        "state": replica.state,
+        "engine_pid": replica.engine_pid,
+        "transport": ready.transport if ready else "none",
+        "workers": ready.workers if ready and replica.state == "ready" else [],
+        "occupancy": replica.occupancy,
+        "capacity": ready.capacity if ready else None,
+    }
+
+
+ROUTES = [
+    Route("GET", "/health", health),
+    Route("GET", "/live", live),
+    Route("GET", "/status", status),
+]

@@ -5,22 +5,27 @@ from typing import Protocol
 from torch import Tensor
 
 
-class Links(Protocol):
-    """Tensors are contiguous, of any floating type, and on the rank's device.
+class Collectives(Protocol):
+    """Over the rank's pipeline stage. They may be captured in a SegmentedGraph.
 
-    `all_reduce` and `all_gather` span the rank's pipeline stage and may be captured in a
-    SegmentedGraph. `send` and `receive` join it to its like in the next and the previous stage.
-    Waits release the GIL and yield the core. A dead peer raises; a frozen one is for the engine.
+    Tensors are contiguous, of any floating type, and on the rank's device.
     """
-
-    begun: int  # calls so far, and how many of them have returned: the watchdog reads both
-    ended: int
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum, with the same bits on every rank. `x` may be overwritten."""
 
     def all_gather(self, x: Tensor) -> Tensor:
         """[ranks, *x.shape]."""
+
+
+class Links(Collectives, Protocol):
+    """`send` and `receive` join the rank to its like in the next and the previous stage.
+
+    Waits release the GIL and yield the core. A dead peer raises; a frozen one is for the engine.
+    """
+
+    begun: int  # calls so far, and how many of them have returned: the watchdog reads both
+    ended: int
 
     def send(self, x: Tensor) -> None:
         """Does not wait for the receiver, and `x` is free for later work on this stream."""

@@ -4,6 +4,7 @@ import sys
 
 from inspan.core.channel import ChannelClosed
 from inspan.core.errors import Cause, InspanError
+from inspan.core.heart import Heart
 from inspan.core.last_words import report_failure
 from inspan.core.messages import EngineToWorker
 from inspan.core.process import channel_to_parent, die_with_parent
@@ -12,14 +13,16 @@ from inspan.core.process import channel_to_parent, die_with_parent
 def main() -> int:
     die_with_parent()
     engine = channel_to_parent(EngineToWorker)
+    heart = Heart(engine)
     try:
         _require_torch()
         from inspan.worker.loop import serve
 
-        serve(engine)
+        serve(engine, heart)
     except ChannelClosed:
         pass
     except Exception as error:
+        heart.beat()
         report_failure(engine, error, "The worker")
         return 1
     return 0

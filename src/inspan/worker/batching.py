@@ -4,12 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inspan.core.spec import AttentionSpec
+from inspan.core.messages import Capacity
 from inspan.core.step import StepPlan
 from inspan.kernels import decode_attention, prefill_attention
 from inspan.kernels.paged_cache import AttentionLayout, Ints, Rows, spread
 from inspan.kernels.suite import TRITON
 from inspan.kernels.toolchain import ceil_div
+from inspan.model.attention import Attention
 from inspan.model.batch import Batch
 from inspan.worker.device import Device
 from inspan.worker.transfer import Packet, upload
@@ -20,17 +21,17 @@ _NO_TOKENS = np.zeros(0, np.int32)
 class Batcher:
     """Holds each slot's known tokens and page table, so that a plan need carry only changes."""
 
-    def __init__(
-        self, device: Device, attention: AttentionSpec, slots: int, length: int, page_size: int
-    ) -> None:
+    def __init__(self, device: Device, attention: Attention, limits: Capacity) -> None:
+        slots, length, page_size = limits.max_num_seqs, limits.max_model_len, limits.page_size
         self._place = device.place
         self._page_size = page_size
         self._known_tokens = [_NO_TOKENS] * slots
         self._known_lengths = np.zeros(slots, np.int32)
+        self._sources = -1 - np.arange(slots, dtype=np.int32)  # of each slot's next token
         self._host_table = np.zeros((slots, ceil_div(length, page_size)), np.int32)
         self._page_table = torch.from_numpy(self._host_table).to(device.place)  # shared on a CPU
         self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=device.place)
-        self._cut_budget = decode_attention.cut_budget(device.processors, attention.kv_heads)
+        self._cut_budget = decode_attention.cut_budget(device.processors, attention.kv_heads or 1)
         self._tile_queries = None
         if device.kernels is TRITON:
             tile = prefill_attention.tile_for(attention.head_size, device.dtype.itemsize)
@@ -40,6 +41,8 @@ class Batcher:
         for admission in plan.admissions:
             self._known_tokens[admission.slot] = np.array(admission.tokens, np.int32)
             self._known_lengths[admission.slot] = len(admission.tokens)
+        if plan.tokens:
+            self._sources[plan.slots] = plan.tokens
         if plan.grants:
             self._grant_pages(plan)
         return Rows(*np.array([plan.slots, plan.starts, plan.counts], np.int32))
@@ -55,7 +58,7 @@ class Batcher:
         pages, offsets = np.divmod(positions, self._page_size)
         per_token = np.zeros((3, padded_rows or len(slots)), np.int32)
         sources, padded_positions, places = per_token
-        sources[: len(slots)] = -1 - slots
+        sources[: len(slots)] = self._sources[slots]
         padded_positions[: len(slots)] = positions
         places[: len(slots)] = self._host_table[slots, pages] * self._page_size + offsets
         places[len(slots) :] = -1

@@ -1,19 +1,27 @@
 """The device that this worker owns, and the choices that follow from it."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.settings import DTYPE_NAMES, Dtype
+from inspan.core.seats import Placement
+from inspan.core.settings import DTYPE_NAMES, Dtype, Settings
 from inspan.core.spec import ModelSpec
 from inspan.kernels.choice import choose_kernels, has_fast_bfloat16
 from inspan.kernels.suite import Kernels
 
 _CGROUP = Path("/sys/fs/cgroup")
+
+
+class Bytes(NamedTuple):
+    free: int
+    total: int
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class Device:
     processors: int
     kernels: Kernels
     dtype_name: Dtype
+    sharers: int = 1  # ranks that run on it
 
     @property
     def is_gpu(self) -> bool:
@@ -38,25 +47,39 @@ class Device:
     def activation_dtype(self) -> torch.dtype:
         return self.dtype if self.is_gpu else torch.float32
 
-    def memory(self) -> tuple[int, int]:
-        """Free and total bytes."""
-        return torch.cuda.mem_get_info(self.place) if self.is_gpu else _host_memory()
+    def memory(self) -> Bytes:
+        return Bytes(*(torch.cuda.mem_get_info(self.place) if self.is_gpu else _host_memory()))
+
+    def taken(self, before: Bytes) -> int:
+        """By this process. Where others allocate too, the fall in free memory overstates it."""
+        if not self.is_gpu:
+            return int(psutil.Process().memory_info().rss)
+        if self.sharers > 1:
+            return torch.cuda.memory_reserved(self.place)
+        return before.free - self.memory().free
 
 
-def open_device(dtype: str, spec: ModelSpec, notify: Callable[[str], None]) -> Device:
+def open_device(
+    settings: Settings, spec: ModelSpec, placement: Placement, notify: Callable[[str], None]
+) -> Device:
+    seat = placement.seat
+    neighbours = [other.device for other in placement.seats if other.machine == seat.machine]
     if not torch.cuda.is_available():
         place = torch.device("cpu")
-        dtype_name = DTYPE_NAMES.get(dtype, spec.dtype)
-        kernels = choose_kernels(place, notify)
-        return Device(place, "CPU", torch.get_num_threads(), kernels, dtype_name)
+        sharers = max(len(neighbours), len(os.sched_getaffinity(0)) // seat.threads)
+        kernels = choose_kernels(place, notify, sharers)
+        return Device(
+            place, "CPU", 1, kernels, DTYPE_NAMES.get(settings.dtype, spec.dtype), sharers
+        )
 
-    place = torch.device("cuda", 0)
+    place = torch.device("cuda", seat.device)
     torch.cuda.set_device(place)
     torch.cuda.set_stream(torch.cuda.Stream(place))  # the default stream cannot be captured
     card = torch.cuda.get_device_properties(place)
-    dtype_name = _gpu_dtype(dtype, spec, card.name, notify)
+    dtype_name = _gpu_dtype(settings.dtype, spec, card.name, notify)
     kernels = choose_kernels(place, notify)
-    return Device(place, card.name, card.multi_processor_count, kernels, dtype_name)
+    sharers = (settings.device_ids or neighbours).count(seat.device) or 1
+    return Device(place, card.name, card.multi_processor_count, kernels, dtype_name, sharers)
 
 
 def _gpu_dtype(asked: str, spec: ModelSpec, card: str, notify: Callable[[str], None]) -> Dtype:

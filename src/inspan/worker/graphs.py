@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from inspan.transport.segments import SegmentedGraph
 from inspan.worker.transfer import Packet
 
 _MOST_ROWS = 512  # past this a step outlasts its launches, so a graph gains nothing
@@ -20,7 +21,8 @@ def graph_sizes(max_rows: int) -> list[int]:
 
 class DecodeGraphs:
     def __init__(self) -> None:
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._graphs: dict[int, tuple[SegmentedGraph, Tensor]] = {}
+        self._pool: object = None
         self._sizes: list[int] = []
 
     def __len__(self) -> int:
@@ -29,12 +31,8 @@ class DecodeGraphs:
     def capture(self, size: int, inputs: Tensor, forward: Callable[[], object]) -> None:
         """`forward` must read the step from `inputs` and leave its result in a lasting tensor."""
         forward()  # compiling and loading kernels cannot happen inside a capture
-        pool = self._graphs[self._sizes[0]][0].pool() if self._sizes else None
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(pool=pool)  # torch.cuda.graph would add a garbage collection each time
-        forward()
-        graph.capture_end()
-        self._graphs[size] = graph, inputs
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        self._graphs[size] = SegmentedGraph(forward, self._pool), inputs
         bisect.insort(self._sizes, size)
 
     def size_for(self, rows: int) -> int | None:

@@ -7,46 +7,53 @@ import torch
 
 from inspan.core.channel import Channel, wait
 from inspan.core.errors import Cause, InspanError
+from inspan.core.heart import Heart
 from inspan.core.messages import EngineToWorker, Load
 from inspan.core.step import StepPlan
+from inspan.transport.facts import device_facts
 from inspan.worker.runner import Runner
 from inspan.worker.sampler import PendingResult
-from inspan.worker.startup import start
+from inspan.worker.startup import Startup
 
 _POLL_SECONDS = 50e-6  # blocking on the device instead would leave the next plan unlaunched
 
 
 @torch.inference_mode()
-def serve(engine: Channel[EngineToWorker]) -> None:
+def serve(engine: Channel[EngineToWorker], heart: Heart) -> None:
     """Ends by raising: ChannelClosed when the engine hangs up, or whatever went wrong."""
+    engine.send(device_facts())
+    heart.enter("waiting")
     while not (orders := engine.receive()):
         wait([engine], None)
     (load,) = orders
     assert isinstance(load, Load)
     try:
-        runner, ready = start(load, engine.send)
+        runner, loaded = Startup(load, engine, heart).run()
         gc.freeze()  # or a full collection would walk all of torch in the middle of a stream
-        engine.send(ready)
-        _run_steps(engine, runner)
+        heart.enter("serving")
+        engine.send(loaded)
+        _run_steps(engine, runner, heart)
     except torch.OutOfMemoryError as error:
         raise InspanError(
             Cause.GPU_OUT_OF_MEMORY,
-            ". ".join(str(error).split(". ")[:3]) + ".",
+            ". ".join(str(error).split(". ")[:3]).rstrip(".") + ".",
             "Lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs.",
         ) from None
 
 
-def _run_steps(engine: Channel[EngineToWorker], runner: Runner) -> None:
+def _run_steps(engine: Channel[EngineToWorker], runner: Runner, heart: Heart) -> None:
     pending: deque[PendingResult] = deque()
 
-    def report_ended_steps() -> None:
-        while pending and pending[0].download.has_arrived:
-            engine.send(pending.popleft().result())
+    def report_steps(every: bool = False) -> None:
+        while pending and (every or pending[0].download.has_arrived):
+            engine.send(runner.collect(pending.popleft()))
 
     while True:
         wait([engine], _POLL_SECONDS if pending else None)
-        report_ended_steps()
+        report_steps()
         for plan in engine.receive():
             assert isinstance(plan, StepPlan)
+            report_steps(every=runner.waits_for_earlier_stage)
+            heart.steps += 1
             pending.append(runner.launch(plan))
-            report_ended_steps()
+            report_steps()

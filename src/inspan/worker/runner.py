@@ -1,73 +1,136 @@
-"""One step on the device: a forward pass, then sampling."""
+"""One step on one rank: its share of the forward pass, then sampling if that is its job."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from inspan.core.spec import ModelSpec
-from inspan.core.step import StepPlan
+from inspan.core.messages import Capacity
+from inspan.core.step import StepPlan, StepResult
 from inspan.kernels.paged_cache import LayerCache, Rows
 from inspan.model.batch import Batch
 from inspan.model.decoder import Decoder
+from inspan.transport.links import Collectives, Links
 from inspan.worker.batching import Batcher
 from inspan.worker.device import Device
 from inspan.worker.graphs import DecodeGraphs
 from inspan.worker.sampler import PendingResult, Sampler
+from inspan.worker.transfer import Download, upload
 
 
 class Runner:
     def __init__(
-        self,
-        spec: ModelSpec,
-        decoder: Decoder,
-        device: Device,
-        slots: int,
-        length: int,
-        page_size: int,
+        self, decoder: Decoder, device: Device, links: Links | None, limits: Capacity
     ) -> None:
-        self._spec = spec
-        self._decoder = decoder
-        self._device = device
-        self._page_size = page_size
-        self._batcher = Batcher(device, spec.layers[0].mixer, slots, length, page_size)
-        self._sampler = Sampler(device, slots, spec.vocab_size, self._batcher.last_tokens)
-        self._logits = torch.empty(slots, spec.vocab_size, dtype=torch.float32, device=device.place)
-        self._caches: list[LayerCache] = []
+        spec, shard, slots = decoder.spec, decoder.shard, limits.max_num_seqs
         self.graphs = DecodeGraphs()
+        self._decoder = decoder
+        self._shard = shard
+        self._device = device
+        self._links = links
+        self._page_size = limits.page_size
+        self._caches: list[LayerCache] = []
+        self._batcher = Batcher(device, decoder.mixers[0], limits)
+        # A graph reads and leaves its tensors at addresses that last.
+        self._sampler = None
+        if shard.is_last and shard.leads:
+            self._sampler = Sampler(device, slots, spec.vocab_size, self._batcher.last_tokens)
+            self._logits = self._empty(slots, spec.vocab_size, torch.float32)
+        if shard.stages > 1:
+            tokens = limits.max_num_batched_tokens
+            self._stream = self._empty(tokens, spec.hidden_size, device.activation_dtype)
+
+    @property
+    def token_bytes(self) -> int:
+        """What one token takes in this rank's cache."""
+        values = sum(2 * mixer.kv_heads * mixer.head_size for mixer in self._decoder.mixers)
+        return values * self._device.dtype.itemsize
+
+    @property
+    def waits_for_earlier_stage(self) -> bool:
+        return not self._shard.is_first
 
     def allocate_cache(self, pages: int) -> None:
         """Left unwritten, so that on a CPU the memory is taken only as pages fill."""
         self._caches = []
-        for layer in self._spec.layers:
-            shape = (pages, layer.mixer.kv_heads, self._page_size, layer.mixer.head_size)
+        for mixer in self._decoder.mixers:
+            shape = (pages, mixer.kv_heads, self._page_size, mixer.head_size)
             keys = torch.empty(shape, dtype=self._device.dtype, device=self._device.place)
             self._caches.append(LayerCache(keys, torch.empty_like(keys)))
 
     def rehearse(self, plan: StepPlan) -> None:
         """Call the kernels of a step without depending on what they make, to compile them."""
         rows = self._batcher.record(plan)
-        self._forward(self._batcher.batch(rows, self._batcher.pack(rows).upload()[1]))
-        self._sampler.rehearse(self._logits)
+        self._forward(self._eager_batch(rows), _NoPeers(self._shard.ranks))
+        if self._sampler:
+            self._sampler.rehearse(self._logits)
 
     def capture(self, size: int) -> None:
         no_rows = Rows(*np.zeros((3, 0), np.int32))
         inputs, uploaded = self._batcher.pack(no_rows, padded_rows=size).upload()
         batch = self._batcher.batch(no_rows, uploaded)
-        self.graphs.capture(size, inputs, lambda: self._forward(batch))
+        self.graphs.capture(size, inputs, lambda: self._forward(batch, self._links))
 
     def launch(self, plan: StepPlan) -> PendingResult:
         """Queue the step. On a GPU this returns long before the step ends."""
-        rows = self._batcher.record(plan)
-        for admission in plan.admissions:
-            self._sampler.admit(admission)
+        rows, links, shard = self._batcher.record(plan), self._links, self._shard
+        if links and not shard.is_first:
+            links.receive(self._stream[: sum(plan.counts)])
         count = len(plan.slots)
-        size = self.graphs.size_for(count) if rows.decoding == count else None
-        if size:
+        if rows.decoding == count and (size := self.graphs.size_for(count)):
             self.graphs.replay(size, self._batcher.pack(rows, padded_rows=size))
         else:
-            self._forward(self._batcher.batch(rows, self._batcher.pack(rows).upload()[1]))
-        return self._sampler.sample(self._logits[:count], rows, self._batcher.reaches_end(rows))
+            self._forward(self._eager_batch(rows), links)
+        if links and not shard.is_last:
+            links.send(self._stream[: sum(plan.counts)])
 
-    def _forward(self, batch: Batch) -> Tensor:
-        logits = self._decoder(batch, self._caches)
-        return self._logits[: len(logits)].copy_(logits)
+        tokens = None
+        if self._sampler:
+            for admission in plan.admissions:
+                self._sampler.admit(admission)
+            yields = self._batcher.reaches_end(rows)
+            tokens, pending = self._sampler.sample(self._logits[:count], rows, yields)
+        if links and shard.stages == 1:
+            self._spread_tokens(tokens, rows, links)
+        return pending if self._sampler else PendingResult(Download([], self._device.place))
+
+    def collect(self, pending: PendingResult) -> StepResult:
+        result = pending.result()
+        if self._links:
+            self._links.check()  # a sum that gave up must not leave as a token
+        return result
+
+    def _eager_batch(self, rows: Rows) -> Batch:
+        return self._batcher.batch(rows, self._batcher.pack(rows).upload()[1])
+
+    def _forward(self, batch: Batch, links: Collectives | None) -> None:
+        incoming = None if self._shard.is_first else self._stream[: len(batch.positions)]
+        out = self._decoder(batch, self._caches, links, incoming)
+        if not self._shard.is_last:
+            self._stream[: len(out)].copy_(out)
+        elif self._sampler:
+            self._logits[: len(out)].copy_(out)
+
+    def _spread_tokens(self, tokens: Tensor | None, rows: Rows, links: Links) -> None:
+        """One rank samples, since unlike cards could round a near tie differently."""
+        place = self._device.place
+        if tokens is not None:
+            links.all_reduce(tokens.float())
+        else:
+            total = links.all_reduce(torch.zeros(len(rows.slots), device=place))
+            self._batcher.last_tokens[upload([rows.slots], place)[0]] = total.int()
+
+    def _empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(rows, columns, dtype=dtype, device=self._device.place)
+
+
+class _NoPeers:
+    """Collectives that give the right shapes and reach nobody."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return x.expand(self._ranks, *x.shape)

@@ -1,6 +1,6 @@
 """From a step's logits to its tokens, under each slot's sampling settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -23,11 +23,11 @@ class PendingResult:
     """A step that the device may still be working on."""
 
     download: Download
-    yields: list[bool]
-    top_counts: dict[int, int]  # for each row that wants logprobs
+    yields: list[bool] = field(default_factory=list)  # empty on a rank that does not sample
+    top_counts: dict[int, int] = field(default_factory=dict)  # for each row that wants logprobs
 
     def result(self) -> StepResult:
-        tokens, *scores = self.download.lists()
+        tokens, *scores = self.download.lists() or [[]]
         logprobs = {
             row: [TokenLogprobs(logprob, rank, top_tokens[:count], top_logprobs[:count])]
             for (row, count), logprob, rank, top_tokens, top_logprobs in zip(
@@ -81,8 +81,10 @@ class Sampler:
         if self._is_penalised[slot]:
             self._restore_history(admission)
 
-    def sample(self, logits: Tensor, rows: Rows, yields: np.ndarray) -> PendingResult:
-        """`logits` is float32, and is overwritten."""
+    def sample(
+        self, logits: Tensor, rows: Rows, yields: np.ndarray
+    ) -> tuple[Tensor, PendingResult]:
+        """Each row's token, on the device and on its way. `logits` is overwritten."""
         slots, positions = rows.slots, rows.starts + rows.counts
         scored = np.flatnonzero(yields & (self._top_counts[slots] >= 0)).astype(np.int32)
         biased = np.flatnonzero(yields & self._is_biased[slots])
@@ -112,7 +114,7 @@ class Sampler:
         outputs = [tokens]
         if top_counts:
             outputs += _score(logprobs, tokens[scored_rows], max(top_counts.values()))
-        return PendingResult(Download(outputs), yields.tolist(), top_counts)
+        return tokens, PendingResult(Download(outputs, self._place), yields.tolist(), top_counts)
 
     def rehearse(self, logits: Tensor) -> None:
         """Call each kernel on one row, using none of its results, which may not exist."""

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.settings import Settings
+from inspan.core.settings import DEFAULT_GPU_SHARE, Settings
 
 _GIB = 1 << 30
-_GPU_SHARE = 0.9
 _CPU_SHARE_OF_FREE = 0.5  # the rest of the machine has other work to do
 _GPU_RESERVE = 512 << 20  # for graphs, and for libraries that allocate on first use
 _MOST_CACHED_TOKENS = 2**31 - 1  # places in the cache are int32
@@ -15,12 +14,13 @@ _MOST_CACHED_TOKENS = 2**31 - 1  # places in the cache are int32
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes, measured before loading and after the largest step."""
+    """Bytes, measured after the largest step."""
 
     is_gpu: bool
     total: int
-    free_before: int
-    free_after: int
+    free: int
+    taken: int  # by this rank
+    sharers: int = 1  # ranks on the device
 
 
 def default_step_tokens(is_gpu: bool, total_memory: int) -> int:
@@ -35,40 +35,47 @@ def require_room_for_weights(weight_bytes: int, free: int, is_gpu: bool) -> None
         raise InspanError(
             Cause.GPU_OUT_OF_MEMORY if is_gpu else Cause.HOST_OUT_OF_MEMORY,
             f"The weights take {_gib(weight_bytes)}, and {_gib(free)} is free.",
-            "Close other programs that hold memory, or use a smaller model or a 16-bit --dtype.",
+            "Close other programs that hold memory, spread the model with --tensor-parallel-size, "
+            "or use a smaller model or a 16-bit --dtype.",
         )
 
 
 def cache_bytes(memory: Memory, share: float | None) -> int:
-    """`share` is --gpu-memory-utilization: the part of the total that this worker may take."""
+    """`share` is --gpu-memory-utilization: the part of the device that its ranks may take."""
+    free = memory.free // memory.sharers
     if share is None and not memory.is_gpu:
-        return int(memory.free_after * _CPU_SHARE_OF_FREE)
-    allowed = int(memory.total * (share or _GPU_SHARE)) - (memory.free_before - memory.free_after)
-    return max(0, min(allowed, memory.free_after) - (_GPU_RESERVE if memory.is_gpu else 0))
+        return int(free * _CPU_SHARE_OF_FREE)
+    allowed = int(memory.total * (share or DEFAULT_GPU_SHARE)) // memory.sharers - memory.taken
+    return max(0, min(allowed, free) - (_GPU_RESERVE if memory.is_gpu else 0))
 
 
-def fit_cache(
-    settings: Settings, length: int, token_bytes: int, memory: Memory, notify: Callable[[str], None]
-) -> tuple[int, int]:
-    """The number of pages, and the longest sequence that will be served."""
-    page_size = settings.block_size
-    if pages := settings.num_gpu_blocks_override:
-        grow = "raise --num-gpu-blocks-override"
-        if pages * page_size * token_bytes > memory.free_after:
-            raise InspanError(
-                Cause.GPU_OUT_OF_MEMORY if memory.is_gpu else Cause.HOST_OUT_OF_MEMORY,
-                f"{pages:,} blocks take {_gib(pages * page_size * token_bytes)}, "
-                f"and {_gib(memory.free_after)} is free.",
-                "Lower --num-gpu-blocks-override, or leave it out.",
-            )
-    else:
-        grow = "raise --gpu-memory-utilization"
-        tokens = cache_bytes(memory, settings.gpu_memory_utilization) // token_bytes
-        pages = min(tokens, _MOST_CACHED_TOKENS) // page_size
+def cache_pages(settings: Settings, token_bytes: int, memory: Memory) -> int:
+    page_bytes = settings.block_size * token_bytes
+    most = _MOST_CACHED_TOKENS // settings.block_size
+    pages = settings.num_gpu_blocks_override
+    if pages is None:
+        return min(cache_bytes(memory, settings.gpu_memory_utilization) // (page_bytes or 1), most)
+    if pages > most or pages * page_bytes > memory.free // memory.sharers:
+        raise InspanError(
+            Cause.GPU_OUT_OF_MEMORY if memory.is_gpu else Cause.HOST_OUT_OF_MEMORY,
+            f"{pages:,} blocks take {_gib(pages * page_bytes)}, "
+            f"and {_gib(memory.free // memory.sharers)} is free.",
+            "Lower --num-gpu-blocks-override, or leave it out.",
+        )
+    return pages
 
-    room = pages * page_size
+
+def fit_length(
+    settings: Settings, length: int, pages: int, token_bytes: int, notify: Callable[[str], None]
+) -> int:
+    """The longest sequence that will be served."""
+    flag = (
+        "num-gpu-blocks-override" if settings.num_gpu_blocks_override else "gpu-memory-utilization"
+    )
+    grow = f"raise --{flag}"
+    room = pages * settings.block_size
     if room >= length:
-        return pages, length
+        return length
     shortfall = (
         f"A sequence of {length:,} tokens needs {_gib(length * token_bytes)} of cache, "
         f"and there is room for {room:,} tokens ({_gib(room * token_bytes)})."
@@ -80,7 +87,7 @@ def fit_cache(
         fix = f"Lower --max-model-len to {room}, or {grow}."
         raise InspanError(Cause.KV_CACHE_TOO_SMALL, shortfall, fix)
     notify(f"{shortfall} Serving with --max-model-len {room}; for more, {grow}.")
-    return pages, room
+    return room
 
 
 def _gib(size: int) -> str:

@@ -1,35 +1,41 @@
 """Everything between the order to load and the first step."""
 
 import os
-import socket
 import time
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from inspan.core.messages import Capacity, Load, Notice, Progress, Ready, WorkerInfo
+from inspan.core.channel import Channel
+from inspan.core.errors import Cause, InspanError
+from inspan.core.heart import Heart
+from inspan.core.messages import Capacity, Load, Loaded, Notice, Progress, WorkerInfo
+from inspan.core.rendezvous import Rendezvous
 from inspan.families import FAMILIES
 from inspan.kernels.suite import TRITON
 from inspan.kernels.toolchain import compiling_only
 from inspan.model.decoder import Decoder
+from inspan.model.sharding import Shard
 from inspan.model.weights import Weights, WeightSource
+from inspan.transport.connect import connect
+from inspan.transport.links import Links
 from inspan.worker import sizing
-from inspan.worker.device import Device, open_device
+from inspan.worker.device import open_device
 from inspan.worker.graphs import graph_sizes
 from inspan.worker.loading import CheckpointWeights, RandomWeights, WeightCounter
+from inspan.worker.peers import Peers
 from inspan.worker.runner import Runner
 from inspan.worker.warm_up import warm_up_plans
 
-Tell = Callable[[Progress | Notice], None]
 _COMPILING = "Compiling kernels"
 
 
-class _Phase:
-    """Reports a phase's progress, at most ten times a second."""
+class _Bar:
+    """Reports progress, at most ten times a second."""
 
-    def __init__(self, tell: Tell, name: str, total: int) -> None:
-        self._tell = tell
+    def __init__(self, engine: Channel[Any], name: str, total: int) -> None:
+        self._engine = engine
         self._name = name
         self._total = total
         self._done = 0
@@ -40,78 +46,137 @@ class _Phase:
         self._done += amount
         if self._done == self._total or time.monotonic() >= self._next_report:
             self._next_report = time.monotonic() + 0.1
-            self._tell(Progress(self._name, self._done, self._total))
+            self._engine.send(Progress(self._name, self._done, self._total))
 
 
-def start(load: Load, tell: Tell) -> tuple[Runner, Ready]:
-    def notify(text: str) -> None:
-        tell(Notice(text))
+class Startup:
+    """All ranks go through this together, and agree on whatever shapes their collectives."""
 
-    settings, spec = load.settings, load.spec
-    device = open_device(settings.dtype, spec, notify)
-    free_before, total = device.memory()
-    length = settings.max_model_len or spec.max_length
-    step_tokens = settings.max_num_batched_tokens
-    step_tokens = step_tokens or max(
-        sizing.default_step_tokens(device.is_gpu, total), settings.max_num_seqs
-    )
-    slots = min(settings.max_num_seqs, step_tokens)  # every running sequence needs a token a step
+    def __init__(self, load: Load, engine: Channel[Any], heart: Heart) -> None:
+        heart.enter("connecting")
+        place = load.placement
+        self._load = load
+        self._settings = load.settings
+        self._spec = load.model.spec
+        self._engine = engine
+        self._heart = heart
+        self._shard = Shard(place.tensor_rank, place.tensor_size, place.stage, place.stages)
+        self._rendezvous = Rendezvous(engine, place.rank, len(place.seats))
+        self._peers = Peers(self._rendezvous, heart)
+        self._device = open_device(load.settings, self._spec, place, self._notify)
+        heart.is_gpu = self._device.is_gpu
 
-    decoder = _load_decoder(load, device, length, tell)
-    runner = Runner(spec, decoder, device, slots, length, settings.block_size)
-    if device.is_gpu:
-        runner.allocate_cache(pages=1)
-        plans = warm_up_plans(step_tokens, slots, length)
-        if device.kernels is TRITON:
-            tell(Progress(_COMPILING, 0, 1))
-            with compiling_only(lambda done, total: tell(Progress(_COMPILING, done, total))):
+    def run(self) -> tuple[Runner, Loaded]:
+        settings, device, peers = self._settings, self._device, self._peers
+        self._require_one_dtype()
+        before = device.memory()
+        links = self._connect()
+        length = settings.max_model_len or self._spec.max_length
+        step_tokens = settings.max_num_batched_tokens or max(
+            peers.least("step", sizing.default_step_tokens(device.is_gpu, before.total)),
+            settings.max_num_seqs,
+        )
+        slots = min(settings.max_num_seqs, step_tokens)  # each running one needs a token a step
+        limits = Capacity(length, slots, step_tokens, settings.block_size, pages=1)
+
+        runner = Runner(self._load_decoder(length), device, links, limits)
+        if device.is_gpu:
+            self._warm_up(runner, limits)
+
+        peers.meet("warm")  # ranks that share a device measure it before any takes its cache
+        self._heart.enter("sizing")
+        memory = sizing.Memory(
+            device.is_gpu, before.total, device.memory().free, device.taken(before), device.sharers
+        )
+        pages = peers.least("pages", sizing.cache_pages(settings, runner.token_bytes, memory))
+        length = sizing.fit_length(settings, length, pages, runner.token_bytes, self._notify)
+        runner.allocate_cache(pages)
+        if peers.least("graphs", int(device.kernels is TRITON and not settings.enforce_eager)):
+            self._capture(runner, slots)
+        capacity = Capacity(length, slots, step_tokens, settings.block_size, pages)
+        return runner, Loaded(capacity, self._describe(runner))
+
+    def _notify(self, text: str) -> None:
+        self._engine.send(Notice(text))
+
+    def _require_one_dtype(self) -> None:
+        if len(dtypes := set(self._peers.share("dtype", str(self._device.dtype_name)))) > 1:
+            raise InspanError(
+                Cause.DTYPE_UNSUPPORTED,
+                f"The ranks' devices would compute in {' and '.join(sorted(dtypes))}.",
+                "Name a type that all of them have, such as --dtype half.",
+            )
+
+    def _connect(self) -> Links | None:
+        placement = self._load.placement
+        if len(placement.seats) == 1:
+            return None
+        links = connect(self._load.route, placement, self._device.place, self._rendezvous)
+        self._heart.collectives = links
+        return links
+
+    def _load_decoder(self, length: int) -> Decoder:
+        self._heart.enter("loading")
+        device = self._device
+
+        def build(source: WeightSource, place: torch.device) -> Decoder:
+            weights = Weights(source, device.dtype, place, self._shard)
+            return Decoder(
+                self._spec,
+                device.kernels,
+                weights,
+                length,
+                device.activation_dtype,
+                self._heart.tick,
+            )
+
+        counter = WeightCounter()
+        build(counter, torch.device("meta"))
+        sizing.require_room_for_weights(counter.bytes, device.memory().free, device.is_gpu)
+        bar = _Bar(self._engine, "Loading weights", counter.bytes)
+        if self._settings.load_format == "dummy":
+            random = RandomWeights(self._settings.seed or 0, device.place, bar.advance)
+            return build(random, device.place)
+
+        names = FAMILIES[self._spec.family].weight_names
+        checkpoint = CheckpointWeights(Path(self._load.model.folder), names, bar.advance)
+        decoder = build(checkpoint, device.place)
+        if self._shard.leads and self._shard.stages == 1 and (unused := checkpoint.unused):
+            self._notify(
+                f"The config leaves {len(unused)} stored tensors unused, such as {unused[0]}."
+            )
+        return decoder
+
+    def _warm_up(self, runner: Runner, limits: Capacity) -> None:
+        self._heart.enter("compiling")
+        runner.allocate_cache(limits.pages)
+        plans = warm_up_plans(limits)
+        if self._device.kernels is TRITON:
+            self._engine.send(Progress(_COMPILING, 0, 1))
+            with compiling_only(lambda *counts: self._engine.send(Progress(_COMPILING, *counts))):
                 for plan in plans:
                     runner.rehearse(plan)
+        self._peers.meet("compiled")  # a collective on the device waits only so long
+        self._heart.enter("warming up")
         for plan in plans:
-            runner.launch(plan).result()
+            runner.collect(runner.launch(plan))
 
-    memory = sizing.Memory(device.is_gpu, total, free_before, free_after=device.memory()[0])
-    token_bytes = spec.cached_values_per_token * device.dtype.itemsize
-    pages, length = sizing.fit_cache(settings, length, token_bytes, memory, notify)
-    runner.allocate_cache(pages)
-
-    if device.kernels is TRITON and not settings.enforce_eager:
+    def _capture(self, runner: Runner, slots: int) -> None:
+        self._heart.enter("capturing")
         sizes = graph_sizes(slots)
-        phase = _Phase(tell, "Capturing graphs", len(sizes))
+        bar = _Bar(self._engine, "Capturing graphs", len(sizes))
         for size in sizes:
             runner.capture(size)
-            phase.advance(1)
+            bar.advance(1)
 
-    capacity = Capacity(length, slots, step_tokens, settings.block_size, pages)
-    info = WorkerInfo(
-        rank=0,
-        host=socket.gethostname(),
-        pid=os.getpid(),
-        device=str(device.place),
-        device_name=device.name,
-        dtype=device.dtype_name,
-        kernels=device.kernels.name,
-        graphs=len(runner.graphs),
-    )
-    return runner, Ready(capacity, [info])
-
-
-def _load_decoder(load: Load, device: Device, length: int, tell: Tell) -> Decoder:
-    def build(source: WeightSource, place: torch.device) -> Decoder:
-        weights = Weights(source, device.dtype, place)
-        return Decoder(load.spec, device.kernels, weights, length, device.activation_dtype)
-
-    counter = WeightCounter()
-    build(counter, torch.device("meta"))
-    sizing.require_room_for_weights(counter.bytes, device.memory()[0], device.is_gpu)
-    phase = _Phase(tell, "Loading weights", counter.bytes)
-    if load.settings.load_format == "dummy":
-        random = RandomWeights(load.settings.seed or 0, device.place, phase.advance)
-        return build(random, device.place)
-
-    names = FAMILIES[load.spec.family].weight_names
-    checkpoint = CheckpointWeights(Path(load.folder), names, phase.advance)
-    decoder = build(checkpoint, device.place)
-    if unused := checkpoint.unused:
-        tell(Notice(f"The config leaves {len(unused)} stored tensors unused, such as {unused[0]}."))
-    return decoder
+    def _describe(self, runner: Runner) -> WorkerInfo:
+        return WorkerInfo(
+            rank=self._load.placement.rank,
+            host=self._load.placement.seat.host,
+            pid=os.getpid(),
+            device=str(self._device.place),
+            device_name=self._device.name,
+            dtype=self._device.dtype_name,
+            kernels=self._device.kernels.name,
+            graphs=len(runner.graphs),
+        )

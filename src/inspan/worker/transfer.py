@@ -50,9 +50,9 @@ def upload(arrays: Sequence[Array], device: torch.device) -> list[Tensor]:
 class Download:
     """Tensors on their way to the host."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
         self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        self._event = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
+        self._event = None if device.type == "cpu" else torch.cuda.current_stream().record_event()
 
     @property
     def has_arrived(self) -> bool:

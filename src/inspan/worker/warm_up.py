@@ -1,18 +1,26 @@
-"""Made-up steps that compile every kernel and show how much memory the largest step takes."""
+"""Made-up steps that reach every kernel and show how much memory the largest step takes."""
 
+from inspan.core.messages import Capacity
 from inspan.core.request import Sampling
 from inspan.core.step import Admission, StepPlan
+from inspan.kernels.product import TOKEN_TILES
 
 _EVERY_FEATURE = Sampling(
     temperature=1.0, top_k=2, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1.0}, logprobs=1
 )
 
 
-def warm_up_plans(step_tokens: int, slots: int, length: int) -> list[StepPlan]:
+def warm_up_plans(limits: Capacity) -> list[StepPlan]:
     """No pages are granted, so all rows share page 0, and their results mean nothing."""
-    row_tokens = min(step_tokens // slots, length)
-    largest = [min(step_tokens - row_tokens * (slots - 1), length)] + [row_tokens] * (slots - 1)
-    return [_plan([1]), _plan([min(step_tokens, length, 16)]), _plan(largest)]
+    step_tokens, slots = limits.max_num_batched_tokens, limits.max_num_seqs
+
+    def step(tokens: int) -> StepPlan:
+        rows = min(tokens, slots)
+        each = min(tokens // rows, limits.max_model_len)
+        return _plan([min(tokens - each * (rows - 1), limits.max_model_len)] + [each] * (rows - 1))
+
+    sizes = sorted({min(tokens, step_tokens) for tokens in (1, *TOKEN_TILES, step_tokens)})
+    return [_plan([min(2, step_tokens, limits.max_model_len)]), *map(step, sizes)]
 
 
 def _plan(counts: list[int]) -> StepPlan:

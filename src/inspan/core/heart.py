@@ -1,0 +1,98 @@
+"""How a process shows its parent that it is alive, and whether it is getting anywhere."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, Literal, Protocol
+
+import msgspec
+
+from inspan.core.channel import Channel
+
+BEAT_SECONDS = 0.5
+Phase = Literal[
+    "importing",
+    "waiting",
+    "connecting",
+    "loading",
+    "compiling",
+    "warming up",
+    "sizing",
+    "capturing",
+    "serving",
+]
+
+
+class Pulse(msgspec.Struct, frozen=True, tag=True):
+    """A process whose pulse changes is making progress."""
+
+    phase: Phase = "importing"
+    ticks: int = 0
+    steps: int = 0  # launched
+    collectives: int = 0  # begun
+    in_collective: bool = False
+    is_gpu: bool = False
+
+
+class Counts(Protocol):
+    begun: int
+    ended: int
+
+
+class Heart:
+    """Beats from a thread, so silence means that the process is frozen or its GIL is stuck."""
+
+    def __init__(self, parent: Channel[Any]) -> None:
+        self.steps = 0
+        self.is_gpu = False
+        self.collectives: Counts | None = None
+        self._parent = parent
+        self._phase: Phase = "importing"
+        self._ticks = 0
+        threading.Thread(target=self._keep_beating, name="heart", daemon=True).start()
+
+    def enter(self, phase: Phase) -> None:
+        self._phase = phase
+        self.beat()  # at once, so that a crash is put down to the right phase
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For another rank, which is then the one to be watched."""
+        phase = self._phase
+        self.enter("waiting")
+        yield
+        self.enter(phase)
+
+    def tick(self) -> None:
+        self._ticks += 1
+
+    def beat(self) -> None:
+        links = self.collectives
+        begun, ended = (links.begun, links.ended) if links else (0, 0)
+        pulse = Pulse(self._phase, self._ticks, self.steps, begun, begun > ended, self.is_gpu)
+        self._parent.send(pulse)
+
+    def _keep_beating(self) -> None:
+        while True:
+            if self._parent.has_unsent:  # a parent that does not read needs no more of them
+                self._parent.flush()
+            else:
+                self.beat()
+            time.sleep(BEAT_SECONDS)
+
+
+class WatchClock:
+    """Seconds for which the watcher itself was running, so that a suspend is nobody's stall."""
+
+    _LONGEST_GAP = 4 * BEAT_SECONDS
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+        self._seconds = 0.0
+
+    def __call__(self) -> float:
+        now = time.monotonic()
+        self._seconds += min(now - self._last, self._LONGEST_GAP)
+        self._last = now
+        return self._seconds

@@ -1,0 +1,32 @@
+"""The front, as the engine sees it."""
+
+from inspan.core.channel import Channel, wait
+from inspan.core.messages import Abort, FrontToEngine, Model, Notice, Start, Submit
+
+
+class FrontLink:
+    """Every method that reads raises ChannelClosed once the front has hung up."""
+
+    start: Start
+
+    def __init__(self, channel: Channel[FrontToEngine]) -> None:
+        self.channel = channel
+        self.send = channel.send
+        self.model: Model | None = None
+        while not hasattr(self, "start"):
+            wait([channel], None)
+            self.orders()
+
+    def notify(self, text: str) -> None:
+        self.send(Notice(text))
+
+    def orders(self) -> list[Submit | Abort]:
+        orders: list[Submit | Abort] = []
+        for message in self.channel.receive():
+            if isinstance(message, Start):
+                self.start = message
+            elif isinstance(message, Model):
+                self.model = message
+            else:
+                orders.append(message)
+        return orders

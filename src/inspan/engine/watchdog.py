@@ -1,0 +1,107 @@
+"""Deciding from the ranks' pulses whether a replica has stalled, and which rank is to blame."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from inspan.core.heart import BEAT_SECONDS, Phase, Pulse
+
+# Seconds without any progress, for the slowest honest case: a cold network disk, a first compile.
+START_PATIENCE: dict[Phase, float] = {
+    "importing": 300,
+    "connecting": 120,
+    "loading": 300,
+    "compiling": 600,
+    "warming up": 200,
+    "sizing": 120,
+}
+START_SILENCE = 100.0  # loading a large library holds the GIL
+_MISSED_BEATS = 6 * BEAT_SECONDS
+_TOKENS_A_TIMEOUT = 1024  # a device reports nothing until its step ends, so a large one gets more
+
+
+class Stall(NamedTuple):
+    rank: int | None  # None when every rank is alive and waiting in the same collective
+    seconds: float
+    is_silent: bool
+
+
+class Work(NamedTuple):
+    """The steps that the engine is waiting for."""
+
+    owing: Collection[int]  # the ranks that have not ended the oldest
+    tokens: int  # in the largest
+
+
+@dataclass
+class _Vitals:
+    heard: float
+    pulse: Pulse = field(default_factory=Pulse)
+
+
+class Watchdog:
+    def __init__(self, ranks: int, tensor_size: int, timeout: float, clock: Callable[[], float]):
+        self._tensor_size = tensor_size
+        self._timeout = timeout
+        self._clock = clock
+        self._moved = clock()
+        self._vitals = [_Vitals(self._moved) for _ in range(ranks)]
+
+    def pulse(self, rank: int) -> Pulse:
+        return self._vitals[rank].pulse
+
+    def hear(self, rank: int, message: object) -> None:
+        vitals = self._vitals[rank]
+        vitals.heard = self._clock()
+        if message != vitals.pulse:
+            self._moved = vitals.heard
+        if isinstance(message, Pulse):
+            vitals.pulse = message
+
+    def silent_rank(self) -> int | None:
+        """The one that was heard longest ago, if it has missed several beats."""
+        rank = min(range(len(self._vitals)), key=lambda rank: self._vitals[rank].heard)
+        return rank if self._clock() - self._vitals[rank].heard > _MISSED_BEATS else None
+
+    def check(self, work: Work | None) -> Stall | None:
+        now = self._clock()
+        for rank, vitals in enumerate(self._vitals):
+            least = 0 if vitals.pulse.phase in ("serving", "capturing") else START_SILENCE
+            if now - vitals.heard > max(self._timeout, least):
+                return Stall(rank, now - vitals.heard, is_silent=True)
+
+        busy = work.owing if work else self._starting_ranks()
+        if not busy:
+            self._moved = now
+        elif now - self._moved > self._patience(busy, work):
+            silent = self.silent_rank()
+            culprit = self._straggler(busy) if silent is None else silent
+            return Stall(culprit, now - self._moved, is_silent=silent is not None)
+        return None
+
+    def _starting_ranks(self) -> list[int]:
+        phases = enumerate(vitals.pulse.phase for vitals in self._vitals)
+        return [rank for rank, phase in phases if phase not in ("waiting", "serving")]
+
+    def _patience(self, busy: Collection[int], work: Work | None) -> float:
+        if work:
+            return self._timeout * (1 + work.tokens // _TOKENS_A_TIMEOUT)
+        phases = (self.pulse(rank).phase for rank in busy)
+        return max(max(START_PATIENCE.get(phase, 0), 2 * self._timeout) for phase in phases)
+
+    def _straggler(self, busy: Collection[int]) -> int | None:
+        """Later stages wait for the first that is busy, and its ranks for the one that lags."""
+        stage = min(busy) // self._tensor_size
+        ranks = [rank for rank in sorted(busy) if rank // self._tensor_size == stage]
+
+        def advance(rank: int) -> tuple[int, int, bool]:
+            pulse = self.pulse(rank)
+            return pulse.steps, pulse.collectives, pulse.in_collective
+
+        first = self.pulse(ranks[0])
+        # A GPU's collectives are queued, so its host may wait outside them.
+        may_be_inside = first.in_collective or (first.is_gpu and first.collectives and ranks[1:])
+        if may_be_inside and len(ranks) == self._tensor_size and len(set(map(advance, ranks))) == 1:
+            return None
+        outside = [rank for rank in ranks if not self.pulse(rank).in_collective]
+        return min(outside or ranks, key=advance)

@@ -1,0 +1,133 @@
+"""One life of a replica's workers: their messages, until something breaks down."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from inspan.core.channel import Channel, ChannelClosed, wait
+from inspan.core.deadline import Deadline
+from inspan.core.errors import Cause, Fault
+from inspan.core.heart import BEAT_SECONDS, Phase, Pulse, WatchClock
+from inspan.core.messages import Incident, WorkerToEngine
+from inspan.core.settings import Settings
+from inspan.engine.crew import Crew, MemberLost
+from inspan.engine.launcher import Launcher
+from inspan.engine.watchdog import Stall, Watchdog, Work
+
+# What a rank reports when the trouble is with another, or with the link between them.
+_SECOND_HAND = (Cause.PEER_UNREACHABLE, Cause.COLLECTIVE_LIBRARY_BUG)
+_INQUEST_SECONDS = 4.0  # long enough for a frozen rank to be missed
+
+
+class Breakdown(Exception):
+    def __init__(self, incident: Incident, phase: Phase, is_link: bool = False) -> None:
+        super().__init__(incident.seen)
+        self.incident = incident
+        self.phase = phase
+        self.is_link = is_link
+
+
+class Workers:
+    def __init__(self, launcher: Launcher, settings: Settings, env: Mapping[str, str]) -> None:
+        self.crew: Crew[WorkerToEngine] = Crew(launcher, "inspan.worker", WorkerToEngine, env)
+        self.size = len(self.crew.seats)
+        self._watchdog = Watchdog(
+            self.size, settings.tensor_parallel_size, settings.stall_timeout, WatchClock()
+        )
+
+    def wait(self, front: Channel[Any]) -> None:
+        wait([front, *self.crew.channels], BEAT_SECONDS)
+
+    def receive(self) -> list[tuple[int, WorkerToEngine]]:
+        """Raises Breakdown if a rank has died or failed."""
+        try:
+            messages = self.crew.receive()
+        except MemberLost as lost:
+            raise self._death(lost.rank) from None
+        for rank, message in messages:
+            self._watchdog.hear(rank, message)
+        if faults := {rank: fault for rank, fault in messages if isinstance(fault, Fault)}:
+            raise self._inquest(faults)
+        return [(rank, message) for rank, message in messages if not isinstance(message, Pulse)]
+
+    def watch(self, work: Work | None = None) -> None:
+        """Raises Breakdown if they have stalled."""
+        if stall := self._watchdog.check(work):
+            raise self._stall(stall)
+
+    def _inquest(self, faults: dict[int, Fault]) -> Breakdown:
+        """When one rank fails the others soon do, and theirs may be the first word to arrive."""
+        deadline = Deadline("the other ranks' word", _INQUEST_SECONDS)
+        while others := [rank for rank in range(self.size) if rank not in faults]:
+            wait([self.crew.channels[rank] for rank in others], BEAT_SECONDS)
+            for rank in others:
+                try:
+                    for message in self.crew.channels[rank].receive():
+                        self._watchdog.hear(rank, message)
+                        if isinstance(message, Fault):
+                            faults[rank] = message
+                except ChannelClosed:
+                    return self._death(rank)
+            if deadline.passed or any(f.cause not in _SECOND_HAND for f in faults.values()):
+                break
+
+        rank = min(faults, key=lambda rank: faults[rank].cause in _SECOND_HAND)
+        fault = faults[rank]
+        is_link = fault.cause in _SECOND_HAND
+        for reporter in faults:
+            self._watchdog.hear(reporter, fault)
+        if is_link and (silent := self._watchdog.silent_rank()) is not None:
+            return self._stall(Stall(silent, _INQUEST_SECONDS, is_silent=True))
+        seen = fault.seen if self.size == 1 else f"In {self.crew.describe(rank)}: {fault.seen}"
+        return self._blame(rank, fault.cause, seen, fault.fix, is_link=is_link)
+
+    def _death(self, rank: int) -> Breakdown:
+        ending = self.crew.members[rank].stop(grace_seconds=2)
+        return self._blame(
+            rank,
+            Cause.WORKER_DIED.value,
+            f"The worker of {self.crew.describe(rank)} {ending} while {self._doing(rank)}.",
+            "Signal 9 often means that the host ran out of memory: see `dmesg`.",
+        )
+
+    def _stall(self, stall: Stall) -> Breakdown:
+        rank = stall.rank
+        if rank is None:
+            incident = Incident(
+                cause=Cause.COLLECTIVE_LIBRARY_BUG.value,
+                seen=f"Every rank is alive, and has waited for the others "
+                f"for {stall.seconds:.0f} s while {self._doing(0)}.",
+                fix="Run `inspan links` to test each transport.",
+                phase=self._doing(0),
+                stack=self.crew.members[0].examine(),
+            )
+            return Breakdown(incident, self._watchdog.pulse(0).phase, is_link=True)
+        how = "given no sign of life" if stall.is_silent else "made no progress"
+        return self._blame(
+            rank,
+            Cause.WORKER_STALLED.value,
+            f"The worker of {self.crew.describe(rank)} has {how} for {stall.seconds:.0f} s "
+            f"while {self._doing(rank)}.",
+            "Look for a GPU fault in `dmesg`. If the machine is only slow, raise --stall-timeout.",
+            stack=self.crew.members[rank].examine(),
+        )
+
+    def _blame(
+        self, rank: int, cause: str, seen: str, fix: str, stack: str = "", is_link: bool = False
+    ) -> Breakdown:
+        incident = Incident(
+            cause=cause,
+            seen=seen,
+            fix=fix,
+            rank=rank,
+            host=self.crew.seats[rank].host,
+            pid=self.crew.members[rank].pid,
+            phase=self._doing(rank),
+            stack=stack,
+        )
+        return Breakdown(incident, self._watchdog.pulse(rank).phase, is_link)
+
+    def _doing(self, rank: int) -> str:
+        pulse = self._watchdog.pulse(rank)
+        step = f", at step {pulse.steps}" if pulse.phase == "serving" else ""
+        collective = f", in collective {pulse.collectives}" if pulse.in_collective else ""
+        return pulse.phase + step + collective

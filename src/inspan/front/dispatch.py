@@ -1,0 +1,193 @@
+"""Which replica has each open request, and where it goes when that one breaks down.
+
+A request that was being computed in a breakdown gets a strike, and loses its strikes by making
+progress. With two it is a suspect: a replica takes it on trial, and takes nothing else until it
+has made progress. With three it has failed. So only a request that kills workers is lost.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from inspan.core.errors import Cause, InspanError
+from inspan.core.messages import Capacity, Incident
+from inspan.core.request import Output, Request
+from inspan.front.completion import Completion
+from inspan.front.generation import Generation
+from inspan.front.prefix_memory import PrefixMemory, block_hashes
+from inspan.front.replica import Replica
+
+_SUSPECT_STRIKES = 2
+_GUILTY_STRIKES = 3
+_PROGRESS_TOKENS = 2  # the first comes with the prompt, so only the second shows that it decodes
+_TOKENS_AN_OPEN_REQUEST = 64  # cached tokens that make up for one more request on a replica
+
+
+@dataclass(eq=False)
+class _Ticket:
+    generation: Generation
+    completion: Completion
+    lane: "_Lane | None" = None
+    strikes: int = 0
+    cleared_at: int = 0  # the output length at which it loses them
+
+
+@dataclass(eq=False)
+class _Lane:
+    """A replica that is ready."""
+
+    replica: Replica
+    capacity: Capacity
+    prefixes: PrefixMemory
+    held: set[int] = field(default_factory=set)
+    on_trial: _Ticket | None = None
+
+
+class Dispatcher:
+    def __init__(self) -> None:
+        self._tickets: dict[int, _Ticket] = {}
+        self._unplaced: dict[int, _Ticket] = {}
+        self._lanes: dict[Replica, _Lane] = {}
+
+    def __len__(self) -> int:
+        return len(self._tickets)
+
+    def add(self, generation: Generation) -> None:
+        for completion in generation.completions:
+            request_id = completion.request.id
+            self._tickets[request_id] = self._unplaced[request_id] = _Ticket(generation, completion)
+        self._place()
+
+    def drop(self, request_ids: Iterable[int]) -> None:
+        """Abort those that are still open."""
+        aborted = defaultdict(list)
+        for request_id in request_ids:
+            if lane := self._close(request_id):
+                aborted[lane].append(request_id)
+        for lane, ids in aborted.items():
+            lane.replica.abort(ids)
+        self._place()
+
+    def fail_all(self, error: InspanError) -> None:
+        for request_id, ticket in list(self._tickets.items()):
+            ticket.generation.fail(error)
+            self._close(request_id)
+
+    def deliver(self, replica: Replica, outputs: list[Output]) -> None:
+        stopped_by_text = []
+        for output in outputs:
+            ticket = self._tickets.get(output.request_id)
+            if ticket is None:
+                continue
+            completion = ticket.completion
+            if output.fault:
+                ticket.generation.fail(output.fault.error())
+            else:
+                completion.absorb(output)
+                ticket.generation.note_change(completion)
+            if output.fault or completion.finish_reason:
+                self._close(output.request_id)
+                replica.note_ended_request()
+                if not (output.fault or output.finish_reason):
+                    stopped_by_text.append(output.request_id)
+            elif ticket.strikes and len(completion.tokens) >= ticket.cleared_at:
+                ticket.strikes = 0
+                _end_trial(ticket)
+        if stopped_by_text:
+            replica.abort(stopped_by_text)
+        self._place()
+
+    def open_lane(self, replica: Replica, capacity: Capacity) -> None:
+        prefixes = PrefixMemory(capacity.pages * capacity.page_size)
+        self._lanes[replica] = _Lane(replica, capacity, prefixes)
+        self._place()
+
+    def close_lane(self, replica: Replica, incident: Incident | None = None) -> None:
+        """Its requests go on elsewhere, or here once it is ready again, from their tokens."""
+        lane = self._lanes.pop(replica, None)
+        if lane is None:
+            return
+        for request_id in lane.held:
+            self._tickets[request_id].lane = None
+            self._unplaced[request_id] = self._tickets[request_id]
+        self._unplaced = dict(sorted(self._unplaced.items()))
+        if incident and not incident.remedy:  # with a remedy, the fault was not the requests'
+            suspects = lane.held if incident.suspects is None else incident.suspects
+            for request_id in lane.held.intersection(suspects):
+                self._strike(request_id, incident, replica)
+        self._place()
+
+    def _strike(self, request_id: int, incident: Incident, replica: Replica) -> None:
+        ticket = self._tickets[request_id]
+        ticket.strikes += 1
+        ticket.cleared_at = len(ticket.completion.tokens) + _PROGRESS_TOKENS
+        if ticket.strikes >= _GUILTY_STRIKES:
+            seen = f"This request was running in {ticket.strikes} breakdowns in a row, the last of "
+            seen += f"them [{incident.cause}] {incident.seen}"
+            fix = "Report it as a bug, with the request and the incident file."
+            ticket.generation.fail(InspanError(Cause.REQUEST_FAILED, seen, fix))
+            self._close(request_id)
+            replica.note_ended_request()
+
+    def _close(self, request_id: int) -> _Lane | None:
+        ticket = self._tickets.pop(request_id, None)
+        self._unplaced.pop(request_id, None)
+        if ticket is None or ticket.lane is None:
+            return None
+        ticket.lane.held.remove(request_id)
+        _end_trial(ticket)
+        return ticket.lane
+
+    def _place(self) -> None:
+        batches: defaultdict[_Lane, list[Request]] = defaultdict(list)
+        for request_id in list(self._unplaced) if self._free_lanes() else ():
+            lanes = self._free_lanes()
+            if not lanes:
+                break
+            ticket = self._unplaced.pop(request_id)
+            request = ticket.completion.request
+            length = len(request.prompt) + request.max_tokens
+            lanes = [lane for lane in lanes if lane.capacity.max_model_len >= length]
+            if not lanes:
+                ticket.generation.fail(_no_longer_fits(length))
+                self._close(request_id)
+                continue
+            lane = ticket.lane = _best_lane(lanes, request.prompt)
+            lane.held.add(request_id)
+            if ticket.strikes >= _SUSPECT_STRIKES:
+                lane.on_trial = ticket
+            made = ticket.completion.tokens
+            batches[lane].append(replace(request, output=list(made)) if made else request)
+        for lane, requests in batches.items():
+            lane.replica.submit(requests)
+
+    def _free_lanes(self) -> list[_Lane]:
+        return [lane for lane in self._lanes.values() if lane.on_trial is None]
+
+
+def _best_lane(lanes: list[_Lane], prompt: list[int]) -> _Lane:
+    if len(lanes) == 1:
+        return lanes[0]
+    hashes = block_hashes(prompt)
+
+    def cost(lane: _Lane) -> int:
+        return len(lane.held) * _TOKENS_AN_OPEN_REQUEST - lane.prefixes.cached_tokens(hashes)
+
+    best = min(lanes, key=cost)
+    best.prefixes.remember(hashes)
+    return best
+
+
+def _end_trial(ticket: _Ticket) -> None:
+    if ticket.lane and ticket.lane.on_trial is ticket:
+        ticket.lane.on_trial = None
+
+
+def _no_longer_fits(length: int) -> InspanError:
+    return InspanError(
+        Cause.KV_CACHE_TOO_SMALL,
+        f"Since a restart, the cache is too small for this request's {length:,} tokens.",
+        "Ask for fewer tokens, or free the device's memory and start the server again.",
+    )

@@ -1,0 +1,52 @@
+"""The record of breakdowns: in the log, in memory for /status, and in files for a bug report."""
+
+import json
+import os
+import sys
+from collections import deque
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from inspan import __version__
+from inspan.core.messages import Incident
+from inspan.core.settings import Settings
+
+FORMAT_VERSION = 1
+_KEPT_IN_MEMORY = 20
+_KEPT_ON_DISK = 100
+
+
+class Incidents:
+    def __init__(self, settings: Settings) -> None:
+        self.count = 0
+        self.latest: deque[dict[str, Any]] = deque(maxlen=_KEPT_IN_MEMORY)
+        self._settings = settings
+
+    def record(self, incident: Incident, replica: int) -> None:
+        now = datetime.now(timezone.utc)
+        self.count += 1
+        entry = {"time": now.isoformat(timespec="seconds"), "replica": replica}
+        entry |= msgspec.structs.asdict(incident)
+        del entry["suspects"]
+        self.latest.append(entry)
+        lines = [f"[{incident.cause}] {incident.seen}", incident.stack, f"Fix: {incident.fix}"]
+        try:
+            name = f"{now:%Y%m%d-%H%M%S}-{os.getpid()}-{self.count}.json"
+            lines.append(f"Saved as {self._save(name, entry)}.")
+        except (OSError, RuntimeError) as error:  # RuntimeError: the user has no home
+            lines.append(f"It could not be saved: {error}.")
+        print("\n".join(filter(None, [*lines, incident.remedy])), file=sys.stderr, flush=True)
+
+    def _save(self, name: str, entry: dict[str, Any]) -> Path:
+        state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+        folder = Path(state, "inspan", "incidents")
+        folder.mkdir(parents=True, exist_ok=True)
+        for old in sorted(folder.glob("*.json"))[: 1 - _KEPT_ON_DISK]:
+            old.unlink(missing_ok=True)
+        header = {"version": FORMAT_VERSION, "inspan": __version__}
+        content = {**header, **entry, "settings": msgspec.to_builtins(self._settings)}
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+        return folder / name

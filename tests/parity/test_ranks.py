@@ -1,0 +1,96 @@
+"""Split over ranks in any way, SmolLM2 (9 heads, 3 KV heads) still gives transformers' numbers."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from inspan import LLM
+from tests.parity.support import DEVICE, assert_matches, preemptions, scored
+from tests.parity.test_random_weights import TOLERANCES, needs_gpu, run_traffic, saved_model
+from tests.parity.test_real_weights import MODEL, PROMPTS, TOLERANCE
+
+on_cpu_ranks = pytest.mark.skipif(DEVICE != "cpu", reason="with a GPU, each rank would need one")
+
+
+def layout(tp=1, pp=1, dp=1, transport="shm"):
+    return {
+        "tensor_parallel_size": tp,
+        "pipeline_parallel_size": pp,
+        "data_parallel_size": dp,
+        "transport": transport,
+    }
+
+
+def layout_name(value):
+    return "-".join(map(str, value.values())) if isinstance(value, dict) else None
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+
+@on_cpu_ranks
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        layout(tp=2, transport="gloo"),
+        layout(tp=3, transport="tcp"),
+        layout(tp=5),
+        layout(pp=4),
+        layout(dp=2),
+        layout(tp=2, pp=2, transport="tcp"),
+    ],
+    ids=layout_name,
+)
+def test_real_weights(ranks, reference):
+    with LLM(MODEL, dtype="float32", max_num_batched_tokens=48, **ranks) as llm:
+        results = llm.generate(PROMPTS, [scored(4 + index) for index in range(len(PROMPTS))])
+        readies = [replica.ready for replica in llm._front.replicas]
+    size = ranks["tensor_parallel_size"] * ranks["pipeline_parallel_size"]
+    assert [len(ready.workers) for ready in readies] == [size] * ranks["data_parallel_size"]
+    assert readies[0].transport == (ranks["transport"] if size > 1 else "none")
+    assert_matches(reference, results, TOLERANCE)
+
+
+@on_cpu_ranks
+@pytest.mark.parametrize(
+    "family, ranks",
+    [("qwen2", layout(tp=2, pp=2)), ("llama", layout(tp=5))],  # biases; more ranks than heads
+    ids=layout_name,
+)
+def test_random_weights_under_preemption(family, ranks, tmp_path):
+    model = saved_model(family, tmp_path)
+    prompts = [[row + 3] * 20 for row in range(6)]
+    limits = {"num_gpu_blocks_override": 12, "max_model_len": 128}
+    with LLM(tmp_path, dtype="float32", **limits, **ranks) as llm:
+        results = llm.generate(prompts, scored(30, temperature=1.0, seed=3))
+        assert preemptions(llm) > 0
+    assert_matches(model, results, TOLERANCES["float32"])
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize(
+    "dtype, ranks",
+    [
+        ("float32", layout(tp=2, transport="auto")),
+        ("bfloat16", layout(tp=2, transport="tcp")),
+        ("float32", layout(tp=2) | {"disable_custom_all_reduce": True}),
+        ("bfloat16", layout(pp=2, transport="auto")),
+    ],
+    ids=layout_name,
+)
+def test_two_ranks_on_one_card(dtype, ranks, tmp_path, capfd, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    model = saved_model("llama", tmp_path)
+    limits = {"max_num_seqs": 16, "max_num_batched_tokens": 400, "num_gpu_blocks_override": 2000}
+    with LLM(tmp_path, dtype=dtype, device_ids=[0, 0], **limits, **ranks) as llm:
+        ready = llm._front.replicas[0].ready
+        results = run_traffic(llm, rows=20)
+        assert llm._front.incidents.count == 0
+    assert all(worker.graphs for worker in ready.workers)
+    assert ready.transport in ("shm", "tcp")
+    if ranks["transport"] == "auto":
+        assert "nccl" in capfd.readouterr().err  # which refuses two ranks on one card
+    assert_matches(model, results, TOLERANCES[dtype])
