@@ -1,6 +1,7 @@
 """`inspan serve`: its flags, which have vLLM's names and meanings."""
 
 import argparse
+import json
 import os
 import signal
 import sys
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     settings = checked_settings({k: v for k, v in given.items() if k in Settings.__struct_fields__})
     options = ServerOptions(
         model_names=tuple(args.served_model_name or [args.model]),
-        shutdown_timeout=args.shutdown_timeout,
+        **{k: v for k, v in given.items() if k in ServerOptions.__dataclass_fields__},
     )
     with listen(args.host or os.environ.get("INSPAN_HOST") or DEFAULT_HOST, args.port) as listener:
         # Until the server takes signals over there is nothing to tidy, and a KeyboardInterrupt
@@ -60,6 +61,11 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="what clients call the model; replies use the first (default: MODEL)",
     )
+    add("--enable-auto-tool-choice", action=argparse.BooleanOptionalAction)
+    add("--tool-call-parser")
+    add("--reasoning-parser")
+    add("--default-chat-template-kwargs", type=json.loads)
+    add("--response-role")
 
 
 def _add_model_flags(parser: argparse.ArgumentParser) -> None:

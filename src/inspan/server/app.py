@@ -27,7 +27,7 @@ def create_app(front: Front, options: ServerOptions) -> FastAPI:
     app.router.routes.extend(
         routing.Route(path, Endpoint(service, handler, send_error), methods=[method])
         for routes, send_error in _PROTOCOLS
-        for method, path, handler in routes
+        for method, path, handler, *_ in routes
     )
     return app
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from starlette.types import Receive, Scope, Send
 
+from inspan.server.body import Body
 from inspan.server.errors import HttpError, as_http_error
 from inspan.server.exchange import ClientGone, Exchange
 from inspan.server.service import Service
@@ -18,7 +19,8 @@ _KEEP_ALIVE_SECONDS = 2.0
 class Route(NamedTuple):
     method: str
     path: str
-    handler: Handler
+    handler: Handler  # its docstring describes the route in /openapi.json
+    body: type[Body] | None = None  # for /openapi.json: the handler parses it
 
 
 class Endpoint:
