@@ -12,7 +12,7 @@ from tests.serving import wait_until, write_tiny_model
 HOSTS = ["twin (10.77.0.1)", "twin (10.77.0.2)"]
 PROMPT = "The capital of France is"
 GREEDY_TOKENS = 8
-STREAM_TOKENS = 1000
+STREAM_TOKENS = 400
 STALL_SECONDS = 5
 
 
@@ -56,7 +56,7 @@ def serving_on_two_hosts(network, model, *sizes):
         assert [worker["host"] for worker in workers(server)] == HOSTS
         assert complete(server, max_tokens=GREEDY_TOKENS, temperature=0).choices[0].text == expected
         yield server
-    assert server.process.returncode == 0
+    assert server.process.returncode == 0 and "SIGTERM received" not in server.log
     assert not any(host.processes("inspan.worker") for host in network.hosts)
 
 

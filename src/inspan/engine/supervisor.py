@@ -5,8 +5,8 @@ from typing import NoReturn, TypeVar
 
 from msgspec.structs import replace
 
-from inspan.core.errors import InspanError
-from inspan.core.messages import Capacity, Load, Loaded, Model, Notice, Progress, Ready
+from inspan.core.errors import Cause, InspanError
+from inspan.core.messages import Capacity, Incident, Load, Loaded, Model, Notice, Progress, Ready
 from inspan.core.seats import DeviceFacts, Route
 from inspan.engine.devices import require_devices
 from inspan.engine.front_link import FrontLink
@@ -45,6 +45,12 @@ class Supervisor:
                     loop.run()
                 except Breakdown as breakdown:
                     self._recover(breakdown, loop.requests_in_flight if loop else [])
+                except InspanError as error:
+                    if error.cause != Cause.PEER_UNREACHABLE:
+                        raise
+                    # A machine was lost while the launcher was calling on it.
+                    incident = Incident(cause=error.cause, seen=error.seen, fix=error.fix)
+                    self._recover(Breakdown(incident, "connecting"), [])
             raise AssertionError("lives never run out")
         finally:
             self._stop_workers()

@@ -114,6 +114,7 @@ def _heads_of_local_nodes() -> list[str]:
 
 def _prepare_environment() -> None:
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a call without a cluster would start one
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # it reports SIGTERM as a crash
     # Under `uv run`, Ray would copy the working folder to every node and install it there.
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     if "ROCR_VISIBLE_DEVICES" in os.environ:  # Ray raises if it finds this one alone
