@@ -105,8 +105,9 @@ class Worker:
 
 
 class Simulation:
-    def __init__(self, capacity, depth=2):
-        self.scheduler = Scheduler(capacity)
+    def __init__(self, capacity, depth=2, stages=1):
+        self.scheduler = Scheduler(capacity, stages)
+        self._stages = stages
         self.plans = []
         self.tokens = {}
         self.endings = {}
@@ -134,6 +135,8 @@ class Simulation:
             assert 0 < sum(plan.counts) <= self._capacity.max_num_batched_tokens
             rows, result = self._worker.run(plan)
             self._check_rows(rows)
+            if self._stages > 1:
+                assert plan.tokens == [self._known(row)[row.start] for row in rows]
             self._in_flight.append((rows, result))
             self.plans.append(plan)
         assert self.scheduler.steps_in_flight == len(self._in_flight)
@@ -177,6 +180,10 @@ class Simulation:
     @property
     def _open(self):
         return self._requests.keys() - self.endings.keys()
+
+    def _known(self, row):
+        """The tokens that have reached the engine, which are all that a first stage can get."""
+        return self._requests[row.tenant.request_id].prompt + self.tokens[row.tenant.request_id]
 
     def _check_rows(self, rows):
         assert len({row.slot for row in rows}) == len(rows)

@@ -97,3 +97,17 @@ def test_nan_ends_only_its_own_request_and_caches_nothing():
     assert (sound.tokens, sound.logprobs, sound.fault) == ([2], scores, None)
     scheduler.add(make_request(2, PROMPT, 3))
     assert scheduler.plan().starts == [1, 0]
+
+
+def test_a_pipeline_decodes_different_sequences_in_each_step_in_flight():
+    simulation = Simulation(Capacity(64, 8, 64, 4, 100), depth=2, stages=2)
+    for request_id in range(6):
+        simulation.add(make_request(request_id, [1, 2], max_tokens=4))
+    simulation.launch()
+    simulation.collect()
+    simulation.launch()
+    prompts, first, second = simulation.plans
+    assert len(prompts.slots) == 6
+    assert len(first.slots) == len(second.slots) == 3
+    assert not set(first.slots) & set(second.slots)
+    simulation.drain()

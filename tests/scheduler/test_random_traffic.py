@@ -43,12 +43,13 @@ def requests(draw, request_id, stems, length):
     deadline=None,
     suppress_health_check=[HealthCheck.too_slow],
 )
-@given(capacities(), st.sampled_from([2, 2, 1]), st.data())
-def test_any_traffic_ends_as_if_undisturbed_and_leaks_nothing(capacity, depth, data):
+@given(capacities(), st.sampled_from([(2, 1), (2, 1), (1, 1), (2, 2), (3, 3)]), st.data())
+def test_any_traffic_ends_as_if_undisturbed_and_leaks_nothing(capacity, flight, data):
+    depth, stages = flight
     length = capacity.max_model_len
     stem = st.lists(TOKENS, min_size=length, max_size=length)
     stems = data.draw(st.lists(stem, min_size=1, max_size=3))
-    simulation = Simulation(capacity, depth)
+    simulation = Simulation(capacity, depth, stages)
     arrivals = data.draw(st.integers(2, 10))
     for request_id in range(arrivals):
         simulation.add(data.draw(requests(request_id, stems, length)))
