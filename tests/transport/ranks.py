@@ -39,7 +39,8 @@ def in_background(work, *args):
 
     def run():
         try:
-            future.set_result(work(*args))
+            with torch.inference_mode():  # as in a worker
+                future.set_result(work(*args))
         except BaseException as error:
             future.set_exception(error)
 

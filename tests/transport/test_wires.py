@@ -110,7 +110,9 @@ def test_the_wire_code_does_not_import_torch():
 
 def test_a_borrowed_tensor_is_the_same_memory():
     whole = torch.arange(24.0).bfloat16().view(4, 6)
-    borrowed(whole[1:3]).neg_()
+    with torch.inference_mode():
+        part = borrowed(whole[1:3])
+    part.neg_()
     assert whole.sign().sum(1).tolist() == [5, -6, -6, 6]
 
 

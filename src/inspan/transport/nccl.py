@@ -109,7 +109,7 @@ def explain(problem: str) -> InspanError:
 @functools.cache
 def _library() -> ctypes.CDLL:
     loaded = re.search(
-        r"/.*/lib[nr]ccl(-\w+)?\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.M
+        r"/.*/lib[nr]ccl(-[0-9a-f]+)?\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.M
     )
     try:
         library = ctypes.CDLL(loaded[0] if loaded else f"lib{_NAME.lower()}.so")

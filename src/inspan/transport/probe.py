@@ -11,6 +11,7 @@ from inspan.core.errors import Cause, Fault, InspanError, as_fault
 from inspan.core.process import channel_to_parent, die_with_parent
 from inspan.core.rendezvous import Put, Rendezvous
 from inspan.core.seats import Seat
+from inspan.diagnosis.startup import diagnosed
 from inspan.transport.connect import connect
 from inspan.transport.facts import device_facts
 from inspan.transport.self_test import SelfTest
@@ -66,6 +67,8 @@ def take_device(seat: Seat) -> torch.device:
         total = (torch.arange(100.0, device=device) * 2).sum().item()
         problem = None if total == 9900 else f"a sum that should be 9900 came to {total}"
     except RuntimeError as error:
+        if isinstance(known := diagnosed(error), InspanError):
+            raise InspanError(known.cause, f"On {seat.host}: {known.seen}", known.fix) from None
         problem = str(error).partition("\n")[0]
     if problem:
         seen = f"A tensor cannot be run on {device} of {seat.host}: {problem}."

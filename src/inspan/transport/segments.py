@@ -57,4 +57,6 @@ class SegmentedGraph:
 def borrowed(x: Tensor) -> Tensor:
     """`x` for use in a gap. Like a captured kernel, it leaves the pool free to reuse the memory."""
     storage = torch._C._construct_storage_from_data_pointer(x.data_ptr(), x.device, x.nbytes)
-    return x.new_empty(0).set_(storage, 0, x.shape, x.stride())
+    with torch.inference_mode(False):  # so that a replay may write to it in any mode
+        empty = torch.empty(0, dtype=x.dtype, device=x.device)
+        return empty.set_(storage, 0, x.shape, x.stride())

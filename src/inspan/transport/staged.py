@@ -44,7 +44,8 @@ class Staged:
         if x.is_cpu:
             self._unsent.put((x.clone(), None))
         else:
-            staged, copied = _pinned_like(x).copy_(x, non_blocking=True), torch.cuda.Event()
+            staged = _pinned_like(x).copy_(x, non_blocking=True)
+            copied = torch.cuda.Event(blocking=True)
             copied.record()
             self._unsent.put((staged, copied))
 
@@ -70,6 +71,7 @@ class Staged:
 
     def _send_one(self, x: Tensor, copied: torch.cuda.Event | None) -> None:
         if copied:
+            torch.cuda.set_device(copied.device)  # or this thread would open GPU 0
             copied.synchronize()
         self._host.send(x)
         if copied:

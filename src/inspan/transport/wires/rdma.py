@@ -1,8 +1,10 @@
 """A wire over RDMA: a reliable queue pair, with a ring of buffers each way.
 
-Peers may only send, never address our memory. The card holds back a sender that is ahead.
+Peers may only send, never address our memory. A sender waits to be told of free buffers, since a
+card that finds none sends again and again for as long as the receiver is busy.
 """
 
+import contextlib
 import ctypes
 import errno
 import itertools
@@ -20,10 +22,9 @@ from inspan.transport.wires.wire import doze, has_hung_up, peer_lost
 
 _SLOT_BYTES = 64 << 10
 _SEND_SLOTS = 8
-_RECEIVE_SLOTS = 16
+_RECEIVE_SLOTS = 24
+_SLOTS_PER_CREDIT = 8  # a byte on the socket says that so many are free again
 _ENDPOINT = struct.Struct("!IHB16s")  # queue pair number, LID, MTU, GID
-_RETRY_FOR_EVER = 7
-_RETRY_WHEN_FULL_CODE = 6  # after 0.08 ms
 _ACK_TIMEOUT_CODE = 18  # 1.07 s, seven times over
 # The card may write to a buffer for as long as its queue pair exists, which is until we exit.
 _registered: list[mmap.mmap] = []
@@ -50,7 +51,7 @@ class _Ring:
 
 
 class RdmaWire:
-    """`connection` carries the addresses, and then shows a death, of which RDMA says nothing."""
+    """`connection` carries addresses and credits, and shows a death, of which RDMA says nothing."""
 
     def __init__(self, connection: socket.socket, peer: int) -> None:
         self.peer = peer
@@ -64,6 +65,7 @@ class RdmaWire:
         self._completion = verbs.Completion()
         self._refused = ctypes.c_void_p()
         self._unacknowledged = 0
+        self._free_at_peer = _RECEIVE_SLOTS
 
         domain = _made("ibv_alloc_pd", context)
         self._outgoing = _Ring(context, domain, verbs.SendRequest, _SEND_SLOTS)
@@ -86,14 +88,17 @@ class RdmaWire:
 
     def write(self, data: memoryview) -> int:
         ring = self._outgoing
-        if self._unacknowledged == _SEND_SLOTS:
+        if not self._free_at_peer:
+            self._collect_credits()
+        if self._unacknowledged == _SEND_SLOTS or not self._free_at_peer:
             self._reap()
-            if self._unacknowledged == _SEND_SLOTS:
+            if self._unacknowledged == _SEND_SLOTS or not self._free_at_peer:
                 return 0
         count = ring.spans[ring.turn].length = min(len(data), _SLOT_BYTES)
         ring.slots[ring.turn][:count] = data[:count]
         self._post(self._post_send, ring)
         self._unacknowledged += 1
+        self._free_at_peer -= 1
         return count
 
     def read(self, into: memoryview) -> int:
@@ -104,13 +109,21 @@ class RdmaWire:
         count = min(len(into), _SLOT_BYTES)
         into[:count] = ring.slots[ring.turn][:count]
         self._post(self._post_receive, ring)
+        if ring.turn % _SLOTS_PER_CREDIT == 0:
+            with contextlib.suppress(OSError):  # a peer that has gone needs none
+                self._socket.send(b"c")
         return count
 
     def wait(self, to_read: bool, seconds: float) -> None:
         doze(seconds)
 
     def has_ended(self) -> bool:
+        self._collect_credits()
         return has_hung_up(self._socket)
+
+    def _collect_credits(self) -> None:
+        with contextlib.suppress(OSError):
+            self._free_at_peer += len(self._socket.recv(_RECEIVE_SLOTS)) * _SLOTS_PER_CREDIT
 
     def _join(self, context: int) -> None:
         port, state = self._port, verbs.PortAttributes()
@@ -129,13 +142,13 @@ class RdmaWire:
             dest_qp_num=number,
             rq_psn=0,
             max_dest_rd_atomic=1,
-            min_rnr_timer=_RETRY_WHEN_FULL_CODE,
+            min_rnr_timer=0,
         )
         self._modify(
             qp_state=verbs.QP_READY_TO_SEND,
             timeout=_ACK_TIMEOUT_CODE,
             retry_cnt=7,
-            rnr_retry=_RETRY_FOR_EVER,
+            rnr_retry=0,
             sq_psn=0,
             max_rd_atomic=1,
         )

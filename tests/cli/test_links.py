@@ -1,0 +1,74 @@
+"""`inspan links`, on two CPU ranks."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from inspan.checkpoint.config import Config
+from inspan.cli.links_report import report_of, show
+from inspan.cli.main import main
+from inspan.core.seats import DeviceFacts, Route, Seat
+from inspan.core.settings import Settings
+from inspan.engine.ladder import choose_route, remember_stall
+from inspan.engine.ladder.survey import Survey
+from inspan.engine.ladder.verdict import Verdict
+from inspan.engine.launcher import LocalLauncher
+from inspan.families import read_spec
+from inspan.transport.facts import device_facts
+from inspan.transport.trials import Seated
+
+LLAMA_8B = Path(__file__).parents[2] / "benchmarks/shapes/llama-3.1-8b"
+
+
+@pytest.mark.skipif(bool(device_facts().gpus), reason="is about a machine without GPUs")
+def test_every_transport_is_tested_afresh_and_remembered(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    settings = Settings(model="", tensor_parallel_size=2)
+    launcher, facts = LocalLauncher(settings, 0), [device_facts()] * 2
+    remember_stall(launcher, settings, facts, Route("shm"))
+
+    assert main(["links", str(LLAMA_8B), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [(d["device"], d["fault"]) for d in report["devices"]] == [("cpu", None)] * 2
+    rows = {row["name"]: row for row in report["transports"]}
+    assert list(rows) == ["shm", "rdma", "tcp", "gloo"]
+    for row in (rows["shm"], rows["tcp"], rows["gloo"]):
+        assert row["fault"] is None
+        assert min(row["latency_us"], row["bandwidth_gb_per_s"], row["ms_per_token"]) > 0
+
+    lines = []
+    route = choose_route(launcher, settings, facts, lines.append)
+    assert (route.transport, lines) == (report["chosen"]["transport"], [])
+
+    rows["rdma"]["fault"] = {"cause": "memlock-limit", "seen": "Too\x1b[2J little.", "fix": "More."}
+    show(report)
+    text = capsys.readouterr().out
+    assert f"{rows['tcp']['ms_per_token']:.2f}" in text
+    assert "rdma: [memlock-limit] Too\\x1b[2J little.\nFix: More." in text
+    assert f"would use {route.transport}" in text
+
+
+def test_the_cost_per_token_counts_every_all_reduce():
+    seconds = {8 << 10: 10e-6, 128 << 10: 160e-6, 2 << 20: 1e-3, 8 << 20: 2e-3}
+    seat = Seat(0, "here", "127.0.0.1", "lo", 0, 1)
+    seated = Seated(DeviceFacts(("H100 (sm_90)",), False, {}, {}), None)
+    found = Survey((seat,) * 2, [seated] * 2, [Verdict(Route("shm"), None, seconds)], Route("shm"))
+    (row,) = report_of(found, read_spec(Config.of_model(LLAMA_8B)))["transports"]
+    assert row["ms_per_token"] == pytest.approx(0.65)  # 32 layers, of 4,096 halves each
+    assert row["bandwidth_gb_per_s"] == pytest.approx(4.194304)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "words"),
+    [
+        (["-tp", "0"], 2, "--tensor-parallel-size cannot be 0"),
+        (["--device-ids", "0,x"], 2, "not a list of numbers"),
+        (["--device-ids", "0,1", "-tp", "3"], 2, "names 2 devices for 3 ranks"),
+        (["--distributed-executor-backend", "mpi"], 2, "Use one of"),
+        (["/no/such/model"], 1, "[model-not-found]"),
+    ],
+)
+def test_mistakes(flags, status, words, capsys):
+    assert main(["links", *flags]) == status
+    assert words in capsys.readouterr().err

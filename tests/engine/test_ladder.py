@@ -1,0 +1,81 @@
+"""The ladder with real probe processes, on transports that are really made to fail."""
+
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+
+from inspan.core.errors import InspanError
+from inspan.core.seats import DeviceFacts, Route
+from inspan.core.settings import Settings
+from inspan.engine.ladder import choose_route, prober
+from inspan.engine.launcher import LocalLauncher
+from tests.serving import serving, write_tiny_model
+
+SABOTAGE = Path(__file__).parents[1] / "transport/sabotage"
+
+
+class CountingLauncher(LocalLauncher):
+    def __init__(self, settings):
+        super().__init__(settings, 0)
+        self.crews = []
+
+    def start(self, *arguments):
+        self.crews.append(super().start(*arguments))
+        return self.crews[-1]
+
+
+@pytest.fixture
+def sabotage(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PYTHONPATH", str(SABOTAGE), prepend=os.pathsep)
+    return lambda faults: monkeypatch.setenv("SABOTAGE", faults)
+
+
+def choose(**flags):
+    settings = Settings(model="", **{"tensor_parallel_size": 2} | flags)
+    launcher, lines = CountingLauncher(settings), []
+    facts = [DeviceFacts((), False, {}, {})] * settings.replica_size
+    try:
+        route = choose_route(launcher, settings, facts, lines.append)
+    finally:
+        assert not any(psutil.pid_exists(one.pid) for crew in launcher.crews for one in crew)
+    return route, [line for line in lines if line.startswith("Not using")], len(launcher.crews)
+
+
+def test_one_crew_tests_every_healthy_rung_of_a_pipeline(sabotage):
+    route, rejections, crews = choose(tensor_parallel_size=1, pipeline_parallel_size=2)
+    assert route.transport in ("shm", "gloo")
+    assert (rejections, crews) == ([], 1)
+
+
+def test_a_crash_and_a_wrong_sum_are_named_and_remembered(sabotage):
+    sabotage("shm=crash,gloo=wrong")
+    route, rejections, crews = choose()
+    assert (route, crews) == (Route("tcp"), 2)
+    crashed, wrong = rejections
+    assert crashed.startswith("Not using shm: [transport-broken] It crashed while adding")
+    assert "rank 1" in crashed and "signal 9" in crashed
+    assert "gloo: [collective-library-bug] Rank 1 got a wrong sum of 2097152 bytes" in wrong
+    assert "inspan links" in wrong
+    assert choose() == (route, rejections, 0)
+
+
+def test_a_forced_transport_that_hangs_is_an_error(sabotage, monkeypatch):
+    sabotage("tcp=hang")
+    monkeypatch.setattr(prober, "STEP_SECONDS", 3)
+    with pytest.raises(InspanError, match=r"--transport tcp does not work here.\s+tcp.* It hung"):
+        choose(transport="tcp", stall_timeout=1)
+
+
+def test_the_server_comes_up_past_a_rung_that_hangs(sabotage, tmp_path):
+    sabotage("shm=hang,gloo=wrong")
+    with serving(write_tiny_model(tmp_path), "--load-format", "dummy", "-tp", 2) as server:
+        assert server.status()["replicas"][0]["transport"] == "tcp"
+        reply = server.http.post(
+            "/v1/completions", json={"prompt": "Hi", "max_tokens": 3, "ignore_eos": True}
+        )
+        assert reply.json()["usage"]["completion_tokens"] == 3
+        assert "Not using shm: [transport-broken] It hung for 10 s" in " ".join(server.log.split())

@@ -1,0 +1,198 @@
+"""The ladder's decisions on machines that we lack, with scripted probes."""
+
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from inspan.core.errors import Fault, InspanError
+from inspan.core.seats import DeviceFacts, Route, Seat
+from inspan.core.settings import Settings
+from inspan.engine.ladder import choose_route, memory, remember_stall
+from inspan.engine.ladder.prober import Prober
+from inspan.engine.ladder.rungs import name_of
+from inspan.engine.ladder.verdict import Verdict
+from inspan.transport.trials import TIMED_BYTES
+
+NVIDIA = DeviceFacts(
+    ("H100 (sm_90)",) * 2, False, {"triton": "3.6", "collectives": "2.28.9 ()"}, {}
+)
+R9700 = DeviceFacts(
+    ("R9700 (gfx1201)",) * 2, True, NVIDIA.versions | {"collectives": "2.27.7 ()"}, {}
+)
+CPU = DeviceFacts((), False, {}, {})
+FAST, SLOW = (1, 2, 3, 4), (10, 20, 30, 40)
+SIMPLE = "nccl with NCCL_PROTO=Simple"
+NO_P2P = "nccl with NCCL_P2P_DISABLE=1"
+
+
+class Rig:
+    """`script` maps a rung's name to its timings, a cause or a function. Others hang."""
+
+    def __init__(self):
+        self.script, self.facts, self.machines = {}, NVIDIA, (0, 0)
+
+    def probe(self, route):
+        self.tried.append(name_of(route))
+        outcome = self.script.get(name_of(route))
+        outcome = outcome() if callable(outcome) else outcome
+        if isinstance(outcome, tuple):
+            return Verdict(route, None, dict(zip(TIMED_BYTES, map(float, outcome), strict=True)))
+        if outcome:
+            return Verdict(route, Fault(outcome, "It refused.", "Mend it."))
+        return Verdict.failed(route, "It hung.")
+
+    def arguments(self, **flags):
+        seats = [Seat(m, "host", f"192.0.2.{m}", "eth0", r, 1) for r, m in enumerate(self.machines)]
+        settings = Settings(model="", tensor_parallel_size=2, **flags)
+        return SimpleNamespace(seats=tuple(seats)), settings, [self.facts] * 2
+
+    def choose(self, rejected=(), **flags):
+        self.tried, self.lines = [], []
+        return choose_route(*self.arguments(**flags), self.lines.append, rejected)
+
+
+@pytest.fixture
+def rig(tmp_path, monkeypatch):
+    rig = Rig()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(Prober, "try_rung", rig.probe)
+    return rig
+
+
+@pytest.mark.parametrize(
+    ("nccl", "expected"),
+    [
+        (SLOW, Route("shm", True)),
+        ((0.5, 1, 1, 1), Route("nccl")),
+        ((9, 9, 1, 1), Route("shm", True, bulk=Route("nccl"), bulk_bytes=512 << 10)),
+        ((9, 1, 9, 1), Route("shm", True, bulk=Route("nccl"), bulk_bytes=4 << 20)),
+        ((9, 9, 9, 3.9), Route("shm", True)),
+        ((0.5, 9, 9, 9), Route("nccl", bulk=Route("shm", True), bulk_bytes=32 << 10)),
+    ],
+)
+def test_the_faster_one_wins_for_each_size(rig, nccl, expected):
+    rig.script = {"in-graph shm": FAST, "nccl": nccl}
+    assert rig.choose() == expected
+    assert rig.tried == ["in-graph shm", "nccl"]
+
+
+def test_the_cure_names_the_cause(rig):
+    rig.script = {"shm": SLOW, NO_P2P: FAST}
+    assert rig.choose() == Route("nccl", environment={"NCCL_P2P_DISABLE": "1"})
+    assert rig.tried == ["in-graph shm", "shm", "nccl", SIMPLE, NO_P2P]
+    assert any(line.startswith("Not using nccl: [p2p-broken] It hung.") for line in rig.lines)
+    assert rig.lines[-1] == f"Using {NO_P2P}."
+
+
+def test_the_users_nccl_variables_are_never_changed(rig):
+    variables = {"NCCL_PROTO": "LL", "NCCL_P2P_DISABLE": "0", "HSA_ENABLE_IPC_MODE_LEGACY": "1"}
+    rig.facts, rig.script = replace(R9700, variables=variables), {"in-graph shm": FAST}
+    rig.choose()
+    assert rig.tried[1:] == ["nccl", "nccl with HSA_ENABLE_IPC_MODE_LEGACY=0"]
+
+
+def test_a_build_with_a_known_race_starts_on_its_cure(rig):
+    rig.facts, rig.script = R9700, {"nccl": FAST, SIMPLE: FAST}
+    assert rig.choose(transport="nccl").environment == {"NCCL_PROTO": "Simple"}
+    assert rig.tried == [SIMPLE]
+    assert "[collective-library-bug] RCCL 2.27.7" in rig.lines[1]
+
+
+def test_two_machines_skip_what_nothing_can_cure(rig):
+    rig.machines = (0, 1)
+    rig.script = {
+        "in-graph rdma": "memlock-limit",
+        "in-graph tcp": SLOW,
+        "nccl": "gpu-arch-missing",
+    }
+    assert rig.choose() == Route("tcp", True)
+    assert rig.tried == list(rig.script)
+
+
+def test_without_the_custom_all_reduce_the_library_comes_first(rig):
+    rig.script = {"in-graph shm": FAST, "shm": FAST, "nccl": SLOW}
+    assert rig.choose(disable_custom_all_reduce=True) == Route("nccl")
+    assert rig.choose(disable_custom_all_reduce=True, transport="shm") == Route("shm")
+
+
+@pytest.mark.parametrize(("transport", "machines"), [("nccl", (0, 0)), ("shm", (0, 1))])
+def test_an_impossible_transport_is_bad_usage(rig, transport, machines):
+    rig.facts, rig.machines = CPU, machines
+    with pytest.raises(InspanError, match=rf"\[bad-setting\] --transport {transport} needs"):
+        rig.choose(transport=transport)
+
+
+def test_stalls_move_down_until_nothing_is_left(rig):
+    rig.facts, rig.script = CPU, {"shm": (1, 99, 99, 99), "tcp": SLOW, "gloo": SLOW}
+    first = rig.choose()
+    assert (first.transport, first.bulk) == ("shm", Route("gloo"))
+    assert rig.choose([first]) == Route("tcp")
+    with pytest.raises(InspanError, match="No transport can join"):
+        rig.choose([first, Route("tcp")])
+    with pytest.raises(InspanError, match=r"--transport tcp does not work here.\s.*stalled"):
+        rig.choose([Route("tcp")], transport="tcp")
+
+
+def test_a_stall_is_remembered_until_forgotten(rig):
+    rig.script = {"in-graph shm": FAST, "shm": SLOW, "nccl": "gpu-arch-missing"}
+    remember_stall(*rig.arguments(), rig.choose())
+    assert rig.choose() == Route("shm")
+    assert "in-graph shm: [transport-broken] It stalled while serving." in rig.lines[1]
+    memory.forget_failures()
+    assert rig.choose() == Route("shm", True)
+
+
+def test_remembered_failures_never_refuse_a_start(rig):
+    with pytest.raises(InspanError):
+        rig.choose(transport="tcp")
+    assert rig.tried == ["in-graph tcp", "tcp"]
+    rig.script = {"tcp": SLOW}
+    assert rig.choose(transport="tcp") == Route("tcp")
+
+
+@pytest.mark.parametrize(
+    "change", [{"variables": {"NCCL_ALGO": "Ring"}}, {"system": {"driver": "9"}}, {"gpus": ("A",)}]
+)
+def test_another_machine_is_tested_anew(rig, change):
+    rig.script = {"in-graph shm": FAST, "nccl": SLOW}
+    rig.choose(), rig.choose()
+    assert (rig.tried, rig.lines) == ([], [])
+    rig.facts = replace(NVIDIA, **change)
+    rig.choose()
+    assert rig.tried == list(rig.script)
+
+
+@pytest.mark.parametrize("content", [b"", b"\xff{", b'{"verdict": {"route": {}}}', None])
+def test_a_damaged_or_unwritable_cache_costs_only_time(rig, tmp_path, monkeypatch, content):
+    rig.script = {"in-graph shm": FAST, "nccl": SLOW}
+    route = rig.choose()
+    for path in tmp_path.rglob("*.json"):
+        path.write_bytes(content or b"")
+    if content is None:
+        monkeypatch.setenv("XDG_CACHE_HOME", str(path))  # a file, which even root cannot fill
+    assert rig.choose() == route
+    assert rig.tried == list(rig.script)
+
+
+@pytest.mark.parametrize("rebooted", [True, False])
+def test_an_unfinished_probe_counts_only_if_the_machine_went_down(
+    rig, tmp_path, monkeypatch, rebooted
+):
+    on_disk = {}
+
+    def freeze():
+        on_disk.update({path: path.read_bytes() for path in tmp_path.rglob("*.json")})
+        raise KeyboardInterrupt
+
+    rig.script = {"nccl": freeze}
+    with pytest.raises(KeyboardInterrupt):
+        rig.choose(transport="nccl")
+    assert not list(tmp_path.rglob("*.json"))
+    for path, content in on_disk.items():
+        path.write_bytes(content)
+    if rebooted:
+        monkeypatch.setattr(memory, "_boot", lambda: "another")
+    rig.script = {"nccl": FAST, SIMPLE: FAST}
+    rig.choose(transport="nccl")
+    assert rig.tried == [SIMPLE if rebooted else "nccl"]
