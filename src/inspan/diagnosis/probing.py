@@ -17,7 +17,6 @@ from inspan.diagnosis import targets
 from inspan.diagnosis.probe_messages import Outcome, Probe, TorchFacts
 
 _IMPORT_SECONDS = 120.0  # from a cold network disk
-_PROBE_SECONDS = 45.0
 _OUTPUT_BYTES = 4000
 
 
@@ -34,16 +33,18 @@ def scratch_caches(folder: str) -> dict[str, str]:
 class Prober:
     """After any failure the child is replaced, as a GPU error spoils the calls that follow."""
 
-    def __init__(self, module: str = "inspan.worker.probes") -> None:
-        self._module = module
+    def __init__(self, module: str = "inspan.worker.probes", probe_seconds: float = 45.0) -> None:
+        self._module, self._probe_seconds = module, probe_seconds
         self._scratch = tempfile.TemporaryDirectory(prefix="inspan-doctor-")
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
+        self._printed_before = 0  # the latest question
         self._child: tuple[Process, Channel[Any]] | None = None
 
     def start(self) -> TorchFacts:
         """Raises InspanError if torch does not load."""
         ours, theirs = socket.socketpair()
         env = scratch_caches(self._scratch.name)
+        self._printed_before = self._printed()
         process = Process(self._module, theirs, env, log=self._output.fileno())
         self._child = process, Channel(ours, TorchFacts | Outcome | Fault)
         answer = self._answer(Deadline("torch to load and list the GPUs", _IMPORT_SECONDS))
@@ -58,12 +59,13 @@ class Prober:
             "Check `dmesg` for the driver's messages, or reinstall PyTorch.",
         )
 
-    def run(self, probe: Probe, seconds: float = _PROBE_SECONDS) -> Outcome:
+    def run(self, probe: Probe) -> Outcome:
         if self._child is None:
             self.start()
         assert self._child
+        self._printed_before = self._printed()
         self._child[1].send(probe)
-        outcome: Outcome = self._answer(Deadline(f"the {probe}", seconds))
+        outcome: Outcome = self._answer(Deadline(f"the {probe}", self._probe_seconds))
         if outcome.result == "failed":
             self._stop()
         return outcome
@@ -76,7 +78,6 @@ class Prober:
     def _answer(self, deadline: Deadline) -> Any:
         assert self._child
         channel = self._child[1]
-        printed_before = os.fstat(self._output.fileno()).st_size
         try:
             while not deadline.passed:
                 if messages := channel.receive():
@@ -85,10 +86,13 @@ class Prober:
             what = f"It hung: Inspan {deadline}."
         except ChannelClosed:
             what = f"Its process {self._stop(grace_seconds=5)}."
-        end = os.fstat(self._output.fileno()).st_size
-        start = max(printed_before, end - _OUTPUT_BYTES)
+        end = self._printed()
+        start = max(self._printed_before, end - _OUTPUT_BYTES)
         printed = os.pread(self._output.fileno(), end - start, start).decode(errors="replace")
         return Outcome("failed", f"{what}\n{printed}".strip())
+
+    def _printed(self) -> int:
+        return os.fstat(self._output.fileno()).st_size
 
     def _stop(self, grace_seconds: float = 0) -> str:
         if self._child is None:

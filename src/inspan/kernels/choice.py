@@ -4,11 +4,14 @@ from collections.abc import Callable
 
 import torch
 
+from inspan.core.errors import Cause
+from inspan.diagnosis.catalogue import CATALOGUE
 from inspan.kernels.cpu.compiler import BuildError
 from inspan.kernels.cpu.cores import usable_cores
 from inspan.kernels.cpu.suite import c_kernels
 from inspan.kernels.suite import REFERENCE, TRITON, Kernels
 from inspan.kernels.toolchain import HAS_TRITON
+from inspan.kernels.triton_trial import why_triton_is_unusable
 
 
 def choose_kernels(
@@ -19,6 +22,10 @@ def choose_kernels(
         return _cpu_kernels(max(1, usable_cores() // sharers), notify)
     if not HAS_TRITON:
         notify("Triton cannot be imported, so slow PyTorch kernels serve. Reinstall PyTorch.")
+        return REFERENCE
+    if reason := why_triton_is_unusable():
+        fix = CATALOGUE[Cause.TRITON_UNUSABLE].fix
+        notify(f"Warning: [triton-unusable] {reason}, so slow PyTorch kernels serve. {fix}")
         return REFERENCE
     return TRITON
 

@@ -3,11 +3,11 @@
 import sys
 
 from inspan.core.channel import ChannelClosed
-from inspan.core.errors import Cause, InspanError
 from inspan.core.heart import Heart
 from inspan.core.last_words import report_failure
 from inspan.core.messages import EngineToWorker
 from inspan.core.process import channel_to_parent, die_with_parent
+from inspan.diagnosis.startup import broken_torch, diagnosed, require_recent_torch
 
 
 def main() -> int:
@@ -23,19 +23,17 @@ def main() -> int:
         pass
     except Exception as error:
         heart.beat()
-        report_failure(engine, error, "The worker")
+        report_failure(engine, diagnosed(error), "The worker")
         return 1
     return 0
 
 
 def _require_torch() -> None:
-    fix = "Install PyTorch 2.9 or later, in the build for your card."
     try:
         import torch
-    except (ImportError, OSError) as error:
-        raise InspanError(Cause.MISSING_MODULE, f"torch cannot be imported: {error}", fix) from None
-    if torch.__version__ < "2.9":  # torch's version type compares as a version
-        raise InspanError(Cause.VERSION_SKEW, f"PyTorch {torch.__version__} is too old.", fix)
+    except Exception as error:
+        raise broken_torch(error) from None
+    require_recent_torch(torch.__version__)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,11 @@ from inspan.core.errors import Cause, InspanError
 from inspan.core.seats import Placement
 from inspan.core.settings import DTYPE_NAMES, Dtype, Settings
 from inspan.core.spec import ModelSpec
+from inspan.diagnosis.machine.host import read_machine
+from inspan.diagnosis.startup import require_no_idle_gpu
 from inspan.kernels.choice import choose_kernels, has_fast_bfloat16
 from inspan.kernels.suite import Kernels
+from inspan.worker.torch_facts import torch_facts
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -65,6 +68,7 @@ def open_device(
     seat = placement.seat
     neighbours = [other.device for other in placement.seats if other.machine == seat.machine]
     if not torch.cuda.is_available():
+        require_no_idle_gpu(read_machine(), torch_facts(), notify)
         place = torch.device("cpu")
         sharers = max(len(neighbours), len(os.sched_getaffinity(0)) // seat.threads)
         kernels = choose_kernels(place, notify, sharers)

@@ -4,6 +4,7 @@ A bug report may hold several runs, such as one that fails and one that works.
 """
 
 import math
+import re
 from collections.abc import Sequence
 
 from inspan.diagnosis.logs.scan import Hit, Log
@@ -136,7 +137,7 @@ def stalled(log: Log) -> Sequence[Hit]:
 
 def killed_in_silence(log: Log) -> Sequence[Hit]:
     """SGLang kills itself after any error, so the shell's word counts only where there was none."""
-    words = [hit for hit in log.hits(_KILLED) if hit.text.endswith("Killed")]
+    words = [hit for hit in log.hits(_KILLED) if re.search(r'Killed(\\n)?("|$)', hit.text)]
     return [] if log.hits(DIED) else words
 
 

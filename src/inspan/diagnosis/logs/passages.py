@@ -17,6 +17,8 @@ from collections.abc import Iterator
 _PASSAGE_CHARACTERS = 1 << 16
 _OVERLAP = 1 << 10  # more than any message that is looked for
 _QUOTE_CHARACTERS = 240
+_MARGINS = range(60, 241)
+_OWN_LINE = re.compile(r"^[\w.]*Error: |Traceback|(?:INFO|WARNING|ERROR|DEBUG)[ :]")
 _GZIP = b"\x1f\x8b"
 # The escape character, as terminals, JSON, syslog, `cat -v` and web forms write it.
 _ESCAPE = re.compile(r"(?:\x1b|\\u001b|\\x1b|#033|\^\[|\ufffd|\u241b)\[[0-9;?]{0,20}[A-Za-z]")
@@ -48,6 +50,12 @@ class Passage:
     def span(self, row: int) -> tuple[int, int]:
         return self._row_starts[row], self._row_starts[row + 1]
 
+    def unwrapped(self, row: int) -> int:
+        """The row on which this one's line began, before a terminal or a mailer wrapped it."""
+        while row - 1 in self._wrapped_rows:
+            row -= 1
+        return row
+
     def quote(self, row: int, position: int) -> str:
         """The line, or if it is long, the part around a position in `squeezed`."""
         if row >= len(self._rows):
@@ -55,8 +63,8 @@ class Passage:
         line = " ".join(self._rows[row].split())
         if len(line) <= _QUOTE_CHARACTERS:
             return line
-        start, end = self.span(row)
-        near = len(line) * (position - start) // max(1, end - start)
+        within = position - self.span(row)[0]
+        near = bisect.bisect(range(len(line)), within, key=lambda end: len(squeeze(line[:end])))
         begin = max(0, min(near - _QUOTE_CHARACTERS // 3, len(line) - _QUOTE_CHARACTERS))
         before, after = "..." * (begin > 0), "..." * (begin + _QUOTE_CHARACTERS < len(line))
         return before + line[begin : begin + _QUOTE_CHARACTERS] + after
@@ -64,6 +72,20 @@ class Passage:
     @functools.cached_property
     def _row_starts(self) -> list[int]:
         return [0, *itertools.accumulate(map(len, self._lined.split(b"\n")))]
+
+    @functools.cached_property
+    def _wrapped_rows(self) -> set[int]:
+        """Those that had no room for the next word, if the text has a margin at all."""
+        width = max(map(len, self._rows))
+        if width not in _MARGINS:
+            return set()
+        full = {
+            row
+            for row, (text, following) in enumerate(itertools.pairwise(self._rows))
+            if len(text) + len(following.partition(" ")[0]) >= width
+            and not _OWN_LINE.search(following)
+        }
+        return full if len(full) >= max(3, len(self._rows) // 5) else set()
 
     @functools.cached_property
     def _rows(self) -> list[str]:
@@ -77,18 +99,16 @@ def decoded(file: io.BufferedReader) -> Iterator[str]:
         stream = gzip.GzipFile(fileobj=file)
     encoding = json.detect_encoding(stream.peek(4)[:4])
     text = io.TextIOWrapper(stream, encoding, errors="replace", newline="")
-    lines: list[str] = []
-    size = 0
+    pieces: list[str] = []
     try:
-        while piece := text.read(_OVERLAP):
-            lines.append(piece)
-            size += len(piece)
-            if size >= _PASSAGE_CHARACTERS:
-                yield "".join(lines)
-                lines, size = [], 0
+        while piece := text.read(_OVERLAP):  # in small reads, as a failed one loses its text
+            pieces.append(piece)
+            if len(pieces) * _OVERLAP >= _PASSAGE_CHARACTERS:
+                yield "".join(pieces)
+                pieces = []
     except EOFError:
         pass
-    yield "".join(lines)
+    yield "".join(pieces)
 
 
 def passages(pieces: Iterator[str]) -> Iterator[Passage]:

@@ -13,13 +13,15 @@ from inspan.diagnosis.logs.passages import Passage
 
 _KEPT = 100  # hits of a pattern, from each end of the log
 _THOROUGH_TRIES = 2000  # after so many, a pattern is tried once a passage
+_PREFIX_BYTES = 8000  # how far back a line is read for its level
 _AUTOMATON_BYTES = 64 << 20
 # What users send to a server can be anything, error messages included.
 _USERS_TEXT = re.compile(rb"receivedrequest|generatedresponse|receive:obj=|finish:obj=|prompt[:=]")
 # The level in a Python logger's prefix, or a warning's class. NCCL logs its errors as WARN.
 _LEVEL = re.compile(
     rb"(?P<error>error\d\d-\d\d|ncclwarn|traceback\(most)|ncclinfo|\[w\d*[:\w.]+cpp"
-    rb"|(?:warning|debug|info)(?:\d\d-\d\d|[:\]\[|-]|\w{1,30}\.py:)|ignor(?:e|ing)import"
+    rb"|(?:warning|debug|info)(?:\d\d-\d\d|[:\]\[|-]|\w{1,30}\.py:)"
+    rb"|ignor(?:e|ing)import|notusing"
 )
 
 
@@ -66,8 +68,9 @@ class Log:
 def _hit(expression: Any, match: Any, passage: Passage) -> Hit | None:
     position = match.start()
     row = passage.row_at(position)
-    start, end = passage.span(row)
-    before = passage.squeezed[max(start, position - 2000) : position]
+    _, end = passage.span(row)
+    line_start, _ = passage.span(passage.unwrapped(row))
+    before = passage.squeezed[max(line_start, position - _PREFIX_BYTES) : position]
     if _USERS_TEXT.search(before):
         return None
     text = passage.quote(row, position)

@@ -83,7 +83,7 @@ def mixed_nccl(log: Log) -> Sequence[Hit]:
 def calls_odd_address(log: Log) -> Sequence[Hit]:
     """A rank connects to an address that NCCL lists on a bridge or a tunnel."""
     pairs = itertools.product(log.hits(_CALLED_ADDRESS), log.hits(_ODD_ADDRESS))
-    return next(([call, odd] for call, odd in pairs if call.groups == odd.groups), [])
+    return next(([odd, call] for call, odd in pairs if call.groups == odd.groups), [])
 
 
 def separate_networks(log: Log) -> Sequence[Hit]:

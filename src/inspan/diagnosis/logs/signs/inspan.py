@@ -13,7 +13,6 @@ SIGNS = tuple(
         "Inspan named the cause.",
         rf"\[{cause.value}\]",
         confidence=Confidence.LIKELY if cause in _OUTCOMES else Confidence.CERTAIN,
-        survivable=cause not in _OUTCOMES,
     )
     for cause in Cause
     if cause not in _NO_FAULTS

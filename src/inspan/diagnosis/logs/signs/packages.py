@@ -12,7 +12,7 @@ _BUILT_FOR_ANOTHER = either(
     r"operator torchvision::nms does not exist",
     r"compiled with different cuda (?:major)? versions",
     r"numpy\.dtype size changed|compiled using numpy 1\.x cannot be run",
-    r"lib(?:cudart|cublas|nvrtc|amdhip64|hipblas|c10_\w+|torch_\w+)\.so[.\d]*: cannot open shared",
+    r"(?:import|os)error[:(] lib(?:cudart|cublas|nvrtc|amdhip64|hipblas|c10_|torch_)\w*\.so",
 )
 # vLLM only warns when its extension does not load, and fails at the first use.
 _NO_OPERATOR = r"_opnamespace _\w+ object has no attribute"

@@ -1,0 +1,120 @@
+import json
+import subprocess
+
+import pytest
+import torch
+
+from inspan.cli.doctor_model import check_fit, check_model
+from inspan.diagnosis.checks.notes import Notes
+from tests.diagnosis.machines import GIB, SAMPLES, causes
+from tests.serving import INSPAN, START_SECONDS, environment, write_tiny_model
+
+TOKEN = "hf_" + "a1B2" * 8
+OLD_TORCH = """
+import types
+__version__ = "2.4.1+cpu"
+version = types.SimpleNamespace(hip=None, cuda=None)
+Tensor = device = None
+"""
+
+
+def run(*arguments, **env):
+    return subprocess.run(
+        [*INSPAN, "doctor", *map(str, arguments)],
+        env=environment(HF_HUB_OFFLINE="1", **env),
+        capture_output=True,
+        text=True,
+        timeout=START_SECONDS,
+    )
+
+
+def probes_of(report):
+    return {probe["name"]: probe["result"] for probe in report["nodes"][0]["probes"]}
+
+
+def test_a_healthy_machine_with_no_gpu_has_no_finding_and_is_left_as_it_was(tmp_path):
+    home, page = tmp_path / "home", tmp_path / "report.md"
+    home.mkdir()
+    result = run(
+        *("--json", "--library", SAMPLES / "compressed.bin", "--report", page),
+        HOME=str(home),
+        TMPDIR=str(home),
+        XDG_CACHE_HOME=str(home),
+        CUDA_VISIBLE_DEVICES="-1",
+        HF_TOKEN=TOKEN,
+        NCCL_NOTE="<b>|`x`",
+    )
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["findings"]) == (0, [])
+    assert report["libraries"][-1]["targets"] == ["gfx1030", "gfx1100", "gfx1201"]
+    assert probes_of(report) == {"tensor": "passed", "matrix product": "passed"}
+    assert any("transports" in what for what in report["unchecked"])
+    assert list(home.iterdir()) == []
+    assert TOKEN not in page.read_text() + result.stdout
+    assert "`HF_TOKEN=[removed]`<br>`NCCL_NOTE=<b>\\|'x'`" in page.read_text()
+
+
+@pytest.mark.parametrize(
+    ("source", "cause", "mention"),
+    [
+        ("raise ModuleNotFoundError(\"No module named 'torch'\")", "missing-module", "2.9"),
+        ("raise ImportError('libtorch.so: undefined symbol: iJIT')", "version-skew", "iJIT"),
+        ("import os; os.kill(os.getpid(), 9)", "worker-died", "signal 9"),
+        (OLD_TORCH, "version-skew", "2.4.1+cpu is too old"),
+    ],
+    ids=["missing", "broken", "crashing", "old"],
+)
+def test_a_torch_that_will_not_do(tmp_path, source, cause, mention):
+    (tmp_path / "torch.py").write_text(source)
+    result = run("--no-probes", PYTHONPATH=str(tmp_path), CUDA_VISIBLE_DEVICES="-1")
+    assert result.returncode == 1
+    assert f"[{cause}]" in result.stdout
+    assert mention in " ".join(result.stdout.split())
+    assert "Traceback" not in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("flag", ["--library", "--report"])
+def test_a_path_that_does_not_exist_is_bad_usage(tmp_path, flag):
+    result = run(flag, tmp_path / "gone" / "file")
+    assert result.returncode == 2
+    assert flag in result.stderr
+
+
+def test_a_models_damaged_file_is_named(tmp_path):
+    (write_tiny_model(tmp_path) / "model.safetensors").write_text("version https://git-lfs/1\n")
+    notes = Notes()
+    check_model(str(tmp_path), notes)
+    check_model(str(tmp_path / "gone"), notes)
+    assert causes(notes.findings) == ["model-damaged", "model-not-found"]
+
+
+@pytest.mark.parametrize(("weights", "faults", "advice"), [(20, 0, 0), (40, 0, 1), (50, 1, 0)])
+def test_weights_against_two_cards(weights, faults, advice):
+    notes = Notes()
+    check_fit(weights * GIB, [24 * GIB] * 2, notes)
+    assert (len(notes.findings), len(notes.advice)) == (faults, advice)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not (torch.cuda.is_available() and torch.version.cuda), reason="needs NVIDIA")
+def test_a_healthy_nvidia_machine():
+    result = run("--json")
+    print(result.stdout, result.stderr)
+    report = json.loads(result.stdout)
+    (node,) = report["nodes"]
+    assert (result.returncode, report["findings"]) == (0, [])
+
+    target = "sm_{}{}".format(*torch.cuda.get_device_capability(0))
+    assert (node["gpus"][0]["name"], node["gpus"][0]["target"]) == (
+        torch.cuda.get_device_name(0),
+        target,
+    )
+    assert target in [card["target"] for card in node["cards"]]
+    assert node["versions"]["torch"] == torch.__version__
+    assert {"cuda", "nccl", "triton"} <= node["versions"].keys()
+    for name in ("tensor", "matrix product", "Triton kernel"):
+        assert probes_of(report)[name] == "passed"
+
+    targets = {library["name"]: set(library["targets"]) for library in report["libraries"]}
+    built_for = {arch.rstrip("af") for arch in torch.cuda.get_arch_list() if "sm_" in arch}
+    assert built_for <= targets["torch"]

@@ -1,0 +1,117 @@
+"""The samples were made by clang and nvcc, with samples/make.sh."""
+
+import shutil
+import struct
+import subprocess
+import zlib
+from pathlib import Path
+
+import pytest
+import zstandard
+from elftools.elf.elffile import ELFFile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from inspan.diagnosis.machine.libraries import find_libraries, read_library
+from inspan.diagnosis.targets import runs_on
+from tests.diagnosis.machines import SAMPLES
+
+TARGETS = {
+    "instinct.bin": ["gfx90a", "gfx942"],
+    "compressed.bin": ["gfx1030", "gfx1100", "gfx1201"],
+    "generic.bin": ["gfx11-generic"],
+    "cuda.bin": ["sm_80", "compute_90"],
+}
+
+
+def hip_section(sample):
+    """Where its contents start, and where its header does."""
+    with (SAMPLES / sample).open("rb") as file:
+        elf = ELFFile(file)
+        index = elf.get_section_index(".hip_fatbin")
+        return elf.get_section(index)["sh_offset"], elf["e_shoff"] + index * elf["e_shentsize"]
+
+
+@pytest.mark.parametrize("sample", TARGETS)
+def test_targets(sample):
+    assert read_library(SAMPLES / sample).targets == TARGETS[sample]
+
+
+@pytest.mark.parametrize("version", [1, 3])
+def test_the_other_versions_of_the_compressed_header(tmp_path, version):
+    data = bytearray((SAMPLES / "compressed.bin").read_bytes())
+    start, _ = hip_section("compressed.bin")
+    plain = zstandard.ZstdDecompressor().decompressobj().decompress(data[start + 24 :])
+    packed = zlib.compress(plain)
+    sizes = {1: struct.pack("<I", len(plain)), 3: struct.pack("<QQ", 32 + len(packed), len(plain))}
+    bundle = b"CCOB" + struct.pack("<HH", version, 0) + sizes[version] + bytes(8) + packed
+    data[start : start + 4096] = bundle.ljust(4096, b"\0")
+    (tmp_path / "other.so").write_bytes(data)
+    assert read_library(tmp_path / "other.so").targets == TARGETS["compressed.bin"]
+
+
+def test_code_that_was_moved_out_is_unknown_rather_than_missing(tree):
+    data = bytearray((SAMPLES / "instinct.bin").read_bytes())
+    no_bits = 8
+    struct.pack_into("<I", data, hip_section("instinct.bin")[1] + 4, no_bits)
+    tree.libraries.append(tree.write("lib/librccl.so.1", bytes(data)))
+    tree.amd_card(110501)
+    notes = tree.notes(None)
+    assert notes.findings == []
+    assert "kpack" in notes.unchecked[0]
+
+
+def test_rocblas_needs_its_matrix_products_beside_it(tree):
+    tree.library("librocblas.so.4", "instinct.bin")
+    tree.write("lib/rocblas/library/TensileLibrary_lazy_gfx942.dat", "")
+    found = find_libraries((), {"LD_LIBRARY_PATH": str(tree.root / "lib")})
+    assert [each.targets for each in found if each.name == "rocBLAS"] == [["gfx942"]]
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.sampled_from(sorted(TARGETS)), st.data())
+def test_a_damaged_library_raises_nothing(tmp_path_factory, sample, data):
+    content = bytearray((SAMPLES / sample).read_bytes())
+    code = 0x6C8 if sample == "cuda.bin" else 0x1000
+    places = st.integers(0, 64) | st.integers(code, code + 200) | st.integers(-900, -1)
+    for place in data.draw(st.lists(places, max_size=4)):
+        content[place] = data.draw(st.integers(0, 255))
+    path = tmp_path_factory.getbasetemp() / "damaged.so"
+    path.write_bytes(content[: data.draw(st.none() | st.integers(0, len(content)))])
+    library = read_library(path)
+    assert not (library.targets and library.unreadable)
+
+
+@pytest.mark.parametrize(
+    ("built_for", "card", "runs"),
+    [
+        ("gfx11-generic", "gfx1151", True),
+        ("gfx11-generic", "gfx1201", False),
+        ("gfx9-generic", "gfx90a", False),
+        ("gfx1100", "gfx1101", False),
+        ("sm_80", "sm_89", True),
+        ("sm_86", "sm_80", False),
+        ("sm_90", "sm_120", False),
+        ("compute_90", "sm_120", True),
+    ],
+)
+def test_which_code_runs_on_which_card(built_for, card, runs):
+    assert runs_on([built_for], card) == runs
+
+
+@pytest.fixture
+def librocrand(tmp_path):
+    if installed := list(Path("/usr/lib").glob("*/librocrand.so.1.1")):
+        return installed[0]
+    if not shutil.which("apt-get"):
+        pytest.skip("librocrand1 is not installed, and there is no apt-get to fetch it")
+    fetch = ["timeout", "60", "apt-get", "download", "librocrand1=5.3.3-4"]
+    if (got := subprocess.run(fetch, cwd=tmp_path, capture_output=True, text=True)).returncode:
+        pytest.skip(f"Debian 12's librocrand1 cannot be fetched: {got.stderr.strip()}")
+    subprocess.run(["dpkg", "-x", *tmp_path.glob("*.deb"), tmp_path], check=True)
+    return next(tmp_path.rglob("librocrand.so.1.1"))
+
+
+def test_debians_librocrand(librocrand):
+    expected = ["gfx803", "gfx900", "gfx906", "gfx908", "gfx90a", "gfx1030"]
+    assert read_library(librocrand).targets == expected

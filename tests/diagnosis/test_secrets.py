@@ -1,0 +1,28 @@
+import pytest
+
+from inspan.diagnosis.secrets import without_secrets
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "HF_TOKEN={}",
+        "VLLM_API_KEY={}",
+        "RAY_REDIS_PASSWORD={}",
+        "Authorization: Bearer {}",
+        "HF_ENDPOINT=https://user:{}@hub.invalid/x",
+        "/models/hf_{}/config.json",
+    ],
+)
+def test_a_secret_is_removed(template):
+    assert without_secrets(template.format("a1B2" * 8)).count("a1B2") == 0
+
+
+def test_this_processs_own_secrets_are_removed_wherever_they_appear(monkeypatch):
+    monkeypatch.setenv("SOME_SECRET", "open sesame")
+    assert without_secrets("The hub refused open sesame.") == "The hub refused [removed]."
+
+
+def test_settings_are_kept():
+    text = "NCCL_IB_PKEY=1 TOKENIZERS_PARALLELISM=false VLLM_MAX_TOKENS=8 https://hub.invalid/a@b"
+    assert without_secrets(text) == text
