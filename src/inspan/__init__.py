@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from inspan.front.llm import LLM
     from inspan.front.params import SamplingParams
     from inspan.front.results import CompletionOutput, Logprob, RequestOutput
+    from inspan.front.structured import StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,12 +19,14 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]
 
 # Imported on first use, so that the engine and the worker do not load the front.
 _MODULES = {
     "LLM": "front.llm",
     "SamplingParams": "front.params",
+    "StructuredOutputsParams": "front.structured",
     "CompletionOutput": "front.results",
     "Logprob": "front.results",
     "RequestOutput": "front.results",

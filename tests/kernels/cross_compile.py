@@ -110,6 +110,7 @@ def launch_llama_8b():
     launch_attention(128, torch.bfloat16)
     logits = torch.empty(4, vocab)
     TRITON.apply_penalties(logits, ints(4), ints(4), torch.empty(4, 3), ints(4, vocab))
+    TRITON.apply_masks(logits, ints(4), ints(4), ints(4, -(-vocab // 32)))
     TRITON.sample(logits, Draws(ints(4), ints(4, 2), ints(4), torch.empty(4, 3)), ints(4))
 
 

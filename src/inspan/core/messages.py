@@ -9,7 +9,7 @@ from inspan.core.request import Output, Request
 from inspan.core.seats import DeviceFacts, Placement, Route, TransportName
 from inspan.core.settings import Dtype, Settings
 from inspan.core.spec import ModelSpec
-from inspan.core.step import StepPlan, StepResult
+from inspan.core.step import Masks, StepPlan, StepResult
 
 
 class Start(msgspec.Struct, frozen=True, tag=True):
@@ -22,6 +22,7 @@ class Start(msgspec.Struct, frozen=True, tag=True):
 class Model(msgspec.Struct, frozen=True, tag=True):
     folder: str
     spec: ModelSpec
+    tokenizer_folder: str = ""  # for the engine's grammars
 
 
 class Load(msgspec.Struct, frozen=True, tag=True):
@@ -121,5 +122,5 @@ class Incident(msgspec.Struct, frozen=True, tag=True, kw_only=True):
 
 FrontToEngine = Start | Model | Submit | Abort
 EngineToFront = Pulse | Progress | Notice | Ready | Report | Incident | Fault
-EngineToWorker = Load | Put | StepPlan
+EngineToWorker = Load | Put | StepPlan | Masks
 WorkerToEngine = Pulse | DeviceFacts | Progress | Notice | Loaded | StepResult | Fault

@@ -26,12 +26,22 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
 
 
+class Constraint(msgspec.Struct, frozen=True):
+    """The form that an output must have. The source of a `choice` is a JSON list."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    source: str
+    whitespace: str | None = None  # a regular expression for the gaps in JSON; None for ours
+    starts_after: str = ""  # the output is free until it has this text
+
+
 class Request(msgspec.Struct, frozen=True):
     id: int
     prompt: list[int]
     max_tokens: int
     sampling: Sampling
     output: list[int] = []  # what it had made before it was resumed
+    constraint: Constraint | None = None
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
@@ -44,7 +54,7 @@ class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Output(msgspec.Struct, array_like=True, omit_defaults=True):
-    """What one step added to one request."""
+    """What one step added to one request. An empty one says that its grammar has compiled."""
 
     request_id: int
     tokens: list[int]
@@ -52,3 +62,4 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True):
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     fault: Fault | None = None
+    refusal: str | None = None  # why its grammar cannot be used

@@ -38,6 +38,17 @@ class StepPlan(msgspec.Struct, tag=True):
     admissions: list[Admission] = []
     grants: list[PageGrant] = []
     tokens: list[int] = []
+    awaits_masks: bool = False
+
+
+class Masks(msgspec.Struct, tag=True):
+    """Follows a plan that awaits it, and lets it sample. `bits[i]` is for the rows `rows[i]`.
+
+    A mask has a bit for each token. Ranks that do not sample get none.
+    """
+
+    bits: list[bytes] = []
+    rows: list[list[int]] = []
 
 
 class StepResult(msgspec.Struct, tag=True):

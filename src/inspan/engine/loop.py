@@ -1,12 +1,16 @@
 """The step loop: take requests, keep the workers fed, and report what they make."""
 
+import functools
 from collections import deque
+from collections.abc import Callable
 from typing import NoReturn
 
 from inspan.core.messages import Occupancy, Ready, Report, Submit
+from inspan.core.request import Constraint, Sampling
 from inspan.core.settings import Settings
-from inspan.core.step import StepResult
+from inspan.core.step import Masks, StepResult
 from inspan.engine.front_link import FrontLink
+from inspan.engine.grammar.guides import Guides, Matcher
 from inspan.engine.watchdog import Work
 from inspan.engine.workers import Workers
 from inspan.scheduler.scheduler import Scheduler
@@ -23,6 +27,7 @@ class StepLoop:
         self._workers = workers
         self._life = ready.life
         self._scheduler = Scheduler(ready.capacity, stages)
+        self._guides = Guides(self._scheduler, self._compile)
         self._depth = max(stages, _LEAST_STEPS_IN_FLIGHT)
         self._sampling_rank = workers.size - settings.tensor_parallel_size
         self._results: list[deque[StepResult]] = [deque() for _ in range(workers.size)]
@@ -35,7 +40,10 @@ class StepLoop:
 
     def run(self) -> NoReturn:
         while True:
-            self._workers.wait(self._front.channel)
+            if guides := self._guides:
+                self._workers.wait(self._front.channel, guides.bell, seconds=guides.seconds_to_wait)
+            else:
+                self._workers.wait(self._front.channel)
             self._take_orders()
             self._advance(self._ended_steps())
             owing = [rank for rank, results in enumerate(self._results) if not results]
@@ -46,9 +54,12 @@ class StepLoop:
             if not isinstance(order, Submit):
                 for request_id in order.request_ids:
                     self._scheduler.abort(request_id)
+                    self._guides.drop(request_id)
             elif order.life == self._life:
                 for request in order.requests:
-                    self._scheduler.add(request)
+                    if request.constraint is None:
+                        self._scheduler.add(request)
+                self._guides.add([request for request in order.requests if request.constraint])
 
     def _ended_steps(self) -> list[StepResult]:
         for rank, message in self._workers.receive():
@@ -61,13 +72,36 @@ class StepLoop:
         return ended
 
     def _advance(self, ended: list[StepResult]) -> None:
-        scheduler = self._scheduler
+        scheduler, guides = self._scheduler, self._guides
         outputs = [output for result in ended for output in scheduler.complete(result)]
+        if is_guiding := bool(guides):
+            outputs += guides.follow(outputs)
         # The workers hear first, so that they never wait while the front is told.
-        while scheduler.steps_in_flight < self._depth and (plan := scheduler.plan()):
+        while not is_guiding or self._settle_masks():
+            if scheduler.steps_in_flight >= self._depth or not (plan := scheduler.plan()):
+                break
+            plan.awaits_masks = is_guiding and guides.owe_masks()
             self._workers.crew.send_to_all(plan)
             self._step_tokens.append(sum(plan.counts))
         occupancy = scheduler.occupancy
-        if ended or occupancy != self._reported:
+        if ended or outputs or occupancy != self._reported:
             self._front.send(Report(outputs, occupancy, stepped=bool(ended)))
             self._reported = occupancy
+
+    def _settle_masks(self) -> bool:
+        """Send the masks that the newest plan awaits. False if it must wait longer."""
+        if not self._guides.owes_masks:
+            return True
+        masks = self._guides.take_masks()
+        if masks is not None:
+            for rank, channel in enumerate(self._workers.crew.channels):
+                channel.send(masks if rank == self._sampling_rank else Masks())
+        return masks is not None
+
+    def _compile(self, constraint: Constraint) -> Callable[[Sampling], Matcher]:
+        from inspan.engine.grammar import matcher
+
+        model = self._front.model
+        assert model
+        grammar = matcher.Grammar(constraint, model.tokenizer_folder, model.spec.vocab_size)
+        return functools.partial(matcher.Matcher, grammar)

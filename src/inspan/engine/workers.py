@@ -34,8 +34,8 @@ class Workers:
             self.size, settings.tensor_parallel_size, settings.stall_timeout, WatchClock()
         )
 
-    def wait(self, front: Channel[Any]) -> None:
-        wait([front, *self.crew.channels], BEAT_SECONDS)
+    def wait(self, *others: Channel[Any], seconds: float | None = None) -> None:
+        wait([*others, *self.crew.channels], BEAT_SECONDS if seconds is None else seconds)
 
     def receive(self) -> list[tuple[int, WorkerToEngine]]:
         """Raises Breakdown if a rank has died or failed."""

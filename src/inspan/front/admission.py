@@ -12,6 +12,7 @@ from inspan.core.errors import RequestError
 from inspan.core.request import Request, Sampling
 from inspan.front.params import SamplingParams, check_params
 from inspan.front.served_model import ServedModel
+from inspan.front.structured import constraint_of
 
 _GREEDY_BELOW = 1e-5
 _MAX_BIAS = 100.0
@@ -39,6 +40,10 @@ class Admitter:
         check_params(params)  # again, since they are mutable
         if params.stop:
             self._model.require_tokenizer("stop")
+        constraint = None
+        if structured := params.structured_outputs:
+            self._model.require_tokenizer(structured._param)
+            constraint = constraint_of(structured)
         tokens = self._checked_tokens(prompt, "prompt")
         if not tokens:
             raise RequestError("The prompt is empty. Give it at least one token.", "prompt")
@@ -51,6 +56,7 @@ class Admitter:
                 tokens,
                 max_tokens,
                 msgspec.structs.replace(sampling, seed=(int(seed or 0) + choice) % 2**64),
+                constraint=constraint,
             )
             for choice in range(params.n)
         ]

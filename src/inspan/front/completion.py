@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from inspan.core.errors import RequestError
 from inspan.core.request import FinishReason, Output, Request, TokenLogprobs
 from inspan.front.params import SamplingParams, stop_strings
 from inspan.text.detokenizer import Detokenizer
@@ -31,6 +32,7 @@ class Completion:
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self._stop_reason: str | int | None = None
+        self._structured = params.structured_outputs
         self._named_stop_tokens = frozenset(params.stop_token_ids or ())
         self._keeps_stop = params.include_stop_str_in_output
         self._detokenizer = None
@@ -63,6 +65,9 @@ class Completion:
                 self._add_text(self._detokenizer.finish())
             if self._stops:
                 self._new_text.append(self._stops.finish())
+
+    def refusal(self, reason: str) -> RequestError:
+        return RequestError(reason, self._structured._param if self._structured else None)
 
     def take_delta(self) -> Delta:
         delta = Delta(

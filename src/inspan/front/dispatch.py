@@ -2,7 +2,8 @@
 
 A request that was being computed in a breakdown gets a strike, and loses its strikes by making
 progress. With two it is a suspect: a replica takes it on trial, and takes nothing else until it
-has made progress. With three it has failed. So only a request that kills workers is lost.
+has made progress. With three, it waits for a replica that holds nothing else, and it fails if
+it was already alone. So only a request that kills workers is lost.
 """
 
 from collections import defaultdict
@@ -82,6 +83,13 @@ class Dispatcher:
             if ticket is None:
                 continue
             completion = ticket.completion
+            if output.refusal:
+                ticket.generation.fail(completion.refusal(output.refusal))
+                self._close(output.request_id)
+                continue
+            if not (output.tokens or output.finish_reason or output.fault):
+                ticket.generation.note_compiled(completion)
+                continue
             if output.fault:
                 ticket.generation.fail(output.fault.error())
             else:
@@ -112,24 +120,25 @@ class Dispatcher:
         for request_id in lane.held:
             self._tickets[request_id].lane = None
             self._unplaced[request_id] = self._tickets[request_id]
-        self._unplaced = dict(sorted(self._unplaced.items()))
         if incident and not incident.remedy:  # with a remedy, the fault was not the requests'
             suspects = lane.held if incident.suspects is None else incident.suspects
             for request_id in lane.held.intersection(suspects):
-                self._strike(request_id, incident, replica)
+                self._strike(request_id, incident, lane)
+        worst_first = sorted(self._unplaced.items(), key=lambda item: (-item[1].strikes, item[0]))
+        self._unplaced = dict(worst_first)
         self._place()
 
-    def _strike(self, request_id: int, incident: Incident, replica: Replica) -> None:
+    def _strike(self, request_id: int, incident: Incident, lane: _Lane) -> None:
         ticket = self._tickets[request_id]
         ticket.strikes += 1
         ticket.cleared_at = len(ticket.completion.tokens) + _PROGRESS_TOKENS
-        if ticket.strikes >= _GUILTY_STRIKES:
+        if ticket.strikes >= _GUILTY_STRIKES and len(lane.held) == 1:
             seen = f"This request was running in {ticket.strikes} breakdowns in a row, the last of "
             seen += f"them [{incident.cause}] {incident.seen}"
             fix = "Report it as a bug, with the request and the incident file."
             ticket.generation.fail(InspanError(Cause.REQUEST_FAILED, seen, fix))
             self._close(request_id)
-            replica.note_ended_request()
+            lane.replica.note_ended_request()
 
     def _close(self, request_id: int) -> _Lane | None:
         ticket = self._tickets.pop(request_id, None)
@@ -146,7 +155,12 @@ class Dispatcher:
             lanes = self._free_lanes()
             if not lanes:
                 break
-            ticket = self._unplaced.pop(request_id)
+            ticket = self._unplaced[request_id]
+            if ticket.strikes >= _GUILTY_STRIKES:
+                lanes = [lane for lane in lanes if not lane.held]
+                if not lanes:
+                    continue
+            del self._unplaced[request_id]
             request = ticket.completion.request
             length = len(request.prompt) + request.max_tokens
             lanes = [lane for lane in lanes if lane.capacity.max_model_len >= length]

@@ -168,8 +168,9 @@ class Front:
 
     async def _load(self, replicas: list[Replica]) -> None:
         starts = [self._starts[replica] for replica in replicas]
+        tokenizer_folder = str(self.model.tokenizer.folder) if self.model.tokenizer else ""
         for replica in replicas:
-            replica.load(Model(str(self.model.folder), self.model.spec))
+            replica.load(Model(str(self.model.folder), self.model.spec, tokenizer_folder))
         for start in starts:
             if fault := await self._unless_failed(start):
                 raise fault.error()

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from inspan.core.errors import InspanError
+from inspan.core.errors import InspanError, RequestError
 from inspan.front.completion import Completion, Delta
 
 
@@ -15,8 +15,14 @@ class Generation:
         self._streams = streams
         self._unfinished = len(completions)
         self._changed: dict[int, Completion] = {}
-        self._error: InspanError | None = None
+        self._error: InspanError | RequestError | None = None
+        self._compiling = {c.index for c in completions if c.request.constraint}
         self._wake = asyncio.Event()
+        self._compiled = asyncio.Event()
+
+    def note_compiled(self, completion: Completion) -> None:
+        self._compiling.discard(completion.index)
+        self._compiled.set()
 
     def note_change(self, completion: Completion) -> None:
         if completion.finish_reason:
@@ -25,9 +31,18 @@ class Generation:
             self._changed[completion.index] = completion
             self._wake.set()
 
-    def fail(self, error: InspanError) -> None:
+    def fail(self, error: InspanError | RequestError) -> None:
         self._error = error
         self._wake.set()
+        self._compiled.set()
+
+    async def accepted(self) -> None:
+        """Await this before starting a stream: it raises if the engine refuses a grammar."""
+        while self._compiling:
+            if self._error:
+                raise self._error
+            self._compiled.clear()
+            await self._compiled.wait()
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:
         """A slow reader gets fewer, larger deltas. Without `streams`, each is a whole choice."""

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import NamedTuple
 
 from inspan.core.errors import RequestError
+from inspan.front.structured import StructuredOutputsParams
 
 MAX_LOGPROBS = 20
 MAX_CHOICES = 1024
@@ -62,6 +63,7 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         check_params(self)
@@ -87,6 +89,8 @@ def check_params(params: SamplingParams) -> None:
         raise _bad("top_p", "above 0 (for the likeliest token, use temperature 0)", 0)
     if params.max_tokens is not None and params.min_tokens > params.max_tokens:
         raise _bad("min_tokens", f"at most `max_tokens`, {params.max_tokens}", params.min_tokens)
+    if not isinstance(params.structured_outputs, StructuredOutputsParams | None):
+        raise _bad("structured_outputs", "a StructuredOutputsParams", params.structured_outputs)
     _check_stops(params)
     bias = params.logit_bias or {}
     if not isinstance(bias, Mapping) or not all(

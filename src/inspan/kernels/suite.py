@@ -7,7 +7,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from inspan.kernels import attention, embed, matvec, norm, penalties, product, rope, sample
+from inspan.kernels import (
+    attention,
+    embed,
+    matvec,
+    norm,
+    penalties,
+    product,
+    rope,
+    sample,
+    token_mask,
+)
 from inspan.kernels.norm import Norm
 from inspan.kernels.paged_cache import AttentionLayout, LayerCache
 
@@ -46,6 +56,7 @@ class Kernels:
     rope_and_cache: Callable[[Tensor, Tensor, Tensor, rope.Rope, LayerCache], Tensor]
     attention: Callable[[Tensor, LayerCache, AttentionLayout], Tensor]
     apply_penalties: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
+    apply_masks: Callable[[Tensor, Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, sample.Draws, Tensor], Tensor]
 
 
@@ -59,6 +70,7 @@ REFERENCE = Kernels(
     rope_and_cache=rope.reference,
     attention=attention.reference,
     apply_penalties=penalties.reference,
+    apply_masks=token_mask.reference,
     sample=sample.reference,
 )
 
@@ -72,5 +84,6 @@ TRITON = Kernels(
     rope_and_cache=rope.rope_and_cache,
     attention=attention.paged_attention,
     apply_penalties=penalties.apply_penalties,
+    apply_masks=token_mask.apply_masks,
     sample=sample.sample,
 )

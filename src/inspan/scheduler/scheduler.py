@@ -46,8 +46,21 @@ class Scheduler:
     def occupancy(self) -> Occupancy:
         return Occupancy(len(self._running), len(self._waiting), self._pool.used, self._preemptions)
 
-    def add(self, request: Request) -> None:
+    def newest_draws(self) -> list[tuple[int, int, int]]:
+        """For each row of the last plan that samples: the row, its request, and which token."""
+        return [
+            (row, sequence.request.id, sequence.planned - len(sequence.request.prompt))
+            for row, sequence in enumerate(self._in_flight[-1][0])
+            if sequence.planned >= len(sequence.tokens)
+        ]
+
+    def add(self, request: Request, is_urgent: bool = False) -> None:
         self._waiting[request.id] = Sequence(request)
+        self._waiting.move_to_end(request.id, last=not is_urgent)
+
+    def pause(self, request_id: int, is_paused: bool) -> None:
+        """A paused request keeps its place, and is in no new plan."""
+        (self._running.get(request_id) or self._waiting[request_id]).paused = is_paused
 
     def abort(self, request_id: int) -> None:
         """An unknown id is no error: the request may have ended while the abort was on its way."""
@@ -66,7 +79,7 @@ class Scheduler:
         rows: list[Sequence] = []
         budget = self._step_tokens
         for sequence in self._running.values() if self._stages == 1 else self._stage_share():
-            if budget and sequence.planned < sequence.final_length - 1:
+            if budget and sequence.planned < sequence.final_length - 1 and not sequence.paused:
                 budget -= self._add_row(plan, rows, sequence, budget)
         self._admit_waiting(plan, rows, budget)
         if not rows:
@@ -98,7 +111,7 @@ class Scheduler:
 
     def _stage_share(self) -> list[Sequence]:
         """Those whose next token is known, but few enough to leave work for the other stages."""
-        known = [s for s in self._running.values() if s.planned < len(s.tokens)]
+        known = [s for s in self._running.values() if s.planned < len(s.tokens) and not s.paused]
         return known[: -(-len(self._running) // self._stages)]
 
     def _extend_running(self) -> bool:
@@ -131,7 +144,7 @@ class Scheduler:
                 break
             spare_slots -= 1  # one that is passed over keeps its claim, so it cannot starve
             cached = self._cached_pages(sequence)
-            if self._next_page_is_coming(sequence, len(cached), prefilling):
+            if sequence.paused or self._next_page_is_coming(sequence, len(cached), prefilling):
                 continue
             # Room for all known tokens, or a long prompt could be begun and preempted for ever.
             needed = -(-len(sequence.tokens) // self._page_size)

@@ -23,6 +23,7 @@ class Sequence:
         "final_length",
         "granted",
         "pages",
+        "paused",
         "planned",
         "preempted",
         "request",
@@ -41,6 +42,7 @@ class Sequence:
         self.granted = 0  # how many of the pages the worker has been told of
         self.cached_tokens = 0
         self.preempted = bool(request.output)
+        self.paused = False
         self.ended = False
         self._hashes: list[bytes] = []
 

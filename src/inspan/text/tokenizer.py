@@ -42,6 +42,7 @@ def named_special_tokens(folder: Path) -> dict[str, str]:
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         path = folder / TOKENIZER_FILE
         source = read_text(path)
         try:
@@ -73,9 +74,21 @@ class Tokenizer:
         tokens: list[int] = encoding.ids
         return tokens
 
+    def as_json(self) -> str:
+        source: str = self._backend.to_str()
+        return source
+
+    def add_special_token(self, name: str) -> int:
+        self._backend.add_special_tokens([name])
+        return self.encode(name, add_special_tokens=False)[-1]
+
     @functools.cached_property
     def longest_token(self) -> int:
         return max(map(len, self._backend.get_vocab()))
+
+    def token_id(self, spelling: str) -> int | None:
+        token: int | None = self._backend.token_to_id(spelling)
+        return token
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text: nothing, for an id that pads the model."""

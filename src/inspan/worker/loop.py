@@ -2,6 +2,7 @@
 
 import gc
 from collections import deque
+from typing import TypeVar
 
 import torch
 
@@ -9,12 +10,13 @@ from inspan.core.channel import Channel, wait
 from inspan.core.errors import Cause, InspanError
 from inspan.core.heart import Heart
 from inspan.core.messages import EngineToWorker, Load
-from inspan.core.step import StepPlan
+from inspan.core.step import Masks, StepPlan
 from inspan.transport.facts import device_facts
 from inspan.worker.runner import Runner
 from inspan.worker.sampler import PendingResult
 from inspan.worker.startup import Startup
 
+_Order = TypeVar("_Order", StepPlan, Masks)
 _POLL_SECONDS = 50e-6  # blocking on the device instead would leave the next plan unlaunched
 
 
@@ -43,17 +45,28 @@ def serve(engine: Channel[EngineToWorker], heart: Heart) -> None:
 
 def _run_steps(engine: Channel[EngineToWorker], runner: Runner, heart: Heart) -> None:
     pending: deque[PendingResult] = deque()
+    orders: deque[EngineToWorker] = deque()
 
     def report_steps(every: bool = False) -> None:
         while pending and (every or pending[0].download.has_arrived):
             engine.send(runner.collect(pending.popleft()))
 
-    while True:
-        wait([engine], _POLL_SECONDS if pending else None)
-        report_steps()
-        for plan in engine.receive():
-            assert isinstance(plan, StepPlan)
-            report_steps(every=runner.waits_for_earlier_stage)
-            heart.steps += 1
-            pending.append(runner.launch(plan))
+    def next_order(kind: type[_Order]) -> _Order:
+        while not orders:
+            wait([engine], _POLL_SECONDS if pending else None)
             report_steps()
+            orders.extend(engine.receive())
+        order = orders.popleft()
+        assert isinstance(order, kind)
+        return order
+
+    def await_masks() -> Masks:
+        report_steps(every=True)  # they may follow from these tokens
+        return next_order(Masks)
+
+    while True:
+        plan = next_order(StepPlan)
+        report_steps(every=runner.waits_for_earlier_stage)
+        heart.steps += 1
+        pending.append(runner.launch(plan, await_masks))
+        report_steps()

@@ -1,11 +1,13 @@
 """One step on one rank: its share of the forward pass, then sampling if that is its job."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from inspan.core.messages import Capacity
-from inspan.core.step import StepPlan, StepResult
+from inspan.core.step import Masks, StepPlan, StepResult
 from inspan.kernels.paged_cache import LayerCache, Rows
 from inspan.model.batch import Batch
 from inspan.model.decoder import Decoder
@@ -70,8 +72,11 @@ class Runner:
         batch = self._batcher.batch(no_rows, uploaded)
         self.graphs.capture(size, inputs, lambda: self._forward(batch, self._links))
 
-    def launch(self, plan: StepPlan) -> PendingResult:
-        """Queue the step. On a GPU this returns long before the step ends."""
+    def launch(self, plan: StepPlan, await_masks: Callable[[], Masks] = Masks) -> PendingResult:
+        """Queue the step. On a GPU this returns long before the step ends.
+
+        Masks depend on the step before, so they are awaited once the forward pass is queued.
+        """
         rows, links, shard = self._batcher.record(plan), self._links, self._shard
         if links and not shard.is_first:
             links.receive(self._stream[: sum(plan.counts)])
@@ -84,11 +89,12 @@ class Runner:
             links.send(self._stream[: sum(plan.counts)])
 
         tokens = None
+        masks = await_masks() if plan.awaits_masks else None
         if self._sampler:
             for admission in plan.admissions:
                 self._sampler.admit(admission)
             yields = self._batcher.reaches_end(rows)
-            tokens, pending = self._sampler.sample(self._logits[:count], rows, yields)
+            tokens, pending = self._sampler.sample(self._logits[:count], rows, yields, masks)
         if links and shard.stages == 1:
             self._spread_tokens(tokens, rows, links)
         return pending if self._sampler else PendingResult(Download([], self._device.place))

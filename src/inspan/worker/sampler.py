@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from inspan.core.request import Sampling, TokenLogprobs
-from inspan.core.step import Admission, StepResult
+from inspan.core.step import Admission, Masks, StepResult
 from inspan.kernels.gumbel import noise_keys
 from inspan.kernels.paged_cache import Ints, Rows
 from inspan.kernels.penalties import IN_PROMPT
 from inspan.kernels.sample import Draws
+from inspan.kernels.token_mask import mask_words
 from inspan.worker.device import Device
 from inspan.worker.transfer import Download, upload
 
@@ -82,7 +83,7 @@ class Sampler:
             self._restore_history(admission)
 
     def sample(
-        self, logits: Tensor, rows: Rows, yields: np.ndarray
+        self, logits: Tensor, rows: Rows, yields: np.ndarray, masks: Masks | None
     ) -> tuple[Tensor, PendingResult]:
         """Each row's token, on the device and on its way. `logits` is overwritten."""
         slots, positions = rows.slots, rows.starts + rows.counts
@@ -101,6 +102,8 @@ class Sampler:
             self._kernels.apply_penalties(
                 logits, penalised_rows, penalised_slots, strengths, self._history
             )
+        if masks and masks.bits:
+            self._apply_masks(logits, masks)
 
         keys = noise_keys(self._seeds[slots], positions)
         draws = Draws(*upload([slots, keys, self._top_k[slots], self._shaping[slots]], self._place))
@@ -124,6 +127,7 @@ class Sampler:
         self._kernels.apply_penalties(
             logits[:1], draws.slots, draws.slots, draws.shaping, self._history
         )
+        self._apply_masks(logits, Masks([bytes(4 * mask_words(self._vocab_size))], [[0]]))
         self._kernels.sample(logits[:1], draws, self._last_tokens)
 
     def _restore_history(self, admission: Admission) -> None:
@@ -131,6 +135,14 @@ class Sampler:
         history = np.bincount(tokens[admission.prompt_length :], minlength=self._vocab_size)
         history[tokens[: admission.prompt_length]] |= IN_PROMPT
         self._history[admission.slot] = upload([history.astype(np.int32)], self._place)[0]
+
+    def _apply_masks(self, logits: Tensor, masks: Masks) -> None:
+        arrays = [
+            np.concatenate(masks.rows, dtype=np.int32),
+            np.arange(len(masks.rows), dtype=np.int32).repeat(list(map(len, masks.rows))),
+            np.frombuffer(b"".join(masks.bits), np.int32).reshape(len(masks.bits), -1),
+        ]
+        self._kernels.apply_masks(logits, *upload(arrays, self._place))
 
     def _apply_biases(self, logits: Tensor, rows: np.ndarray, slots: Ints, positions: Ints) -> None:
         active = [

@@ -7,7 +7,7 @@ import msgspec
 
 from inspan.core.errors import RequestError
 from inspan.front.params import SamplingParams
-from inspan.server.body import Body
+from inspan.server.openai.structured_fields import StructuredFields
 
 
 class StreamOptions(msgspec.Struct, frozen=True):
@@ -15,24 +15,18 @@ class StreamOptions(msgspec.Struct, frozen=True):
     continuous_usage_stats: bool | None = None
 
 
-class GenerationBody(Body, kw_only=True):
+class GenerationBody(StructuredFields, kw_only=True):
     unsupported: ClassVar[Mapping[str, Collection[object]]] = {
         "allowed_token_ids": (),
         "bad_words": ([],),
         "cache_salt": (),
         "echo": (False,),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "guided_json": (),
-        "guided_regex": (),
         "kv_transfer_params": ({},),
         "length_penalty": (1,),
         "logits_processors": ([],),
         "priority": (0,),
         "prompt_logprobs": (),
-        "response_format": ({"type": "text"},),
         "structural_tag": (),
-        "structured_outputs": ({},),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
         "vllm_xargs": ({},),
@@ -104,4 +98,5 @@ class GenerationBody(Body, kw_only=True):
             logprobs=logprobs,
             skip_special_tokens=self.skip_special_tokens,
             include_stop_str_in_output=self.include_stop_str_in_output,
+            structured_outputs=self.structured_params(),
         )

@@ -68,6 +68,7 @@ class Reply(ABC):
     async def _stream(self, exchange: Exchange, generation: Generation) -> None:
         options = self._body.stream_options
         counts_always = options.include_usage and options.continuous_usage_stats
+        await generation.accepted()
         await exchange.start_events()
         async for deltas in generation.deltas():
             events = []

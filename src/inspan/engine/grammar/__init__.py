@@ -1,0 +1,1 @@
+"""Structured output. Only `sources` and `matcher` import llguidance, on the first grammar."""
