@@ -4,82 +4,40 @@ python benchmarks/cpu.py [--model NAME] [--dtype bfloat16] [--rounds 3]
 """
 
 import argparse
-import contextlib
-import http.client
+import functools
 import json
-import os
-import socket
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
-import psutil
 import torch
 import transformers
+from servers import INSPAN, Server, serving
 
-INSPAN = [sys.executable, "-m", "inspan"]
 TOKENS = 128  # in, and out
-START_SECONDS, LOAD_SECONDS, STOP_SECONDS = 600, 600, 30
+LOAD_SECONDS = 600
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
 
-@dataclass
-class Server:
-    process: psutil.Popen
-    port: int
-    ready_seconds: float
-
-    def tokens_per_second(self, clients: int) -> float:
-        """Streamed, with the prompts' time included. Every prompt is new, so none is cached."""
-        flags = (
-            f"--port {self.port} --num-prompts {clients} --input-len {TOKENS} "
-            f"--output-len {TOKENS} --temperature 0 --json"
-        )
-        output = subprocess.check_output([*INSPAN, "bench", *flags.split()], timeout=LOAD_SECONDS)
-        report = json.loads(output)
-        assert report["total_output_tokens"] == clients * TOKENS, report
-        return float(report["output_throughput"])
-
-    def resident_bytes(self) -> int:
-        """Pages that the processes share are counted for each."""
-        family = [self.process, *self.process.children(recursive=True)]
-        return sum(process.memory_info().rss for process in family)
+def served_tokens_per_second(server: Server, clients: int) -> float:
+    """Streamed, with the prompts' time included. Every prompt is new, so none is cached."""
+    flags = (
+        f"--port {server.port} --num-prompts {clients} --input-len {TOKENS} "
+        f"--output-len {TOKENS} --temperature 0 --json"
+    )
+    output = subprocess.check_output([*INSPAN, "bench", *flags.split()], timeout=LOAD_SECONDS)
+    report = json.loads(output)
+    assert report["total_output_tokens"] == clients * TOKENS, report
+    return float(report["output_throughput"])
 
 
-def get_status(port: int) -> Any:
-    """None until the server answers."""
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
-    with contextlib.suppress(OSError), contextlib.closing(connection):
-        connection.request("GET", "/status")
-        return json.load(connection.getresponse())
-
-
-@contextlib.contextmanager
-def serving(model: str, dtype: str) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [*INSPAN, "serve", model, *f"--dtype {dtype} --host 127.0.0.1 --port {port}".split()]
-    no_gpu = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-    with tempfile.TemporaryFile("w+") as log:
-        start = time.perf_counter()
-        process = psutil.Popen(command, stdout=log, stderr=log, env=no_gpu)
-        try:
-            while (get_status(port) or {}).get("state") != "ready":
-                if process.poll() is not None or time.perf_counter() > start + START_SECONDS:
-                    log.seek(0)
-                    sys.exit(f"The server did not start:\n{log.read()}")
-                time.sleep(0.05)
-            yield Server(process, port, time.perf_counter() - start)
-        finally:
-            with contextlib.suppress(psutil.Error):
-                process.terminate()
-                process.wait(STOP_SECONDS)
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+def resident_bytes(server: Server) -> int:
+    """Pages that the processes share are counted for each."""
+    family = [server.process, *server.process.children(recursive=True)]
+    return sum(process.memory_info().rss for process in family)
 
 
 def load_generate(name: str, dtype: str) -> Callable[[], float]:
@@ -110,17 +68,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
     args = parser.parse_args()
 
-    with serving(args.model, args.dtype) as server:  # downloads the model and builds the kernels
-        kernels = get_status(server.port)["replicas"][0]["workers"][0]["kernels"]
+    start = functools.partial(serving, args.model, ["--dtype", args.dtype], NO_GPU)
+    with start() as server:  # downloads the model and builds the kernels
+        kernels = server.status()["replicas"][0]["workers"][0]["kernels"]
     generate = load_generate(args.model, args.dtype)
     baseline, single, batch, ready, gigabytes = [], [], [], [], []
     for number in range(args.rounds):  # in turns, so that a busy spell slows both sides
         print(f"Round {number + 1} of {args.rounds}", file=sys.stderr)
-        with serving(args.model, args.dtype) as server:
+        with start() as server:
             ready.append(server.ready_seconds)
-            single.append(server.tokens_per_second(clients=1))
-            batch.append(server.tokens_per_second(clients=16))
-            gigabytes.append(server.resident_bytes() / 1e9)
+            single.append(served_tokens_per_second(server, clients=1))
+            batch.append(served_tokens_per_second(server, clients=16))
+            gigabytes.append(resident_bytes(server) / 1e9)
         baseline.append(generate())
 
     def ratio(samples: list[float]) -> str:

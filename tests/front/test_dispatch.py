@@ -1,0 +1,77 @@
+"""Random breakdowns over fake replicas: only a request that kills workers may be lost."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from inspan.core.messages import Capacity, Incident
+from inspan.core.request import Output, Request, Sampling
+from inspan.front.completion import Completion
+from inspan.front.dispatch import Dispatcher
+from inspan.front.generation import Generation
+from inspan.front.params import SamplingParams
+
+CAPACITY = Capacity(64, 8, 64, 16, 100)
+LENGTH = 6
+
+
+class FakeReplica:
+    """Each request's tokens are 0, 1, 2 and so on. A poisonous one kills it at one of them."""
+
+    def __init__(self, dispatcher, fatal_tokens):
+        self.dispatcher, self.fatal_tokens = dispatcher, fatal_tokens
+        self.made = {}
+        self.is_up = False
+
+    def submit(self, requests):
+        assert self.is_up
+        self.made |= {request.id: len(request.output) for request in requests}
+
+    def note_ended_request(self):
+        pass
+
+    def break_down(self, incident):
+        self.is_up, self.made = False, {}
+        self.dispatcher.close_lane(self, incident)
+
+    def step(self):
+        if not self.is_up:
+            self.is_up = True
+            self.dispatcher.open_lane(self, CAPACITY)
+        elif any(self.fatal_tokens.get(id) == made for id, made in self.made.items()):
+            self.break_down(Incident(cause="worker-died", seen="", fix="", suspects=[*self.made]))
+        else:
+            outputs = [
+                Output(id, [made], finish_reason="length" if made == LENGTH - 1 else None)
+                for id, made in self.made.items()
+            ]
+            self.made = {id: made + 1 for id, made in self.made.items() if made < LENGTH - 1}
+            self.dispatcher.deliver(self, outputs)
+
+
+@settings(max_examples=200, derandomize=True, database=None, deadline=None)
+@given(
+    st.integers(1, 3),
+    st.lists(st.sampled_from([None, None, None, 0, 1, 4]), min_size=1, max_size=8),
+    st.randoms(use_true_random=False),
+)
+def test_only_poison_fails_and_the_rest_miss_no_token(replica_count, fatal, random):
+    dispatcher = Dispatcher()
+    replicas = [FakeReplica(dispatcher, dict(enumerate(fatal))) for _ in range(replica_count)]
+    generations = []
+    for request_id in range(len(fatal)):
+        request = Request(request_id, [1] * 40, LENGTH, Sampling())
+        generations.append(Generation([Completion(0, request, SamplingParams(), None)], False))
+        dispatcher.add(generations[-1])
+        for _ in range(random.randrange(4)):
+            random.choice(replicas).step()
+        if random.random() < 0.2:
+            random.choice(replicas).break_down(None)  # as when scaling down
+    for _ in range(300):
+        for replica in replicas:
+            replica.step()
+
+    assert len(dispatcher) == 0
+    for generation, fatal_token in zip(generations, fatal, strict=True):
+        made = LENGTH if fatal_token is None else fatal_token
+        assert generation.completions[0].tokens == list(range(made))
+        assert (generation._error is None) == (fatal_token is None)

@@ -1,0 +1,47 @@
+import os
+import signal
+
+import pytest
+
+from inspan import LLM
+from tests.parity.support import assert_matches, scored, worker
+from tests.parity.test_random_weights import TOLERANCES, needs_gpu, saved_model
+from tests.recovery.sabotage.sitecustomize import Trigger
+from tests.recovery.support import sabotaged_environment
+
+pytestmark = [pytest.mark.gpu, needs_gpu]
+SETTINGS = {
+    "dtype": "float32",
+    "stall_timeout": 4,
+    "num_gpu_blocks_override": 200,
+    "max_num_seqs": 8,
+}
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    for name, value in sabotaged_environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    return saved_model("llama", tmp_path)
+
+
+def causes(llm):
+    return [incident["cause"] for incident in llm._front.incidents.latest]
+
+
+def test_a_spinning_kernel_and_a_kill_lose_nothing(model, tmp_path):
+    with LLM(tmp_path, **SETTINGS) as llm:
+        results = llm.generate([[Trigger.SPIN_KERNEL, 1], [5, 6]], scored(20))
+        os.kill(worker(llm).pid, signal.SIGKILL)
+        results += llm.generate([[7, 8]], scored(20))
+        assert causes(llm) == ["worker-stalled", "worker-died"]
+    assert_matches(model, results, TOLERANCES["float32"])
+
+
+def test_a_stall_in_graph_capture_falls_back_to_eager(model, tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("SABOTAGE_CAPTURE", "1")
+    with LLM(tmp_path, **SETTINGS) as llm:
+        assert causes(llm) == ["worker-stalled"] and worker(llm).graphs == 0
+        results = llm.generate([[5, 6]], scored(8))
+    assert "Going on with --enforce-eager" in capfd.readouterr().err
+    assert_matches(model, results, TOLERANCES["float32"])
