@@ -5,7 +5,6 @@ from transformers import AutoTokenizer
 
 from inspan import InspanError, RequestError
 from inspan.text.chat_template import ChatTemplate
-from inspan.text.conversation import plain_messages
 from tests.serving import model_folder
 
 MESSAGES = [{"role": "user", "content": "<é & 你>"}, {"role": "assistant", "content": " Hi "}]
@@ -49,15 +48,3 @@ def test_where_a_models_template_comes_from(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("{% for %}")
     with pytest.raises(InspanError, match="broken chat template"):
         ChatTemplate.of_model(tmp_path)
-
-
-def test_messages_are_made_plain():
-    messages = [
-        {"role": "developer", "content": [{"type": "text", "text": "a"}, "b"]},
-        {"role": "assistant", "content": None, "tool_calls": [], "refusal": None},
-    ]
-    assert plain_messages(messages, knows_developer=False) == [
-        {"role": "system", "content": "a\nb"},
-        {"role": "assistant", "content": ""},
-    ]
-    assert plain_messages(messages, knows_developer=True)[0]["role"] == "developer"

@@ -13,6 +13,7 @@ from inspan.front.completion import Delta
 from inspan.front.display import progress_bars
 from inspan.front.params import SamplingParams
 from inspan.front.results import RequestOutput, completion_output
+from inspan.text.tools import chat_tools
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -56,6 +57,8 @@ class LLM:
         *,
         use_tqdm: bool = True,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list."""
@@ -63,7 +66,11 @@ class LLM:
         prompts = [
             self._encode(
                 self._front.model.render_chat(
-                    conversation, add_generation_prompt, chat_template_kwargs or {}
+                    conversation,
+                    add_generation_prompt,
+                    chat_template_kwargs or {},
+                    chat_tools(tools or ()),
+                    continue_final_message,
                 ),
                 add_special_tokens=False,
             )

@@ -1,6 +1,7 @@
 """All that the front knows of a model: everything but its weights."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ from inspan.core.spec import ModelSpec
 from inspan.families import read_spec
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.conversation import plain_messages
+from inspan.text.habits import Habits
 from inspan.text.tokenizer import TOKENIZER_FILE, Tokenizer
+from inspan.text.tools import Tool
 
 _MOST_SHRINKING = 4  # normalising can join a few characters into one
 
@@ -48,9 +51,8 @@ class ServedModel:
             )
         return tokenizer.encode(text, add_special_tokens)
 
-    def render_chat(
-        self, messages: object, add_generation_prompt: bool, variables: Mapping[str, Any]
-    ) -> str:
+    @functools.cached_property
+    def habits(self) -> Habits:
         self.require_tokenizer("messages")
         if self.chat_template is None:
             raise RequestError(
@@ -58,8 +60,28 @@ class ServedModel:
                 "or put a chat_template.jinja in the model's folder.",
                 "messages",
             )
-        plain = plain_messages(messages, knows_developer="developer" in self.chat_template.source)
-        return self.chat_template.render(plain, add_generation_prompt, variables)
+        return Habits(self.chat_template)
+
+    def render_chat(
+        self,
+        messages: object,
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any],
+        tools: Sequence[Tool] = (),
+        continue_final_message: bool = False,
+    ) -> str:
+        template = self.habits.template
+        fitted = self.habits.fit_messages(plain_messages(messages))
+        if tools:
+            variables = {**variables, "tools": self.habits.fit_tools(tools)}
+        if not continue_final_message:
+            return template.render(fitted, add_generation_prompt, variables)
+        if add_generation_prompt:
+            raise RequestError(
+                "`continue_final_message` needs `add_generation_prompt` to be false.",
+                "continue_final_message",
+            )
+        return template.render_unfinished(fitted, variables)
 
 
 def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel:

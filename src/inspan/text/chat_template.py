@@ -17,6 +17,8 @@ from inspan.checkpoint.files import damaged, read_text
 from inspan.core.errors import RequestError
 from inspan.text.tokenizer import named_special_tokens
 
+_CUT = "END_OF_THE_UNFINISHED_MESSAGE"
+
 
 class _GenerationTag(jinja2.ext.Extension):
     """`{% generation %}` marks the assistant's text for training, and changes no output."""
@@ -87,6 +89,20 @@ class ChatTemplate:
             raise RequestError(
                 f"The model's chat template refused these messages: {error}", "messages"
             ) from None
+
+    def render_unfinished(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    ) -> str:
+        """The prompt up to the end of the final message's text, for the model to go on with."""
+        *earlier, final = messages
+        marked = {**final, "content": f"{final['content']}{_CUT} "}
+        text, cut, rest = self.render([*earlier, marked], False, variables).rpartition(_CUT)
+        if not cut:
+            raise RequestError(
+                "The model's chat template leaves out the final message, so it cannot go on.",
+                "messages",
+            )
+        return text if rest.startswith(" ") else text.rstrip()  # the template may trim messages
 
 
 def _configured_source(config: Config) -> str:

@@ -3,56 +3,116 @@
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from inspan.core.errors import RequestError
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+Message = dict[str, Any]
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_REASONING_PARTS = ("thinking", "reasoning")
+_LEGACY_CALL_ID = "call00000"
 
 
-def plain_messages(messages: object, knows_developer: bool) -> list[dict[str, Any]]:
+def plain_messages(messages: object) -> list[Message]:
     """Each message with its content as one string, and without its null fields."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("`messages` must be a list of at least one message.", "messages")
-    return [
-        _plain_message(message, f"messages[{index}]", knows_developer)
-        for index, message in enumerate(messages)
-    ]
+    return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
-def _plain_message(message: object, where: str, knows_developer: bool) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
-        raise RequestError(f"`{where}` must be an object with `role` and `content`.", where)
-    plain = {key: value for key, value in message.items() if value is not None}
-    role = plain.get("role")
-    if role not in _ROLES:
-        raise RequestError(f"`{where}.role` must be one of: {', '.join(_ROLES)}.", f"{where}.role")
-    if role == "developer" and not knows_developer:
-        plain["role"] = "system"
-    if not plain.get("tool_calls"):
-        plain.pop("tool_calls", None)  # templates test for the key
-    if "content" not in plain and role != "assistant":
-        raise RequestError(f"`{where}` has no `content`.", f"{where}.content")
-    plain["content"] = _content_text(plain.get("content", ""), f"{where}.content")
-    return plain
-
-
-def _content_text(content: object, where: str) -> str:
+def content_text(content: object, where: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
         raise RequestError(f"`{where}` must be a string or a list of parts.", where)
-    return "\n".join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
+    return "\n".join(part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 
-def _part_text(part: object, where: str) -> str:
+def part_text(part: object, where: str) -> str:
     if isinstance(part, str):
         return part
     kind = part.get("type") if isinstance(part, Mapping) else None
     if not isinstance(part, Mapping) or not isinstance(kind, str):
         raise RequestError(f"`{where}` must be an object with a `type`.", where)
     if kind not in _TEXT_PARTS:
-        raise RequestError(f"`{where}` is of type {kind!r}, but the model takes only text.", where)
-    text = part.get(_TEXT_PARTS[kind])
-    if not isinstance(text, str):
-        raise RequestError(f"`{where}.{_TEXT_PARTS[kind]}` must be a string.", where)
-    return text
+        raise RequestError(
+            f"`{where}` is of type {kind[:80]!r}, but the model takes only text.", where
+        )
+    return string_field(part, _TEXT_PARTS[kind], where)
+
+
+def string_field(owner: Mapping[str, Any], name: str, where: str) -> str:
+    value = owner.get(name)
+    if not isinstance(value, str):
+        raise RequestError(f"`{where}.{name}` must be a string.", f"{where}.{name}")
+    return value
+
+
+def tool_call(call_id: str, name: str, arguments: object) -> Message:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def parsed_arguments(arguments: object) -> Mapping[str, Any]:
+    """Templates want an object. A call that was cut short must be taken back too, as it is."""
+    if isinstance(arguments, Mapping):
+        return arguments
+    if not isinstance(arguments, str) or not arguments.strip():
+        return {}
+    try:
+        return msgspec.json.decode(arguments, type=dict[str, Any] | None) or {}
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        return {"arguments": arguments}
+
+
+def _plain_message(message: object, where: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise RequestError(f"`{where}` must be an object with `role` and `content`.", where)
+    plain = {key: value for key, value in message.items() if value is not None}
+    role = plain.get("role")
+    if role not in _ROLES:
+        raise RequestError(f"`{where}.role` must be one of: {', '.join(_ROLES)}.", f"{where}.role")
+    if role == "function":
+        plain |= {"role": "tool", "tool_call_id": _LEGACY_CALL_ID}
+    elif role == "assistant":
+        _gather_reasoning(plain)
+        plain.setdefault("content", plain.get("refusal", ""))
+    elif "content" not in plain and role != "tool":
+        raise RequestError(f"`{where}` has no `content`.", f"{where}.content")
+    if legacy := plain.pop("function_call", None):
+        plain.setdefault("tool_calls", [{"id": _LEGACY_CALL_ID, "function": legacy}])
+    if calls := plain.pop("tool_calls", None):  # templates test for the key
+        plain["tool_calls"] = _plain_calls(calls, f"{where}.tool_calls")
+    plain["content"] = content_text(plain.get("content", ""), f"{where}.content")
+    return plain
+
+
+def _gather_reasoning(message: Message) -> None:
+    """Clients send it under three names or as a part, and templates read two of those names."""
+    found = [message.get(name) for name in _REASONING_FIELDS]
+    if isinstance(parts := message.get("content"), list):
+        thoughts = [
+            p for p in parts if isinstance(p, Mapping) and p.get("type") in _REASONING_PARTS
+        ]
+        found += [part.get(part["type"], part.get("text")) for part in thoughts]
+        message["content"] = [part for part in parts if part not in thoughts]
+    for name in _REASONING_FIELDS:
+        if not isinstance(message.get(name), str):
+            message.pop(name, None)
+    if texts := [text for text in found if isinstance(text, str)]:
+        message |= {"reasoning_content": texts[0], "thinking": message.get("thinking", texts[0])}
+
+
+def _plain_calls(calls: object, where: str) -> list[Message]:
+    if not isinstance(calls, list | tuple):
+        raise RequestError(f"`{where}` must be a list.", where)
+    plain = []
+    for index, call in enumerate(calls):
+        function = call.get("function") if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping):
+            raise RequestError(f"`{where}[{index}]` must be an object with a `function`.", where)
+        name = string_field(function, "name", f"{where}[{index}].function")
+        arguments = parsed_arguments(function.get("arguments"))
+        plain.append(tool_call(str(call.get("id") or ""), name, arguments))
+    return plain

@@ -17,7 +17,7 @@ class StopStrings:
             end, start, self.matched = match
             self._held = ""
             return text[: end if self._keep_stop else start]
-        safe = min(_start_of_partial_match(text, stop) for stop in self._stops)
+        safe = min(start_of_partial_match(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -35,7 +35,7 @@ class StopStrings:
         return min(matches, default=None)
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
+def start_of_partial_match(text: str, stop: str) -> int:
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
