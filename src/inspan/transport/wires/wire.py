@@ -9,6 +9,8 @@ from typing import Protocol
 from inspan.core.errors import Cause, InspanError
 
 _SPIN_SECONDS = 150e-6  # a few times what it takes to wake a sleeper
+_TIME_SLICE_SECONDS = 1e-3
+_CROWDED_SECONDS = 20e-3
 _SHORTEST_SLEEP_SECONDS = 100e-6  # the kernel would oversleep a shorter one by half or more
 _LONGEST_NAP_SECONDS = 5e-3
 _yield_core = ctypes.CDLL(None).sched_yield  # os.sched_yield keeps the GIL
@@ -33,6 +35,26 @@ class Wire(Protocol):
     def peer(self) -> int: ...
 
 
+class _Core:
+    """Spinning yields, since the peer may be waiting for this very core.
+
+    If others want it too, a yield costs a whole time slice, whereas a sleeper is woken at once.
+    """
+
+    def __init__(self) -> None:
+        self._crowded_until = 0.0
+
+    def gave_way(self) -> bool:
+        before = time.monotonic()
+        if before < self._crowded_until:
+            return False
+        _yield_core()
+        if (after := time.monotonic()) - before > _TIME_SLICE_SECONDS:
+            self._crowded_until = after + _CROWDED_SECONDS
+        return True
+
+
+_core = _Core()
 Transfer = tuple[Wire, memoryview]
 
 
@@ -57,13 +79,11 @@ def exchange(sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
         moves = unfinished
         if not idle_since:
             idle_since = time.monotonic()
-        elif (waited := time.monotonic() - idle_since) > _SPIN_SECONDS:
+        elif (waited := time.monotonic() - idle_since) > _SPIN_SECONDS or not _core.gave_way():
             wire, to_read, _ = moves[-1]
-            wire.wait(to_read, nap_after(waited))
+            wire.wait(to_read, nap_after(max(waited, _TIME_SLICE_SECONDS)))
             if waited > _LONGEST_NAP_SECONDS:
                 ended = [wire for wire, _, _ in moves if wire.has_ended()]
-        else:
-            _yield_core()  # the peer may be waiting for this very core
 
 
 def nap_after(waited: float) -> float:
