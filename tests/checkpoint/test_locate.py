@@ -50,7 +50,15 @@ def test_only_missing_weights_are_fetched_and_from_the_commit_of_the_config(down
     (folder / INDEX_FILE).write_text(json.dumps({"weight_map": weight_map}))
     (folder / "1.safetensors").touch()
     fetch_weights("org/model", folder)
-    download.assert_called_with("org/model", revision="commit", allow_patterns=["2.safetensors"])
+    asked = download.call_args.kwargs
+    assert (asked["revision"], asked["allow_patterns"]) == ("commit", ["2.safetensors"])
+    assert asked["tqdm_class"] is None  # the client's own bars
+
+
+def test_both_downloads_go_to_the_chosen_folder(tmp_path, download):
+    fetch_weights("org/model", locate("org/model", None, "cache"), "cache")
+    caches = [call.kwargs["cache_dir"] for call in download.call_args_list]
+    assert caches == [str(tmp_path / "cache")] * 2
 
 
 @pytest.mark.parametrize(

@@ -57,12 +57,16 @@ class GenerationDefaults(msgspec.Struct, frozen=True):
     eos_tokens: frozenset[int] = frozenset()
 
 
-def read_generation_defaults(model_config: Config) -> GenerationDefaults:
+def read_generation_defaults(
+    model_config: Config, sampling: Config | None = None
+) -> GenerationDefaults:
+    """`sampling` takes the place of generation_config.json, except for its end tokens."""
     config = Config.if_present(model_config.path.with_name("generation_config.json"))
     eos_tokens: set[int] = set()
     for source in (model_config, config):
         eos = source.get("eos_token_id", int | list[int], [])
         eos_tokens.update([eos] if isinstance(eos, int) else eos)
+    config = sampling or config
     share = Annotated[float, msgspec.Meta(ge=0, le=1)]
     return GenerationDefaults(
         temperature=config.get("temperature", Annotated[float, msgspec.Meta(ge=0)], 1.0),

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from inspan.checkpoint.tensors import INDEX_FILE, weight_files
 from inspan.core.errors import Cause, InspanError
@@ -17,7 +18,7 @@ _SMALL_FILES = [
 ]
 
 
-def locate(model: str, revision: str | None) -> Path:
+def locate(model: str, revision: str | None, cache: str | None = None) -> Path:
     """A folder with the model's small files, so that it can be refused before a long download."""
     path = os.path.expanduser(model)  # os.path, since Path raises on names that cannot exist
     if os.path.isdir(path):
@@ -35,22 +36,37 @@ def locate(model: str, revision: str | None) -> Path:
             f"{model} is not a folder." if exists else f"There is no folder {model!r}.",
             "Give the folder that holds config.json (in a container, mount it), or a hub name.",
         )
-    return _download(model, revision, _SMALL_FILES)
+    return _download(model, revision, _SMALL_FILES, cache, shows_bars=False)
 
 
-def fetch_weights(model: str, folder: Path) -> None:
+def fetch_weights(model: str, folder: Path, cache: str | None = None) -> None:
     """Complete a folder that `locate` returned."""
     missing = [name for name in weight_files(folder) if not (folder / name).exists()]
     if missing and not os.path.isdir(os.path.expanduser(model)):
         # A snapshot's folder is named after its commit, which pins weights to the config.
-        _download(model, folder.name, missing)
+        _download(model, folder.name, missing, cache, shows_bars=True)
 
 
-def _download(repo: str, revision: str | None, files: list[str]) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import, and folders need none of it
+def _download(
+    repo: str, revision: str | None, files: list[str], cache: str | None, shows_bars: bool
+) -> Path:
+    # Slow to import, and folders need none of it.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Hidden(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
     try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=files))
+        folder = snapshot_download(
+            repo,
+            revision=revision,
+            allow_patterns=files,
+            cache_dir=cache and os.path.abspath(os.path.expanduser(cache)),
+            tqdm_class=None if shows_bars else Hidden,
+        )
+        return Path(folder)
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         raise _explain(repo, revision, error) from None
 

@@ -1,12 +1,12 @@
 """The `inspan` command: picks a subcommand, and turns its failures into a few lines."""
 
-import argparse
 import importlib
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from inspan import __version__
+from inspan.cli.parser import Parser
 from inspan.core.errors import Cause, InspanError
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(args) -> int`.
@@ -21,11 +21,6 @@ _COMMANDS = {
 _FAULT = 1
 _BAD_USAGE = 2
 _INTERRUPTED = 130
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InspanError(Cause.BAD_SETTING, f"{message}.", f"See `{self.prog} --help`.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,14 +38,14 @@ def _run(argv: list[str]) -> int:
         _show_overview(argv)
     name, *rest = argv
     command = importlib.import_module(f"inspan.cli.{name}")  # only this one, to start quickly
-    parser = _Parser(prog=f"inspan {name}", description=_COMMANDS[name], allow_abbrev=False)
+    parser = Parser(prog=f"inspan {name}", description=_COMMANDS[name])
     command.add_arguments(parser)
-    status: int = command.run(parser.parse_args(rest))
+    status: int = command.run(parser.parse(rest))
     return status
 
 
 def _show_overview(argv: list[str]) -> NoReturn:
-    parser = _Parser(prog="inspan", description="A fast LLM server for the GPUs that people own.")
+    parser = Parser(prog="inspan", description="A fast LLM server for the GPUs that people own.")
     parser.add_argument("--version", action="version", version=f"inspan {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, summary in _COMMANDS.items():

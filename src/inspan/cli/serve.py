@@ -1,39 +1,48 @@
-"""`inspan serve`: its flags, which have vLLM's names and meanings."""
+"""`inspan serve`: from a command line written for vLLM to a running server."""
 
 import argparse
-import json
+import contextlib
+import logging
 import os
 import signal
+import socket
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from inspan.cli.parser import Parser
+from inspan.cli.serve_flags import LOG_LEVELS, SECTIONS, SHORT_NAMES
+from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings, checked_settings
-from inspan.server.listener import listen
-from inspan.server.options import (
-    DEFAULT_HOST,
-    DEFAULT_PORT,
-    DEFAULT_SHUTDOWN_SECONDS,
-    ServerOptions,
-)
+from inspan.front.vllm_settings import RULES, honoured_part
+from inspan.server.listener import listen, listen_at_path
+from inspan.server.options import DEFAULT_HOST, DEFAULT_PORT, ServerOptions
+from inspan.server.tls import tls_context
+
+_log = logging.getLogger("inspan")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
-    _add_server_flags(parser)
-    _add_model_flags(parser)
-    _add_engine_flags(parser)
-    _add_parallel_flags(parser)
-    _add_recovery_flags(parser)
+    parser.usage = "%(prog)s MODEL [flags]"
+    parser.epilog = "Each switch has a --no- form. docs/flags.md covers vLLM's other flags."
+    parser.argument_default = argparse.SUPPRESS  # so that a flag left out leaves the file's value
+    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help=argparse.SUPPRESS)
+    for title, flags in SECTIONS.items():
+        group = parser.add_argument_group(title)
+        for name, value, meaning, value_type in flags:
+            arity = "many" if value.endswith("...") else "one" if value else "switch"
+            details = {"metavar": value.removesuffix("..."), "type": value_type} if value else {}
+            _add_flag(group, name, arity, help=meaning, **details)
+    for rule in RULES.values():
+        _add_flag(parser, rule.flag, rule.arity, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
-    given = {name: value for name, value in vars(args).items() if value is not None}
-    settings = checked_settings({k: v for k, v in given.items() if k in Settings.__struct_fields__})
-    options = ServerOptions(
-        model_names=tuple(args.served_model_name or [args.model]),
-        **{k: v for k, v in given.items() if k in ServerOptions.__dataclass_fields__},
-    )
-    with listen(args.host or os.environ.get("INSPAN_HOST") or DEFAULT_HOST, args.port) as listener:
+    given = read_flags(args)
+    _start_log(given.get("log_level") or os.environ.get("VLLM_LOGGING_LEVEL") or "info")
+    settings, options = configure(given)
+    if "hf_token" in given:
+        os.environ["HF_TOKEN"] = given["hf_token"]  # not a setting, since those are saved in files
+    with _listener(given) as listener:
         # Until the server takes signals over there is nothing to tidy, and a KeyboardInterrupt
         # can be swallowed by an import.
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -44,118 +53,82 @@ def run(args: argparse.Namespace) -> int:
     _exit_now()
 
 
+def read_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """The command line's, over those of its --config."""
+    given = vars(args).copy()
+    if (model := given.pop("model_tag", None)) and given.setdefault("model", model) != model:
+        raise _bad("Both MODEL and --model are given, and they differ.", "Leave one out.")
+    if "config" in given:
+        from inspan.cli.config_file import read_config  # most starts need no YAML
+
+        parser = Parser(prog="inspan serve")
+        add_arguments(parser)
+        given = read_config(given["config"], parser) | given
+    if "model" not in given:
+        raise _bad("No model is named.", "Put it first: `inspan serve MODEL [flags]`.")
+    return given
+
+
+def configure(given: dict[str, Any]) -> tuple[Settings, ServerOptions]:
+    given = honoured_part(given)
+    settings = checked_settings({k: v for k, v in given.items() if k in Settings.__struct_fields__})
+    tls = {k.removeprefix("ssl_"): v for k, v in given.items() if k.startswith("ssl_")}
+    return settings, ServerOptions(
+        model_names=tuple(given.get("served_model_name") or [settings.model]),
+        api_keys=_api_keys(given.get("api_key")),
+        tls=tls_context(**tls),
+        **{k: v for k, v in given.items() if k in ServerOptions.__dataclass_fields__},
+    )
+
+
+def _add_flag(group: argparse._ActionsContainer, name: str, arity: str, **details: Any) -> None:
+    names = [name, SHORT_NAMES[name]] if name in SHORT_NAMES else [name]
+    if arity == "switch":
+        details["action"] = argparse.BooleanOptionalAction
+    elif arity == "many":
+        details |= {"nargs": "+", "action": "extend"}
+    group.add_argument(*names, **details)
+
+
+def _api_keys(given: list[str] | None) -> tuple[str, ...]:
+    variable = os.environ.get("VLLM_API_KEY")
+    keys = tuple(key.strip() for key in given or ([variable] if variable else []))
+    if not all(key and key.isascii() and key.isprintable() for key in keys):
+        raise _bad(
+            "An API key is empty, or holds a character that an HTTP header cannot carry.",
+            "Set --api-key or VLLM_API_KEY to letters, digits and punctuation.",
+        )
+    if not keys and variable is not None:
+        _log.warning("VLLM_API_KEY is empty, so the server asks for no key.")
+    return keys
+
+
+def _start_log(level: str) -> None:
+    if level.lower() not in (*LOG_LEVELS, "warn"):
+        raise _bad(
+            f"--log-level (or VLLM_LOGGING_LEVEL) cannot be {level!r}.",
+            f"Use one of: {', '.join(LOG_LEVELS)}.",
+        )
+    _log.setLevel(level.upper())
+    _log.addHandler(logging.StreamHandler())
+    _log.propagate = False
+
+
+def _listener(given: dict[str, Any]) -> contextlib.AbstractContextManager[socket.socket]:
+    if "uds" not in given:
+        host = given.get("host") or os.environ.get("INSPAN_HOST") or DEFAULT_HOST
+        return listen(host, given.get("port", DEFAULT_PORT))
+    if "host" in given or "port" in given:
+        _log.warning("--host and --port are not needed. --uds takes their place.")
+    return listen_at_path(os.path.expanduser(given["uds"]))
+
+
+def _bad(seen: str, fix: str) -> InspanError:
+    return InspanError(Cause.BAD_SETTING, seen, fix)
+
+
 def _exit_now() -> NoReturn:
     """An ordinary exit would wait for the hub client's threads to finish a download."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)
-
-
-def _add_server_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("server").add_argument
-    add("--host", help=f"the address to listen on (default: $INSPAN_HOST, or {DEFAULT_HOST})")
-    add("--port", type=int, default=DEFAULT_PORT, help="0 picks a free one (default: %(default)s)")
-    add(
-        "--served-model-name",
-        nargs="+",
-        metavar="NAME",
-        help="what clients call the model; replies use the first (default: MODEL)",
-    )
-    add("--enable-auto-tool-choice", action=argparse.BooleanOptionalAction)
-    add("--tool-call-parser")
-    add("--reasoning-parser")
-    add("--default-chat-template-kwargs", type=json.loads)
-    add("--response-role")
-
-
-def _add_model_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("model").add_argument
-    add("--revision", help="a branch, tag or commit on the hub")
-    add("--dtype", help="auto (the default), half, float16, bfloat16, float or float32")
-    add("--load-format", help="auto (the default), safetensors, or dummy for random weights")
-    add(
-        "--skip-tokenizer-init",
-        action=argparse.BooleanOptionalAction,
-        help="take and give token ids only",
-    )
-    add(
-        "--max-model-len",
-        type=int,
-        metavar="TOKENS",
-        help="the most for a prompt and its output (default: the model's, or as much as fits)",
-    )
-
-
-def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("engine").add_argument
-    add("--max-num-seqs", type=int, metavar="N", help="sequences that run at once (default: 256)")
-    add(
-        "--max-num-batched-tokens",
-        type=int,
-        metavar="TOKENS",
-        help="the most in one step (default: chosen for the device)",
-    )
-    add("--block-size", type=int, metavar="TOKENS", help="the size of a cache page (default: 16)")
-    add(
-        "--num-gpu-blocks-override",
-        type=int,
-        metavar="N",
-        help="pages in the cache (default: as many as fit)",
-    )
-    add(
-        "--gpu-memory-utilization",
-        type=float,
-        metavar="SHARE",
-        help="the share of the device's memory to take (default: 0.9 on a GPU)",
-    )
-    add("--enforce-eager", action=argparse.BooleanOptionalAction, help="capture no graphs")
-    add("--seed", type=int, help="seeds the requests that bring no seed of their own")
-
-
-def _add_parallel_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("several devices").add_argument
-    add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="ranks that split each layer")
-    add(
-        "--pipeline-parallel-size",
-        "-pp",
-        type=int,
-        metavar="N",
-        help="stages that split the layers",
-    )
-    add("--data-parallel-size", "-dp", type=int, metavar="N", help="replicas of the model")
-    add(
-        "--device-ids",
-        type=lambda text: [int(part) for part in text.split(",")],
-        metavar="0,1,…",
-        help="the GPU of each rank",
-    )
-    add("--distributed-executor-backend", help="mp (the default), uni, or ray for a cluster")
-    add("--transport", help="auto (the default), nccl, gloo, shm, rdma or tcp")
-    add(
-        "--disable-custom-all-reduce",
-        action=argparse.BooleanOptionalAction,
-        help="do not use Inspan's all-reduce kernel",
-    )
-
-
-def _add_recovery_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("recovery").add_argument
-    add(
-        "--stall-timeout",
-        type=float,
-        metavar="SECONDS",
-        help="restart workers whose step makes no progress for this long (default: 25)",
-    )
-    add(
-        "--max-restarts",
-        type=int,
-        metavar="N",
-        help="give up after this many with no request ended between them (default: 8)",
-    )
-    add(
-        "--shutdown-timeout",
-        type=float,
-        default=DEFAULT_SHUTDOWN_SECONDS,
-        metavar="SECONDS",
-        help="how long SIGTERM waits for open requests (default: %(default)g)",
-    )

@@ -103,6 +103,8 @@ class Report(msgspec.Struct, frozen=True, tag=True):
     outputs: list[Output]
     occupancy: Occupancy
     stepped: bool
+    started: list[int] = []  # the requests that have just left the queue
+    step_tokens: list[int] = []  # the size of each step that has just been sent
 
 
 class Incident(msgspec.Struct, frozen=True, tag=True, kw_only=True):

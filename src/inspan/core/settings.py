@@ -26,6 +26,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     model: str
     revision: str | None = None
+    download_dir: str | None = None
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    chat_template: str | None = None
+    generation_config: str = "auto"
+    override_generation_config: dict[str, Any] | None = None
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     skip_tokenizer_init: bool = False
     dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = "auto"
@@ -35,6 +41,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     block_size: Literal[1, 2, 4, 8, 16, 32, 64, 128, 256] = 16
     num_gpu_blocks_override: _Count | None = None
     gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    enable_prefix_caching: bool = True
     enforce_eager: bool = False
     seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
     tensor_parallel_size: _Ranks = 1

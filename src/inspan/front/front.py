@@ -30,6 +30,7 @@ from inspan.front.incidents import Incidents
 from inspan.front.params import SamplingParams
 from inspan.front.replica import Replica, State
 from inspan.front.served_model import ServedModel, open_model
+from inspan.front.statistics import Statistics
 
 Job = tuple[Sequence[int], SamplingParams]
 _Result = TypeVar("_Result")
@@ -45,6 +46,7 @@ class Front:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.incidents = Incidents(settings)
+        self.statistics = Statistics()
         self.failure: asyncio.Future[InspanError] = asyncio.get_running_loop().create_future()
         self.replicas: list[Replica] = []
         self.is_scaling = False
@@ -148,11 +150,13 @@ class Front:
                 completion = Completion(len(completions), request, params, self.model.tokenizer)
                 completions.append(completion)
         generation = Generation(completions, streams)
+        self.statistics.note_arrival(completions)
         self._dispatcher.add(generation)
         try:
             yield generation
         finally:
             self._dispatcher.drop(completion.request.id for completion in completions)
+            self.statistics.note_departure(completions, generation.has_failed)
 
     def _ready_replicas(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.state == "ready"]
@@ -193,6 +197,7 @@ class Front:
     def _on_message(self, replica: Replica, message: EngineToFront) -> None:
         if isinstance(message, Report):
             self._dispatcher.deliver(replica, message.outputs)
+            self.statistics.note_report(replica.index, message)
         elif isinstance(message, Progress) and replica.index == 0 and not self._has_started:
             self._display.progress(message)
         elif isinstance(message, Notice):
@@ -201,6 +206,7 @@ class Front:
             self._on_ready(replica, message)
         elif isinstance(message, Incident):
             self.incidents.record(message, replica.index)
+            self.statistics.tallies[replica.index].incidents[message.cause] += 1
             self._dispatcher.close_lane(replica, message)
         elif isinstance(message, Fault):
             self._on_fault(replica, message)

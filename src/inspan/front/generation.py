@@ -20,6 +20,10 @@ class Generation:
         self._wake = asyncio.Event()
         self._compiled = asyncio.Event()
 
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
     def note_compiled(self, completion: Completion) -> None:
         self._compiling.discard(completion.index)
         self._compiled.set()

@@ -12,12 +12,19 @@ from inspan.front.background import BackgroundFront
 from inspan.front.completion import Delta
 from inspan.front.display import progress_bars
 from inspan.front.params import SamplingParams
-from inspan.front.results import RequestOutput, completion_output
+from inspan.front.results import RequestOutput, completion_output, prompt_logprobs
+from inspan.front.vllm_settings import RULES, honoured_part
+from inspan.front.vllm_settings.rule import needless, unsupported
 from inspan.text.tools import chat_tools
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+_SERVER_FLAGS = [
+    *needless("served-model-name=... reasoning-parser=", "Only the HTTP server uses it."),
+    *unsupported("hf-token=true", "LLM takes no token.", "Set HF_TOKEN."),
+]
+_KEYWORD_RULES = RULES | {rule.name: rule for rule in _SERVER_FLAGS}
 
 
 class _Tokenized(NamedTuple):
@@ -32,10 +39,9 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        name = os.fspath(model) if isinstance(model, os.PathLike) else model
-        if type(settings.get("dtype")).__module__ == "torch":
-            settings["dtype"] = str(settings["dtype"]).removeprefix("torch.")
-        self._background = BackgroundFront(checked_settings({"model": name, **settings}))
+        given = {name: _plain(value) for name, value in {"model": model, **settings}.items()}
+        honoured = {"model": model} | honoured_part(given, _KEYWORD_RULES)
+        self._background = BackgroundFront(checked_settings(honoured))
         self._front = self._background.front
         self._close = weakref.finalize(self, self._background.close)
 
@@ -136,13 +142,20 @@ class LLM:
             choices = [completion_output(i, wholes[first + i], tokenizer) for i in range(own.n)]
             completion = generation.completions[first]
             request = completion.request
-            results.append(
-                RequestOutput(
-                    str(request.id), prompt.text, request.prompt, choices, completion.cached_tokens
-                )
+            result = RequestOutput(
+                str(request.id), prompt.text, request.prompt, choices, completion.cached_tokens
             )
+            scores = wholes[first].prompt_logprobs
+            result.prompt_logprobs = prompt_logprobs(request.prompt, scores, tokenizer)
+            results.append(result)
             first += own.n
         return results
+
+
+def _plain(setting: object) -> object:
+    if isinstance(setting, os.PathLike):
+        return os.fspath(setting)
+    return str(setting).removeprefix("torch.") if type(setting).__module__ == "torch" else setting
 
 
 def _is_one_prompt(prompts: object) -> bool:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from inspan.checkpoint.config import Config, GenerationDefaults, read_generation_defaults
+from inspan.checkpoint.config import Config, GenerationDefaults
 from inspan.checkpoint.locate import fetch_weights, locate
 from inspan.checkpoint.tensors import find_tensors
 from inspan.core.errors import Cause, InspanError, RequestError
 from inspan.core.settings import Settings
 from inspan.core.spec import ModelSpec
 from inspan.families import read_spec
+from inspan.front import overrides
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.conversation import plain_messages
 from inspan.text.habits import Habits
@@ -57,7 +58,7 @@ class ServedModel:
         if self.chat_template is None:
             raise RequestError(
                 "The model has no chat template. Send a plain prompt as a completion, "
-                "or put a chat_template.jinja in the model's folder.",
+                "or start the server with --chat-template.",
                 "messages",
             )
         return Habits(self.chat_template)
@@ -86,7 +87,7 @@ class ServedModel:
 
 def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel:
     """Whatever can be refused is refused before the weights are downloaded."""
-    folder = locate(settings.model, settings.revision)
+    folder = locate(settings.model, settings.revision, settings.download_dir)
     config = Config.of_model(folder)
     spec = read_spec(config)
     if settings.max_model_len and settings.max_model_len > spec.max_length:
@@ -103,14 +104,15 @@ def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel
             f"and the model has {len(spec.layers)} layers.",
             "Give each stage at least one layer.",
         )
-    defaults = read_generation_defaults(config)
+    defaults = overrides.generation_defaults(settings, config, notify)
     tokenizer = chat_template = None
     if not settings.skip_tokenizer_init:
-        if (folder / TOKENIZER_FILE).exists():
-            tokenizer, chat_template = Tokenizer(folder), ChatTemplate.of_model(folder)
+        own = overrides.tokenizer_folder(settings, folder)
+        if (own / TOKENIZER_FILE).exists():
+            tokenizer, chat_template = Tokenizer(own), overrides.chat_template(settings, own)
         else:
             notify(f"{folder} has no {TOKENIZER_FILE}, so prompts and outputs are token ids only.")
     if settings.load_format != "dummy":
-        fetch_weights(settings.model, folder)
+        fetch_weights(settings.model, folder, settings.download_dir)
         find_tensors(folder)
     return ServedModel(folder, spec, defaults, tokenizer, chat_template)

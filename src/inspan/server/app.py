@@ -1,35 +1,67 @@
 """The table of routes, as an ASGI application."""
 
+import functools
+from typing import Any
+
 from fastapi import FastAPI, Request, Response
+from fastapi_offline import FastAPIOffline
 from starlette import routing
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
+from starlette.types import ASGIApp
 
 from inspan.front.front import Front
-from inspan.server import scaling, status
+from inspan.server import metrics, scaling, status
 from inspan.server.endpoint import Endpoint, ErrorSender, Route
 from inspan.server.errors import HttpError
+from inspan.server.middleware import with_request_ids, with_request_log
 from inspan.server.openai import chat, completions, models
 from inspan.server.openai import errors as openai_errors
+from inspan.server.openapi import describe_api
 from inspan.server.options import ServerOptions
 from inspan.server.service import Service
 
 # Each protocol's routes, with its way of reporting an error.
 _PROTOCOLS: list[tuple[list[Route], ErrorSender]] = [
     ([*chat.ROUTES, *completions.ROUTES, *models.ROUTES], openai_errors.send_error),
-    ([*status.ROUTES, *scaling.ROUTES], openai_errors.send_error),
+    ([*status.ROUTES, *scaling.ROUTES, *metrics.ROUTES], openai_errors.send_error),
 ]
 
 
-def create_app(front: Front, options: ServerOptions) -> FastAPI:
+def create_app(front: Front, options: ServerOptions) -> ASGIApp:
     service = Service(front, options)
-    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_such_route})
-    app.router.routes.extend(
-        routing.Route(path, Endpoint(service, handler, send_error), methods=[method])
+    api = _with_pages(options)
+    api.router.routes[:0] = [
+        routing.Route(route.path, Endpoint(service, route, send_error), methods=[route.method])
         for routes, send_error in _PROTOCOLS
-        for method, path, handler, *_ in routes
+        for route in routes
+    ]
+    app: ASGIApp = CORSMiddleware(
+        api,
+        allow_origins=[origin.rstrip("/") for origin in options.allowed_origins],
+        allow_methods=[method.upper() for method in options.allowed_methods],
+        allow_headers=options.allowed_headers,
+        allow_credentials=options.allow_credentials,
     )
-    return app
+    if options.enable_request_id_headers:
+        app = with_request_ids(app)
+    return with_request_log(app) if options.enable_log_requests else app
+
+
+def _with_pages(options: ServerOptions) -> FastAPI:
+    """/docs and /redoc, whose scripts come from this server and not from the internet."""
+    common: dict[str, Any] = {
+        "title": "Inspan",
+        "root_path": f"/{options.root_path.strip('/')}".rstrip("/"),
+        "exception_handlers": {HTTPException: _no_such_route},
+    }
+    if options.disable_fastapi_docs:
+        return FastAPI(openapi_url=None, **common)
+    api: FastAPI = FastAPIOffline(swagger_ui_parameters={"validatorUrl": None}, **common)
+    routes = [route for routes, _ in _PROTOCOLS for route in routes]
+    api.openapi = functools.cache(lambda: describe_api(routes, options))  # type: ignore[method-assign]
+    return api
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:

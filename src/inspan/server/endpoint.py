@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from starlette.types import Receive, Scope, Send
 
+from inspan.server.access import OPEN_PATHS, Guard
 from inspan.server.body import Body
 from inspan.server.errors import HttpError, as_http_error
 from inspan.server.exchange import ClientGone, Exchange
@@ -26,14 +27,18 @@ class Route(NamedTuple):
 class Endpoint:
     """An ASGI application. A disconnect cancels the handler, which aborts what it has started."""
 
-    def __init__(self, service: Service, handler: Handler, send_error: ErrorSender) -> None:
+    def __init__(self, service: Service, route: Route, send_error: ErrorSender) -> None:
+        keys = service.options.api_keys
+        self._guard = Guard(keys) if keys and route.path not in OPEN_PATHS else None
         self._service = service
-        self._handler = handler
+        self._handler = route.handler
         self._send_error = send_error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
         try:
+            if self._guard:
+                self._guard.check(scope)
             await exchange.read_body()
             await self._handle_while_connected(exchange)
         except ClientGone:

@@ -1,8 +1,9 @@
 """One HTTP request and its reply, directly over ASGI, since every streamed token passes here."""
 
 import asyncio
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.types import Receive, Scope, Send
@@ -12,7 +13,6 @@ from inspan.server.errors import HttpError
 MAX_BODY_BYTES = 32 << 20
 _BODY_SECONDS = 300.0
 _INLINE_BODY_BYTES = 2048  # about a millisecond of tokenising
-_JSON = (b"content-type", b"application/json")
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -28,6 +28,11 @@ class ClientGone(Exception):
 
 def data_event(value: object) -> bytes:
     return b"data: %b\n\n" % _encode(value)
+
+
+def named_event(value: Mapping[str, Any]) -> bytes:
+    """An event that is named after its `type`."""
+    return b"event: %b\ndata: %b\n\n" % (value["type"].encode(), _encode(value))
 
 
 class Exchange:
@@ -54,8 +59,12 @@ class Exchange:
         return work() if len(self.body) <= _INLINE_BODY_BYTES else await asyncio.to_thread(work)
 
     async def send_json(self, value: object, status: int = 200) -> None:
-        body = _encode(value)
-        headers = [_JSON, (b"content-length", b"%d" % len(body))]
+        await self.send_bytes(_encode(value), b"application/json", status)
+
+    async def send_bytes(self, body: bytes, content_type: bytes, status: int = 200) -> None:
+        headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
+        if status == HTTPStatus.UNAUTHORIZED:
+            headers.append((b"www-authenticate", b"Bearer"))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 

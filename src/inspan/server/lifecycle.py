@@ -43,7 +43,7 @@ async def _serve(settings: Settings, options: ServerOptions, listener: socket.so
             print(_ready_lines(front, options, listener, seconds), file=sys.stderr, flush=True)
             raise await asyncio.shield(front.failure)
 
-        async with serving(create_app(front, options), listener):
+        async with serving(create_app(front, options), listener, options.tls):
             engine = asyncio.create_task(run_engine())
             stop = asyncio.create_task(_wait_for_stop(front, signals, options.shutdown_timeout))
             await asyncio.wait([engine, stop], return_when=asyncio.FIRST_COMPLETED)
@@ -75,7 +75,7 @@ def _ready_lines(
         f"{options.model_names[0]} is on {devices} in {workers[0].dtype}, with a context "
         f"of {capacity.max_model_len:,} tokens and a cache of "
         f"{capacity.pages * capacity.page_size:,}."
-        f"\nReady in {seconds:.1f} s at {describe(listener)}"
+        f"\nReady in {seconds:.1f} s at {describe(listener, options)}"
     )
 
 

@@ -1,10 +1,15 @@
 """The listening socket, which is opened before anything loads so that a mistake costs no time."""
 
+import contextlib
 import errno
 import ipaddress
+import os
 import socket
+from collections.abc import Iterator
+from pathlib import Path
 
 from inspan.core.errors import Cause, InspanError
+from inspan.server.options import ServerOptions
 
 BACKLOG = 4096
 _MAX_PORT = 65535
@@ -25,16 +30,47 @@ def listen(host: str, port: int) -> socket.socket:
         raise _explain(host, port, error) from None
 
 
-def describe(listener: socket.socket) -> str:
+@contextlib.contextmanager
+def listen_at_path(path: str) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            if Path(path).is_socket() and _is_abandoned(path):
+                os.unlink(path)
+            listener.bind(path)
+        except OSError as error:
+            raise InspanError(
+                Cause.PORT_IN_USE if error.errno == errno.EADDRINUSE else Cause.BAD_SETTING,
+                f"--uds {path} cannot be made: {error}.",
+                "Choose a short path that is not in use, in a folder that you may write to.",
+            ) from None
+        listener.listen(BACKLOG)
+        try:
+            yield listener
+        finally:
+            Path(path).unlink(missing_ok=True)
+
+
+def describe(listener: socket.socket, options: ServerOptions) -> str:
     """The URL, and who can reach it."""
+    if listener.family == socket.AF_UNIX:
+        return f"unix:{listener.getsockname()}"
     host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if options.tls else "http"
+    url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
     if ipaddress.ip_address(host).is_loopback:
         return (
             f"{url} (only this machine can reach it; "
             "to let others in, use --host 0.0.0.0 or INSPAN_HOST=0.0.0.0)"
         )
-    return f"{url} (open to anyone who can reach this machine)"
+    who = "has the API key" if options.api_keys else "can reach this machine"
+    return f"{url} (open to anyone who {who})"
+
+
+def _is_abandoned(path: str) -> bool:
+    """A server that was killed leaves its socket behind."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(path) == errno.ECONNREFUSED
 
 
 def _explain(host: str, port: int, error: Exception) -> InspanError:

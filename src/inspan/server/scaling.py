@@ -37,7 +37,7 @@ async def is_scaling(service: Service, exchange: Exchange) -> None:
 
 
 ROUTES = [
-    Route("POST", "/scale_elastic_ep", scale),
+    Route("POST", "/scale_elastic_ep", scale, ScaleBody),
     Route("POST", "/is_scaling_elastic_ep", is_scaling),
     Route("GET", "/is_scaling_elastic_ep", is_scaling),
 ]

@@ -12,6 +12,7 @@ _HEALTH_SECONDS = 30.0  # a long prompt's step on a small CPU takes this order o
 
 
 async def health(service: Service, exchange: Exchange) -> None:
+    """200 once a device has ended a step for this call."""
     try:
         await service.front.require_health(_HEALTH_SECONDS)
     except InspanError as error:
@@ -26,6 +27,7 @@ async def live(service: Service, exchange: Exchange) -> None:
 
 
 async def status(service: Service, exchange: Exchange) -> None:
+    """The state, the workers, how full the server is, and the latest breakdowns."""
     front = service.front
     await exchange.send_json(
         {
@@ -37,6 +39,15 @@ async def status(service: Service, exchange: Exchange) -> None:
             "incidents": list(front.incidents.latest),
         }
     )
+
+
+async def load(service: Service, exchange: Exchange) -> None:
+    """How many choices are being computed or are waiting."""
+    await exchange.send_json({"server_load": service.front.open_requests})
+
+
+async def version(service: Service, exchange: Exchange) -> None:
+    await exchange.send_json({"version": __version__})
 
 
 def _describe(replica: Replica) -> dict[str, object]:
@@ -53,6 +64,10 @@ def _describe(replica: Replica) -> dict[str, object]:
 
 ROUTES = [
     Route("GET", "/health", health),
+    Route("GET", "/ping", health),
+    Route("POST", "/ping", health),
     Route("GET", "/live", live),
     Route("GET", "/status", status),
+    Route("GET", "/load", load),
+    Route("GET", "/version", version),
 ]

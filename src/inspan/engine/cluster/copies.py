@@ -51,9 +51,10 @@ def find_model(settings: Settings, folder: Path, is_from_hub: bool) -> Path:
         )
     if all(os.path.isfile(folder / name) for name in _model_files(folder, needs_weights)):
         return folder
-    own = locate(settings.model, revision=folder.name)  # a snapshot is named after its commit
+    commit = folder.name  # which a snapshot is named after
+    own = locate(settings.model, commit, settings.download_dir)
     if needs_weights:
-        fetch_weights(settings.model, own)
+        fetch_weights(settings.model, own, settings.download_dir)
     return own
 
 

@@ -1,0 +1,123 @@
+"""The flags that `inspan serve` honours. Names and meanings are vLLM's."""
+
+from typing import Any, NamedTuple
+
+from inspan.cli import flag_values as values
+from inspan.server.options import DEFAULT_HOST, DEFAULT_PORT, DEFAULT_SHUTDOWN_SECONDS
+
+
+class Flag(NamedTuple):
+    """With no `value` it is a switch, and with one that ends in `...` it takes several."""
+
+    name: str
+    value: str
+    help: str
+    type: Any = str
+
+
+LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+SHORT_NAMES = {
+    "--tensor-parallel-size": "-tp",
+    "--pipeline-parallel-size": "-pp",
+    "--data-parallel-size": "-dp",
+    "--api-server-count": "-asc",
+    "--attention-config": "-ac",
+    "--compilation-config": "-cc",
+    "--data-parallel-backend": "-dpb",
+    "--data-parallel-size-local": "-dpl",
+    "--decode-context-parallel-size": "-dcp",
+    "--enable-expert-parallel": "-ep",
+    "--optimization-level": "-O",
+    "--prefill-context-parallel-size": "-pcp",
+    "--quantization": "-q",
+    "--speculative-config": "-sc",
+}
+# fmt: off
+SECTIONS = {
+    "Model": [
+        Flag("--model", "MODEL", "A name on the hub, or a folder. It may also stand alone."),
+        Flag("--config", "FILE", "A YAML file of flags. The command line wins over it."),
+        Flag("--revision", "NAME", "A branch, tag or commit on the hub."),
+        Flag("--download-dir", "FOLDER", "Where downloads go. Default: the hub client's cache."),
+        Flag("--hf-token", "TOKEN", "For a gated model. Default: $HF_TOKEN, or the saved login."),
+        Flag("--dtype", "NAME", "auto (the default), half, float16, bfloat16, float or float32."),
+        Flag("--load-format", "NAME", "auto (the default), safetensors, or dummy: random weights."),
+        Flag("--max-model-len", "TOKENS", "The most for a prompt and its output. "
+             "Default (also auto or -1): the model's, or as much as fits.", values.context_length),
+        Flag("--tokenizer", "MODEL", "Take the tokenizer and chat template from this one."),
+        Flag("--tokenizer-revision", "NAME", "The tokenizer's branch, tag or commit."),
+        Flag("--skip-tokenizer-init", "", "Take and give token ids only."),
+        Flag("--generation-config", "SOURCE", "Where sampling defaults come from: auto (the "
+             "model's, the default), vllm (none), or a folder with a generation_config.json."),
+        Flag("--override-generation-config", "JSON", "Sampling defaults that win over those.",
+             values.json_object),
+    ],
+    "Chat": [
+        Flag("--chat-template", "FILE", "A Jinja template, or its text, in place of the model's."),
+        Flag("--default-chat-template-kwargs", "JSON",
+             "Variables for the template. A request's own win.", values.json_object),
+        Flag("--response-role", "ROLE", "The role in replies. Default: assistant."),
+        Flag("--enable-auto-tool-choice", "", "Let the model decide whether to call a tool."),
+        Flag("--tool-call-parser", "NAME", "The format of tool calls. Default: the template's."),
+        Flag("--reasoning-parser", "NAME", "The format of reasoning. Default: the template's."),
+    ],
+    "Server": [
+        Flag("--host", "ADDRESS", f"Where to listen. Default: $INSPAN_HOST, or {DEFAULT_HOST}."),
+        Flag("--port", "N", f"0 picks a free one. Default: {DEFAULT_PORT}.", int),
+        Flag("--uds", "PATH", "Listen on this Unix socket, not on a host and port."),
+        Flag("--served-model-name", "NAME...",
+             "What clients call the model. Replies use the first. Default: MODEL."),
+        Flag("--api-key", "KEY...", "Clients must send one of these. Default: $VLLM_API_KEY."),
+        Flag("--root-path", "PATH", "The prefix under which a proxy shows the server."),
+        Flag("--disable-fastapi-docs", "", "Leave out /docs, /redoc and /openapi.json."),
+        Flag("--enable-request-id-headers", "",
+             "Send each request's X-Request-Id back, or a new one."),
+        Flag("--enable-log-requests", "", "Log each request's route, status and duration."),
+        Flag("--log-level", "LEVEL", "debug, info (the default), warning, error or critical. "
+             "Start-up and faults are always reported."),
+    ],
+    "TLS and browsers": [
+        Flag("--ssl-certfile", "FILE", "Serve HTTPS with this PEM certificate chain."),
+        Flag("--ssl-keyfile", "FILE", "Its private key, unless that is in the same file."),
+        Flag("--ssl-ca-certs", "FILE", "The authorities that sign clients' certificates."),
+        Flag("--ssl-cert-reqs", "N",
+             "A client's certificate is 0 not asked for (the default), 1 optional, 2 required.",
+             int),
+        Flag("--ssl-ciphers", "LIST", "OpenSSL's names for the ciphers of TLS 1.2."),
+        Flag("--allowed-origins", "JSON", "The sites whose pages may call. Default: all.",
+             values.text_list),
+        Flag("--allowed-methods", "JSON", "Their methods. Default: all.", values.text_list),
+        Flag("--allowed-headers", "JSON", "Their headers. Default: all.", values.text_list),
+        Flag("--allow-credentials", "", "Let those pages send cookies."),
+    ],
+    "Engine": [
+        Flag("--max-num-seqs", "N", "Sequences that run at once. Default: 256.", int),
+        Flag("--max-num-batched-tokens", "TOKENS",
+             "The most in one step. Default: chosen for the device.", values.token_count),
+        Flag("--block-size", "TOKENS", "A cache page: a power of two up to 256. Default: 16.", int),
+        Flag("--num-gpu-blocks-override", "N", "Pages in the cache. Default: as many as fit.", int),
+        Flag("--gpu-memory-utilization", "SHARE",
+             "The share of the device's memory to take. Default: 0.9 on a GPU.", float),
+        Flag("--enable-prefix-caching", "", "Reuse what earlier prompts computed. On by default."),
+        Flag("--enforce-eager", "", "Capture no graphs."),
+        Flag("--seed", "N", "Seeds the requests that bring no seed. Default: random.", int),
+    ],
+    "Several devices": [
+        Flag("--tensor-parallel-size", "N", "Ranks that split each layer.", int),
+        Flag("--pipeline-parallel-size", "N", "Stages that split the layers.", int),
+        Flag("--data-parallel-size", "N", "Replicas of the model.", int),
+        Flag("--device-ids", "0,1,…", "The GPU of each rank.", values.device_list),
+        Flag("--distributed-executor-backend", "NAME", "mp (the default), uni, or ray: a cluster."),
+        Flag("--transport", "NAME", "auto (the default), nccl, gloo, shm, rdma or tcp."),
+        Flag("--disable-custom-all-reduce", "", "Do not use Inspan's all-reduce kernel."),
+    ],
+    "Recovery": [
+        Flag("--stall-timeout", "SECONDS",
+             "Restart workers whose step makes no progress for this long. Default: 25.", float),
+        Flag("--max-restarts", "N",
+             "Give up after this many with no request ended between them. Default: 8.", int),
+        Flag("--shutdown-timeout", "SECONDS", "How long SIGTERM waits for open requests. "
+             f"Default: {DEFAULT_SHUTDOWN_SECONDS:g}.", values.seconds),
+    ],
+}
+# fmt: on

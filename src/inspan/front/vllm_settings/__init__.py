@@ -1,0 +1,51 @@
+"""Sorting what was written for vLLM into what is honoured, needless and unsupported."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from inspan.core.errors import Cause, InspanError
+from inspan.front.vllm_settings.needless import NEEDLESS
+from inspan.front.vllm_settings.rule import Rule
+from inspan.front.vllm_settings.unsupported import UNSUPPORTED
+from inspan.front.vllm_settings.variables import HONOURED_VARIABLES, VARIABLES
+
+RULES = {rule.name: rule for rule in (*NEEDLESS, *UNSUPPORTED)}
+_VARIABLE_RULES = {rule.name: rule for rule in VARIABLES}
+_SAFETENSORS_READERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")
+_log = logging.getLogger(__name__)
+
+
+def honoured_part(given: Mapping[str, Any], rules: Mapping[str, Rule] = RULES) -> dict[str, Any]:
+    """Refuses the unsupported settings and variables all at once, or logs each needless one."""
+    given = {name: value for name, value in given.items() if value is not None}
+    variables = {name: value for name, value in os.environ.items() if name.startswith("VLLM_")}
+    cases = [
+        *((rule.flag, rule, given[name]) for name, rule in rules.items() if name in given),
+        *((n, rule, variables[n]) for n, rule in _VARIABLE_RULES.items() if n in variables),
+    ]
+    if refused := [(label, rule, value) for label, rule, value in cases if not rule.accepts(value)]:
+        raise _refusal(refused)
+    for label, rule, _ in cases:
+        _log.warning("%s is not needed. %s", label, rule.reason)
+    if unknown := sorted(variables.keys() - _VARIABLE_RULES.keys() - HONOURED_VARIABLES.keys()):
+        _log.warning("Inspan does not read %s.", ", ".join(unknown))
+
+    honoured = {name: value for name, value in given.items() if name not in rules}
+    if honoured.get("load_format") in _SAFETENSORS_READERS:
+        reader = honoured.pop("load_format")
+        _log.warning("--load-format %s is not needed. Inspan reads the same files itself.", reader)
+    if honoured.get("max_model_len") in (-1, "auto"):
+        del honoured["max_model_len"]
+    return honoured
+
+
+def _refusal(refused: Iterable[tuple[str, Rule, object]]) -> InspanError:
+    seen, fixes = [], []
+    for label, rule, value in refused:
+        # Only a plain word is repeated, since JSON or a URL may hold a secret.
+        word = f" {value}" if isinstance(value, str) and value.isidentifier() else ""
+        seen.append(f"{label}{word} is not supported. {rule.reason}")
+        fixes.append(str(rule.fix))
+    return InspanError(Cause.BAD_SETTING, "\n".join(seen), " ".join(dict.fromkeys(fixes)))

@@ -1,0 +1,118 @@
+"""The flags of vLLM, past and present, that are refused because ignoring them would show."""
+
+from inspan.front.vllm_settings.rule import unsupported
+
+UNSUPPORTED = [
+    *unsupported(
+        "quantization= quantization-config=",
+        "Inspan runs only 16-bit and 32-bit weights.",
+    ),
+    *unsupported(
+        "kv-cache-dtype=auto|bfloat16|float16",
+        "The cache always has the model's dtype.",
+    ),
+    *unsupported(
+        "tokenizer-mode=auto|hf|slow config-format=auto|hf",
+        "Inspan reads only Hugging Face's config.json and tokenizer.json.",
+        "Leave it out, and use a copy of the model that has those files.",
+    ),
+    *unsupported(
+        "hf-overrides= hf-config-path= rope-scaling= rope-theta=",
+        "Inspan takes the model's config.json as it is.",
+        "Edit config.json in a folder with the model.",
+    ),
+    *unsupported(
+        """runner=auto|generate task=auto|generate convert=auto enable-prompt-embeds
+        enable-mm-embeds mm-encoder-only""",
+        "Inspan only generates text from text.",
+    ),
+    *unsupported(
+        "enable-lora lora-modules=... default-mm-loras=",
+        "Inspan has no LoRA.",
+        "Merge the adapter into the weights.",
+    ),
+    *unsupported(
+        "cpu-offload-gb=0 offload-group-size=0",
+        "All the weights stay on the devices.",
+        "Leave it out, and split a model that does not fit with -tp or -pp.",
+    ),
+    *unsupported(
+        "kv-cache-memory-bytes=",
+        "The cache is not sized in bytes.",
+        "Use --gpu-memory-utilization or --num-gpu-blocks-override.",
+    ),
+    *unsupported(
+        "device=auto",
+        "Inspan uses the GPUs that it can see, or else the CPU.",
+        "Choose with --device-ids or CUDA_VISIBLE_DEVICES.",
+    ),
+    *unsupported(
+        """nnodes=1 node-rank=0 headless data-parallel-backend=mp data-parallel-rank=
+        data-parallel-start-rank=0 data-parallel-size-local= data-parallel-external-lb
+        data-parallel-hybrid-lb data-parallel-multi-port-external-lb worker-use-ray""",
+        "One command starts the workers on every machine.",
+        "Run it once, with --distributed-executor-backend ray.",
+    ),
+    *unsupported(
+        "prefill-context-parallel-size=1",
+        "Inspan does not split a prompt between devices.",
+        "Use -tp or -pp.",
+    ),
+    *unsupported(
+        "kv-transfer-config= kv-events-config= ec-transfer-config= ec-manager-config=",
+        "Inspan does not share its cache with other programs.",
+    ),
+    *unsupported(
+        "enable-sleep-mode weight-transfer-config=",
+        "The weights stay as they were loaded.",
+    ),
+    *unsupported(
+        "scheduling-policy=fcfs max-num-queued-reqs= max-num-queued-tokens=",
+        "Requests wait in order of arrival, and none is turned away.",
+    ),
+    *unsupported(
+        """logprobs-mode=raw_logprobs enable-return-routed-experts return-sampling-mask
+        aux-output-config= enable-per-request-metrics enable-trace-replay watermark-config=""",
+        "Inspan samples in the usual way, and reports only tokens and their raw log-probabilities.",
+    ),
+    *unsupported(
+        "return-tokens-as-token-ids enable-force-include-usage",
+        "Each request chooses this for itself.",
+        "Send `return_tokens_as_token_ids` or `stream_options.include_usage`.",
+    ),
+    *unsupported(
+        """structured-outputs-config={"backend":"auto"}|{"backend":"guidance"}|{"backend":"xgrammar"}
+        reasoning-config= anthropic-disabled-thinking-effort= tool-strict-level=auto
+        exclude-tools-when-tool-choice-none""",
+        "Tools, reasoning and structured output have no such setting.",
+        "Leave it out. --tool-call-parser and --reasoning-parser choose the formats.",
+    ),
+    *unsupported(
+        "trust-request-chat-template",
+        "A request cannot bring a chat template.",
+        "Use --chat-template.",
+    ),
+    *unsupported(
+        "tokens-only",
+        "The routes for text are always there.",
+        "Use --skip-tokenizer-init.",
+    ),
+    *unsupported(
+        """middleware= logits-processors=... logits-processor-pattern= tool-parser-plugin=
+        reasoning-parser-plugin= io-processor-plugin= tool-server= scheduler-cls= worker-cls=auto
+        worker-extension-cls= model-impl=auto|vllm model-class-overrides= additional-config=""",
+        "Inspan has no plug-ins.",
+    ),
+    *unsupported("grpc enable-tokenizer-info-endpoint", "Inspan does not have that API."),
+    *unsupported(
+        "enable-ssl-refresh",
+        "The certificate is read once.",
+        "Leave it out, and restart the server after a renewal.",
+    ),
+    *unsupported(
+        """log-config-file= logging-config= enable-log-outputs otlp-traces-endpoint=
+        custom-histogram-buckets= profiler-config= enable-layerwise-nvtx-tracing
+        ray-workers-use-nsight""",
+        "Inspan reports only to standard error and /metrics, in one format.",
+    ),
+]

@@ -1,0 +1,132 @@
+"""`/metrics`, under vLLM's names and labels so that its dashboards and autoscalers work."""
+
+import itertools
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from inspan.core.errors import Cause
+from inspan.core.messages import Occupancy
+from inspan.front.replica import Replica
+from inspan.front.statistics import Histogram, Tally
+from inspan.server.endpoint import Route
+from inspan.server.exchange import Exchange
+from inspan.server.service import Service
+
+_CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+_STALLS = (Cause.WORKER_STALLED, Cause.COLLECTIVE_LIBRARY_BUG)
+
+
+class _Snapshot(Collector):
+    """Every figure as it is now. A sample gets `labels` as they are when it is added."""
+
+    def __init__(self, **labels: str) -> None:
+        self.labels = labels
+        self._families: dict[str, Metric] = {}
+
+    def collect(self) -> Iterator[Metric]:
+        return iter(self._families.values())
+
+    def gauge(self, name: str, meaning: str, value: float, **labels: str) -> None:
+        self._family(name, meaning, "gauge").add_sample(name, self.labels | labels, value)
+
+    def counter(self, name: str, meaning: str, value: float, **labels: str) -> None:
+        family = self._family(name, meaning, "counter")
+        family.add_sample(f"{name}_total", self.labels | labels, value)
+
+    def histogram(self, name: str, meaning: str, values: Histogram) -> None:
+        add = self._family(name, meaning, "histogram").add_sample
+        bounds = [*map(floatToGoString, values.bounds), "+Inf"]
+        for bound, count in zip(bounds, itertools.accumulate(values.counts), strict=True):
+            add(f"{name}_bucket", self.labels | {"le": bound}, count)
+        add(f"{name}_count", self.labels, sum(values.counts))
+        add(f"{name}_sum", self.labels, values.total)
+
+    def _family(self, name: str, meaning: str, kind: str) -> Metric:
+        return self._families.setdefault(name, Metric(name, meaning, kind))
+
+
+async def metrics(service: Service, exchange: Exchange) -> None:
+    """Counts and timings in Prometheus's text format."""
+    front = service.front
+    snapshot = _Snapshot(model_name=service.model_name)
+    snapshot.gauge("inspan:open_requests", "Choices that have not ended.", front.open_requests)
+    replicas = {replica.index: replica for replica in front.replicas}
+    for index in sorted({*replicas, *front.statistics.tallies}):  # a removed one keeps its counts
+        snapshot.labels = {"model_name": service.model_name, "engine": str(index)}
+        if index in replicas:
+            _add_state(snapshot, replicas[index], front.settings.enable_prefix_caching)
+        _add_counts(snapshot, front.statistics.tallies[index], front.settings.enable_prefix_caching)
+        _add_histograms(snapshot, front.statistics.tallies[index])
+    registry = CollectorRegistry()
+    registry.register(snapshot)
+    ProcessCollector(registry=registry)
+    await exchange.send_bytes(generate_latest(registry), _CONTENT_TYPE)
+
+
+def _add_state(snapshot: _Snapshot, replica: Replica, reuses_prefixes: bool) -> None:
+    gauge, ready, is_ready = snapshot.gauge, replica.ready, replica.state == "ready"
+    now = replica.occupancy if is_ready else Occupancy()
+    gauge("vllm:num_requests_running", "Choices that are being computed.", now.running)
+    gauge("vllm:num_requests_waiting", "Choices that wait for room.", now.waiting)
+    gauge("vllm:num_requests_waiting_by_reason", "The same.", now.waiting, reason="capacity")
+    used = now.pages_used / ready.capacity.pages if ready else 0
+    gauge("vllm:kv_cache_usage_perc", "The share of the cache in use, from 0 to 1.", used)
+    gauge("inspan:replica_ready", "1 unless it is starting, recovering or failed.", is_ready)
+    if ready:
+        gauge("inspan:transport_info", "What joins the ranks.", 1, transport=ready.transport)
+        gauge(
+            "vllm:cache_config_info",
+            "The cache's size.",
+            1,
+            block_size=str(ready.capacity.page_size),
+            num_gpu_blocks=str(ready.capacity.pages),
+            enable_prefix_caching=str(reuses_prefixes),
+        )
+
+
+def _add_counts(snapshot: _Snapshot, tally: Tally, reuses_prefixes: bool) -> None:
+    counter, prompt, cached = snapshot.counter, tally.prompt_tokens, tally.cached_tokens
+    counter("vllm:prompt_tokens", "Tokens in prompts.", prompt)
+    counter("vllm:prompt_tokens_cached", "Those that came from the cache.", cached)
+    for source, count in {"local_compute": prompt - cached, "local_cache_hit": cached}.items():
+        counter("vllm:prompt_tokens_by_source", "Tokens in prompts.", count, source=source)
+    counter("vllm:prefix_cache_queries", "Tokens looked up.", prompt if reuses_prefixes else 0)
+    counter("vllm:prefix_cache_hits", "Tokens found in the cache.", cached)
+    counter("vllm:generation_tokens", "Tokens made.", tally.output_tokens)
+    counter("vllm:num_preemptions", "Times that a choice was started again.", tally.preemptions)
+    counter("vllm:corrupted_requests", "Choices whose logits were not numbers.", tally.corrupted)
+    for reason, count in tally.endings.items():
+        counter("vllm:request_success", "Choices that ended.", count, finished_reason=reason)
+    counter("inspan:restarts", "Breakdowns of the replica.", tally.incidents.total())
+    stalls = sum(tally.incidents[cause.value] for cause in _STALLS)
+    counter("inspan:stalls", "Those in which a worker or a collective hung.", stalls)
+    for cause, count in tally.incidents.items():
+        counter("inspan:incidents", "Breakdowns by their cause id.", count, cause=cause)
+
+
+def _add_histograms(snapshot: _Snapshot, tally: Tally) -> None:
+    for name, meaning, values in (
+        ("time_to_first_token_seconds", "From arrival to a first token", tally.first_token_seconds),
+        ("inter_token_latency_seconds", "Between two tokens", tally.gap_seconds),
+        ("request_time_per_output_token_seconds", "A choice's mean gap", tally.mean_gap_seconds),
+        ("e2e_request_latency_seconds", "From arrival to the last token", tally.whole_seconds),
+        ("request_queue_time_seconds", "From arrival to the first step", tally.queue_seconds),
+        ("request_inference_time_seconds", "From the first step on", tally.running_seconds),
+        ("request_prefill_time_seconds", "From the first step to a token", tally.prefill_seconds),
+        ("request_decode_time_seconds", "From the first token to the last", tally.decode_seconds),
+        ("request_prompt_tokens", "A choice's prompt", tally.prompt_lengths),
+        ("request_prefill_kv_computed_tokens", "Its uncached part", tally.computed_lengths),
+        ("request_generation_tokens", "A choice's output", tally.output_lengths),
+        ("request_max_num_generation_tokens", "A prompt's longest output", tally.longest_outputs),
+        ("request_params_max_tokens", "A choice's limit", tally.token_limits),
+        ("request_params_n", "A prompt's choices", tally.choices),
+        ("request_num_preemptions", "A choice's extra starts", tally.request_preemptions),
+        ("iteration_tokens_total", "Tokens computed in a step", tally.step_tokens),
+    ):
+        snapshot.histogram(f"vllm:{name}", f"{meaning}.", values)
+
+
+ROUTES = [Route("GET", "/metrics", metrics)]
