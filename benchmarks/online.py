@@ -53,7 +53,8 @@ class Clients:
         times, tail = [], b""
         async with self._session.post("/v1/completions", json=body) as reply:
             async for data in reply.content.iter_any():
-                times.append(time.perf_counter())
+                if b"data:" in data:  # a keep-alive comment is not a token
+                    times.append(time.perf_counter())
                 tail = (tail + data)[-1000:]
         if b'"completion_tokens":%d' % output_tokens not in tail:
             raise RuntimeError(f"A stream ended early: {tail!r}")

@@ -10,6 +10,8 @@ from inspan.core.spec import RopeSpec
 
 def rotary_table(rope: RopeSpec, head_size: int, length: int, device: torch.device) -> Tensor:
     """[length, head size]: cosines, then sines. In float32 throughout, as models were trained."""
+    if device.type == "meta":  # arithmetic there imports torch's compiler, which takes seconds
+        return torch.empty(length, head_size, device=device)
     frequencies = 1.0 / rope.theta ** (torch.arange(0, head_size, 2).float() / head_size)
     stretch = _stretched_share(rope, frequencies)
     frequencies = frequencies / rope.factor * stretch + frequencies * (1 - stretch)

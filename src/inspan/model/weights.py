@@ -51,7 +51,7 @@ class Weights:
             stored = Cut(cut.whole, min(cut.start, cut.whole), min(cut.stop, cut.whole))
             piece = Piece(part, self.layer, kind, (stored, *column_cuts))
             self.source.fill(rows[: stored.size], piece)
-            if stored.size < cut.size:
+            if stored.size < cut.size and not tensor.is_meta:
                 rows[stored.size :].zero_()
         return tensor
 
