@@ -48,6 +48,7 @@ def progress_bar(rng: random.Random) -> str:
 def measure(write: Callable[[random.Random], str], megabytes: int, path: Path) -> str:
     rng = random.Random(0)
     with path.open("wb") as log:
+        log.write(b"INFO 05-02 08:00:00 Starting\n")
         while log.tell() < megabytes * 10**6:
             log.write(write(rng).encode())
         log.write(f"\n{_LAST_LINE}".encode())

@@ -118,6 +118,12 @@ def test_a_fault_after_a_long_and_healthy_life():
     assert finding.evidence[0].line == 10_001
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_lines_are_numbered_through_a_long_file(line_end):
+    (finding,) = explained((FILLER * 3000 + NO_CODE).replace("\n", line_end)).findings
+    assert finding.evidence[0].line == 3001
+
+
 def test_a_long_line_is_quoted_around_the_message():
     (finding,) = explained("bar|\r" * 2000 + NO_CODE.strip() + " x" * 2000 + "\n").findings
     assert "invalid device function" in finding.evidence[0].text

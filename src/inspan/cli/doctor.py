@@ -49,7 +49,9 @@ def run(args: argparse.Namespace) -> int:
     on_ray = args.distributed_executor_backend == "ray"
     _check_paths(args.library, args.report)
     libraries = [os.path.abspath(file) for file in args.library]
-    visit = functools.partial(_visit, args.model, libraries, not args.no_probes)
+    # Other nodes have another working folder.
+    model = os.path.abspath(args.model) if args.model and os.path.exists(args.model) else args.model
+    visit = functools.partial(_visit, model, libraries, not args.no_probes)
     notes = Notes()
     visits = _visit_cluster(visit, notes) if on_ray else {socket.gethostname(): visit()}
     nodes = {host: node for host, (node, _) in visits.items()}

@@ -34,8 +34,8 @@ def run(args: argparse.Namespace) -> int:
             "Give a text file, a gzip of one, or - for standard input.",
         ) from None
     text = as_json(explanation) if args.json else _describe(explanation)
-    encoding = sys.stdout.encoding
-    print(text.encode(encoding, "replace").decode(encoding))
+    # In one write, so that `| head` cannot close the pipe half-way.
+    sys.stdout.buffer.write(f"{text}\n".encode(sys.stdout.encoding, "replace"))
     return 0
 
 

@@ -60,8 +60,11 @@ def _findings(log: Log, program: Program | None) -> list[Finding]:
     findings: dict[Cause, Finding] = {}
     explained: set[int] = set()
     for (confidence, position, _), sign, hits in matches:
-        may_be_follow_on = findings and confidence is not Confidence.CERTAIN
-        if sign.cause not in findings and position not in explained and not may_be_follow_on:
+        # Beside a better finding, a guess is noise, and so is what may have followed from it.
+        comes_later = any(earlier < position for earlier in explained)
+        noise = Confidence.LIKELY if comes_later else Confidence.POSSIBLE
+        is_noise = findings and confidence >= noise
+        if sign.cause not in findings and position not in explained and not is_noise:
             findings[sign.cause] = Finding(
                 sign.cause,
                 sign.seen,

@@ -113,10 +113,11 @@ def decoded(file: io.BufferedReader) -> Iterator[str]:
 
 def passages(pieces: Iterator[str]) -> Iterator[Passage]:
     seen, line, offset = "", 1, 0
-    for new in pieces:
-        # Lines are numbered as an editor does, where a progress bar's returns start none.
-        if "\n" not in new and "\n" not in seen:
-            new = new.replace("\r", "\n")
+    line_end = ""
+    for piece in pieces:
+        # A progress bar's returns start no line, unless the file has no other line ends.
+        line_end = line_end or ("\r" if "\r" in piece and "\n" not in piece else "\n")
+        new = piece.replace(line_end, "\n")
         passage = Passage(seen, new, line - seen.count("\n"), offset)
         yield passage
         offset = passage.offset + len(passage.squeezed)

@@ -2,9 +2,10 @@
 
 import functools
 import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 import re2
@@ -12,7 +13,7 @@ import re2
 from inspan.diagnosis.logs.passages import Passage
 
 _KEPT = 100  # hits of a pattern, from each end of the log
-_THOROUGH_TRIES = 2000  # after so many, a pattern is tried once a passage
+_LATEST_PASSAGES = 2  # where the last hits are looked for, once the log has ended
 _PREFIX_BYTES = 8000  # how far back a line is read for its level
 _AUTOMATON_BYTES = 64 << 20
 # What users send to a server can be anything, error messages included.
@@ -39,30 +40,32 @@ class Log:
     """Patterns are RE2 expressions over squeezed text, in which spaces are only for the reader."""
 
     def __init__(self, patterns: tuple[str, ...], passages: Iterator[Passage]) -> None:
-        self._first: dict[str, list[Hit]] = {pattern: [] for pattern in patterns}
-        self._last: dict[str, deque[Hit]] = {pattern: deque(maxlen=_KEPT) for pattern in patterns}
-        self._tries: Counter[str] = Counter()
-        self.length = 0
+        self._hits: dict[str, list[Hit]] = {pattern: [] for pattern in patterns}
+        latest = {pattern: deque[Passage](maxlen=_LATEST_PASSAGES) for pattern in patterns}
         any_of = _automaton(patterns)
         for passage in passages:
-            for index in any_of.Match(passage.squeezed) or ():
-                self._note(patterns[index], passage)
-            self.length = passage.offset + len(passage.squeezed)
+            for pattern in (patterns[index] for index in any_of.Match(passage.squeezed) or ()):
+                hits = self._hits[pattern]
+                hits += islice(_hits_in(passage, pattern), _KEPT - len(hits))
+                if len(hits) == _KEPT:
+                    latest[pattern].append(passage)
+        for pattern, its_latest in latest.items():
+            hits = self._hits[pattern]
+            from_end = (_hits_in(each, pattern, backwards=True) for each in reversed(its_latest))
+            last = list(islice(chain.from_iterable(from_end), _KEPT))
+            hits += [hit for hit in reversed(last) if hit.position > hits[-1].position]
 
     def hits(self, pattern: str) -> Sequence[Hit]:
-        return [*self._first[pattern], *self._last[pattern]]
+        """In order. Of a pattern that is frequent, only the first and the last."""
+        return self._hits[pattern]
 
-    def _note(self, pattern: str, passage: Passage) -> None:
-        expression = _expression(pattern)
-        for match in expression.finditer(passage.squeezed):
-            if match.end() <= passage.new_from:
-                continue
-            if hit := _hit(expression, match, passage):
-                kept = self._first if len(self._first[pattern]) < _KEPT else self._last
-                kept[pattern].append(hit)
-            self._tries[pattern] += 1
-            if self._tries[pattern] > _THOROUGH_TRIES and (hit or self._first[pattern]):
-                return
+
+def _hits_in(passage: Passage, pattern: str, backwards: bool = False) -> Iterator[Hit]:
+    expression = _expression(pattern)
+    matches = expression.finditer(passage.squeezed)
+    for match in reversed(list(matches)) if backwards else matches:
+        if match.end() > passage.new_from and (hit := _hit(expression, match, passage)):
+            yield hit
 
 
 def _hit(expression: Any, match: Any, passage: Passage) -> Hit | None:

@@ -122,7 +122,7 @@ SIGNS = (
             r"cudaerror(?:insufficientdriver|systemdrivermismatch|unsupportedptxversion)",
             r"api call is not supported in the installed cuda driver",
             r"undefined symbol: (?:cu(?:tensormap|mem|device|ctx|launch|func|library)|nvml)",
-            r"kfd (?:ioctl)? version .{0,20} (?:is not supported|too old|mismatch)",
+            r"incompatible kernel and userspace",
         ),
         survivable=True,
     ),

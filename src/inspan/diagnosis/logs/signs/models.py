@@ -83,8 +83,8 @@ SIGNS = (
         Cause.HEADS_NOT_DIVISIBLE,
         "The model cannot be split evenly between this many ranks.",
         either(
-            r"must be divisible by (?:the)? (?:tensor[_-]?parallel|tp)",
-            r"assertionerror: \d+ is not divisible by \d",
+            r"must be divisible by (?:the)? (?:tensor[_-]?parallel|[te]p_?size|tp)",
+            r"assertionerror: \d+ is not divisible by \d|assert numerator % denominator == 0",
             r"(?:is|are) not (?:evenly)? divisible by (?:tensor|world|tp|group_?size)",
             r"is not divisible by (?:weight quantization block|min_thread_[nk]|block_[nk])",
             r"size is not aligned with the quantized weight shape",

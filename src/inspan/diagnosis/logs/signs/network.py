@@ -10,7 +10,7 @@ _CANNOT_CONNECT = either(
     r"connect.{0,60} (?:connection timed out|software caused connection abort)",
     r"client socket has (?:timed out|failed to connect to any)",
     r"client socket has failed to connect.{0,80} (?:errno: 11[03])",
-    r"gloo.{0,80} connect timeout|timed out connecting",
+    r"gloo.{0,80} connect timeout|timed out connecting|connect\(\) timed out",
     r"(?:failed|unable) to connect to gcs",
 )
 # These also follow when the other side has died.
