@@ -66,6 +66,13 @@ class TestWithOneEngine:
         assert engine.start()[0]["peers"] == ["10.77.0.2"]
         engine.stop()
 
+    def test_a_host_on_which_ray_was_restarted_is_taken_back(self, network, engine):
+        seats = engine.open(tp=2)
+        network.hosts[1].stop_ray()
+        network.hosts[1].start_ray()
+        wait_until(lambda: engine.device_count() == 0, "Ray to put the group on the new node")
+        assert engine.renew(seconds=20) == seats
+
     def test_too_few_devices_is_an_error_with_the_counts(self, engine):
         error = fault(engine.open, tp=2, pp=2)
         assert error.cause == "not-enough-gpus"

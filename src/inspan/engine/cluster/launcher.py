@@ -111,10 +111,11 @@ class RayLauncher:
     def _move(self, avoiding: set[str]) -> bool:
         """What is held is given up only once there is enough to take its place."""
         nodes = self._candidates(avoiding)
-        ids = {node.id for node in nodes}
         room = sum(int(node.free.get(self._resource, 0)) for node in nodes)
         if not self._held.is_released:
-            room += sum(agent.node.id in ids for agent in self._held.agent_of_rank)
+            # By address: when Ray is restarted on a machine, our group gets its devices again.
+            addresses = {node.address for node in nodes}
+            room += sum(agent.node.address in addresses for agent in self._held.agent_of_rank)
         if room < self._settings.replica_size:
             return False
         self._held.release()
