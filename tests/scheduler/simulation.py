@@ -13,10 +13,12 @@ _FLAVOURS = 2
 _NAN_ODDS = 61
 
 
-def make_request(request_id, prompt, max_tokens, stop_tokens=(), flavour=0):
+def make_request(request_id, prompt, max_tokens, stop_tokens=(), flavour=0, prompt_logprobs=None):
     """Requests of one flavour sample alike. The seed also tells the worker whose row it has."""
     seed = request_id * _FLAVOURS + flavour
-    sampling = Sampling(seed=seed, stop_tokens=frozenset(stop_tokens))
+    sampling = Sampling(
+        seed=seed, stop_tokens=frozenset(stop_tokens), prompt_logprobs=prompt_logprobs
+    )
     return Request(request_id, list(prompt), max_tokens, sampling)
 
 
@@ -44,6 +46,7 @@ class Tenant:
 
     sampling: Sampling
     tokens: list[int]
+    prompt_length: int
     position: int | None = None
     page_table: list[int] = field(default_factory=list)
 
@@ -72,7 +75,9 @@ class Worker:
     def run(self, plan):
         for admission in plan.admissions:
             assert 0 <= admission.slot < self._capacity.max_num_seqs
-            self._tenants[admission.slot] = Tenant(admission.sampling, list(admission.tokens))
+            self._tenants[admission.slot] = Tenant(
+                admission.sampling, list(admission.tokens), admission.prompt_length
+            )
         for grant in plan.grants:
             table = self._tenants[grant.slot].page_table
             assert grant.first == len(table)
@@ -83,7 +88,16 @@ class Worker:
             tenant = self._tenants[slot]
             rows.append(self._compute(tenant, slot, start, start + count))
             sampled.append(self._sample(tenant))
-        return rows, StepResult(sampled)
+        scores = {  # a token's score is, like a cell, all that it depends on
+            row: [
+                rows[row].tenant.tokens[: position + 2]
+                for position in range(plan.starts[row], plan.starts[row] + plan.counts[row])
+                if position + 1 < rows[row].tenant.prompt_length
+            ]
+            for row in plan.scored_rows
+        }
+        assert all(scores.values())
+        return rows, StepResult(sampled, prompt_logprobs=scores)
 
     def _compute(self, tenant, slot, start, end):
         assert start < end <= len(tenant.tokens)
@@ -150,6 +164,12 @@ class Simulation:
         for output in self.scheduler.complete(self._in_flight.popleft()[1]):
             request_id = output.request_id
             assert request_id in self._open
+            request, is_first = self._requests[request_id], not self.tokens[request_id]
+            if request.sampling.prompt_logprobs is not None and is_first and not output.fault:
+                ends = range(2, len(request.prompt) + 1)
+                assert output.prompt_logprobs == [request.prompt[:end] for end in ends]
+            else:
+                assert output.prompt_logprobs is None
             self.tokens[request_id] += output.tokens
             if output.fault:
                 self.endings[request_id] = output.fault.cause

@@ -33,6 +33,7 @@ def requests(draw, request_id, stems, length):
         max_tokens=draw(st.just(room) | st.integers(1, room)),
         stop_tokens=draw(st.sampled_from([(), (), (0,)])),
         flavour=draw(st.integers(0, 1)),
+        prompt_logprobs=draw(st.sampled_from([None, None, 0])),
     )
 
 

@@ -2,7 +2,7 @@ import openai
 import pytest
 
 from inspan.server.exchange import MAX_BODY_BYTES
-from inspan.server.openai.chat import ChatBody
+from inspan.server.openai.chat_body import ChatBody
 from inspan.server.openai.completions import CompletionBody
 from tests.server.support import CHAT, COMPLETIONS, COUNTING, USER, complete
 
@@ -24,7 +24,7 @@ BAD_ANYWHERE = [
     ("presence_penalty", 3),
     ("repetition_penalty", 0),
     ("seed", 2**64),
-    ("max_tokens", 0),
+    ("max_tokens", -1),
     ("max_tokens", 1.5),
     ("max_tokens", True),
     ("max_tokens", 250),
@@ -38,9 +38,11 @@ BAD_ANYWHERE = [
     ("logit_bias", {"-1": 1}),
     ("logit_bias", {"5": "much"}),
     ("best_of", 3),
-    ("echo", True),
-    ("response_format", {"type": "json_object"}),
-    ("guided_regex", "a+"),
+    ("response_format", {"type": "json_schema"}),
+    ("structured_outputs", {"regex": "a", "choice": ["a"]}),
+    ("structured_outputs", {"choice": []}),
+    ("structured_outputs", {"structural_tag": "{}"}),
+    ("guided_regex", "a("),
 ]
 BAD = [
     *((route, name, value) for route in GOOD for name, value in BAD_ANYWHERE),
@@ -55,6 +57,8 @@ BAD = [
     (COMPLETIONS, "prompt", "word " * 10**6),
     (COMPLETIONS, "prompt", ["a"] * 2000),
     (COMPLETIONS, "logprobs", 21),
+    (COMPLETIONS, "prompt_logprobs", 21),
+    (CHAT, "max_tokens", 0),
     (COMPLETIONS, "suffix", "end"),
     *((CHAT, "messages", messages) for messages in (None, [], "Hello", ["Hello"], [{}])),
     (CHAT, "messages", [{"role": "wizard", "content": "Hello"}]),
@@ -65,7 +69,12 @@ BAD = [
     (CHAT, "messages", [{"role": "user", "content": "word " * 300}]),
     (CHAT, "top_logprobs", 2),
     (CHAT, "top_logprobs", 21),
-    (CHAT, "tools", [{"type": "function", "function": {"name": "weather"}}]),
+    (CHAT, "tools", [{"type": "function", "function": {}}]),
+    (CHAT, "tools", [{"type": "function", "function": {"name": "f", "parameters": []}}]),
+    (CHAT, "tools", ["weather"]),
+    (CHAT, "tool_choice", "always"),
+    (CHAT, "tool_choice", {"type": "function", "function": {"name": "absent"}}),
+    (CHAT, "messages", [USER, {"role": "assistant", "tool_calls": [{"id": "c1"}]}]),
     (CHAT, "tool_choice", "required"),
     (CHAT, "chat_template_kwargs", []),
 ]

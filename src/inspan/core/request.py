@@ -24,6 +24,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
 
 class Constraint(msgspec.Struct, frozen=True):
@@ -63,3 +64,4 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True):
     finish_reason: FinishReason | None = None
     fault: Fault | None = None
     refusal: str | None = None  # why its grammar cannot be used
+    prompt_logprobs: list[TokenLogprobs] | None = None  # with the first token; none for token 0

@@ -39,6 +39,7 @@ class StepPlan(msgspec.Struct, tag=True):
     grants: list[PageGrant] = []
     tokens: list[int] = []
     awaits_masks: bool = False
+    scored_rows: dict[int, int] = {}  # those whose prompt is scored, and how many top tokens each
 
 
 class Masks(msgspec.Struct, tag=True):
@@ -56,3 +57,4 @@ class StepResult(msgspec.Struct, tag=True):
 
     tokens: list[list[int]]
     logprobs: dict[int, list[TokenLogprobs]] = {}
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = {}

@@ -70,6 +70,8 @@ class Admitter:
                 f"{max(1, params.min_tokens)} more. Shorten the prompt.",
                 "prompt",
             )
+        if params.max_tokens == 0:
+            return 1  # the step that ends a prompt always samples, and Completion drops that token
         wanted = params.max_tokens or self._model.defaults.max_new_tokens or room
         return int(min(max(wanted, params.min_tokens), room))
 
@@ -93,7 +95,8 @@ class Admitter:
             logit_bias=dict(zip(self._checked_tokens(bias, "logit_bias"), amounts, strict=True)),
             min_tokens=int(params.min_tokens),
             stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | self._eos_tokens,
-            logprobs=None if params.logprobs is None else min(int(params.logprobs), vocab_size),
+            logprobs=_top_count(params.logprobs, vocab_size),
+            prompt_logprobs=_top_count(params.prompt_logprobs, vocab_size),
         )
 
     def _checked_tokens(self, values: Iterable[int], param: str) -> list[int]:
@@ -109,6 +112,10 @@ class Admitter:
                     param,
                 )
         return tokens
+
+
+def _top_count(wanted: int | None, vocab_size: int) -> int | None:
+    return None if wanted is None else min(int(wanted), vocab_size)
 
 
 def _or_default(value: _Number | None, default: _Number) -> _Number:

@@ -20,6 +20,7 @@ class Delta:
     logprobs: list[TokenLogprobs] | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None
+    prompt_logprobs: list[TokenLogprobs] | None = None  # in the first delta; none for token 0
 
 
 class Completion:
@@ -37,9 +38,11 @@ class Completion:
         self._keeps_stop = params.include_stop_str_in_output
         self._detokenizer = None
         if tokenizer and params.detokenize:
-            self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
+            self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, params._markers)
         stops = stop_strings(params)
         self._stops = StopStrings(stops, self._keeps_stop) if stops else None
+        self._is_prompt_only = params.max_tokens == 0
+        self._prompt_logprobs: list[TokenLogprobs] | None = None
         self._tokens_taken = 0
         self._new_text: list[str] = []
         self._new_logprobs: list[TokenLogprobs] = []
@@ -47,6 +50,10 @@ class Completion:
     def absorb(self, output: Output) -> None:
         if not self.tokens:  # a later count would be that of a resumption
             self.cached_tokens = output.cached_tokens
+            self._prompt_logprobs = output.prompt_logprobs
+        if self._is_prompt_only:
+            self.finish_reason = "length"
+            return
         for position, token in enumerate(output.tokens):
             self.tokens.append(token)
             if output.logprobs:
@@ -77,7 +84,9 @@ class Completion:
             None if self.request.sampling.logprobs is None else self._new_logprobs,
             self.finish_reason,
             self._stop_reason,
+            self._prompt_logprobs,
         )
+        self._prompt_logprobs = None
         self._tokens_taken, self._new_text, self._new_logprobs = len(self.tokens), [], []
         return delta
 

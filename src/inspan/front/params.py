@@ -3,7 +3,7 @@
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import NamedTuple
 
@@ -33,9 +33,10 @@ _RANGES = {
     "frequency_penalty": _Range(Real, -2, 2, optional=False),
     "repetition_penalty": _Range(Real, 1e-6, 1e6),
     "seed": _Range(Integral, -(2**63), 2**64 - 1),
-    "max_tokens": _Range(Integral, 1, _MAX_COUNT),
+    "max_tokens": _Range(Integral, 0, _MAX_COUNT),
     "min_tokens": _Range(Integral, 0, _MAX_COUNT, optional=False),
     "logprobs": _Range(Integral, 0, MAX_LOGPROBS),
+    "prompt_logprobs": _Range(Integral, 0, MAX_LOGPROBS),
 }
 _SWITCHES = ("ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output")
 
@@ -60,10 +61,13 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | None = None
+    # Special tokens that stay in the text, for a parser to find.
+    _markers: frozenset[int] = field(default=frozenset(), repr=False)
 
     def __post_init__(self) -> None:
         check_params(self)
@@ -71,6 +75,15 @@ class SamplingParams:
 
 def stop_strings(params: SamplingParams) -> list[str]:
     return [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
+
+
+def given_fields(params: SamplingParams | StructuredOutputsParams) -> dict[str, object]:
+    """The public fields that are not None, as plain data."""
+    return {
+        name: given_fields(value) if isinstance(value, StructuredOutputsParams) else value
+        for name, value in vars(params).items()
+        if value is not None and not name.startswith("_")
+    }
 
 
 def check_params(params: SamplingParams) -> None:

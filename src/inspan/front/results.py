@@ -1,5 +1,6 @@
 """What `LLM` returns. Names and meanings are vLLM's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inspan.core.request import FinishReason, TokenLogprobs
@@ -35,6 +36,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     finished: bool = True
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # None for the first token
 
 
 def completion_output(index: int, whole: Delta, tokenizer: Tokenizer | None) -> CompletionOutput:
@@ -46,6 +48,14 @@ def completion_output(index: int, whole: Delta, tokenizer: Tokenizer | None) -> 
     return CompletionOutput(
         index, whole.text, whole.tokens, total, logprobs, whole.finish_reason, whole.stop_reason
     )
+
+
+def prompt_logprobs(
+    prompt: Sequence[int], scores: list[TokenLogprobs] | None, tokenizer: Tokenizer | None
+) -> list[dict[int, Logprob] | None] | None:
+    if scores is None:
+        return None
+    return [None, *(_by_token(*pair, tokenizer) for pair in zip(prompt[1:], scores, strict=True))]
 
 
 def _by_token(

@@ -7,12 +7,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from inspan.core.spec import ModelSpec
+from inspan.core.spec import ExpertsSpec, LayerSpec, ModelSpec
 from inspan.kernels.norm import Norm
 from inspan.kernels.paged_cache import LayerCache
 from inspan.kernels.suite import Kernels
 from inspan.model.attention import Attention
 from inspan.model.batch import Batch
+from inspan.model.experts import Mixture
 from inspan.model.linear import Reader
 from inspan.model.mlp import GatedMlp
 from inspan.model.residual import Residual
@@ -41,13 +42,13 @@ class Decoder:
             self._embedding = weights.stacked({"embedding": self._vocabulary}, spec.hidden_size)
 
         self.mixers: list[Attention] = []
-        self._feed_forwards: list[GatedMlp] = []
+        self._feed_forwards: list[Callable[[Residual], None]] = []
         shared_table = functools.cache(rotary_table)
         for index in shard.layers(len(spec.layers)):
             layer, own = spec.layers[index], replace(weights, layer=index)
             table = shared_table(layer.mixer.rope, layer.mixer.head_size, max_length, own.device)
             self.mixers.append(Attention(spec, layer.mixer, kernels, own, table))
-            self._feed_forwards.append(GatedMlp(spec, layer.feed_forward, kernels, own))
+            self._feed_forwards.append(_feed_forward(spec, layer, kernels, own))
 
         if shard.is_last:
             gain = weights.stacked({"final_norm": spec.hidden_size})
@@ -69,8 +70,19 @@ class Decoder:
 
         In a pipeline, a stage takes the stream as `incoming` and all but the last return it.
         """
+        stream = self.run_layers(batch, caches, links, incoming)
+        return self.logits(stream, links) if self.shard.is_last else stream.settled()
+
+    def run_layers(
+        self,
+        batch: Batch,
+        caches: list[LayerCache],
+        links: Collectives | None,
+        incoming: Tensor | None,
+    ) -> Residual:
         links = links if self.shard.ranks > 1 else None
-        stream = Residual(self._embed(batch, links) if incoming is None else incoming, links)
+        total = self._embed(batch, links) if incoming is None else incoming
+        stream = Residual(total, links, places=batch.places)
         for mixer, feed_forward, cache in zip(
             self.mixers, self._feed_forwards, caches, strict=True
         ):
@@ -78,10 +90,11 @@ class Decoder:
             mixer(stream, batch, cache, keep=batch.scored if is_final else None)
             feed_forward(stream)
             self._after_layer()
-        if not self.shard.is_last:
-            return stream.settled()
+        return stream
+
+    def logits(self, stream: Residual, links: Collectives | None) -> Tensor:
         logits = self._head(stream, self._final_norm)
-        if links is None:
+        if links is None or self.shard.ranks == 1:
             return logits
         return links.all_gather(logits).transpose(0, 1).flatten(1)[:, : self.spec.vocab_size]
 
@@ -94,3 +107,11 @@ class Decoder:
             self._vocabulary.start,
         )
         return links.all_reduce(own) if links else own
+
+
+def _feed_forward(
+    model: ModelSpec, layer: LayerSpec, kernels: Kernels, weights: Weights
+) -> Callable[[Residual], None]:
+    if isinstance(layer.feed_forward, ExpertsSpec):
+        return Mixture(model, layer.feed_forward, kernels, weights)
+    return GatedMlp(model, layer.feed_forward, kernels, weights)

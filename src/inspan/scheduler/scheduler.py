@@ -23,8 +23,10 @@ class Scheduler:
     In a pipeline it waits for each token, and the steps in flight decode different sequences.
     """
 
-    def __init__(self, capacity: Capacity, stages: int = 1) -> None:
+    def __init__(self, capacity: Capacity, stages: int = 1, reuses_pages: bool = True) -> None:
+        self.just_started: list[int] = []  # the requests that the last plan took from the queue
         self._stages = stages
+        self._reuses_pages = reuses_pages
         self._page_size = capacity.page_size
         self._step_tokens = capacity.max_num_batched_tokens
         self._pool = PagePool(capacity.pages)
@@ -75,7 +77,7 @@ class Scheduler:
                 return None  # those steps may free pages, and until they end none can be taken
             self._preempt_youngest()
 
-        plan = StepPlan()
+        plan, self.just_started = StepPlan(), []
         rows: list[Sequence] = []
         budget = self._step_tokens
         for sequence in self._running.values() if self._stages == 1 else self._stage_share():
@@ -101,8 +103,10 @@ class Scheduler:
                 outputs.append(Output(sequence.request.id, [], fault=_NAN_FAULT))
                 self._end(sequence)
             else:
-                if sequence.computed % self._page_size < count:
+                if sequence.computed % self._page_size < count and self._reuses_pages:
                     self._publish_pages(sequence, sequence.computed - count)
+                if sequence.prompt_scores is not None:
+                    sequence.prompt_scores += result.prompt_logprobs.get(row, ())
                 if tokens:
                     output = self._append(sequence, tokens)
                     output.logprobs = result.logprobs.get(row)
@@ -137,7 +141,6 @@ class Scheduler:
         if not self._waiting or not self._free_slots:
             return
         prefilling = [s for s in self._running.values() if s.computed < len(s.request.prompt)]
-        admitted = []
         spare_slots = len(self._free_slots)
         for sequence in self._waiting.values():
             if not budget or not spare_slots:
@@ -154,13 +157,12 @@ class Scheduler:
             self._start(plan, sequence, pages, len(cached) * self._page_size)
             budget -= self._add_row(plan, rows, sequence, budget)
             prefilling.append(sequence)
-            admitted.append(sequence.request.id)
-        for request_id in admitted:
+            self.just_started.append(sequence.request.id)
+        for request_id in self.just_started:
             self._running[request_id] = self._waiting.pop(request_id)
 
     def _reusable_pages(self, sequence: Sequence) -> int:
-        """The last token is always computed, since its logits are needed."""
-        return (len(sequence.tokens) - 1) // self._page_size
+        return sequence.reusable // self._page_size if self._reuses_pages else 0
 
     def _cached_pages(self, sequence: Sequence) -> list[int]:
         pages: list[int] = []
@@ -188,6 +190,8 @@ class Scheduler:
         sequence.slot = self._free_slots.pop()
         sequence.pages = pages
         sequence.computed = sequence.planned = cached
+        if sequence.prompt_scores:
+            del sequence.prompt_scores[cached:]
         if not sequence.preempted:  # or it would count pages that it computed itself
             sequence.cached_tokens = cached
         plan.admissions.append(
@@ -197,6 +201,8 @@ class Scheduler:
     def _add_row(self, plan: StepPlan, rows: list[Sequence], sequence: Sequence, most: int) -> int:
         known_ahead = len(sequence.tokens) - sequence.planned
         count = min(known_ahead, most) if known_ahead > 1 else 1
+        if known_ahead > 1 and sequence.prompt_scores is not None:
+            plan.scored_rows[len(rows)] = sequence.request.sampling.prompt_logprobs or 0
         plan.slots.append(sequence.slot)
         plan.starts.append(sequence.planned)
         plan.counts.append(count)
@@ -218,6 +224,7 @@ class Scheduler:
         request = sequence.request
         sequence.tokens += tokens
         output = Output(request.id, tokens, sequence.cached_tokens)
+        output.prompt_logprobs, sequence.prompt_scores = sequence.prompt_scores, None
         if tokens[-1] in request.sampling.stop_tokens:
             output.finish_reason = "stop"
         elif len(sequence.tokens) >= sequence.final_length:

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 
-from inspan.core.request import Request
+from inspan.core.request import Request, TokenLogprobs
 
 NO_SLOT = -1
 
@@ -26,6 +26,7 @@ class Sequence:
         "paused",
         "planned",
         "preempted",
+        "prompt_scores",
         "request",
         "slot",
         "tokens",
@@ -44,11 +45,18 @@ class Sequence:
         self.preempted = bool(request.output)
         self.paused = False
         self.ended = False
+        is_scored = request.sampling.prompt_logprobs is not None and not request.output
+        self.prompt_scores: list[TokenLogprobs] | None = [] if is_scored else None  # until sent
         self._hashes: list[bytes] = []
 
     @property
     def in_flight(self) -> bool:
         return self.planned > self.computed
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the cache: those whose logits are not needed."""
+        return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
 
     def page_hash(self, index: int, page_size: int) -> bytes:
         """Names a full page by every token up to its end.

@@ -25,7 +25,7 @@ class Batcher:
         slots, length, page_size = limits.max_num_seqs, limits.max_model_len, limits.page_size
         self._place = device.place
         self._page_size = page_size
-        self._known_tokens = [_NO_TOKENS] * slots
+        self.known_tokens = [_NO_TOKENS] * slots
         self._known_lengths = np.zeros(slots, np.int32)
         self._sources = -1 - np.arange(slots, dtype=np.int32)  # of each slot's next token
         self._host_table = np.zeros((slots, ceil_div(length, page_size)), np.int32)
@@ -39,7 +39,7 @@ class Batcher:
 
     def record(self, plan: StepPlan) -> Rows:
         for admission in plan.admissions:
-            self._known_tokens[admission.slot] = np.array(admission.tokens, np.int32)
+            self.known_tokens[admission.slot] = np.array(admission.tokens, np.int32)
             self._known_lengths[admission.slot] = len(admission.tokens)
         if plan.tokens:
             self._sources[plan.slots] = plan.tokens
@@ -65,7 +65,7 @@ class Batcher:
         first_tokens = rows.first_tokens
         for row in np.flatnonzero(rows.starts < self._known_lengths[rows.slots]):
             start, count, first = rows.starts[row], rows.counts[row], first_tokens[row]
-            sources[first : first + count] = self._known_tokens[rows.slots[row]][start:][:count]
+            sources[first : first + count] = self.known_tokens[rows.slots[row]][start:][:count]
         scored = first_tokens + rows.counts - 1 if len(slots) > len(rows.slots) else _NO_TOKENS
         work = self._attention_work(rows, padded_rows or rows.decoding)
         return Packet([sources, padded_positions, places, scored, *work], self._place)

@@ -1,6 +1,7 @@
 """The worker's loop: launch each plan as it comes, and report each step as it ends."""
 
 import gc
+import time
 from collections import deque
 from typing import TypeVar
 
@@ -52,8 +53,13 @@ def _run_steps(engine: Channel[EngineToWorker], runner: Runner, heart: Heart) ->
             engine.send(runner.collect(pending.popleft()))
 
     def next_order(kind: type[_Order]) -> _Order:
+        orders.extend(engine.receive())
         while not orders:
-            wait([engine], _POLL_SECONDS if pending else None)
+            if pending:  # a timed wait on a socket lasts at least a millisecond
+                time.sleep(_POLL_SECONDS)
+                engine.flush()
+            else:
+                wait([engine], None)
             report_steps()
             orders.extend(engine.receive())
         order = orders.popleft()

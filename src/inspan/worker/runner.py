@@ -11,11 +11,13 @@ from inspan.core.step import Masks, StepPlan, StepResult
 from inspan.kernels.paged_cache import LayerCache, Rows
 from inspan.model.batch import Batch
 from inspan.model.decoder import Decoder
+from inspan.model.residual import Residual
 from inspan.transport.links import Collectives, Links
 from inspan.worker.batching import Batcher
 from inspan.worker.device import Device
 from inspan.worker.graphs import DecodeGraphs
 from inspan.worker.sampler import PendingResult, Sampler
+from inspan.worker.scores import PromptScores
 from inspan.worker.transfer import Download, upload
 
 
@@ -62,7 +64,10 @@ class Runner:
     def rehearse(self, plan: StepPlan) -> None:
         """Call the kernels of a step without depending on what they make, to compile them."""
         rows = self._batcher.record(plan)
-        self._forward(self._eager_batch(rows), _NoPeers(self._shard.ranks))
+        nobody = _NoPeers(self._shard.ranks)
+        self._forward(self._eager_batch(rows), nobody)
+        if plan.scored_rows and self._shard.is_last:
+            self._forward_and_score(plan, rows, nobody)
         if self._sampler:
             self._sampler.rehearse(self._logits)
 
@@ -81,7 +86,10 @@ class Runner:
         if links and not shard.is_first:
             links.receive(self._stream[: sum(plan.counts)])
         count = len(plan.slots)
-        if rows.decoding == count and (size := self.graphs.size_for(count)):
+        prompt_scores = None
+        if plan.scored_rows and shard.is_last:
+            prompt_scores = self._forward_and_score(plan, rows, links)
+        elif rows.decoding == count and (size := self.graphs.size_for(count)):
             self.graphs.replay(size, self._batcher.pack(rows, padded_rows=size))
         else:
             self._forward(self._eager_batch(rows), links)
@@ -95,6 +103,7 @@ class Runner:
                 self._sampler.admit(admission)
             yields = self._batcher.reaches_end(rows)
             tokens, pending = self._sampler.sample(self._logits[:count], rows, yields, masks)
+            pending.prompt_scores = prompt_scores
         if links and shard.stages == 1:
             self._spread_tokens(tokens, rows, links)
         return pending if self._sampler else PendingResult(Download([], self._device.place))
@@ -109,12 +118,32 @@ class Runner:
         return self._batcher.batch(rows, self._batcher.pack(rows).upload()[1])
 
     def _forward(self, batch: Batch, links: Collectives | None) -> None:
-        incoming = None if self._shard.is_first else self._stream[: len(batch.positions)]
-        out = self._decoder(batch, self._caches, links, incoming)
+        out = self._decoder(batch, self._caches, links, self._incoming(batch))
         if not self._shard.is_last:
             self._stream[: len(out)].copy_(out)
         elif self._sampler:
             self._logits[: len(out)].copy_(out)
+
+    def _forward_and_score(
+        self, plan: StepPlan, rows: Rows, links: Collectives | None
+    ) -> PromptScores:
+        """Unlike `_forward`, this keeps every token through the last layer."""
+        decoder, batch = self._decoder, self._eager_batch(rows)
+        ends, batch.scored = batch.scored, None
+        stream = decoder.run_layers(batch, self._caches, links, self._incoming(batch)).settled()
+
+        def head(tokens: Tensor) -> Tensor:
+            return decoder.logits(Residual(tokens), links)
+
+        scores = PromptScores(plan, rows, self._batcher.known_tokens, self._device.place)
+        scores.compute(stream, head, self._shard.leads)
+        logits = head(stream if ends is None else stream.index_select(0, ends))
+        if self._sampler:
+            self._logits[: len(logits)].copy_(logits)
+        return scores
+
+    def _incoming(self, batch: Batch) -> Tensor | None:
+        return None if self._shard.is_first else self._stream[: len(batch.positions)]
 
     def _spread_tokens(self, tokens: Tensor | None, rows: Rows, links: Links) -> None:
         """One rank samples, since unlike cards could round a near tie differently."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inspan.core.request import Sampling, TokenLogprobs
+from inspan.core.request import Sampling
 from inspan.core.step import Admission, Masks, StepResult
 from inspan.kernels.gumbel import noise_keys
 from inspan.kernels.paged_cache import Ints, Rows
@@ -14,6 +14,7 @@ from inspan.kernels.penalties import IN_PROMPT
 from inspan.kernels.sample import Draws
 from inspan.kernels.token_mask import mask_words
 from inspan.worker.device import Device
+from inspan.worker.scores import PromptScores, score, unpack
 from inspan.worker.transfer import Download, upload
 
 _NO_PENALTIES = (1.0, 0.0, 0.0)
@@ -26,17 +27,18 @@ class PendingResult:
     download: Download
     yields: list[bool] = field(default_factory=list)  # empty on a rank that does not sample
     top_counts: dict[int, int] = field(default_factory=dict)  # for each row that wants logprobs
+    prompt_scores: PromptScores | None = None
 
     def result(self) -> StepResult:
         tokens, *scores = self.download.lists() or [[]]
-        logprobs = {
-            row: [TokenLogprobs(logprob, rank, top_tokens[:count], top_logprobs[:count])]
-            for (row, count), logprob, rank, top_tokens, top_logprobs in zip(
-                self.top_counts.items(), *(scores or [[]] * 4), strict=True
-            )
-        }
         rows = zip(tokens, self.yields, strict=True)
-        return StepResult([[token] if yields else [] for token, yields in rows], logprobs)
+        result = StepResult([[token] if yields else [] for token, yields in rows])
+        if scores:
+            scored = zip(self.top_counts, unpack(scores, [*self.top_counts.values()]), strict=True)
+            result.logprobs = {row: [one] for row, one in scored}
+        if self.prompt_scores:
+            result.prompt_logprobs = self.prompt_scores.by_row()
+        return result
 
 
 @dataclass
@@ -116,7 +118,7 @@ class Sampler:
         )
         outputs = [tokens]
         if top_counts:
-            outputs += _score(logprobs, tokens[scored_rows], max(top_counts.values()))
+            outputs += score(logprobs, tokens[scored_rows], max(top_counts.values()))
         return tokens, PendingResult(Download(outputs, self._place), yields.tolist(), top_counts)
 
     def rehearse(self, logits: Tensor) -> None:
@@ -171,9 +173,3 @@ def _biases(sampling: Sampling, prompt_length: int) -> list[_Bias]:
         ]
         if bias
     ]
-
-
-def _score(logprobs: Tensor, tokens: Tensor, top_count: int) -> list[Tensor]:
-    chosen = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])
-    top = logprobs.topk(top_count, dim=1)
-    return [chosen[:, 0], (logprobs > chosen).sum(dim=1) + 1, top.indices, top.values]

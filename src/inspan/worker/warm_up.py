@@ -5,6 +5,7 @@ from inspan.core.request import Sampling
 from inspan.core.step import Admission, StepPlan
 from inspan.kernels.product import TOKEN_TILES
 
+_MIDDLING = 512  # tokens, for which experts have a tile of their own
 _EVERY_FEATURE = Sampling(
     temperature=1.0, top_k=2, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1.0}, logprobs=1
 )
@@ -19,8 +20,19 @@ def warm_up_plans(limits: Capacity) -> list[StepPlan]:
         each = min(tokens // rows, limits.max_model_len)
         return _plan([min(tokens - each * (rows - 1), limits.max_model_len)] + [each] * (rows - 1))
 
-    sizes = sorted({min(tokens, step_tokens) for tokens in (1, *TOKEN_TILES, step_tokens)})
-    return [_plan([min(2, step_tokens, limits.max_model_len)]), *map(step, sizes)]
+    sizes = sorted(
+        {min(tokens, step_tokens) for tokens in (1, *TOKEN_TILES, _MIDDLING, step_tokens)}
+    )
+    longest = min(step_tokens, limits.max_model_len)
+    prompts = sorted({min(tokens, longest) for tokens in (2, *TOKEN_TILES)})
+    return [*map(_scored_prompt, prompts), *map(step, sizes)]
+
+
+def _scored_prompt(tokens: int) -> StepPlan:
+    plan = _plan([tokens])
+    if tokens > 1:
+        plan.scored_rows = {0: 1}
+    return plan
 
 
 def _plan(counts: list[int]) -> StepPlan:

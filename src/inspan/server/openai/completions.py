@@ -1,20 +1,26 @@
-"""`/v1/completions`."""
+"""`/v1/completions`, and `/v1/completions/render`."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import UNSET, UnsetType
 
 from inspan.core.errors import RequestError
-from inspan.core.request import FinishReason
+from inspan.core.request import FinishReason, TokenLogprobs
 from inspan.front.completion import Delta
-from inspan.front.params import MAX_CHOICES
+from inspan.front.params import MAX_CHOICES, MAX_LOGPROBS, SamplingParams, given_fields
 from inspan.server.body import parse_body
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
 from inspan.server.openai.generation_body import GenerationBody
-from inspan.server.openai.logprobs import LegacyLogprobs, TokenNames
+from inspan.server.openai.logprobs import (
+    LegacyLogprobs,
+    TokenNames,
+    spelled,
+    vllm_prompt_logprobs,
+    with_top,
+)
 from inspan.server.openai.reply import Envelope, Reply
 from inspan.server.service import Service
 
@@ -28,28 +34,35 @@ class CompletionBody(GenerationBody, kw_only=True):
         "suffix": ("",),
     }
 
+    least_tokens: ClassVar[int] = 0
+
     prompt: str | list[Any]
+    echo: bool = False
     logprobs: int | None = None
+    prompt_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] | None = None
     add_special_tokens: bool = True
 
 
 class _Choice(msgspec.Struct, gc=False):
     index: int
     text: str
-    logprobs: dict[str, object] | None
+    logprobs: dict[str, list[object]] | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None
     token_ids: Sequence[int] | UnsetType
     prompt_token_ids: Sequence[int] | UnsetType = UNSET
+    prompt_logprobs: object = UNSET
 
 
 class _CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    _body: CompletionBody
 
     def __init__(self, service: Service, body: CompletionBody) -> None:
-        params = body.sampling_params(body.logprobs, max(_DEFAULT_MAX_TOKENS, body.min_tokens))
-        super().__init__(service, body, _tokenized_prompts(service, body), params)
+        params = _params(body)
+        self._given = _as_batch(body.prompt)
+        super().__init__(service, body, _tokenized_prompts(service, body, self._given), params)
         self._names = TokenNames(service.front.model.tokenizer, body.return_tokens_as_token_ids)
         self._begun: dict[int, LegacyLogprobs] = {}
 
@@ -64,10 +77,26 @@ class _CompletionReply(Reply):
         choice = _Choice(index, delta.text, None, delta.finish_reason, delta.stop_reason, tokens)
         if index not in self._begun:
             self._begun[index] = LegacyLogprobs(self._names, self._params.skip_special_tokens)
-            choice.prompt_token_ids = self._ids_if_asked(self._prompts[index // self._params.n])
+            self._add_prompt(choice, delta.prompt_logprobs or [])
         if delta.logprobs is not None:
-            choice.logprobs = self._begun[index].of(delta.tokens, delta.logprobs)
+            echoed = choice.logprobs or {}
+            own = self._begun[index].of(delta.tokens, delta.logprobs)
+            choice.logprobs = {name: echoed.get(name, []) + values for name, values in own.items()}
         return choice
+
+    def _add_prompt(self, choice: _Choice, scores: list[TokenLogprobs]) -> None:
+        body, which = self._body, choice.index // self._params.n
+        given, tokens = self._given[which], self._prompts[which]
+        choice.prompt_token_ids = self._ids_if_asked(tokens)
+        if (top_count := body.prompt_logprobs) is not None:
+            choice.prompt_logprobs = vllm_prompt_logprobs(self._names, tokens, scores, top_count)
+        if body.echo:
+            tokenizer = self._names.tokenizer
+            text = given if isinstance(given, str) else "".join(spelled(tokenizer, tokens))
+            choice.text = text + choice.text
+            if body.logprobs is not None:
+                scores = with_top(scores, body.logprobs)
+                choice.logprobs = self._begun[choice.index].of_prompt(tokens, scores, text)
 
 
 async def complete(service: Service, exchange: Exchange) -> None:
@@ -80,8 +109,30 @@ async def complete(service: Service, exchange: Exchange) -> None:
     await reply.send(exchange)
 
 
-def _tokenized_prompts(service: Service, body: CompletionBody) -> list[list[int]]:
-    given = _as_batch(body.prompt)
+async def render(service: Service, exchange: Exchange) -> None:
+    """The tokens of each prompt and the sampling that it would get, without running it."""
+
+    def prepare() -> list[dict[str, object]]:
+        body = parse_body(exchange.body, CompletionBody)
+        service.require_model(body.model)
+        params = given_fields(_params(body))
+        prompts = _tokenized_prompts(service, body, _as_batch(body.prompt))
+        model = service.model_name
+        return [{"model": model, "token_ids": ids, "sampling_params": params} for ids in prompts]
+
+    await exchange.send_json(await exchange.prepare(prepare))
+
+
+def _params(body: CompletionBody) -> SamplingParams:
+    params = body.sampling_params(body.logprobs, max(_DEFAULT_MAX_TOKENS, body.min_tokens))
+    counts = (body.prompt_logprobs, body.logprobs if body.echo else None)
+    params.prompt_logprobs = max((count for count in counts if count is not None), default=None)
+    return params
+
+
+def _tokenized_prompts(
+    service: Service, body: CompletionBody, given: list[str | list[int]]
+) -> list[list[int]]:
     if len(given) * body.n > MAX_CHOICES:
         raise RequestError(
             f"A request may ask for {MAX_CHOICES} choices in all, and this one has "
@@ -106,4 +157,7 @@ def _as_batch(prompt: str | list[Any]) -> list[str | list[int]]:
         ) from None
 
 
-ROUTES = [Route("POST", "/v1/completions", complete)]
+ROUTES = [
+    Route("POST", "/v1/completions", complete, CompletionBody),
+    Route("POST", "/v1/completions/render", render, CompletionBody),
+]

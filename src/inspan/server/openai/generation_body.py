@@ -40,6 +40,7 @@ class GenerationBody(StructuredFields, kw_only=True):
         "store",
         "user",
     )
+    least_tokens: ClassVar[int] = 1
 
     model: str = ""
     request_id: str = ""
@@ -79,6 +80,9 @@ class GenerationBody(StructuredFields, kw_only=True):
     def sampling_params(self, logprobs: int | None, default_limit: int | None) -> SamplingParams:
         if self.best_of not in (None, 1, self.n):
             raise RequestError("This server does not support `best_of`. Use `n`.", "best_of")
+        if self.max_tokens is not None and self.max_tokens < self.least_tokens:
+            message = f"`max_tokens` must be at least {self.least_tokens}, not {self.max_tokens}."
+            raise RequestError(message, "max_tokens")
         return SamplingParams(
             n=self.n,
             max_tokens=default_limit if self.token_limit is None else self.token_limit,

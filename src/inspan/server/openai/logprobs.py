@@ -1,8 +1,10 @@
-"""Log-probabilities in the two shapes that OpenAI gives them."""
+"""Log-probabilities in the two shapes that OpenAI gives them, and in vLLM's."""
 
+import itertools
 from collections.abc import Sequence
 
 from inspan.core.request import TokenLogprobs
+from inspan.front.results import prompt_logprobs
 from inspan.text.detokenizer import Detokenizer
 from inspan.text.tokenizer import Tokenizer
 
@@ -33,7 +35,24 @@ class LegacyLogprobs:
         self._detokenizer = names.tokenizer and Detokenizer(names.tokenizer, skip_special_tokens)
         self._offset = 0
 
-    def of(self, tokens: Sequence[int], scores: Sequence[TokenLogprobs]) -> dict[str, object]:
+    def of_prompt(
+        self, tokens: Sequence[int], scores: Sequence[TokenLogprobs], text: str
+    ) -> dict[str, list[object]]:
+        """For a prompt that is echoed as `text`. Nothing predicts its first token."""
+        names = self._names
+        pieces = spelled(names.tokenizer, tokens)
+        offsets = itertools.accumulate(map(len, pieces[:-1]), initial=0)
+        # The tokenizer may have put a special token or a space before the text.
+        added = max(0, "".join(pieces).find(text))
+        self._offset = len(text)
+        return {
+            "tokens": [names.name(token) for token in tokens],
+            "token_logprobs": [None, *(_clamped(score.logprob) for score in scores)],
+            "top_logprobs": [None, *map(self._top, tokens[1:], scores)],
+            "text_offset": [min(max(0, at - added), len(text)) for at in offsets],
+        }
+
+    def of(self, tokens: Sequence[int], scores: Sequence[TokenLogprobs]) -> dict[str, list[object]]:
         return {
             "tokens": [self._names.name(token) for token in tokens],
             "token_logprobs": [_clamped(score.logprob) for score in scores],
@@ -50,6 +69,34 @@ class LegacyLogprobs:
         if self._detokenizer:
             self._offset += len(self._detokenizer.push(token))
         return offset
+
+
+def spelled(tokenizer: Tokenizer | None, tokens: Sequence[int]) -> list[str]:
+    """The text that each token of a prompt adds."""
+    if tokenizer is None:
+        return [""] * len(tokens)
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
+    pieces = [detokenizer.push(token) for token in tokens]
+    pieces[-1] += detokenizer.finish()
+    return pieces
+
+
+def vllm_prompt_logprobs(
+    names: TokenNames, tokens: Sequence[int], scores: list[TokenLogprobs], top_count: int
+) -> object:
+    """vLLM's own shape: for each token, a map by id of that token and the likeliest ones."""
+    entries = prompt_logprobs(tokens, with_top(scores, top_count), names.tokenizer) or []
+    for entry in filter(None, entries):
+        for one in entry.values():
+            one.logprob = _clamped(one.logprob)
+    return entries
+
+
+def with_top(scores: list[TokenLogprobs], count: int) -> list[TokenLogprobs]:
+    return [
+        TokenLogprobs(one.logprob, one.rank, one.top_tokens[:count], one.top_logprobs[:count])
+        for one in scores
+    ]
 
 
 def chat_logprobs(
