@@ -23,6 +23,8 @@ from triton.runtime.jit import JITFunction
 
 import inspan.kernels
 import inspan.transport
+from inspan.kernels.expert_routing import Routing
+from inspan.kernels.experts import Experts
 from inspan.kernels.norm import Norm
 from inspan.kernels.paged_cache import AttentionLayout, LayerCache, Rows
 from inspan.kernels.rope import Rope
@@ -119,10 +121,17 @@ def launch_all_reduce():
     board_kernel.exchange(halves(4096), None, board, ints(4), 0)
 
 
+def launch_experts():
+    layer = Experts(halves(128, 1536, 2048), halves(128, 2048, 768), Routing(8, True, 0, 128))
+    for tokens in (4, 512, 8192):
+        TRITON.mix_experts(halves(tokens, 2048), halves(tokens, 128), layer, ints(tokens), None)
+
+
 # The widest head in each line of the tile tables takes the most shared memory.
 CASES = {
     "any all-reduce": launch_all_reduce,
     "Llama 8B, bfloat16": launch_llama_8b,
+    "Qwen3 30B experts": launch_experts,
     "head 256, bfloat16": lambda: launch_attention(256, torch.bfloat16, qk_norm=True),
     "head 128, float32": lambda: launch_attention(128, torch.float32),
     "head 256, float32": lambda: launch_attention(256, torch.float32),

@@ -1,6 +1,7 @@
 """What the user asked of the engine. Names and meanings are vLLM's."""
 
 import difflib
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -47,6 +48,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tensor_parallel_size: _Ranks = 1
     pipeline_parallel_size: _Ranks = 1
     data_parallel_size: _Ranks = 1
+    enable_expert_parallel: bool = False
     device_ids: tuple[Annotated[int, msgspec.Meta(ge=0, lt=1024)], ...] | None = None
     distributed_executor_backend: Literal["mp", "uni", "ray"] = "mp"
     transport: Literal["auto", "nccl", "gloo", "shm", "rdma", "tcp"] = "auto"
@@ -59,12 +61,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
 
-def checked_settings(values: dict[str, Any]) -> Settings:
+def checked_settings(values: dict[str, Any], other_names: Iterable[str] = ()) -> Settings:
+    """`other_names` are those that the caller has already taken out, for explaining a typo."""
     types = {field.name: field.type for field in msgspec.structs.fields(Settings)}
     checked = {}
     for name, value in values.items():
         if name not in types:
-            nearest = difflib.get_close_matches(name, types, n=1)
+            nearest = difflib.get_close_matches(name, [*types, *other_names], n=1)
             raise InspanError(
                 Cause.BAD_SETTING,
                 f"There is no setting called {name!r}.",

@@ -30,14 +30,23 @@ class AttentionSpec(msgspec.Struct, frozen=True):
     qk_norm: bool = False
 
 
-class GatedMlpSpec(msgspec.Struct, frozen=True):
+class GatedMlpSpec(msgspec.Struct, frozen=True, tag=True):
     width: int
     bias: bool = False
 
 
+class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
+    """A softmax over `count` gated feed-forwards picks the `active` likeliest for each token."""
+
+    count: int
+    active: int
+    width: int
+    renormalise: bool
+
+
 class LayerSpec(msgspec.Struct, frozen=True):
     mixer: AttentionSpec
-    feed_forward: GatedMlpSpec
+    feed_forward: GatedMlpSpec | ExpertsSpec
 
 
 class ModelSpec(msgspec.Struct, frozen=True):

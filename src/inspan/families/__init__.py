@@ -2,11 +2,12 @@
 
 from inspan.checkpoint.config import Config
 from inspan.core.spec import ModelSpec
-from inspan.families import llama, qwen2, qwen3
+from inspan.families import llama, mixtral, qwen2, qwen3, qwen3_moe
 from inspan.families.common import Family, unsupported
 
 FAMILIES: dict[str, Family] = {
-    family.model_type: family for family in (llama.FAMILY, qwen2.FAMILY, qwen3.FAMILY)
+    family.model_type: family
+    for family in (llama.FAMILY, qwen2.FAMILY, qwen3.FAMILY, mixtral.FAMILY, qwen3_moe.FAMILY)
 }
 
 

@@ -8,7 +8,14 @@ from inspan.checkpoint.config import Config, Positive, Size
 from inspan.checkpoint.files import damaged
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import DTYPE_NAMES
-from inspan.core.spec import AttentionSpec, GatedMlpSpec, LayerSpec, ModelSpec, RopeSpec
+from inspan.core.spec import (
+    AttentionSpec,
+    ExpertsSpec,
+    GatedMlpSpec,
+    LayerSpec,
+    ModelSpec,
+    RopeSpec,
+)
 
 MAX_HEAD_SIZE = 256
 
@@ -85,6 +92,14 @@ def dense_decoder(
         max_length=max_length,
         dtype=DTYPE_NAMES.get(dtype, "float32"),
     )
+
+
+def read_experts(config: Config, width: int, renormalise: bool) -> ExpertsSpec:
+    count = config.get("num_experts", Size, None) or config.get("num_local_experts", Size)
+    active = config.get("num_experts_per_tok", Size)
+    if active > count:
+        raise damaged(config.path, f"gives each token {active} of only {count} experts")
+    return ExpertsSpec(count, active, width, renormalise)
 
 
 def _has_window_layers(config: Config, layer_count: int) -> bool:

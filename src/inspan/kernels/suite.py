@@ -10,6 +10,7 @@ from torch import Tensor
 from inspan.kernels import (
     attention,
     embed,
+    experts,
     matvec,
     norm,
     penalties,
@@ -53,6 +54,7 @@ class Kernels:
     add_norm: Callable[[Tensor, Tensor | None, Norm], Tensor]
     product: Product
     fused_product: FusedProduct
+    mix_experts: Callable[[Tensor, Tensor, experts.Experts, Tensor | None, Tensor | None], Tensor]
     rope_and_cache: Callable[[Tensor, Tensor, Tensor, rope.Rope, LayerCache], Tensor]
     attention: Callable[[Tensor, LayerCache, AttentionLayout], Tensor]
     apply_penalties: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
@@ -67,6 +69,7 @@ REFERENCE = Kernels(
     add_norm=norm.reference,
     product=product.reference,
     fused_product=matvec.reference,
+    mix_experts=experts.reference,
     rope_and_cache=rope.reference,
     attention=attention.reference,
     apply_penalties=penalties.reference,
@@ -81,6 +84,7 @@ TRITON = Kernels(
     add_norm=norm.add_norm,
     product=product.product,
     fused_product=matvec.matvec,
+    mix_experts=experts.mix_experts,
     rope_and_cache=rope.rope_and_cache,
     attention=attention.paged_attention,
     apply_penalties=penalties.apply_penalties,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from inspan.core.spec import AttentionSpec
+from inspan.core.spec import AttentionSpec, ExpertsSpec
 from inspan.kernels.toolchain import ceil_div
 
 _WIDTH_UNITS = (256, 128, 16, 1)  # the widest that serves: kernels are fastest on whole tiles
@@ -42,6 +42,7 @@ class Shard:
     ranks: int = 1
     stage: int = 0
     stages: int = 1
+    whole_experts: bool = False
 
     @property
     def leads(self) -> bool:
@@ -75,6 +76,12 @@ class Shard:
         least = self.ranks * _LEAST_UNITS_A_RANK
         unit = next((u for u in _WIDTH_UNITS if width % u == 0 and width // u >= least), 1)
         return share(width // unit, self.rank, self.ranks).times(unit)
+
+    def experts(self, spec: ExpertsSpec) -> tuple[Cut, Cut]:
+        """The experts that it holds, and its part of the width of each."""
+        if self.whole_experts and spec.count >= self.ranks:
+            return share(spec.count, self.rank, self.ranks), Cut.all_of(spec.width)
+        return Cut.all_of(spec.count), self.width(spec.width)
 
     def vocabulary(self, size: int) -> Cut:
         """Equal shares, as gathering logits needs, so the last may reach past the end."""

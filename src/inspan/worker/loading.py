@@ -36,8 +36,8 @@ class CheckpointWeights:
         return [name for name in self._unread if not name.endswith(needless)]
 
     def fill(self, destination: Tensor, piece: Piece) -> None:
-        name = f"{self._names[piece.part].format(layer=piece.layer)}.{piece.kind}"
-        stored = self._take(name, piece.whole_shape)
+        name = self._names[piece.part].format(layer=piece.layer, expert=piece.expert)
+        stored = self._take(f"{name}.{piece.kind}", piece.whole_shape)
         if not destination.numel():
             return
         dtype: torch.dtype = getattr(torch, FLOAT_TYPES[stored.dtype])
@@ -89,7 +89,7 @@ class RandomWeights:
         self._on_bytes = on_bytes
 
     def fill(self, destination: Tensor, piece: Piece) -> None:
-        self._generator.manual_seed(zlib.crc32(repr((self._seed, *piece[:3])).encode()))
+        self._generator.manual_seed(zlib.crc32(repr((self._seed, *piece[:3], piece.expert)).encode()))
         is_whole = destination.shape == piece.whole_shape
         whole = destination if is_whole else destination.new_empty(piece.whole_shape)
         whole.normal_(float(piece.part.endswith("norm")), 0.02, generator=self._generator)

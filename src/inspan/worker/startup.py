@@ -60,7 +60,13 @@ class Startup:
         self._spec = load.model.spec
         self._engine = engine
         self._heart = heart
-        self._shard = Shard(place.tensor_rank, place.tensor_size, place.stage, place.stages)
+        self._shard = Shard(
+            place.tensor_rank,
+            place.tensor_size,
+            place.stage,
+            place.stages,
+            load.settings.enable_expert_parallel,
+        )
         self._rendezvous = Rendezvous(engine, place.rank, len(place.seats))
         self._peers = Peers(self._rendezvous, heart)
         self._device = open_device(load.settings, self._spec, place, self._notify)
@@ -141,7 +147,7 @@ class Startup:
         names = FAMILIES[self._spec.family].weight_names
         checkpoint = CheckpointWeights(Path(self._load.model.folder), names, bar.advance)
         decoder = build(checkpoint, device.place)
-        if self._shard.leads and self._shard.stages == 1 and (unused := checkpoint.unused):
+        if len(self._load.placement.seats) == 1 and (unused := checkpoint.unused):
             self._notify(
                 f"The config leaves {len(unused)} stored tensors unused, such as {unused[0]}."
             )

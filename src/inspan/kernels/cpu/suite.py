@@ -2,7 +2,9 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 
+from inspan.kernels import experts
 from inspan.kernels.cpu.attention import Attention
 from inspan.kernels.cpu.library import Library
 from inspan.kernels.cpu.product import Product
@@ -20,6 +22,7 @@ def c_kernels(threads: int) -> Kernels:
         name="c",
         fused_rows=sys.maxsize,
         fused_product=product,
+        mix_experts=partial(experts.reference, project=product),
         rope_and_cache=RopeAndCache(library),
         attention=Attention(library),
         sample=Sample(library),

@@ -1,0 +1,26 @@
+"""Mixtral: Mistral with experts in every layer."""
+
+from msgspec.structs import replace
+
+from inspan.checkpoint.config import Config, Size
+from inspan.core.spec import ModelSpec
+from inspan.families.common import LLAMA_WEIGHT_NAMES, Family, dense_decoder, read_experts
+
+WEIGHT_NAMES = {
+    **LLAMA_WEIGHT_NAMES,
+    "router": "model.layers.{layer}.block_sparse_moe.gate",
+    "expert_gate": "model.layers.{layer}.block_sparse_moe.experts.{expert}.w1",
+    "expert_up": "model.layers.{layer}.block_sparse_moe.experts.{expert}.w3",
+    "expert_down": "model.layers.{layer}.block_sparse_moe.experts.{expert}.w2",
+}
+
+
+def read_spec(config: Config) -> ModelSpec:
+    dense = dense_decoder(config, default_length=131072)
+    experts = read_experts(config, config.get("intermediate_size", Size), renormalise=True)
+    return replace(
+        dense, layers=tuple(replace(layer, feed_forward=experts) for layer in dense.layers)
+    )
+
+
+FAMILY = Family("mixtral", "MixtralForCausalLM", read_spec, WEIGHT_NAMES)

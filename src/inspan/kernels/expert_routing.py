@@ -1,0 +1,133 @@
+"""Choosing each token's experts, and listing each expert's tokens, without the host.
+
+A pair is one token with one of its experts, numbered token × active + choice.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from inspan.kernels.toolchain import await_inputs, jit, launch, padded, tl
+
+_SCAN_BLOCK = 1024
+
+
+class Routing(NamedTuple):
+    active: int  # experts for each token
+    renormalise: bool  # whether their shares are scaled to add up to one
+    first: int  # the experts that this rank holds
+    held: int
+
+
+class Pairs(NamedTuple):
+    experts: Tensor  # [tokens, active], counted from the first held; -1 if not held
+    shares: Tensor  # [tokens, active]
+
+
+class Groups(NamedTuple):
+    members: Tensor  # [held, tokens]: each expert's pairs, and garbage after them
+    counts: Tensor  # [held]
+
+
+def reference(logits: Tensor, routing: Routing) -> Pairs:
+    shares, experts = logits.float().softmax(dim=1).topk(routing.active, dim=1)
+    if routing.renormalise:
+        shares /= shares.sum(dim=1, keepdim=True)
+    experts = experts.int() - routing.first
+    return Pairs(experts.masked_fill_((experts < 0) | (experts >= routing.held), -1), shares)
+
+
+def choose_experts(logits: Tensor, routing: Routing, places: Tensor | None) -> Pairs:
+    """A padding token, whose place is below zero, gets none, so that it reads no weights."""
+    tokens, count = logits.shape
+    experts = logits.new_empty(tokens, routing.active, dtype=torch.int32)
+    pairs = Pairs(experts, torch.empty_like(experts, dtype=torch.float32))
+    launch(
+        _choose_experts,
+        (tokens,),
+        *(logits, places, *pairs, routing.first, routing.held),
+        COUNT=count,
+        ACTIVE=routing.active,
+        RENORMALISE=routing.renormalise,
+        TILE_COUNT=padded(count),
+        TILE_ACTIVE=padded(routing.active),
+        num_warps=1,
+    )
+    return pairs
+
+
+def group_by_expert(pairs: Pairs, held: int) -> Groups:
+    experts = pairs.experts
+    groups = Groups(experts.new_empty(held, len(experts)), experts.new_empty(held))
+    launch(
+        _group_by_expert,
+        (held,),
+        *(experts, *groups, len(experts), experts.numel()),
+        BLOCK=_SCAN_BLOCK,
+    )
+    return groups
+
+
+@jit("first", "held")
+def _choose_experts(
+    logits: tl.tensor,
+    places: tl.tensor,
+    experts: tl.tensor,
+    shares: tl.tensor,
+    first: tl.tensor,
+    held: tl.tensor,
+    COUNT: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    RENORMALISE: tl.constexpr,
+    TILE_COUNT: tl.constexpr,
+    TILE_ACTIVE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    candidates, choices = tl.arange(0, TILE_COUNT), tl.arange(0, TILE_ACTIVE)
+    if places is not None:
+        held = tl.where(tl.load(places + token) >= 0, held, 0)
+    await_inputs(OVERLAP)
+    scores = tl.load(logits + token * COUNT + candidates, candidates < COUNT, other=float("-inf"))
+    odds = tl.exp(scores.to(tl.float32) - tl.max(scores).to(tl.float32))
+    total = tl.sum(odds)
+    chosen = tl.full((TILE_ACTIVE,), -1, tl.int32)
+    chosen_odds = tl.zeros((TILE_ACTIVE,), tl.float32)
+    for choice in tl.static_range(ACTIVE):
+        best = tl.max(odds)
+        expert = tl.min(tl.where(odds == best, candidates, COUNT))  # COUNT, held by none, for NaN
+        chosen = tl.where(choices == choice, expert - first, chosen)
+        chosen_odds = tl.where(choices == choice, best, chosen_odds)
+        odds = tl.where(candidates == expert, -1.0, odds)
+    if RENORMALISE:
+        total = tl.sum(chosen_odds)
+    pairs = token * ACTIVE + choices
+    tl.store(
+        experts + pairs, tl.where((chosen >= 0) & (chosen < held), chosen, -1), choices < ACTIVE
+    )
+    tl.store(shares + pairs, chosen_odds / total, choices < ACTIVE)
+
+
+@jit("tokens", "pair_count")
+def _group_by_expert(
+    experts: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    tokens: tl.tensor,
+    pair_count: tl.tensor,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    expert = tl.program_id(0)
+    await_inputs(OVERLAP)
+    count = 0
+    for start in range(0, pair_count, BLOCK):
+        pairs = start + tl.arange(0, BLOCK)
+        is_member = tl.load(experts + pairs, pairs < pair_count, other=-1) == expert
+        reached = count + tl.cumsum(is_member.to(tl.int32), 0)
+        tl.store(members + expert * tokens + reached - 1, pairs, is_member)
+        count = tl.max(reached)
+    tl.store(counts + expert, count)

@@ -1,0 +1,50 @@
+import math
+
+from torch import bfloat16, float16, float32
+
+from inspan.kernels import experts
+from inspan.kernels.expert_routing import Routing
+from tests.kernels.support import assert_close, cases, gpu_only, ints, normal, runs_kernel
+
+
+def random_layer(tokens, count, hidden, width, routing, dtype):
+    layer = experts.Experts(
+        normal(routing.held, 2 * width, hidden, dtype=dtype, scale=hidden**-0.5),
+        normal(routing.held, hidden, width, dtype=dtype, scale=width**-0.5),
+        routing,
+    )
+    return normal(tokens, hidden, dtype=dtype), normal(tokens, count), layer
+
+
+@runs_kernel
+@cases(
+    "tokens, count, hidden, width, routing, dtype",
+    [
+        (1, 6, 40, 24, Routing(3, False, 0, 6), float32),
+        (37, 3, 32, 40, Routing(2, True, 0, 3), float32),
+        (5, 8, 64, 64, Routing(2, True, 5, 3), float16),
+        (70, 2, 64, 80, Routing(1, False, 0, 2), float16),
+        gpu_only(1, 128, 2048, 768, Routing(8, True, 0, 128), bfloat16),
+        gpu_only(300, 128, 2048, 768, Routing(8, True, 64, 64), bfloat16),
+        gpu_only(3000, 8, 1024, 1000, Routing(2, True, 0, 8), bfloat16),
+    ],
+)
+def test_kernels_match_reference(tokens, count, hidden, width, routing, dtype):
+    x, logits, layer = random_layer(tokens, count, hidden, width, routing, dtype)
+    stream = normal(tokens, hidden, dtype=dtype)
+    expected = experts.reference(x.float(), logits, layer, None, None)
+    assert expected.abs().max() > 0.1
+    assert_close(experts.mix_experts(x, logits, layer, None, None), expected)
+    expected += stream
+    assert experts.mix_experts(x, logits, layer, ints([0] * tokens), stream) is stream
+    assert_close(stream, expected)
+
+
+@runs_kernel
+def test_padding_and_nan_rows_disturb_no_other():
+    x, logits, layer = random_layer(3, 4, 32, 32, Routing(2, True, 0, 4), float32)
+    expected = experts.reference(x[:1], logits[:1], layer, None, None)
+    x[1] = logits[1] = math.nan
+    out = experts.mix_experts(x, logits, layer, ints([0, 0, -1]), None)
+    assert_close(out[:1], expected)
+    assert not out[2].any()

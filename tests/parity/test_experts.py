@@ -1,0 +1,77 @@
+"""Mixtures of experts, with seeded random weights, through the whole engine."""
+
+import pytest
+import torch
+import transformers
+
+from inspan import LLM
+from tests.parity.support import DEVICE, assert_matches, preemptions, scored, worker
+from tests.parity.test_random_weights import COMMON, TOLERANCES, needs_gpu, run_traffic
+
+SIZES = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, **COMMON}
+CONFIGS = {
+    "mixtral": lambda: transformers.MixtralConfig(
+        intermediate_size=200, num_local_experts=4, **SIZES
+    ),
+    "qwen3_moe": lambda: transformers.Qwen3MoeConfig(
+        intermediate_size=96,
+        moe_intermediate_size=64,
+        num_experts=7,
+        num_experts_per_tok=3,
+        mlp_only_layers=[1],
+        **SIZES,
+    ),
+}
+
+
+def saved_model(family, folder):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family]()).eval()
+    for name, parameter in model.named_parameters():
+        spread = 0.2 if parameter.ndim == 1 else parameter.shape[-1] ** -0.5
+        values = torch.randn(parameter.shape) * spread + ("norm" in name)
+        parameter.data = values.bfloat16().float()
+    model.save_pretrained(folder)
+    model.set_experts_implementation("eager")
+    return model.to(DEVICE)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="with a GPU, each rank would need one")
+@pytest.mark.parametrize(
+    "family, ranks",
+    [
+        ("qwen3_moe", {}),
+        ("mixtral", {"tensor_parallel_size": 2}),
+        (
+            "qwen3_moe",
+            {
+                "tensor_parallel_size": 2,
+                "pipeline_parallel_size": 2,
+                "enable_expert_parallel": True,
+            },
+        ),
+    ],
+    ids=["qwen3_moe", "mixtral-tp2", "qwen3_moe-ep2-pp2"],
+)
+def test_on_the_cpu(family, ranks, tmp_path):
+    model = saved_model(family, tmp_path)
+    limits = {"max_num_batched_tokens": 200, "num_gpu_blocks_override": 48, "transport": "shm"}
+    with LLM(tmp_path, dtype="float32", **limits, **ranks) as llm:
+        results = run_traffic(llm, rows=6)
+        results += llm.generate([[row + 3] * 180 for row in range(4)], scored(20))
+        assert preemptions(llm) > 0
+    assert_matches(model, results, TOLERANCES["float32"])
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("family", CONFIGS)
+def test_on_the_gpu(family, tmp_path):
+    """In float32, since rounding to 16 bits turns a near tie into another expert."""
+    model = saved_model(family, tmp_path)
+    with LLM(
+        tmp_path, dtype="float32", max_num_batched_tokens=400, num_gpu_blocks_override=2000
+    ) as llm:
+        assert worker(llm).graphs
+        results = run_traffic(llm, rows=40)
+    assert_matches(model, results, TOLERANCES["float32"])
