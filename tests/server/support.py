@@ -1,6 +1,8 @@
 import inspect
 import json
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from tests.serving import MODEL
 
 COMPLETIONS = "/v1/completions"
@@ -32,3 +34,13 @@ def events(response):
     assert (done, rest) == ("data: [DONE]", "")
     assert all(line.startswith("data: ") for line in lines)
     return [json.loads(line.removeprefix("data: ")) for line in lines]
+
+
+def read_metrics(http):
+    """Samples by name. Labels other than the model and the replica follow it, as in `a{stop}`."""
+    values = {}
+    for family in text_string_to_metric_families(http.get("/metrics").text):
+        for name, labels, value, *_ in family.samples:
+            own = ",".join(v for k, v in labels.items() if k not in ("model_name", "engine"))
+            values[f"{name}{{{own}}}" if own else name] = value
+    return values

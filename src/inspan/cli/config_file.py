@@ -52,7 +52,7 @@ def _entry(parser: Parser, loader: yaml.SafeLoader, key: str, node: yaml.Node) -
     if isinstance(node, yaml.ScalarNode):
         words = [f"{flag}={node.value}"]
     elif parser.takes_several(flag) and all(isinstance(n, yaml.ScalarNode) for n in node.value):
-        words = [flag, *(item.value for item in node.value)]
+        words = [f"{flag}={item.value}" for item in node.value]
     else:
         try:
             words = [f"{flag}={json.dumps(loader.construct_object(node, deep=True))}"]

@@ -58,3 +58,23 @@ def text_list(text: str) -> list[str]:
         return msgspec.convert(json.loads(text), list[str])
     except (ValueError, msgspec.ValidationError):
         raise ArgumentTypeError(f'{text!r} is not a JSON list such as ["a", "b"]') from None
+
+
+def tool_parser(text: str) -> str:
+    from inspan.text.replies.parsers import TOOL_PARSERS  # only now, to keep the start quick
+
+    return _parser_name(text, TOOL_PARSERS)
+
+
+def reasoning_parser(text: str) -> str:
+    from inspan.text.replies.parsers import REASONING_PARSERS
+
+    return _parser_name(text, REASONING_PARSERS)
+
+
+def _parser_name(text: str, known: tuple[str, ...]) -> str:
+    if text and text not in known:
+        raise ArgumentTypeError(
+            f"{text!r} is not one of {', '.join(known)}. Leave it out to use the template's format"
+        )
+    return text

@@ -26,7 +26,7 @@ class StepLoop:
         self._front = front
         self._workers = workers
         self._life = ready.life
-        self._scheduler = Scheduler(ready.capacity, stages)
+        self._scheduler = Scheduler(ready.capacity, stages, settings.enable_prefix_caching)
         self._guides = Guides(self._scheduler, self._compile)
         self._depth = max(stages, _LEAST_STEPS_IN_FLIGHT)
         self._sampling_rank = workers.size - settings.tensor_parallel_size
@@ -76,16 +76,20 @@ class StepLoop:
         outputs = [output for result in ended for output in scheduler.complete(result)]
         if is_guiding := bool(guides):
             outputs += guides.follow(outputs)
+        started: list[int] = []
+        sizes: list[int] = []
         # The workers hear first, so that they never wait while the front is told.
         while not is_guiding or self._settle_masks():
             if scheduler.steps_in_flight >= self._depth or not (plan := scheduler.plan()):
                 break
             plan.awaits_masks = is_guiding and guides.owe_masks()
             self._workers.crew.send_to_all(plan)
-            self._step_tokens.append(sum(plan.counts))
+            started += scheduler.just_started
+            sizes.append(sum(plan.counts))
+        self._step_tokens += sizes
         occupancy = scheduler.occupancy
-        if ended or outputs or occupancy != self._reported:
-            self._front.send(Report(outputs, occupancy, stepped=bool(ended)))
+        if ended or outputs or sizes or occupancy != self._reported:
+            self._front.send(Report(outputs, occupancy, bool(ended), started, sizes))
             self._reported = occupancy
 
     def _settle_masks(self) -> bool:

@@ -41,7 +41,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         given = {name: _plain(value) for name, value in {"model": model, **settings}.items()}
         honoured = {"model": model} | honoured_part(given, _KEYWORD_RULES)
-        self._background = BackgroundFront(checked_settings(honoured))
+        self._background = BackgroundFront(checked_settings(honoured, _KEYWORD_RULES))
         self._front = self._background.front
         self._close = weakref.finalize(self, self._background.close)
 

@@ -119,9 +119,13 @@ class Statistics:
                 tally.gap_seconds.add(now - timeline.last_token)
             else:
                 _note_first_token(tally, timeline, now)
-            tally.output_tokens += len(completion.tokens) - timeline.tokens
-            timeline.last_token, timeline.tokens = now, len(completion.tokens)
-            if completion.finish_reason:
+            # A report may hold two steps, and a stop string may have cut the last tokens off.
+            unseen = len(completion.tokens) - timeline.tokens
+            made = min(len(output.tokens), unseen)
+            tally.output_tokens += made
+            timeline.tokens += made
+            timeline.last_token = now
+            if completion.finish_reason and made == unseen:
                 self._end(output.request_id, completion.finish_reason)
 
     def note_departure(self, completions: Iterable[Completion], has_failed: bool) -> None:

@@ -12,6 +12,16 @@ _USABLE_ID = re.compile(rb"[ -~]{1,256}")
 _log = logging.getLogger(__name__)
 
 
+def with_root_path(app: ASGIApp, root: str) -> ASGIApp:
+    """A proxy may strip the prefix or keep it, but static files are found only under it."""
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"] if scope["path"].startswith(f"{root}/") else root + scope["path"]
+        await app({**scope, "root_path": root, "path": path}, receive, send)
+
+    return wrapped
+
+
 def with_request_ids(app: ASGIApp) -> ASGIApp:
     async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
         given = dict(scope["headers"]).get(_ID_HEADER, b"")

@@ -90,11 +90,19 @@ class Tokenizer:
         token: int | None = self._backend.token_to_id(spelling)
         return token
 
+    def decode(self, tokens: list[int]) -> str:
+        text: str = self._backend.decode_batch([tokens], skip_special_tokens=False)[0]
+        return text
+
+    def piece(self, token: int) -> str:
+        """How the vocabulary spells it."""
+        return self._backend.id_to_token(token) or ""
+
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text: nothing, for an id that pads the model."""
         known = self._bytes.get(token)
         if known is None:
-            known = self._bytes[token] = self._spell(self._backend.id_to_token(token) or "")
+            known = self._bytes[token] = self._spell(self.piece(token))
         return known
 
     def token_text(self, token: int) -> str:

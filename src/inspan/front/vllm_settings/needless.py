@@ -42,7 +42,7 @@ NEEDLESS = [
         "Inspan has no speculative decoding, which changes only the speed.",
     ),
     *needless(
-        """enable-expert-parallel all2all-backend= enable-eplb eplb-config=
+        """all2all-backend= enable-eplb eplb-config=
         expert-placement-strategy= enable-ep-weight-filter decode-context-parallel-size=
         dcp-comm-backend= dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size=
         dcp-q-replicate""",
@@ -87,7 +87,7 @@ NEEDLESS = [
     ),
     *needless(
         "chat-template-content-format=",
-        "Inspan gives each template the form of content that it reads.",
+        "A message's text parts are always joined into one string.",
     ),
     *needless("max-logprobs=", "A request may always ask for up to 20 log-probabilities."),
     *needless("fingerprint-mode= fingerprint-value=", "Replies have no system fingerprint."),

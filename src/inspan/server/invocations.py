@@ -1,0 +1,34 @@
+"""`/invocations`, the one route to which SageMaker sends every request."""
+
+from typing import Any
+
+import msgspec
+
+from inspan.server.body import Body
+from inspan.server.endpoint import Route
+from inspan.server.exchange import Exchange
+from inspan.server.openai import chat, completions
+from inspan.server.service import Service
+
+
+class InvocationBody(Body, kw_only=True):
+    """The body of a chat completion, or of a completion."""
+
+    messages: list[Any] | None = None
+    prompt: str | list[Any] | None = None
+
+
+class _Kind(msgspec.Struct):
+    messages: msgspec.Raw = msgspec.Raw(b"null")
+
+
+async def invoke(service: Service, exchange: Exchange) -> None:
+    """A chat completion if the body has `messages`, and otherwise a completion."""
+    try:
+        is_chat = bytes(msgspec.json.decode(exchange.body, type=_Kind).messages) != b"null"
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        is_chat = False  # either handler says what is wrong
+    await (chat.chat if is_chat else completions.complete)(service, exchange)
+
+
+ROUTES = [Route("POST", "/invocations", invoke, InvocationBody)]
