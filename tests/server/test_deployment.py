@@ -162,6 +162,16 @@ def test_the_schema_is_valid_and_has_the_bodies(deployed):
     assert schema["servers"] == [{"url": "/llm"}]
 
 
+def test_the_schemas_examples_work(deployed):
+    statuses = {}
+    for path, operations in deployed.http.get("/openapi.json").json()["paths"].items():
+        content = operations.get("post", {}).get("requestBody", {}).get("content", {})
+        if example := content.get("application/json", {}).get("example"):
+            statuses[path] = deployed.http.post(path, json=example, headers=BEARER).status_code
+    assert CHAT in statuses
+    assert statuses == dict.fromkeys(statuses, 200)
+
+
 @pytest.mark.parametrize("page", ["/docs", "/redoc"])
 def test_a_page_takes_everything_from_this_server(deployed, page):
     links = re.findall(r"""(?:href=|src=|url=|url: )["']([^"']+)""", deployed.http.get(page).text)
