@@ -87,3 +87,33 @@ def test_a_returned_message_can_be_sent_back_beside_parts(server):
         for messages in (plain, [parts, message.model_dump(), parts])
     )
     assert ours == theirs
+
+
+def test_a_final_message_is_continued(server):
+    messages = [USER, {"role": "assistant", "content": "The capital of France is"}]
+    fields = {"continue_final_message": True, "add_generation_prompt": False}
+    expected = AutoTokenizer.from_pretrained(model_folder()).apply_chat_template(messages, **fields)
+    reply = chat(server, messages, return_token_ids=True, **fields)
+    assert reply.prompt_token_ids == expected["input_ids"]
+    assert reply.choices[0].message.content.startswith(" Paris")
+    both = {"messages": messages, **fields, "add_generation_prompt": True}
+    assert server.http.post(CHAT, json=both).status_code == 400
+
+
+def test_a_batch_answers_each_conversation_as_it_would_alone(server):
+    conversations = [[USER], [{"role": "user", "content": "Count to five."}]]
+    body = {"messages": conversations, "temperature": 0, "max_tokens": 4}
+    batch = server.http.post(f"{CHAT}/batch", json=body).json()
+    alone = [chat(server, messages, max_tokens=4) for messages in conversations]
+    assert [(c["index"], c["message"]["content"]) for c in batch["choices"]] == [
+        (index, reply.choices[0].message.content) for index, reply in enumerate(alone)
+    ]
+    assert batch["usage"]["total_tokens"] == sum(reply.usage.total_tokens for reply in alone)
+    assert server.http.post(f"{CHAT}/batch", json={"messages": [USER]}).status_code == 400
+
+
+def test_render_gives_the_prompt_that_would_run(server):
+    rendered = server.http.post(f"{CHAT}/render", json={"messages": [USER], "top_k": 3}).json()
+    ran = chat(server, max_tokens=1, return_token_ids=True)
+    assert rendered["token_ids"] == ran.prompt_token_ids
+    assert rendered["sampling_params"]["top_k"] == 3

@@ -12,12 +12,15 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp
 
 from inspan.front.front import Front
-from inspan.server import metrics, scaling, status
+from inspan.server import inference, invocations, metrics, scaling, status, tokenizing
+from inspan.server.anthropic import errors as anthropic_errors
+from inspan.server.anthropic import messages
 from inspan.server.endpoint import Endpoint, ErrorSender, Route
 from inspan.server.errors import HttpError
-from inspan.server.middleware import with_request_ids, with_request_log
+from inspan.server.middleware import with_request_ids, with_request_log, with_root_path
 from inspan.server.openai import chat, completions, models
 from inspan.server.openai import errors as openai_errors
+from inspan.server.openai.responses import routes as responses
 from inspan.server.openapi import describe_api
 from inspan.server.options import ServerOptions
 from inspan.server.service import Service
@@ -26,6 +29,9 @@ from inspan.server.service import Service
 _PROTOCOLS: list[tuple[list[Route], ErrorSender]] = [
     ([*chat.ROUTES, *completions.ROUTES, *models.ROUTES], openai_errors.send_error),
     ([*status.ROUTES, *scaling.ROUTES, *metrics.ROUTES], openai_errors.send_error),
+    ([*tokenizing.ROUTES, *inference.ROUTES, *invocations.ROUTES], openai_errors.send_error),
+    (responses.ROUTES, openai_errors.send_error),
+    (messages.ROUTES, anthropic_errors.send_error),
 ]
 
 
@@ -44,6 +50,8 @@ def create_app(front: Front, options: ServerOptions) -> ASGIApp:
         allow_headers=options.allowed_headers,
         allow_credentials=options.allow_credentials,
     )
+    if root := options.root_path.strip("/"):
+        app = with_root_path(app, f"/{root}")
     if options.enable_request_id_headers:
         app = with_request_ids(app)
     return with_request_log(app) if options.enable_log_requests else app
@@ -53,7 +61,6 @@ def _with_pages(options: ServerOptions) -> FastAPI:
     """/docs and /redoc, whose scripts come from this server and not from the internet."""
     common: dict[str, Any] = {
         "title": "Inspan",
-        "root_path": f"/{options.root_path.strip('/')}".rstrip("/"),
         "exception_handlers": {HTTPException: _no_such_route},
     }
     if options.disable_fastapi_docs:

@@ -26,8 +26,8 @@ def function_tool(function: object, where: str) -> Tool:
     name, parameters = given.get("name"), given.get("parameters", {})
     if not isinstance(name, str) or not name:
         raise RequestError(f"`{where}.name` must be the function's name.", f"{where}.name")
-    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
-        raise RequestError(f"The parameters of `{where}` must be an object's JSON schema.", where)
+    if not isinstance(parameters, Mapping):
+        raise RequestError(f"The parameters of `{where}` must be a JSON schema.", where)
     shown = {"type": "function", "function": given}
     return Tool(name, parameters, given.get("strict") is True, shown)
 

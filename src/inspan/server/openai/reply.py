@@ -11,7 +11,7 @@ from msgspec import UNSET, UnsetType
 
 from inspan.front.completion import Completion, Delta
 from inspan.front.generation import Generation
-from inspan.front.params import SamplingParams
+from inspan.front.params import SamplingParams, given_fields
 from inspan.server.exchange import Exchange, data_event
 from inspan.server.openai.errors import END_OF_STREAM
 from inspan.server.openai.generation_body import GenerationBody
@@ -64,6 +64,11 @@ class Reply(ABC):
                 whole = self._whole(await generation.whole())
                 whole.usage = self._total_usage(generation)
                 await exchange.send_json(whole)
+
+    def rendered(self) -> list[dict[str, object]]:
+        """What would run, in place of running it."""
+        model, params = self._service.model_name, given_fields(self._params)
+        return [{"model": model, "token_ids": p, "sampling_params": params} for p in self._prompts]
 
     async def _stream(self, exchange: Exchange, generation: Generation) -> None:
         options = self._body.stream_options

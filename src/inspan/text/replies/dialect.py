@@ -18,10 +18,13 @@ class Grammar(NamedTuple):
 
 
 class Dialect(ABC):
-    markers: tuple[str, ...]  # which must reach the reader, even if they are special tokens
     ends_of_reasoning: tuple[str, ...]
     ends_of_turn: tuple[str, ...] = ()  # that the model's config may not list
     has_short_ids = False
+
+    @abstractmethod
+    def markers_for(self, tools: Tools) -> tuple[str, ...]:
+        """Those that must reach the reader, even if they are special tokens."""
 
     @abstractmethod
     def stage(self, prompt: str, continued: str | None) -> Stage:

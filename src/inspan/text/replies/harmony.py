@@ -14,15 +14,18 @@ from inspan.text.replies.scanner import Kind, Reading, Scanner
 from inspan.text.tools import Tool, Tools
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+_HEADER_MARKERS = (_START, _CHANNEL, _CONSTRAIN, _MESSAGE)
 _END, _CALL = "<|end|>", "<|call|>"
 _ENDS = (_END, _CALL, "<|return|>")
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 
 
 class Harmony(Dialect):
-    markers = (_START, _CHANNEL, _CONSTRAIN, _MESSAGE, *_ENDS)
     ends_of_reasoning = (_END,)
     ends_of_turn = (_CALL,)
+
+    def markers_for(self, tools: Tools) -> tuple[str, ...]:
+        return (*_HEADER_MARKERS, *_ENDS)
 
     def stage(self, prompt: str, continued: str | None) -> Stage:
         return "may_think" if continued is None else "answering"
@@ -50,10 +53,10 @@ class Harmony(Dialect):
     ) -> Grammar:
         if stage == "answering" and answer:
             return Grammar(lark.grammar(answer))
-        start, channel, constrain, message = map(lark.marker, self.markers[:4])
-        analysis = f'{channel} "analysis" {message} {lark.text_through(_END)} {start} "assistant"'
+        start, channel, constrain, message = map(lark.marker, _HEADER_MARKERS)
+        analysis = lark.reasoning(f'{channel} "analysis" {message}', _END, f'{start} "assistant"')
         choices = [f'"final" {message} {answer}'] if answer else []
         for tool in tools:
             header = literal(f"commentary to=functions.{tool.name} ")
             choices.append(f'{header} {constrain} "json" {message} {arguments_of(tool)}')
-        return Grammar(lark.grammar(f"({analysis})? {channel} {either(choices)}"))
+        return Grammar(lark.grammar(f"{analysis} {channel} {either(choices)}"))

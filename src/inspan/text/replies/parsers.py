@@ -46,10 +46,12 @@ class _Tagged(Dialect):
     def __init__(self, calls: CallFormat, tags: Tags | None) -> None:
         self._calls = calls
         self._tags = tags
-        self.markers = (*calls.markers, *(tags or ()))
         # Qwen3.5 at times goes straight from its reasoning into a call.
         self.ends_of_reasoning = (tags.closing, *calls.openers[:1]) if tags else ()
         self.has_short_ids = isinstance(calls, Mistral)
+
+    def markers_for(self, tools: Tools) -> tuple[str, ...]:
+        return (*(self._calls.markers if tools else ()), *(self._tags or ()))
 
     def stage(self, prompt: str, continued: str | None) -> Stage:
         if self._tags is None:
@@ -93,8 +95,8 @@ class _Tagged(Dialect):
             return Grammar(lark.grammar(body))
         if stage == "thinking":
             return Grammar(lark.grammar(f"{_GAP} {body}"), self._tags.closing)
-        thought = f"{lark.marker(self._tags.opening)} {lark.text_through(self._tags.closing)}"
-        return Grammar(lark.grammar(f"({thought} {_GAP})? {body}"))
+        thought = lark.reasoning(lark.marker(self._tags.opening), self._tags.closing, _GAP)
+        return Grammar(lark.grammar(f"{thought} {body}"))
 
     def grammar_once_calling(
         self, lark: Lark, tools: Sequence[Tool], several: bool

@@ -1,0 +1,90 @@
+"""From Anthropic's content blocks to chat messages."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from inspan.core.errors import RequestError
+from inspan.text.conversation import Message, part_text, string_field, tool_call
+
+Content = str | list[dict[str, Any]]
+_Located = tuple[dict[str, Any], str]  # a block, and its place in the body
+# Claude Code starts its system prompt with this line, whose changes would defeat the prefix cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+class InputMessage(msgspec.Struct, frozen=True):
+    role: Literal["user", "assistant", "system"]
+    content: Content
+
+
+def chat_messages(system: Content, messages: Sequence[InputMessage]) -> list[Message]:
+    """Neighbours that have the same role are one turn, as they are for Anthropic."""
+    chat = _system(list(_blocks(system, "system")))
+    for role, run in itertools.groupby(enumerate(messages), key=lambda pair: pair[1].role):
+        blocks = [b for i, one in run for b in _blocks(one.content, f"messages[{i}].content")]
+        chat += {"system": _system, "user": _user, "assistant": _assistant}[role](blocks)
+    return chat
+
+
+def _blocks(content: object, where: str) -> Iterator[_Located]:
+    if isinstance(content, str):
+        yield {"type": "text", "text": content}, where
+    elif isinstance(content, list) and all(isinstance(block, dict) for block in content):
+        yield from ((block, f"{where}[{index}]") for index, block in enumerate(content))
+    else:
+        raise RequestError(f"`{where}` must be a string or a list of blocks.", where)
+
+
+def _system(blocks: list[_Located]) -> list[Message]:
+    texts = (_BILLING_LINE.sub("", part_text(*block)) for block in blocks)
+    text = "\n".join(filter(None, texts))
+    return [{"role": "system", "content": text}] if text else []
+
+
+def _user(blocks: list[_Located]) -> list[Message]:
+    results, texts = [], []
+    for block, where in blocks:
+        if block.get("type") == "tool_result":
+            inner = _blocks(block.get("content") or "", f"{where}.content")
+            text = "\n".join(itertools.starmap(_text, inner))
+            results.append(
+                {
+                    "role": "tool",
+                    "tool_call_id": string_field(block, "tool_use_id", where),
+                    "content": text or ("Error" if block.get("is_error") else ""),
+                }
+            )
+        else:
+            texts.append(_text(block, where))
+    said = [{"role": "user", "content": "\n".join(texts)}] if texts or not results else []
+    return results + said
+
+
+def _assistant(blocks: list[_Located]) -> list[Message]:
+    texts, thoughts, calls = [], [], []
+    for block, where in blocks:
+        kind = block.get("type")
+        if kind == "thinking":
+            thoughts.append(string_field(block, "thinking", where))
+        elif kind == "tool_use":
+            call_id, name = (string_field(block, key, where) for key in ("id", "name"))
+            calls.append(tool_call(call_id, name, block.get("input")))
+        elif kind != "redacted_thinking":
+            texts.append(_text(block, where))
+    reasoning = "\n".join(thoughts) or None
+    text = "\n".join(texts)
+    return [{"role": "assistant", "content": text, "reasoning": reasoning, "tool_calls": calls}]
+
+
+def _text(block: dict[str, Any], where: str) -> str:
+    if block.get("type") == "tool_reference":
+        return string_field(block, "tool_name", where)
+    if block.get("type") == "search_result":
+        heading = [string_field(block, key, where) for key in ("title", "source")]
+        inner = _blocks(block.get("content"), f"{where}.content")
+        return "\n".join([*heading, *itertools.starmap(part_text, inner)])
+    return part_text(block, where)

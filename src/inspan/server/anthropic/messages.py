@@ -1,0 +1,165 @@
+"""`/v1/messages` and `/v1/messages/count_tokens`."""
+
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from inspan.core.errors import RequestError
+from inspan.front.completion import Completion, Delta
+from inspan.front.generation import Generation
+from inspan.server.anthropic.body import CountTokensBody, MessagesBody
+from inspan.server.body import parse_body
+from inspan.server.chat.answer import Answer, Part, Step
+from inspan.server.chat.turn import Turn
+from inspan.server.endpoint import Route
+from inspan.server.exchange import Exchange, named_event
+from inspan.server.service import Service
+
+Json = dict[str, Any]
+_SIGNATURE = "unsigned"  # clients drop a thinking block that has none
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class _Reply:
+    def __init__(self, service: Service, body: MessagesBody) -> None:
+        self._service = service
+        self._body = body
+        params = body.sampling_params()
+        turn = Turn(service, body.chat())
+        limit = service.front.capacity.max_model_len
+        if len(turn.prompt) >= limit:  # in the words that make Claude Code compact its history
+            raise RequestError(
+                f"prompt is too long: {len(turn.prompt)} tokens > {limit - 1} maximum", "messages"
+            )
+        self._job = (turn.prompt, turn.steer(params))
+        self._answer = Answer(turn, call_id_prefix="toolu")
+
+    async def send(self, exchange: Exchange) -> None:
+        with self._service.front.generate([self._job], self._body.stream) as generation:
+            if self._body.stream:
+                await self._stream(exchange, generation)
+                return
+            (delta,) = await generation.whole()
+        self._answer.absorb(delta)
+        content = [_block(part, part.text) for part in self._answer.parts]
+        message = self._message(generation.completions[0]) | {"content": content}
+        await exchange.send_json(message | self._ending(delta))
+
+    async def _stream(self, exchange: Exchange, generation: Generation) -> None:
+        (completion,) = generation.completions
+        await generation.accepted()
+        await exchange.start_events()
+        has_begun = False
+        async for deltas in generation.deltas():
+            for delta in deltas:
+                events = [] if has_begun else [self._start(completion)]
+                has_begun = True
+                for step in self._answer.absorb(delta):
+                    events += _events(step)
+                if delta.finish_reason:
+                    ending = {"delta": self._ending(delta), "usage": _usage(completion)}
+                    events += [{"type": "message_delta", **ending}, {"type": "message_stop"}]
+                if events:
+                    is_last = delta.finish_reason is not None
+                    await exchange.send_events(b"".join(map(named_event, events)), is_last)
+
+    def _start(self, completion: Completion) -> Json:
+        return {"type": "message_start", "message": self._message(completion)}
+
+    def _message(self, completion: Completion) -> Json:
+        return {
+            "id": f"msg_{uuid.uuid4().hex}",
+            "type": "message",
+            "role": "assistant",
+            "model": self._service.model_name,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(completion),
+        }
+
+    def _ending(self, last: Delta) -> Json:
+        if isinstance(last.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
+        room = self._service.front.capacity.max_model_len - len(self._job[0])
+        if last.finish_reason == "stop":
+            reason = "tool_use" if self._answer.calls else "end_turn"
+        else:
+            reason = (
+                "max_tokens" if self._body.max_tokens <= room else "model_context_window_exceeded"
+            )
+        return {"stop_reason": reason, "stop_sequence": None}
+
+
+def _events(step: Step) -> Iterator[Json]:
+    action, part, text = step
+    if action == "open":
+        block = _block(part, "")
+        yield {"type": "content_block_start", "index": part.index, "content_block": block}
+    elif action == "grow":
+        yield _block_delta(part, *_DELTAS[part.kind], text)
+    else:
+        if part.kind == "reasoning":
+            yield _block_delta(part, "signature_delta", "signature", _SIGNATURE)
+        yield {"type": "content_block_stop", "index": part.index}
+
+
+def _block_delta(part: Part, kind: str, key: str, text: str) -> Json:
+    return {"type": "content_block_delta", "index": part.index, "delta": {"type": kind, key: text}}
+
+
+def _block(part: Part, text: str) -> Json:
+    if part.kind == "text":
+        return {"type": "text", "text": text}
+    if part.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
+    try:
+        arguments = msgspec.json.decode(text, type=Json)
+    except (msgspec.DecodeError, RecursionError):  # not begun yet, or cut short
+        arguments = {}
+    return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": arguments}
+
+
+def _usage(completion: Completion) -> Json:
+    """Anthropic's `input_tokens` leaves out those from the cache."""
+    return {
+        "input_tokens": len(completion.request.prompt) - completion.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": completion.cached_tokens,
+        "output_tokens": len(completion.tokens),
+    }
+
+
+async def create_message(service: Service, exchange: Exchange) -> None:
+    """Answers a conversation, in the form of Anthropic's Messages API."""
+
+    def prepare() -> _Reply:
+        body = parse_body(exchange.body, MessagesBody)
+        service.require_model(body.model)
+        return _Reply(service, body)
+
+    reply = await exchange.prepare(prepare)
+    await reply.send(exchange)
+
+
+async def count_tokens(service: Service, exchange: Exchange) -> None:
+    """How many tokens the conversation's prompt has."""
+
+    def count() -> int:
+        body = parse_body(exchange.body, CountTokensBody)
+        service.require_model(body.model)
+        return len(Turn(service, body.chat()).prompt)
+
+    await exchange.send_json({"input_tokens": await exchange.prepare(count)})
+
+
+ROUTES = [
+    Route("POST", "/v1/messages", create_message, MessagesBody),
+    Route("POST", "/v1/messages/count_tokens", count_tokens, CountTokensBody),
+]

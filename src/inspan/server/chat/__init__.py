@@ -1,0 +1,1 @@
+"""What the chat-shaped protocols share: a conversation in, and an answer's parts out."""

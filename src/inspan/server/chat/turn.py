@@ -1,0 +1,115 @@
+"""One turn of a chat: its prompt, and how the model's answer is steered and read."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+from inspan.core.errors import RequestError
+from inspan.front.params import SamplingParams
+from inspan.front.structured import StructuredOutputsParams, constraint_of
+from inspan.server.chat.request import Chat, warn_once
+from inspan.server.service import Service
+from inspan.text.conversation import plain_messages
+from inspan.text.replies.dialect import Grammar, ReplyReader
+from inspan.text.replies.lark import Lark, embedded
+from inspan.text.replies.parsers import pick_dialect
+
+
+class Turn:
+    def __init__(self, service: Service, chat: Chat) -> None:
+        model, options = service.front.model, service.options
+        self.chat = chat
+        self.tools = chat.callable_tools()
+        self._check_automatic_calls(service)
+        text = model.render_chat(
+            chat.messages,
+            chat.add_generation_prompt,
+            _variables(service, chat),
+            chat.tools,
+            chat.continue_final_message,
+        )
+        self.prompt = service.encode(text, chat.add_special_tokens)
+        self.dialect = pick_dialect(
+            model.habits.template.source, options.tool_call_parser, options.reasoning_parser
+        )
+        final = plain_messages(chat.messages[-1:]) if chat.continue_final_message else None
+        self._stage = self.dialect.stage(text, final[0]["content"] if final else None)
+        self._tokenizer = model.require_tokenizer("messages")
+        self.is_plain = not self.dialect.needs_reading(self._stage, self.tools)
+
+    def steer(self, params: SamplingParams) -> SamplingParams:
+        """The caller's parameters, with what tools and reasoning need."""
+        if self.is_plain:
+            return params
+        ends = self._tokens(self.dialect.ends_of_turn if self.tools else ())
+        return dataclasses.replace(
+            params,
+            stop_token_ids=[*(params.stop_token_ids or ()), *ends],
+            structured_outputs=self._constraint(params.structured_outputs),
+            _markers=frozenset(self._tokens(self.dialect.markers_for(self.tools))),
+        )
+
+    def new_reader(self) -> ReplyReader:
+        return ReplyReader(self.dialect, self._stage, self.tools)
+
+    def count_reasoning(self, tokens: Sequence[int]) -> int:
+        """How many of the tokens of an answer that has reasoning come before the rest of it."""
+        spellings = list(map(self._tokenizer.token_bytes, tokens))
+        text = b"".join(spellings)
+        markers = [marker.encode() for marker in self.dialect.ends_of_reasoning]
+        end = min((text.find(m) + len(m) for m in markers if m in text), default=len(text))
+        return sum(stop <= end for stop in itertools.accumulate(map(len, spellings)))
+
+    def _check_automatic_calls(self, service: Service) -> None:
+        is_automatic = self.tools and self.chat.tool_choice.mode == "auto"
+        if is_automatic and service.options.enable_auto_tool_choice is False:
+            raise RequestError(
+                'This server runs with --no-enable-auto-tool-choice. Set `tool_choice` to "none", '
+                '"required" or a function.',
+                "tool_choice",
+            )
+        if self.tools and not service.front.model.habits.shows_tools:
+            warn_once(
+                "The chat template does not show tools to the model, which will call one only if "
+                "`tool_choice` forces it. Give --chat-template one that does."
+            )
+
+    def _constraint(self, own: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
+        lark, tools = Lark(self._tokenizer), list(self.tools.values())
+        mode, _, several = self.chat.tool_choice
+        grammar: Grammar | None = None
+        if mode == "required":
+            own, grammar = None, self.dialect.grammar(lark, self._stage, "", tools, several)
+        elif own:
+            grammar = self.dialect.grammar(lark, self._stage, _as_lark(own), tools, several)
+        elif any(tool.is_strict for tool in tools):
+            grammar = self.dialect.grammar_once_calling(lark, tools, several)
+        if grammar is None:
+            return None
+        return StructuredOutputsParams(
+            grammar=grammar.lark,
+            disable_any_whitespace=bool(own and own.disable_any_whitespace),
+            whitespace_pattern=own.whitespace_pattern if own else None,
+            _starts_after=grammar.after,
+            _param=own._param if own else "tools",
+        )
+
+    def _tokens(self, markers: Sequence[str]) -> list[int]:
+        return [token for token in map(self._tokenizer.token_id, markers) if token is not None]
+
+
+def _variables(service: Service, chat: Chat) -> dict[str, object]:
+    variables = dict(service.options.default_chat_template_kwargs)
+    if chat.effort:
+        variables["reasoning_effort"] = service.front.model.habits.fit_effort(chat.effort)
+        variables["enable_thinking"] = chat.effort != "none"
+    if chat.thinks is not None:
+        variables["enable_thinking"] = chat.thinks
+    return variables | dict(chat.variables)
+
+
+def _as_lark(own: StructuredOutputsParams) -> str:
+    try:
+        return embedded(constraint_of(own))
+    except Exception as error:  # the converter of GBNF has no error type of its own
+        raise RequestError(f"`{own._param}` cannot be read: {error!s:.300}", own._param) from None

@@ -1,0 +1,128 @@
+"""The body of a request for a response."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+
+from inspan.core.errors import RequestError
+from inspan.front.params import MAX_LOGPROBS, SamplingParams
+from inspan.front.structured import StructuredOutputsParams
+from inspan.server.body import Body
+from inspan.server.chat.request import Chat
+from inspan.server.openai.responses.items import Item
+from inspan.server.openai.tool_choice import tool_choice
+from inspan.text.conversation import Message
+from inspan.text.tools import Tool
+
+
+class _Reasoning(msgspec.Struct, frozen=True):
+    effort: str | None = None
+    summary: str | None = None  # the reasoning comes whole, so there is no summary
+
+
+class _Text(msgspec.Struct):
+    format: dict[str, Any] | None = msgspec.field(default_factory=lambda: {"type": "text"})
+
+
+class ResponsesBody(Body, kw_only=True):
+    unsupported: ClassVar[Mapping[str, Collection[object]]] = {
+        "cache_salt": (),
+        "context_management": ([],),
+        "conversation": (),
+        "moderation": (),
+        "priority": (0,),
+        "prompt": (),
+        "structured_outputs": ({},),
+    }
+    harmless: ClassVar[Collection[str]] = (
+        "client_metadata",
+        "max_tool_calls",  # counts only the tools that OpenAI runs
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "stream_options",
+        "user",
+    )
+
+    model: str = ""
+    input: str | list[Item] = msgspec.field(default_factory=list)
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    stream: bool = False
+    store: bool = True
+    background: bool = False
+    metadata: dict[str, Any] = msgspec.field(default_factory=dict)
+    include: list[str] = msgspec.field(default_factory=list)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    tools: list[dict[str, Any]] = msgspec.field(default_factory=list)
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: _Reasoning = _Reasoning()
+    text: _Text = msgspec.field(default_factory=_Text)
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+
+    max_output_tokens: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] | None = None
+    top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    # These are vLLM's additions.
+    top_k: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    ignore_eos: bool = False
+
+    @property
+    def items(self) -> list[Item]:
+        return (
+            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        )
+
+    def chat(self, history: Sequence[Message], tools: Sequence[Tool]) -> Chat:
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        if not history:
+            raise RequestError("`input` must be text, or a list of at least one item.", "input")
+        return Chat(
+            messages=[*system, *history],
+            tools=tools,
+            tool_choice=tool_choice(self.tool_choice, self.parallel_tool_calls),
+            variables=self.chat_template_kwargs,
+            effort=self.reasoning.effort,
+        )
+
+    def sampling_params(self) -> SamplingParams:
+        wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return SamplingParams(
+            max_tokens=self.max_output_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self.logit_bias,
+            seed=self.seed,
+            stop=self.stop,
+            ignore_eos=self.ignore_eos,
+            logprobs=self.top_logprobs if wants_logprobs else None,
+            structured_outputs=self._structured(),
+        )
+
+    def _structured(self) -> StructuredOutputsParams | None:
+        match self.text.format:
+            case None | {"type": "text"}:
+                return None
+            case {"type": "json_object"}:
+                return StructuredOutputsParams(json_object=True, _param="text.format")
+            case {"type": "json_schema", "schema": dict(schema)}:
+                return StructuredOutputsParams(json=schema, _param="text.format")
+        raise RequestError(
+            '`text.format` must be of type "text", "json_object" or "json_schema" with a `schema`.',
+            "text.format",
+        )

@@ -1,0 +1,73 @@
+"""From the Responses API's flat list of items to chat messages."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from inspan.core.errors import RequestError
+from inspan.server.openai.responses.tools import CUSTOM_INPUT
+from inspan.server.openai.tool_choice import qualified_name
+from inspan.text.conversation import Message, content_text, string_field, tool_call
+
+Item = dict[str, Any]
+_ROLES = ("system", "developer", "user", "assistant")
+
+
+def add_items(
+    messages: list[Message], items: Sequence[Item], look_up: Callable[[str], Item] | None = None
+) -> None:
+    """The reasoning, text and calls of one turn are separate items, and become one message."""
+    for index, item in enumerate(items):
+        where = f"input[{index}]"
+        kind = item.get("type") or ("message" if "role" in item else "item_reference")
+        if kind == "item_reference" and look_up:
+            item = look_up(string_field(item, "id", where))
+            kind = item["type"]
+        if kind == "message":
+            _add_message(messages, item, where)
+        elif kind == "reasoning":
+            _add_reasoning(messages, item, where)
+        elif kind in ("function_call", "custom_tool_call"):
+            _assistant(messages).setdefault("tool_calls", []).append(_call(item, where))
+        elif kind in ("function_call_output", "custom_tool_call_output"):
+            call_id = string_field(item, "call_id", where)
+            output = content_text(item.get("output"), f"{where}.output")
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
+        else:
+            message = f"`{where}` is of type {str(kind)[:80]!r}, which this server does not take."
+            raise RequestError(message, where)
+
+
+def _add_message(messages: list[Message], item: Item, where: str) -> None:
+    if item.get("role") not in _ROLES:
+        raise RequestError(f"`{where}.role` must be one of: {', '.join(_ROLES)}.", f"{where}.role")
+    text = content_text(item.get("content"), f"{where}.content")
+    if item["role"] == "assistant":
+        _extend(_assistant(messages), "content", text)
+    else:
+        messages.append({"role": item["role"], "content": text})
+
+
+def _add_reasoning(messages: list[Message], item: Item, where: str) -> None:
+    parts = item.get("content") or item.get("summary") or []
+    if not isinstance(parts, list) or not all(isinstance(part, Mapping) for part in parts):
+        raise RequestError(f"`{where}.content` must be a list of parts.", f"{where}.content")
+    for part in parts:
+        _extend(_assistant(messages), "reasoning", string_field(part, "text", f"{where}.content"))
+
+
+def _call(item: Item, where: str) -> Message:
+    name = qualified_name(item.get("namespace"), string_field(item, "name", where))
+    arguments = item.get("arguments")
+    if item["type"] == "custom_tool_call":
+        arguments = {CUSTOM_INPUT: string_field(item, "input", where)}
+    return tool_call(string_field(item, "call_id", where), name, arguments)
+
+
+def _assistant(messages: list[Message]) -> Message:
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    return messages[-1]
+
+
+def _extend(message: Message, key: str, text: str) -> None:
+    message[key] = "\n".join(filter(None, (message.get(key), text)))

@@ -1,0 +1,98 @@
+"""`/v1/responses`, `/v1/responses/{id}` and `/v1/responses/{id}/cancel`."""
+
+import contextlib
+
+import msgspec
+from starlette.datastructures import QueryParams
+
+from inspan.core.errors import RequestError
+from inspan.server.body import parse_body
+from inspan.server.endpoint import Route
+from inspan.server.errors import HttpError
+from inspan.server.exchange import Exchange
+from inspan.server.openai.responses.body import ResponsesBody
+from inspan.server.openai.responses.run import BackgroundRun, Run
+from inspan.server.openai.responses.store import Store
+from inspan.server.service import Service
+
+_MOST_IN_BACKGROUND = 1024
+_store = Store()
+_in_background: dict[str, BackgroundRun] = {}
+
+
+class _Query(msgspec.Struct):
+    stream: bool = False
+    starting_after: int = -1
+
+
+async def create(service: Service, exchange: Exchange) -> None:
+    """Answers a conversation, in the form of OpenAI's Responses API."""
+
+    def prepare() -> Run:
+        body = parse_body(exchange.body, ResponsesBody)
+        service.require_model(body.model)
+        if body.previous_response_id in _in_background:
+            raise RequestError("The previous response has not ended yet.", "previous_response_id")
+        return Run(service, body, _store)
+
+    run = await exchange.prepare(prepare)
+    await (_start_in_background(run, exchange) if run.body.background else run.send(exchange))
+
+
+async def _start_in_background(run: Run, exchange: Exchange) -> None:
+    if len(_in_background) >= _MOST_IN_BACKGROUND:
+        message = f"{_MOST_IN_BACKGROUND} responses are in the background. Wait, or cancel some."
+        raise HttpError(429, message, param="background", code="rate_limit_exceeded")
+    with contextlib.ExitStack() as cleanup:
+        generation = cleanup.enter_context(run.generate())
+        await generation.accepted()
+        cleanup.callback(_in_background.pop, run.response.id)
+        background = BackgroundRun(run, generation, cleanup.pop_all())
+        _in_background[run.response.id] = background
+    if run.body.stream:
+        await background.follow(exchange, 0)
+    else:
+        await exchange.send_json(run.response.object)
+
+
+async def retrieve(service: Service, exchange: Exchange) -> None:
+    """A stored response. With `stream=true`, the events of a stream in the background."""
+    response_id = exchange.scope["path_params"]["response_id"]
+    try:
+        given = dict(QueryParams(exchange.scope["query_string"]))
+        query = msgspec.convert(given, _Query, strict=False)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"The query is wrong. {error}.") from None
+    first = max(0, query.starting_after + 1)
+    if background := _in_background.get(response_id):
+        if not query.stream:
+            return await exchange.send_json(background.run.response.object)
+        if background.run.body.stream:
+            return await background.follow(exchange, first)
+    else:
+        stored = _store.get(response_id, "response_id")
+        if not query.stream:
+            return await exchange.send_json(msgspec.Raw(stored.response))
+        if stored.events:
+            await exchange.start_events()
+            return await exchange.send_events(b"".join(stored.events[first:]), is_last=True)
+    raise RequestError("Only a response with `background` and `stream` streams again.", "stream")
+
+
+async def cancel(service: Service, exchange: Exchange) -> None:
+    """Stops a response that is in the background."""
+    response_id = exchange.scope["path_params"]["response_id"]
+    if background := _in_background.get(response_id):
+        background.cancel()
+    response = msgspec.json.decode(_store.get(response_id, "response_id").response)
+    if response["status"] != "cancelled":
+        message = f"The response cannot be cancelled, since it is {response['status']}."
+        raise RequestError(message, "response_id")
+    await exchange.send_json(response)
+
+
+ROUTES = [
+    Route("POST", "/v1/responses", create, ResponsesBody),
+    Route("GET", "/v1/responses/{response_id}", retrieve),
+    Route("POST", "/v1/responses/{response_id}/cancel", cancel),
+]

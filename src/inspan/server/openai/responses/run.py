@@ -1,0 +1,143 @@
+"""Making one response: for the request that waits on it, or in the background."""
+
+import asyncio
+import bisect
+import contextlib
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from inspan.core.errors import RequestError
+from inspan.front.generation import Generation
+from inspan.server.chat.turn import Turn
+from inspan.server.errors import as_http_error
+from inspan.server.exchange import Exchange, named_event
+from inspan.server.openai.responses.body import ResponsesBody
+from inspan.server.openai.responses.items import Item, add_items
+from inspan.server.openai.responses.response import Json, Response, response_of_item
+from inspan.server.openai.responses.store import Store, Stored
+from inspan.server.openai.responses.tools import offers
+from inspan.server.service import Service
+from inspan.text.conversation import Message
+
+
+class Run:
+    def __init__(self, service: Service, body: ResponsesBody, store: Store) -> None:
+        if body.background and not body.store:
+            raise RequestError("`background` needs `store` to be true.", "background")
+        self.body = body
+        self._service = service
+        self._store = store
+        params = body.sampling_params()
+        self._history: list[Message] = []
+        if body.previous_response_id:
+            previous = store.get(body.previous_response_id, "previous_response_id")
+            self._history = msgspec.json.decode(previous.history)
+        add_items(self._history, body.items, self._stored_item)
+        self._offers = {offer.tool.name: offer for offer in offers(body.tools)}
+        turn = self._turn_that_fits()
+        service.require_room(turn.prompt, "input", None, "")
+        self._job = (turn.prompt, turn.steer(params))
+        self.response = Response(service, body, turn, self._offers)
+
+    def generate(self) -> contextlib.AbstractContextManager[Generation]:
+        return self._service.front.generate([self._job], self.body.stream or self.body.background)
+
+    async def send(self, exchange: Exchange) -> None:
+        with self.generate() as generation:
+            if not self.body.stream:
+                (delta,) = await generation.whole()
+                self.response.absorb(delta, generation.completions[0])
+                self.keep()
+                await exchange.send_json(self.response.object)
+                return
+            await generation.accepted()
+            await exchange.start_events()
+            async for events in self.events(generation):
+                if is_last := self.response.object["status"] != "in_progress":
+                    self.keep()  # first, since the client may go on from it at once
+                await exchange.send_events(b"".join(map(named_event, events)), is_last)
+
+    async def events(self, generation: Generation) -> AsyncIterator[list[Json]]:
+        yield self.response.begin()
+        try:
+            async for deltas in generation.deltas():
+                for delta in deltas:
+                    if events := self.response.absorb(delta, generation.completions[0]):
+                        yield events
+        except Exception as error:
+            failure = as_http_error(error)
+            code = "server_error" if failure.status >= 500 else "invalid_prompt"
+            yield [self.response.stop("failed", {"code": code, "message": str(failure)})]
+
+    def keep(self, events: list[bytes] | None = None) -> None:
+        if self.body.store:
+            add_items(self._history, self.response.output)
+            response, history = map(msgspec.json.encode, (self.response.object, self._history))
+            self._store.add(self.response.id, Stored(response, history, events or ()))
+
+    def _turn_that_fits(self) -> Turn:
+        """With `truncation`, the oldest exchanges are left out until there is room to answer."""
+        history, limit = self._history, self._service.front.capacity.max_model_len
+        tools = [offer.tool for offer in self._offers.values()]
+
+        def turn_from(start: int) -> Turn:
+            rules = [m for m in history[:start] if m["role"] in ("system", "developer")]
+            return Turn(self._service, self.body.chat([*rules, *history[start:]], tools))
+
+        def has_room(turn: Turn) -> bool:
+            return len(turn.prompt) + min(self.body.max_output_tokens or limit, limit // 4) <= limit
+
+        turn = turn_from(0)
+        if self.body.truncation == "disabled" or has_room(turn):
+            return turn
+        starts = [index for index, message in enumerate(history) if message["role"] == "user"]
+        first = bisect.bisect_left(starts[:-1], True, key=lambda start: has_room(turn_from(start)))
+        return turn_from(starts[first]) if starts else turn
+
+    def _stored_item(self, item_id: str) -> Item:
+        stored = self._store.get(response_of_item(item_id), "input")
+        items: list[Item] = msgspec.json.decode(stored.response)["output"]
+        for item in items:
+            if item["id"] == item_id:
+                return item
+        raise RequestError(f"No stored item has the id {item_id[:80]!r}.", "input")
+
+
+class BackgroundRun:
+    """Goes on without its request. Any number of streams may follow its events."""
+
+    def __init__(self, run: Run, generation: Generation, cleanup: contextlib.ExitStack) -> None:
+        self.run = run
+        self._events: list[bytes] = []
+        self._changed = asyncio.Event()
+        self._has_ended = False
+        self._cleanup = cleanup
+        self._task = asyncio.create_task(self._work(generation))
+
+    def cancel(self) -> None:
+        self._task.cancel()
+        self._note([self.run.response.stop("cancelled")])
+
+    async def follow(self, exchange: Exchange, first: int) -> None:
+        await exchange.start_events()
+        while not self._has_ended:
+            changed, events = self._changed, self._events[first:]
+            first += len(events)
+            await exchange.send_events(b"".join(events))
+            await changed.wait()
+        await exchange.send_events(b"".join(self._events[first:]), is_last=True)
+
+    async def _work(self, generation: Generation) -> None:
+        async for events in self.run.events(generation):
+            self._note(events)
+
+    def _note(self, events: list[Json]) -> None:
+        if self.run.body.stream:
+            self._events += map(named_event, events)
+        if self.run.response.object["status"] != "in_progress":
+            self._has_ended = True
+            self.run.keep(self._events)
+            self._cleanup.close()
+        self._changed.set()
+        self._changed = asyncio.Event()

@@ -1,0 +1,198 @@
+"""Prompts against transformers, and replies against the templates' own way of writing them."""
+
+import json
+
+import jinja2
+import pytest
+from transformers import PreTrainedTokenizerFast
+
+from inspan import RequestError
+from inspan.core.request import Constraint, Sampling
+from inspan.engine.grammar.matcher import Grammar, Matcher
+from inspan.front.served_model import ServedModel
+from inspan.text.chat_template import ChatTemplate
+from inspan.text.conversation import tool_call
+from inspan.text.replies.dialect import ReplyReader
+from inspan.text.replies.lark import Lark
+from inspan.text.replies.parsers import pick_dialect
+from inspan.text.tokenizer import Tokenizer
+from inspan.text.tools import chat_tools
+from tests.scripted_model import write_tokenizer
+from tests.templates import NAMES, source
+
+SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
+MARKERS = ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"] + [
+    f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "call")
+]
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+PROPERTIES = {"city": {"type": "string", "description": "<Øst & 西>"}, "days": {"type": "integer"}}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["city"]}
+FUNCTION = {"name": "weather", "description": "Forecast.", "parameters": SCHEMA}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+ARGUMENTS = {"city": ' "Tromsø"\n', "days": 2}
+SYSTEM = {"role": "system", "content": " Be brief.\n"}
+USER = {"role": "user", "content": "Weather? 😀 "}
+ANSWER = {"role": "assistant", "content": "It is ", "reasoning": "Cold."}
+RESULT = {"role": "tool", "tool_call_id": "abcdefghi", "content": "4 C"}
+TOOL_USERS = [
+    *("qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_coder", "llama3_1"),
+    *("llama3_2", "mistral_medium_3_5", "gptoss"),
+]
+
+
+def calling(arguments, **fields):
+    calls = [tool_call("abcdefghi", "weather", arguments)]
+    return {"role": "assistant", "content": "", "tool_calls": calls, **fields}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    write_tokenizer(folder, MARKERS, TAGS)
+    return folder
+
+
+def served(folder, template):
+    return ServedModel(folder, None, None, Tokenizer(folder), ChatTemplate(template, SPECIAL))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_prompts_equal_those_of_transformers(folder, name):
+    theirs = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), **SPECIAL)
+    theirs.chat_template = source(name)
+    ours = served(folder, source(name))
+
+    def both(messages, sent=None, tools=None, continues=False, **variables):
+        options = {"add_generation_prompt": not continues, "continue_final_message": continues}
+        try:
+            expected = theirs.apply_chat_template(
+                messages, tools=tools, tokenize=False, **options, **variables
+            )
+        except (jinja2.TemplateError, ValueError, TypeError):
+            expected = None
+        try:
+            offered = chat_tools(tools or [])
+            prompt = ours.render_chat(
+                sent or messages, not continues, variables, offered, continues
+            )
+        except RequestError:
+            prompt = None
+        assert prompt == expected
+        return prompt
+
+    assert both([USER])
+    both([SYSTEM, USER, ANSWER, USER], enable_thinking=False)
+    both([USER, ANSWER], continues=True)
+    history = [SYSTEM, USER, calling(ARGUMENTS, reasoning="Ask."), RESULT]
+    sent = [SYSTEM, USER, calling(json.dumps(ARGUMENTS), reasoning="Ask.", content=None), RESULT]
+    assert both(history, sent, TOOLS) or name not in TOOL_USERS
+
+
+@pytest.mark.parametrize("name", TOOL_USERS)
+def test_nothing_of_an_agents_conversation_is_refused_or_lost(folder, name):
+    calls = [tool_call(f"call_{n}", "weather", {"city": f"city-{n}"}) for n in (1, 2)]
+    messages = [
+        {"role": "system", "content": "rule-1"},
+        {"role": "developer", "content": "rule-2"},
+        USER,
+        {"role": "assistant", "content": ""},
+        USER,
+        {"role": "system", "content": "rule-3"},
+        {"role": "assistant", "content": "Looking.", "reasoning": "Hm.", "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": f"call_{n}", "content": f"result-{n}"} for n in (2, 1)),
+        {"role": "developer", "content": "rule-4"},
+    ]
+    tools = chat_tools([{"function": {"name": "weather", "parameters": SCHEMA}}])
+    prompt = served(folder, source(name)).render_chat(messages, True, {}, tools)
+    for words in (
+        "rule-1",
+        "rule-2",
+        "rule-3",
+        "rule-4",
+        "city-1",
+        "city-2",
+        "result-1",
+        "result-2",
+    ):
+        assert prompt.count(words) == 1
+    assert prompt.index("Weather?") < prompt.index("rule-3") < prompt.index("result-2")
+
+
+def test_call_ids_are_shortened_for_a_template_that_insists(folder):
+    template = """{% for m in messages %}{% for call in m.tool_calls or [] %}
+    {{ raise_exception("9 characters") if call.id | length != 9 }}
+    {{ call.function.arguments }} {{ call.id }}{% endfor %} {{ m.tool_call_id }}{% endfor %}"""
+    calls = [tool_call("toolu_0123456789", "weather", {})]
+    messages = [calling({}, tool_calls=calls), RESULT | {"tool_call_id": "toolu_0123456789"}]
+    _, of_call, of_result = served(folder, template).render_chat(messages, True, {}).split()
+    assert of_call == of_result and of_call.isalnum()
+
+
+def is_allowed(folder, grammar, text):
+    tokenizer = Tokenizer(folder)
+    constraint = Constraint("grammar", grammar.lark, starts_after=grammar.after)
+    matcher = Matcher(Grammar(constraint, str(folder), 320), Sampling(stop_tokens=frozenset([256])))
+    for token in [*tokenizer.encode(text), 256]:
+        if matcher.has_begun:
+            mask = matcher.mask()
+            if mask is None or not mask[token // 8] >> token % 8 & 1:
+                return mask is None and token == 256
+        if token != 256:
+            matcher.feed(token)
+    return matcher.has_begun
+
+
+@pytest.mark.parametrize("name", TOOL_USERS)
+def test_a_call_as_the_template_writes_it_is_read_back(folder, name):
+    model, tools = served(folder, source(name)), chat_tools(TOOLS)
+    variables = {"enable_thinking": True}
+    prompt = model.render_chat([USER], True, variables, tools)
+    whole = model.render_chat([USER, calling(ARGUMENTS, reasoning="Ask.")], False, variables, tools)
+    reply = whole.removeprefix(prompt)
+    for end in ("<|im_end|>\n", "<|eot_id|>", "</s>", "<|call|>"):
+        reply = reply.removesuffix(end)
+    dialect = pick_dialect(source(name), None, None)
+    stage = dialect.stage(prompt, None)
+    joined = {}
+    for kind, text in ReplyReader(dialect, stage, {"weather": tools[0]}).push(reply, True):
+        joined[kind] = joined.get(kind, "") + text
+    assert json.loads(joined.pop("arguments")) == ARGUMENTS
+    assert joined == {"call": "weather"} | ({"reasoning": "Ask."} if "Ask." in reply else {})
+
+
+@pytest.mark.parametrize(
+    ("parser", "stage", "reply"),
+    [
+        ("hermes", "may_think", '<tool_call>\n{"name": "weather", "arguments": @}\n</tool_call>'),
+        (
+            "qwen3_xml",
+            "thinking",
+            'Hm.</think>\n\n<tool_call>\n{"name": "weather", "arguments": @}\n</tool_call>',
+        ),
+        ("llama3_json", "answering", '{"name": "weather", "parameters": @}'),
+        ("mistral", "answering", "[TOOL_CALLS]weather[ARGS]@[TOOL_CALLS]weather[ARGS]@"),
+        (
+            "openai",
+            "may_think",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+            "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>@",
+        ),
+    ],
+)
+def test_a_formats_grammar_allows_only_valid_calls(folder, parser, stage, reply):
+    dialect = pick_dialect("", parser, "qwen3")
+    grammar = dialect.grammar(Lark(Tokenizer(folder)), stage, "", chat_tools(TOOLS), several=True)
+    good = reply.replace("@", '{"city": "Oslo"}')
+    assert is_allowed(folder, grammar, good)
+    for bad in (reply.replace("@", "{}"), good.replace("weather", "other"), good + "more", "Hi"):
+        assert not is_allowed(folder, grammar, bad)
+
+
+def test_older_mistrals_are_made_to_write_a_list(tmp_path):
+    write_tokenizer(tmp_path, ["[TOOL_CALLS]"])
+    dialect, lark = pick_dialect("", "mistral", None), Lark(Tokenizer(tmp_path))
+    one = '{"name": "weather", "arguments": {"city": "Oslo"}, "id": "abcdefghi"}'
+    for several in (True, False):
+        grammar = dialect.grammar(lark, "answering", "", chat_tools(TOOLS), several)
+        assert is_allowed(tmp_path, grammar, f"[TOOL_CALLS][{one}]")
+        assert is_allowed(tmp_path, grammar, f"[TOOL_CALLS] [{one}, {one}]") == several
