@@ -70,9 +70,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the latency percentiles to report (default: %(default)s)",
     )
     add("--json", action="store_true", help="print JSON in place of the table")
+    add(
+        "--tune",
+        action="store_true",
+        help="send no load, but find and save the fastest kernel tiles for --model on this GPU",
+    )
+    add("--dtype", help="with --tune, the type that the model is served in (default: auto)")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.tune:
+        return _tune(args)
+    if args.dtype:
+        raise bad_flag("Without --tune, --dtype", args.dtype, "The server's type is its own.")
+
     from inspan.cli.api_client import Server
     from inspan.cli.bench_load import run_load
     from inspan.cli.bench_report import as_table, failure_error, summarise
@@ -86,6 +97,20 @@ def run(args: argparse.Namespace) -> int:
     print(json.dumps(report, indent=2) if args.json else as_table(report, percentiles), flush=True)
     if measurement.failures:
         raise failure_error(measurement)
+    return 0
+
+
+def _tune(args: argparse.Namespace) -> int:
+    from inspan.cli.bench_tune import tune_tiles
+
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    for name, value in vars(args).items():
+        if name not in ("tune", "model", "dtype") and value != parser.get_default(name):
+            raise bad_flag(f"With --tune, --{name.replace('_', '-')}", value, "Leave it out.")
+    if not args.model:
+        raise bad_flag("With --tune, --model", "left out", "Name the model that you serve.")
+    tune_tiles(args.model, args.dtype or "auto")
     return 0
 
 

@@ -1,16 +1,18 @@
 """Which kernels and number formats suit this machine."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 from inspan.core.errors import Cause
 from inspan.diagnosis.catalogue import CATALOGUE
+from inspan.kernels import tiles
 from inspan.kernels.cpu.compiler import BuildError
 from inspan.kernels.cpu.cores import usable_cores
 from inspan.kernels.cpu.suite import c_kernels
 from inspan.kernels.suite import REFERENCE, TRITON, Kernels
-from inspan.kernels.toolchain import HAS_TRITON
+from inspan.kernels.toolchain import HAS_TRITON, target, triton
 from inspan.kernels.triton_trial import why_triton_is_unusable
 
 
@@ -27,7 +29,12 @@ def choose_kernels(
         fix = CATALOGUE[Cause.TRITON_UNUSABLE].fix
         notify(f"Warning: [triton-unusable] {reason}, so slow PyTorch kernels serve. {fix}")
         return REFERENCE
+    tiles.load(tiles_file(), notify)
     return TRITON
+
+
+def tiles_file() -> Path:
+    return tiles.file_for(f"{torch.cuda.get_device_name()} {target()} {triton.__version__}")
 
 
 def _cpu_kernels(cores: int, notify: Callable[[str], None]) -> Kernels:

@@ -11,6 +11,7 @@ from torch import Tensor
 from inspan.kernels import expert_routing, product
 from inspan.kernels.activation import gate_with_silu
 from inspan.kernels.expert_routing import Groups, Routing, choose_experts, group_by_expert
+from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
 
 _SUM_BLOCK = 512
@@ -30,18 +31,22 @@ class Tile(NamedTuple):
     stages: int
 
 
-def tile_for(pairs_an_expert: int, gated: bool, value_bytes: int) -> Tile:
+def _candidates(pairs: int, columns: int, gated: bool, value_bytes: int) -> list[Tile]:
+    shapes = [(32, 256, 4), (64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 32, 8)]
+    return [Tile(pairs, *shape, stages) for shape in shapes for stages in (2, 3, 4, 6)]
+
+
+@tunable(_candidates)
+def tile_for(pairs: int, columns: int, gated: bool, value_bytes: int) -> Tile:
+    """`pairs` is what suits the number that an expert gets on average: 16, 64 or 128."""
     if value_bytes == 4:
         return Tile(16, 32, 32, 4, 2)
     if not target().hopper:
-        return Tile(16, 64, 64, 4, 2) if pairs_an_expert <= 8 else Tile(64, 64, 32, 4, 2)
-    if pairs_an_expert <= 8:
-        return Tile(16, 64, 128, 4, 5 if gated else 4)
-    return (
-        Tile(64, 64, 128, 4, 4 if gated else 3)
-        if pairs_an_expert <= 64
-        else Tile(128, 128, 64, 8, 4)
-    )
+        return Tile(16, 64, 64, 4, 2) if pairs == 16 else Tile(64, 64, 32, 4, 2)
+    if pairs == 128:
+        return Tile(128, 128, 64, 8, 4)
+    stages = 4 if pairs == 16 else 3
+    return Tile(pairs, 64, 128, 4, stages + gated)
 
 
 def reference(
@@ -97,7 +102,8 @@ def _project_groups(
     held, rows, columns = weight.shape
     outputs = rows // 2 if gated else rows
     out = x.new_empty(pair_count, outputs)
-    tile = tile_for(average, gated, x.element_size())
+    tile_pairs = 16 if average <= 8 else 64 if average <= 64 else 128
+    tile = tile_for(tile_pairs, columns, gated, x.element_size())
     most_tiles = min(pair_count, held + pair_count // tile.pairs)
     launch(
         _grouped_product,

@@ -71,6 +71,11 @@ class Runner:
         if self._sampler:
             self._sampler.rehearse(self._logits)
 
+    def lay_out(self, plan: StepPlan) -> Callable[[], Tensor]:
+        """The step's forward pass alone, which returns the logits and can be run again."""
+        batch = self._eager_batch(self._batcher.record(plan))
+        return lambda: self._decoder(batch, self._caches)
+
     def capture(self, size: int) -> None:
         no_rows = Rows(*np.zeros((3, 0), np.int32))
         inputs, uploaded = self._batcher.pack(no_rows, padded_rows=size).upload()

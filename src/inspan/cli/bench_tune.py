@@ -1,0 +1,54 @@
+"""`inspan bench --tune`: measure the kernels' tiles on this machine's GPU, in a child process."""
+
+import contextlib
+
+from inspan.checkpoint.config import Config
+from inspan.checkpoint.locate import locate
+from inspan.core.channel import ChannelClosed, wait
+from inspan.core.deadline import Deadline
+from inspan.core.errors import Cause, Fault, InspanError
+from inspan.core.messages import Load, Model, Notice, Progress
+from inspan.core.seats import Route
+from inspan.core.settings import checked_settings
+from inspan.engine.crew import Crew
+from inspan.engine.launcher import LocalLauncher
+from inspan.families import read_spec
+from inspan.front.display import StartupDisplay
+
+_SILENCE_SECONDS = 600.0  # a first compile on a slow machine
+
+
+def tune_tiles(model: str, dtype: str) -> None:
+    settings = checked_settings({"model": model, "dtype": dtype})
+    folder = locate(model, None)
+    found = Model(str(folder), read_spec(Config.of_model(folder)))
+    crew: Crew[Progress | Notice | Fault] = Crew(
+        LocalLauncher(settings, 0), "inspan.worker.tune", Progress | Notice | Fault, {}
+    )
+    try:
+        crew.send_to_all(Load(settings, found, crew.placement(0, 1), Route()))
+        with contextlib.closing(StartupDisplay()) as display, contextlib.suppress(ChannelClosed):
+            _relay(crew, display)
+        ending = crew.members[0].stop(grace_seconds=30)
+    finally:
+        crew.stop()
+    if ending != "exited with status 0":
+        fix = "Nothing was saved. Run `inspan doctor`, and look for a GPU fault in `dmesg`."
+        raise InspanError(Cause.WORKER_DIED, f"The tuning process {ending}.", fix)
+
+
+def _relay(crew: Crew[Progress | Notice | Fault], display: StartupDisplay) -> None:
+    deadline = Deadline("the tuning to go on", _SILENCE_SECONDS)
+    while not deadline.passed:
+        wait(crew.channels, deadline.remaining)
+        for message in crew.channels[0].receive():
+            deadline = Deadline(deadline.waiting_for, deadline.seconds)
+            if isinstance(message, Fault):
+                raise message.error()
+            if isinstance(message, Progress):
+                display.progress(message)
+            else:
+                display.notice(message.text)
+    raise InspanError(
+        Cause.WORKER_STALLED, f"Inspan {deadline}.", "Look for a GPU fault in `dmesg`."
+    )

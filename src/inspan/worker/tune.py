@@ -1,0 +1,106 @@
+"""The process behind `inspan bench --tune`: a few layers with random weights, and typical steps."""
+
+import random
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from inspan.core.channel import Channel, wait
+from inspan.core.errors import Cause, InspanError
+from inspan.core.last_words import report_failure
+from inspan.core.messages import Capacity, Load, Notice, Progress
+from inspan.core.process import channel_to_parent, die_with_parent
+from inspan.core.request import Request, Sampling
+from inspan.core.step import StepPlan
+from inspan.diagnosis.startup import diagnosed
+from inspan.kernels import tiles
+from inspan.kernels.choice import tiles_file
+from inspan.kernels.suite import TRITON
+from inspan.model.decoder import Decoder
+from inspan.model.weights import Weights
+from inspan.scheduler.scheduler import Scheduler
+from inspan.worker.device import open_device
+from inspan.worker.loading import RandomWeights
+from inspan.worker.runner import Runner
+from inspan.worker.tile_search import time_step, tune
+
+_LAYERS = 6  # enough that their weights do not stay in a card's cache
+_CONTEXT, _LONG_PROMPT = 512, 4096
+# A tile that several steps use is settled by the first, and attention matters most to a crowd.
+_DECODING_ROWS = (64, 1, 16, 32, 128)
+
+
+@torch.inference_mode()
+def _tune_all(parent: Channel[Any], load: Load) -> None:
+    spec = replace(load.model.spec, layers=load.model.spec.layers[:_LAYERS])
+    device = open_device(
+        load.settings, spec, load.placement, lambda text: parent.send(Notice(text))
+    )
+    if device.kernels is not TRITON:
+        raise InspanError(
+            Cause.NOT_ENOUGH_GPUS,
+            "Only Triton's kernels have tiles, and there is no GPU here that runs them.",
+            "Run this on the machine that serves. `inspan doctor` says why a GPU is not used.",
+        )
+    weights = Weights(RandomWeights(0, device.place, lambda _: None), device.dtype, device.place)
+    prompt_length = min(_LONG_PROMPT, spec.max_length - 2)
+    decoder = Decoder(spec, TRITON, weights, prompt_length + 2, device.dtype)
+    slots, page_size = max(_DECODING_ROWS), load.settings.block_size
+    pages = slots * (_CONTEXT // page_size + 1)
+    limits = Capacity(prompt_length + 2, slots, _LONG_PROMPT, page_size, pages)
+    runner = Runner(decoder, device, None, limits)
+    runner.allocate_cache(pages)
+
+    cases = {f"Decoding {rows}": (rows, min(_CONTEXT, prompt_length)) for rows in _DECODING_ROWS}
+    cases[f"Prefilling {prompt_length}"] = (1, prompt_length)
+    settled: set[str] = set()
+    for done, (name, (rows, length)) in enumerate(cases.items()):
+        plan = _plan(runner, limits, rows, length, decodes=name.startswith("Decoding"))
+        step = partial(runner.lay_out, plan)
+        before = time_step(step).milliseconds
+        tune(step, settled, partial(parent.send, Progress("Tuning", done, len(cases))))
+        after = time_step(step).milliseconds
+        parent.send(Notice(f"{name}: {before:.3f} ms before, {after:.3f} ms after"))
+
+    path = tiles_file()
+    try:
+        tiles.save(path)
+    except OSError as error:
+        fix = "Set XDG_CACHE_HOME to a folder that you can write to, here and for the server."
+        raise InspanError(Cause.BAD_SETTING, f"The tiles cannot be saved: {error}.", fix) from None
+    parent.send(Notice(f"Saved {len(tiles.measured)} tiles in {path}. Delete it to undo this."))
+
+
+def _plan(runner: Runner, limits: Capacity, rows: int, length: int, decodes: bool) -> StepPlan:
+    """The first step of some new requests or, once their prompts are cached, one that decodes."""
+    scheduler, tokens = Scheduler(limits), random.Random(0)
+    for row in range(rows):
+        # Long enough that none ends while the other prompts are still being computed.
+        scheduler.add(
+            Request(row, tokens.choices(range(100), k=length - rows), rows + 2, Sampling())
+        )
+    while plan := scheduler.plan():
+        if not decodes or plan.counts == [1] * rows:
+            return plan
+        scheduler.complete(runner.collect(runner.launch(plan)))
+    raise AssertionError("the requests ended before they all decoded")
+
+
+def main() -> int:
+    die_with_parent()
+    parent = channel_to_parent(Load)
+    while not (orders := parent.receive()):
+        wait([parent], None)
+    try:
+        _tune_all(parent, orders[0])
+    except Exception as error:
+        report_failure(parent, diagnosed(error), "Tuning")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
