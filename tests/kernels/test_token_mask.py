@@ -1,4 +1,3 @@
-import llguidance.numpy
 import pytest
 import torch
 
@@ -8,10 +7,11 @@ from tests.kernels.support import gpu_only, ints, normal, runs_kernel
 
 @pytest.mark.parametrize("vocab", [50, 4100])
 def test_reference_matches_llguidance(vocab):
+    theirs = pytest.importorskip("llguidance.numpy")
     logits, rows, choices, masks = case(vocab)
     expected = logits.cpu().numpy().copy()
     for row, choice in zip(rows.tolist(), choices.tolist(), strict=True):
-        llguidance.numpy.apply_token_bitmask_inplace(expected[row], masks[choice].cpu().numpy())
+        theirs.apply_token_bitmask_inplace(expected[row], masks[choice].cpu().numpy())
     token_mask.reference(logits, rows, choices, masks)
     assert logits.tolist() == expected.tolist()
 

@@ -81,7 +81,7 @@ def _vocabulary(folder: str, vocab_size: int) -> LLTokenizer:
 
 def _check(parser: LLMatcher) -> None:
     if parser.is_error():
-        raise ValueError(parser.get_error())
+        raise ValueError(parser.get_error().partition("<backtrace>")[0])
 
 
 def _set_bit(bits: bytearray, token: int, is_set: bool) -> None:

@@ -14,17 +14,21 @@ from inspan.core.channel import Channel
 
 Job = Callable[[], None]
 _SWITCH_SECONDS = 100e-6  # how long the step loop may have to wait for the GIL; 5 ms by default
+# llguidance recurses along a chain of rules, and a usual stack would overflow and end the engine.
+_COMPILER_STACK_BYTES = 512 << 20
 
 
 class Pool:
     """Unlike an executor's, these threads do not keep the process alive through a slow job."""
 
-    def __init__(self, threads: int, ring: Callable[[], None]) -> None:
+    def __init__(self, threads: int, ring: Callable[[], None], stack_bytes: int = 0) -> None:
         self._jobs: SimpleQueue[Job] = SimpleQueue()
         self._ring = ring
         self.submit = self._jobs.put
+        usual = threading.stack_size(stack_bytes)
         for _ in range(threads):
             threading.Thread(target=self._work, name="grammar", daemon=True).start()
+        threading.stack_size(usual)
 
     def _work(self) -> None:
         while True:
@@ -42,7 +46,7 @@ class Threads:
         self._clapper.setblocking(False)
         self._replies: deque[Job] = deque()
         self.bell: Channel[Any] = Channel(self._ear, None)  # readable once there are replies
-        self.compiling = Pool(8, self._ring)
+        self.compiling = Pool(8, self._ring, _COMPILER_STACK_BYTES)
         self.quick_masks = Pool(3, self._ring)
         self.slow_masks = Pool(4, self._ring)
 
