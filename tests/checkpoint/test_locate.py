@@ -58,7 +58,28 @@ def test_only_missing_weights_are_fetched_and_from_the_commit_of_the_config(down
 def test_both_downloads_go_to_the_chosen_folder(tmp_path, download):
     fetch_weights("org/model", locate("org/model", None, "cache"), "cache")
     caches = [call.kwargs["cache_dir"] for call in download.call_args_list]
-    assert caches == [str(tmp_path / "cache")] * 2
+    assert caches == [str(tmp_path / "cache")] * 3
+
+
+@pytest.mark.parametrize(
+    "offered, fetched",
+    [
+        (["model.safetensors", "pytorch_model.bin"], {"model.safetensors"}),
+        (["pytorch_model.bin"], {"pytorch_model.bin"}),
+        (["pytorch_model.bin.index.json", "1.bin"], {"pytorch_model.bin.index.json", "1.bin"}),
+    ],
+)
+def test_pickled_weights_are_fetched_only_where_there_are_no_others(download, offered, fetched):
+    folder = locate("org/model", None)
+
+    def hub(*_, allow_patterns, **__):
+        for name in set(allow_patterns) & set(offered):
+            (folder / name).write_text(json.dumps({"weight_map": {"a": "1.bin"}}))
+        return folder
+
+    download.side_effect = hub
+    fetch_weights("org/model", folder)
+    assert {path.name for path in folder.iterdir()} == fetched
 
 
 @pytest.mark.parametrize(

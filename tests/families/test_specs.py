@@ -122,7 +122,7 @@ def test_yarn_lengthens_a_config_that_kept_its_old_length(tmp_path):
 @pytest.mark.parametrize(
     ("values", "words"),
     [
-        ({"model_type": "gpt2"}, "unsupported.*architecture gpt2"),
+        ({"model_type": "bloom"}, "unsupported.*architecture bloom"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported.*Classification"),
         ({"quantization_config": {"quant_method": "awq"}}, "unsupported.*quantised"),
         ({"hidden_act": "gelu"}, "unsupported.*gelu"),

@@ -23,6 +23,7 @@ from triton.runtime.jit import JITFunction
 
 import inspan.kernels
 import inspan.transport
+from inspan.kernels.embed import Extras
 from inspan.kernels.expert_routing import Routing
 from inspan.kernels.experts import Experts
 from inspan.kernels.norm import Norm
@@ -87,14 +88,14 @@ def halves(*shape):
     return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
 
-def launch_attention(head_size, dtype, qk_norm=False):
+def launch_attention(head_size, dtype, qk_norm=False, window=0):
     cache = LayerCache(*torch.empty(2, 4, 8, 16, head_size, dtype=dtype))
-    norm = Norm(torch.empty(head_size, dtype=dtype), 1e-6) if qk_norm else None
-    rope = Rope(torch.empty(4, head_size), norm, norm)
+    norm = Norm(torch.empty(head_size, dtype=dtype), 1e-6, window > 0) if qk_norm else None
+    rope = Rope(torch.empty(4, head_size), norm, norm, torch.empty(4) if window else None)
     qkv = torch.empty(4, (32 + 2 * 8) * head_size, dtype=dtype)
     queries = TRITON.rope_and_cache(qkv, ints(4), ints(4), rope, cache)
     rows = Rows(*np.zeros((3, 0), np.int32))
-    layout = AttentionLayout(rows, ints(4, 512), ints(4, 5), ints(2, 3), ints(4, 4))
+    layout = AttentionLayout(rows, ints(4, 512), ints(4, 5), ints(2, 3), ints(4, 4), window)
     TRITON.attention(queries, cache, layout)
 
 
@@ -116,6 +117,25 @@ def launch_llama_8b():
     TRITON.sample(logits, Draws(ints(4), ints(4, 2), ints(4), torch.empty(4, 3)), ints(4))
 
 
+def launch_gemma_4b():
+    hidden, width = 2560, 10240
+    norm = Norm(halves(hidden), 1e-6, plus_one=True)
+    gate_up, tokens = halves(2 * width, hidden), halves(4, hidden)
+    TRITON.norm_and_add(tokens, tokens, norm)
+    TRITON.fused_product(tokens[:1], gate_up, None, norm, gated=True, activation="gelu_tanh")
+    TRITON.product(tokens, gate_up, None, gated=True, activation="gelu_tanh")
+    launch_attention(256, torch.bfloat16, qk_norm=True, window=1024)
+
+
+def launch_opt():
+    hidden, width = 768, 3072
+    norm, up = Norm(halves(hidden), 1e-5, bias=halves(hidden)), halves(width, hidden)
+    extras = Extras(2.0, halves(2048, hidden), ints(4))
+    TRITON.embed(ints(4), ints(4), halves(50272, hidden), torch.bfloat16, 0, extras)
+    TRITON.fused_product(halves(1, hidden), up, halves(width), norm, activation="relu")
+    TRITON.product(halves(256, hidden), up, halves(width), activation="relu")
+
+
 def launch_all_reduce():
     board = torch.empty(2, 2, 16, dtype=torch.int64)
     board_kernel.exchange(halves(4096), None, board, ints(4), 0)
@@ -132,6 +152,8 @@ CASES = {
     "any all-reduce": launch_all_reduce,
     "Llama 8B, bfloat16": launch_llama_8b,
     "Qwen3 30B experts": launch_experts,
+    "Gemma 4B, bfloat16": launch_gemma_4b,
+    "OPT, bfloat16": launch_opt,
     "head 256, bfloat16": lambda: launch_attention(256, torch.bfloat16, qk_norm=True),
     "head 128, float32": lambda: launch_attention(128, torch.float32),
     "head 256, float32": lambda: launch_attention(256, torch.float32),

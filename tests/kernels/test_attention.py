@@ -29,11 +29,13 @@ SMALL = Shape(2, 1, 32, 16, float32)
 LLAMA_8B = Shape(32, 8, 128, 16, bfloat16)
 
 
-def dense_attention(queries, keys, values):
+def dense_attention(queries, keys, values, window):
     """The queries are those of the context's last tokens."""
     count, heads, head_size = queries.shape
     hidden = torch.ones(count, len(keys), dtype=torch.bool, device=DEVICE)
     hidden.triu_(len(keys) - count + 1)
+    if window:
+        hidden |= torch.ones_like(hidden).tril_(len(keys) - count - window)
     out = []
     for head in range(heads):
         kv_head = head * keys.shape[1] // heads
@@ -45,11 +47,11 @@ def dense_attention(queries, keys, values):
 class Step:
     """Random contexts on shuffled pages. Whatever a kernel has no business reading holds NaN."""
 
-    def __init__(self, shape, starts_and_counts, padding=0, sharpness=3.0):
+    def __init__(self, shape, starts_and_counts, padding=0, sharpness=3.0, window=0):
         heads, kv_heads, head_size, page_size, dtype = shape
         starts, counts = np.array(starts_and_counts, np.int32).T
         slots = (torch.randperm(len(starts)) + 1).int().numpy()
-        self.rows, self.padding = Rows(slots, starts, counts), padding
+        self.rows, self.padding, self.window = Rows(slots, starts, counts), padding, window
         # Queries are a slice of the QKV product. Sharp scores keep long averages far from zero.
         qkv = normal(counts.sum() + padding, heads + 2, head_size, dtype=dtype, scale=sharpness)
         self.queries = qkv[:, :heads]
@@ -64,20 +66,21 @@ class Step:
         for slot, start, queries, pages in zip(slots, starts, row_queries, grants, strict=True):
             self.table[slot, : len(pages)] = pages
             context = normal(2, start + len(queries), kv_heads, head_size, dtype=dtype)
-            positions = torch.arange(context.shape[1], device=DEVICE)
+            first = max(start + 1 - window, 0) if window else 0
+            positions = torch.arange(first, context.shape[1], device=DEVICE)
             for part, content in zip(self.cache, context, strict=True):
-                part[pages[positions // page_size], :, positions % page_size] = content
-            expected.append(dense_attention(queries, *context))
+                part[pages[positions // page_size], :, positions % page_size] = content[first:]
+            expected.append(dense_attention(queries, *context, window))
         self.expected = torch.cat(expected)
 
     def assert_kernels_agree(self, budget=8):
         room = self.rows.decoding + self.padding
         tile = prefill_attention.tile_for(self.queries.shape[2], self.queries.element_size())
         work = (
-            *decode_attention.plan_pieces(self.rows, budget, room),
+            *decode_attention.plan_pieces(self.rows, budget, room, self.window),
             prefill_attention.plan_tiles(self.rows, tile.queries),
         )
-        layout = AttentionLayout(self.rows, self.table, *map(ints, work))
+        layout = AttentionLayout(self.rows, self.table, *map(ints, work), self.window)
         out = attention.paged_attention(self.queries, self.cache, layout)
         assert_close(out[: len(self.expected)], self.expected)
 
@@ -133,6 +136,32 @@ class TestRows:
         step.assert_kernels_agree()
 
 
+WINDOW_ROWS = [(0, 1), (39, 1), (40, 1), (103, 1), (400, 1), (0, 75), (70, 9), (333, 70)]
+
+
+@runs_kernel
+@pytest.mark.parametrize(
+    "shape, window",
+    [
+        (SMALL, 1),
+        (SMALL._replace(page_size=4), 40),
+        (Shape(2, 1, 32, 64, float16), 200),
+        gpu_only(LLAMA_8B, 40),
+        gpu_only(Shape(8, 4, 256, 16, bfloat16), 300),
+    ],
+    ids=str,
+)
+def test_a_window_reads_nothing_before_it(shape, window):
+    Step(shape, WINDOW_ROWS, padding=2, window=window).assert_kernels_agree(budget=16)
+
+
+def test_the_work_of_a_window_does_not_grow_with_the_context():
+    rows = Rows(*np.array([[3], [65_535], [1]], np.int32))
+    pieces, _ = decode_attention.plan_pieces(rows, budget=132, room=1, window=1024)
+    assert (pieces[:, 3] - pieces[:, 2]).sum() == 1024
+    assert np.count_nonzero(pieces[:, 3]) == 16
+
+
 @runs_kernel
 @cases(
     "rows",
@@ -148,9 +177,10 @@ def test_long_contexts(rows):
 
 
 @pytest.mark.parametrize("shape", [SMALL, Shape(9, 3, 80, 1, float32)], ids=str)
-def test_reference(shape):
-    step = Step(shape, [(0, 1), (150, 1), (0, 19), (70, 9), (40, 1)])
+@pytest.mark.parametrize("window", [0, 1, 17])
+def test_reference(shape, window):
+    step = Step(shape, [(0, 1), (150, 1), (0, 19), (70, 9), (40, 1)], window=window)
     out = attention.reference(
-        step.queries, step.cache, AttentionLayout(step.rows, step.table, *[ints([])] * 3)
+        step.queries, step.cache, AttentionLayout(step.rows, step.table, *[ints([])] * 3, window)
     )
     assert_close(out, step.expected)

@@ -4,9 +4,18 @@ import math
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import float16, float32
 
-from inspan.core.spec import AttentionSpec, GatedMlpSpec, LayerSpec, ModelSpec, RopeSpec
+from inspan.core.spec import (
+    AttentionSpec,
+    GatedMlpSpec,
+    LayerSpec,
+    ModelSpec,
+    PlainMlpSpec,
+    QueryScale,
+    RopeSpec,
+)
 from inspan.kernels import decode_attention, prefill_attention
 from inspan.kernels.paged_cache import AttentionLayout, LayerCache, Rows, spread
 from inspan.kernels.suite import REFERENCE, TRITON
@@ -15,19 +24,22 @@ from inspan.model.decoder import Decoder
 from inspan.model.weights import Weights
 from tests.kernels.support import DEVICE, cases, gpu_only, ints, runs_kernel
 
-PAGE_SIZE, HEAD_SIZE, VOCAB = 16, 32, 20
+PAGE_SIZE, HEAD_SIZE, VOCAB, WINDOW = 16, 32, 20, 20
 PAGE_TABLE = np.array([[9, 2, 7, 0, 4], [1, 8, 3, 6, 5]], np.int32)
 # Rows of (slot, start, count): a prompt, a mixed step, two decoding rows, and one alone.
 STEPS = [[(1, 0, 66)], [(1, 66, 1), (0, 0, 5)], [(0, 5, 1), (1, 67, 1)], [(1, 68, 1)]]
 
 
 class RandomSource:
-    def __init__(self):
+    def __init__(self, plus_one=False):
+        self.plus_one = plus_one
         self.generator = torch.Generator().manual_seed(0)
 
     def fill(self, destination, piece):
         values = torch.randn(destination.shape, generator=self.generator)
-        values = values / math.sqrt(values.shape[-1]) + piece.part.endswith("norm")
+        values = values / math.sqrt(values.shape[-1]) + (
+            piece.part.endswith("norm") and not self.plus_one
+        )
         destination.copy_(values.half())  # so that every dtype holds the same model
 
 
@@ -37,36 +49,72 @@ def batch_for(step, dtype):
     positions = rows.starts[owners] + index
     pages = PAGE_TABLE[rows.slots[owners], positions // PAGE_SIZE]
     tile = prefill_attention.tile_for(HEAD_SIZE, dtype.itemsize)
-    work = (
-        *decode_attention.plan_pieces(rows, budget=4, room=rows.decoding),
-        prefill_attention.plan_tiles(rows, tile.queries),
-    )
+    places = ints(pages * PAGE_SIZE + positions % PAGE_SIZE)
+
+    def layout(window):
+        work = (
+            *decode_attention.plan_pieces(rows, 4, rows.decoding, window),
+            prefill_attention.plan_tiles(rows, tile.queries),
+        )
+        return AttentionLayout(rows, ints(PAGE_TABLE), *map(ints, work), window)
+
     return Batch(
         sources=ints(positions * 7 % VOCAB),
         positions=ints(positions),
-        places=ints(pages * PAGE_SIZE + positions % PAGE_SIZE),
+        places=places,
         last_tokens=ints([0, 0]),
-        attention=AttentionLayout(rows, ints(PAGE_TABLE), *map(ints, work)),
+        attention=layout(0),
+        windowed=(places, layout(WINDOW)),
         scored=ints(rows.counts.cumsum() - 1) if len(positions) > len(step) else None,
     )
 
 
-def logits_of_all_steps(kernels, dtype, hidden_size, layers):
+def like_llama(spec):
+    return spec
+
+
+def like_gemma(spec):
+    mixer = replace(spec.layers[0].mixer, query_scale=QueryScale(0.8, 0.1, 16))
+    mlp = GatedMlpSpec(spec.hidden_size, activation="gelu_tanh")
+    layers = [
+        LayerSpec(replace(mixer, window=i % 2 * WINDOW), mlp) for i in range(len(spec.layers))
+    ]
+    return replace(
+        spec, layers=tuple(layers), norm="rms_plus_one", post_norms=True, embedding_scale=4.0
+    )
+
+
+def like_opt(spec):
+    mixer = AttentionSpec(2, 1, HEAD_SIZE, None, qkv_bias=True, output_bias=True)
+    layers = [
+        LayerSpec(mixer, PlainMlpSpec(spec.hidden_size, True, "gelu_tanh" if i % 2 else "relu"))
+        for i in range(len(spec.layers))
+    ]
+    return replace(spec, layers=tuple(layers), norm="layer", first_learned_position=2)
+
+
+every_style = cases("style", [like_llama, like_gemma, like_opt])
+
+
+def logits_of_all_steps(kernels, dtype, hidden_size, layers, style=like_llama):
     mixer = AttentionSpec(2, 1, HEAD_SIZE, RopeSpec(1e4), qkv_bias=True, qk_norm=True)
     layer = LayerSpec(mixer, GatedMlpSpec(hidden_size + 8))
     spec = ModelSpec("llama", VOCAB, hidden_size, (layer,) * layers, 1e-6, False, 80, "float32")
-    decoder = Decoder(spec, kernels, Weights(RandomSource(), dtype, DEVICE), 80, dtype)
+    decoder = Decoder(
+        style(spec), kernels, Weights(RandomSource(style is like_gemma), dtype, DEVICE), 80, dtype
+    )
     shape = (layers, 2, PAGE_TABLE.size, 1, PAGE_SIZE, HEAD_SIZE)
     caches = [LayerCache(*pair) for pair in torch.full(shape, math.nan, dtype=dtype, device=DEVICE)]
     return torch.cat([decoder(batch_for(step, dtype), caches) for step in STEPS]).float()
 
 
 @runs_kernel
+@every_style
 @cases(
     "dtype, hidden_size, layers, tolerance",
-    [(float32, 24, 2, 1e-4), gpu_only(float16, 1024, 6, 3e-2)],
+    [(float32, 24, 2, 1e-4), (float16, 64, 2, 3e-2), gpu_only(float16, 1024, 6, 3e-2)],
 )
-def test_kernels_give_the_logits_of_the_references(dtype, hidden_size, layers, tolerance):
-    actual = logits_of_all_steps(TRITON, dtype, hidden_size, layers)
-    expected = logits_of_all_steps(REFERENCE, float32, hidden_size, layers)
+def test_kernels_give_the_logits_of_the_references(dtype, hidden_size, layers, tolerance, style):
+    actual = logits_of_all_steps(TRITON, dtype, hidden_size, layers, style)
+    expected = logits_of_all_steps(REFERENCE, float32, hidden_size, layers, style)
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)

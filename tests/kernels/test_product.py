@@ -42,4 +42,4 @@ def test_the_norm_adds_up_parts():
     total = residual + parts.sum(0)
     normed = norm.add_norm(residual, parts, gain)
     assert_close(residual, total)
-    assert_close(normed, torch.nn.functional.rms_norm(total, [100], *gain))
+    assert_close(normed, torch.nn.functional.rms_norm(total, [100], gain.weight, gain.eps))

@@ -40,6 +40,16 @@ class Config:
         except msgspec.ValidationError as error:
             raise damaged(self.path, f"has a bad {key!r}: {error}", "Correct the value.") from None
 
+    def has(self, key: str) -> bool:
+        return self._values.get(key) is not None
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """These fill only what the file leaves out: a null there turns a default off."""
+        return Config(self.path, defaults | self._values)
+
+    def changed(self, **values: Any) -> "Config":
+        return Config(self.path, self._values | values)
+
     def section(self, key: str) -> "Config | None":
         values = self.get(key, dict, None)
         return Config(self.path, values) if values else None
@@ -63,7 +73,7 @@ def read_generation_defaults(
     """`sampling` takes the place of generation_config.json, except for its end tokens."""
     config = Config.if_present(model_config.path.with_name("generation_config.json"))
     eos_tokens: set[int] = set()
-    for source in (model_config, config):
+    for source in (model_config, model_config.section("text_config") or model_config, config):
         eos = source.get("eos_token_id", int | list[int], [])
         eos_tokens.update([eos] if isinstance(eos, int) else eos)
     config = sampling or config

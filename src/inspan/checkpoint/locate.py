@@ -4,13 +4,21 @@ import os
 from pathlib import Path
 from typing import Any
 
-from inspan.checkpoint.tensors import INDEX_FILE, weight_files
+from inspan.checkpoint.tensors import (
+    INDEX_FILE,
+    PICKLED_FILE,
+    PICKLED_INDEX_FILE,
+    entry_file,
+    weight_files,
+)
 from inspan.core.errors import Cause, InspanError
 
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
+    "vocab.json",
+    "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -41,10 +49,19 @@ def locate(model: str, revision: str | None, cache: str | None = None) -> Path:
 
 def fetch_weights(model: str, folder: Path, cache: str | None = None) -> None:
     """Complete a folder that `locate` returned."""
-    missing = [name for name in weight_files(folder) if not (folder / name).exists()]
-    if missing and not os.path.isdir(os.path.expanduser(model)):
-        # A snapshot's folder is named after its commit, which pins weights to the config.
-        _download(model, folder.name, missing, cache, shows_bars=True)
+    if os.path.isdir(os.path.expanduser(model)):
+        return
+
+    def fetch(names: list[str]) -> None:
+        if missing := [name for name in names if not (folder / name).exists()]:
+            # A snapshot's folder is named after its commit, which pins weights to the config.
+            _download(model, folder.name, missing, cache, shows_bars=True)
+
+    fetch(weight_files(folder))
+    if not (folder / entry_file(folder)).exists():  # the repository has no safetensors
+        fetch([PICKLED_INDEX_FILE, PICKLED_FILE])
+        if (folder / PICKLED_INDEX_FILE).exists():
+            fetch(weight_files(folder))
 
 
 def _download(

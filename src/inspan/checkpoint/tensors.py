@@ -1,22 +1,26 @@
-"""Where each tensor lies in a folder's safetensors files.
+"""Where each tensor lies in a folder's weight files.
 
 Only headers are read, and without torch, so that a damaged file is named before loading starts.
 """
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
+from inspan.checkpoint.archive import storage_spans
 from inspan.checkpoint.files import damaged, read_bytes, read_json
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Dtype
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+PICKLED_INDEX_FILE = "pytorch_model.bin.index.json"
+PICKLED_FILE = "pytorch_model.bin"
 FLOAT_TYPES: dict[str, Dtype] = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -34,39 +38,80 @@ class _HeaderEntry(msgspec.Struct):
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Its values lie row after row from `offset`, unless it has `strides`, in bytes."""
+
     path: Path
     dtype: str
     shape: tuple[int, ...]
     offset: int
     size: int
+    strides: tuple[int, ...] | None = None
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The bytes between neighbours along each dimension."""
+        value_bytes = self.size // (math.prod(self.shape) or 1)
+        packed = (
+            value_bytes * math.prod(self.shape[after:]) for after in range(1, len(self.shape) + 1)
+        )
+        return self.strides or tuple(packed)
+
+    def transposed(self) -> "StoredTensor":
+        return replace(self, shape=self.shape[::-1], strides=self.steps[::-1])
+
+    def split(self, parts: int) -> list["StoredTensor"]:
+        """Equal runs of its rows."""
+        rows = self.shape[0] // parts
+        first = replace(
+            self, shape=(rows, *self.shape[1:]), size=self.size // parts, strides=self.steps
+        )
+        return [replace(first, offset=self.offset + i * rows * self.steps[0]) for i in range(parts)]
+
+
+Tensors = dict[str, StoredTensor]
+
+
+def entry_file(folder: Path) -> str:
+    """The weights' file, or the index of their files. Safetensors come first."""
+    known = (INDEX_FILE, SINGLE_FILE, PICKLED_INDEX_FILE, PICKLED_FILE)
+    return next((name for name in known if (folder / name).exists()), SINGLE_FILE)
 
 
 def weight_files(folder: Path) -> list[str]:
     """The names of the files that hold the weights, whether or not they are there yet."""
-    if not (folder / INDEX_FILE).exists():
-        return [SINGLE_FILE]
-    return sorted(set(_read_weight_map(folder / INDEX_FILE).values()))
+    entry = entry_file(folder)
+    if not entry.endswith(".json"):
+        return [entry]
+    return sorted(set(_read_weight_map(folder / entry).values()))
 
 
-def find_tensors(folder: Path) -> dict[str, StoredTensor]:
-    if (folder / INDEX_FILE).exists():
-        weight_map = _read_weight_map(folder / INDEX_FILE)
+def _check_pickled(path: Path) -> Tensors:
+    storage_spans(path)
+    return {}
+
+
+def find_tensors(folder: Path, read_pickled: Callable[[Path], Tensors] = _check_pickled) -> Tensors:
+    """Only torch can list a pickled file's tensors, so by default such a file is just checked."""
+    entry = folder / entry_file(folder)
+    read = read_pickled if entry.name.startswith(PICKLED_FILE) else read_header
+    if entry.suffix == ".json":
+        weight_map = _read_weight_map(entry)
         return {
             name: tensor
             for file in sorted(set(weight_map.values()))
-            for name, tensor in read_header(folder / file).items()
+            for name, tensor in read(folder / file).items()
             if weight_map.get(name, file) == file  # a shard may still hold a tensor's old copy
         }
-    if not (folder / SINGLE_FILE).exists():
+    if not entry.exists():
         raise InspanError(
             Cause.MODEL_NOT_FOUND,
-            f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}.",
+            f"{folder} has no {SINGLE_FILE}, {INDEX_FILE} or {PICKLED_FILE}.",
             "Use a safetensors copy of the model, or --load-format dummy for random weights.",
         )
-    return read_header(folder / SINGLE_FILE)
+    return read(entry)
 
 
-def read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: Path) -> Tensors:
     header_size = int.from_bytes(read_bytes(path, limit=64)[:_LENGTH_BYTES], "little")
     data_start = _LENGTH_BYTES + header_size
     if header_size > _MAX_HEADER_BYTES:

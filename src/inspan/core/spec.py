@@ -6,6 +6,8 @@ import msgspec
 
 from inspan.core.settings import Dtype
 
+Activation = Literal["silu", "gelu_tanh", "relu"]
+
 
 class RopeSpec(msgspec.Struct, frozen=True):
     theta: float
@@ -20,19 +22,36 @@ class RopeSpec(msgspec.Struct, frozen=True):
     amplitude: float = 1.0
 
 
+class QueryScale(msgspec.Struct, frozen=True):
+    """Beside 1/√(head size): factor × (1 + growth × ln(1 + position // period))."""
+
+    factor: float = 1.0
+    growth: float = 0.0
+    period: int = 1
+
+
 class AttentionSpec(msgspec.Struct, frozen=True):
     heads: int
     kv_heads: int
     head_size: int
-    rope: RopeSpec
+    rope: RopeSpec | None
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    window: int = 0  # if any, a token sees only so many, itself among them
+    query_scale: QueryScale | None = None
 
 
 class GatedMlpSpec(msgspec.Struct, frozen=True, tag=True):
     width: int
     bias: bool = False
+    activation: Activation = "silu"
+
+
+class PlainMlpSpec(msgspec.Struct, frozen=True, tag=True):
+    width: int
+    bias: bool
+    activation: Activation
 
 
 class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
@@ -46,7 +65,7 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
 
 class LayerSpec(msgspec.Struct, frozen=True):
     mixer: AttentionSpec
-    feed_forward: GatedMlpSpec | ExpertsSpec
+    feed_forward: GatedMlpSpec | PlainMlpSpec | ExpertsSpec
 
 
 class ModelSpec(msgspec.Struct, frozen=True):
@@ -58,3 +77,12 @@ class ModelSpec(msgspec.Struct, frozen=True):
     tied_embeddings: bool
     max_length: int
     dtype: Dtype
+    norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
+    post_norms: bool = False  # whether each block's output has a norm too
+    embedding_scale: float = 1.0
+    first_learned_position: int | None = None  # position 0's row, if positions have a table
+
+    @property
+    def window(self) -> int:
+        """That of all the layers that have one."""
+        return max(layer.mixer.window for layer in self.layers)

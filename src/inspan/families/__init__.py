@@ -2,12 +2,37 @@
 
 from inspan.checkpoint.config import Config
 from inspan.core.spec import ModelSpec
-from inspan.families import llama, mixtral, qwen2, qwen3, qwen3_moe
+from inspan.families import (
+    gemma3,
+    gpt2,
+    llama,
+    ministral3,
+    mistral,
+    mistral3,
+    mixtral,
+    opt,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
 from inspan.families.common import Family, unsupported
 
 FAMILIES: dict[str, Family] = {
     family.model_type: family
-    for family in (llama.FAMILY, qwen2.FAMILY, qwen3.FAMILY, mixtral.FAMILY, qwen3_moe.FAMILY)
+    for family in (
+        llama.FAMILY,
+        qwen2.FAMILY,
+        qwen3.FAMILY,
+        mistral.FAMILY,
+        ministral3.FAMILY,
+        mistral3.FAMILY,
+        gemma3.FAMILY,
+        gemma3.WITH_IMAGES,
+        gpt2.FAMILY,
+        opt.FAMILY,
+        mixtral.FAMILY,
+        qwen3_moe.FAMILY,
+    )
 }
 
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from inspan.checkpoint.config import Config, Positive, Size
 from inspan.checkpoint.files import damaged
+from inspan.checkpoint.tensors import Tensors
 from inspan.core.errors import Cause, InspanError
-from inspan.core.settings import DTYPE_NAMES
+from inspan.core.settings import DTYPE_NAMES, Dtype
 from inspan.core.spec import (
+    Activation,
     AttentionSpec,
     ExpertsSpec,
     GatedMlpSpec,
@@ -18,6 +20,13 @@ from inspan.core.spec import (
 )
 
 MAX_HEAD_SIZE = 256
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "relu": "relu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 # The decoder's name for each part -> the checkpoint's, less ".weight" or ".bias".
 LLAMA_WEIGHT_NAMES = {
@@ -42,6 +51,7 @@ class Family:
     architecture: str
     read_spec: Callable[[Config], ModelSpec]
     weight_names: Mapping[str, str]
+    arrange: Callable[[Tensors], Tensors] = dict  # from the files' tensors to those that are named
 
 
 def unsupported(feature: str, fix: str = "Use a model without it.") -> InspanError:
@@ -57,31 +67,31 @@ def dense_decoder(
     output_bias: bool = False,
     mlp_bias: bool = False,
     qk_norm: bool = False,
+    window: int = 0,
 ) -> ModelSpec:
-    """Identical layers of full attention and a SiLU-gated feed-forward."""
+    """Identical layers of attention and a SiLU-gated feed-forward."""
     hidden_size = config.get("hidden_size", Size)
     heads = config.get("num_attention_heads", Size)
     kv_heads = config.get("num_key_value_heads", Size, heads)
     head_size = config.get("head_dim", Size, default_head_size or hidden_size // heads)
     if heads % kv_heads:
         raise damaged(config.path, f"shares {kv_heads} KV heads unevenly among {heads} heads")
-    if head_size % 2 or not 0 < head_size <= MAX_HEAD_SIZE:
-        raise unsupported(f"heads of size {head_size}, only even sizes up to {MAX_HEAD_SIZE}")
+    check_head_size(head_size)
     if (activation := config.get("hidden_act", str, "silu")) != "silu":
         raise unsupported(f"the activation {activation!r}")
     layer_count = config.get("num_hidden_layers", Size)
     if _has_window_layers(config, layer_count):
-        raise unsupported("sliding-window attention")
+        raise unsupported("sliding-window attention in this family")
 
     max_length = config.get("max_position_embeddings", Size, default_length)
-    rope = _read_rope(config, max_length)
+    rope = read_rope(config, max_length)
     if rope.scaling == "yarn":  # Qwen's instructions add YaRN and leave the length as it was
         max_length = max(max_length, int(rope.original_length * rope.factor))
+    window = window if window < max_length else 0
     layer = LayerSpec(
-        AttentionSpec(heads, kv_heads, head_size, rope, qkv_bias, output_bias, qk_norm),
+        AttentionSpec(heads, kv_heads, head_size, rope, qkv_bias, output_bias, qk_norm, window),
         GatedMlpSpec(config.get("intermediate_size", Size), mlp_bias),
     )
-    dtype = config.get("dtype", str, config.get("torch_dtype", str, "float32"))
     return ModelSpec(
         family=config.get("model_type", str),
         vocab_size=config.get("vocab_size", Size),
@@ -90,8 +100,32 @@ def dense_decoder(
         norm_eps=config.get("rms_norm_eps", Positive, 1e-6),
         tied_embeddings=config.get("tie_word_embeddings", bool, False),
         max_length=max_length,
-        dtype=DTYPE_NAMES.get(dtype, "float32"),
+        dtype=read_dtype(config),
     )
+
+
+def check_head_size(head_size: int) -> None:
+    if head_size % 2 or not 0 < head_size <= MAX_HEAD_SIZE:
+        raise unsupported(f"heads of size {head_size}, only even sizes up to {MAX_HEAD_SIZE}")
+
+
+def read_dtype(config: Config) -> Dtype:
+    name = config.get("dtype", str, config.get("torch_dtype", str, "float32"))
+    return DTYPE_NAMES.get(name, "float32")
+
+
+def read_activation(config: Config, key: str) -> Activation:
+    name = config.get(key, str)
+    if name not in _ACTIVATIONS:
+        raise unsupported(f"the activation {name!r}")
+    return _ACTIVATIONS[name]
+
+
+def require(config: Config, **values: bool) -> None:
+    """Switches that Inspan runs in only one position, which is also their default."""
+    for key, value in values.items():
+        if config.get(key, bool, value) != value:
+            raise unsupported(f"this family with {key} set to {str(not value).lower()}")
 
 
 def read_experts(config: Config, width: int, renormalise: bool) -> ExpertsSpec:
@@ -109,7 +143,7 @@ def _has_window_layers(config: Config, layer_count: int) -> bool:
     return config.get("use_sliding_window", bool, False) and layer_count > full_layers
 
 
-def _read_rope(config: Config, max_length: int) -> RopeSpec:
+def read_rope(config: Config, max_length: int) -> RopeSpec:
     """Reads `rope_parameters`, and the older `rope_theta` with `rope_scaling`."""
     rope = config.section("rope_scaling") or config.section("rope_parameters") or config
     theta = rope.get("rope_theta", Positive, config.get("rope_theta", Positive, 10000.0))

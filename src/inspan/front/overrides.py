@@ -12,7 +12,7 @@ from inspan.checkpoint.locate import locate
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings
 from inspan.text.chat_template import ChatTemplate
-from inspan.text.tokenizer import TOKENIZER_FILE, named_special_tokens
+from inspan.text.tokenizer import TOKENIZER_FILE, has_tokenizer, named_special_tokens
 
 _GENERATION_FILE = "generation_config.json"
 _SAMPLING_KEYS = set(GenerationDefaults.__struct_fields__) - {"eos_tokens"}
@@ -31,7 +31,7 @@ def tokenizer_folder(settings: Settings, model_folder: Path) -> Path:
             t.replace("--revision", "--tokenizer-revision") for t in (error.seen, error.fix)
         )
         raise InspanError(error.cause, f"For the tokenizer: {seen}", fix) from None
-    if not (folder / TOKENIZER_FILE).exists():
+    if not has_tokenizer(folder):
         raise _bad(f"--tokenizer {name} has no {TOKENIZER_FILE}.", "Name a model that has one.")
     return folder
 

@@ -17,7 +17,7 @@ from inspan.front import overrides
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.conversation import plain_messages
 from inspan.text.habits import Habits
-from inspan.text.tokenizer import TOKENIZER_FILE, Tokenizer
+from inspan.text.tokenizer import TOKENIZER_FILE, Tokenizer, has_tokenizer
 from inspan.text.tools import Tool
 
 _MOST_SHRINKING = 4  # normalising can join a few characters into one
@@ -104,11 +104,13 @@ def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel
             f"and the model has {len(spec.layers)} layers.",
             "Give each stage at least one layer.",
         )
+    if config.has("vision_config"):
+        notify("Serving this model's text part only: images are not served.")
     defaults = overrides.generation_defaults(settings, config, notify)
     tokenizer = chat_template = None
     if not settings.skip_tokenizer_init:
         own = overrides.tokenizer_folder(settings, folder)
-        if (own / TOKENIZER_FILE).exists():
+        if has_tokenizer(own):
             tokenizer, chat_template = Tokenizer(own), overrides.chat_template(settings, own)
         else:
             notify(f"{folder} has no {TOKENIZER_FILE}, so prompts and outputs are token ids only.")

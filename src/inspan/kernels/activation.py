@@ -1,45 +1,76 @@
-"""The gated activation: SiLU of a row's first half, times its second half."""
+"""Activations. A gated one acts on a row's first half, which then multiplies its second half."""
 
 from __future__ import annotations
+
+import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from inspan.core.spec import Activation
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, tl
 
 _BLOCK = 1024
+_FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": torch.nn.functional.silu,
+    "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
+    "relu": torch.relu,
+}
 
 
-def reference(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.float().chunk(2, dim=-1)
-    return (torch.nn.functional.silu(gate) * up).to(gate_up.dtype)
+def chosen(activation: Activation | None, gated: bool) -> Activation | None:
+    """A gate that names no activation has SiLU."""
+    return activation or ("silu" if gated else None)
 
 
-def gated_activation(gate_up: Tensor) -> Tensor:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
-    out = gate_up.new_empty(rows, width)
-    launch(_activation, (rows * ceil_div(width, _BLOCK),), gate_up, out, WIDTH=width, BLOCK=_BLOCK)
+def reference(x: Tensor, function: Activation = "silu", gated: bool = True) -> Tensor:
+    gate, up = x.float().chunk(2, dim=-1) if gated else (x.float(), 1)
+    return (_FUNCTIONS[function](gate) * up).to(x.dtype)
+
+
+def activate_rows(x: Tensor, function: Activation = "silu", gated: bool = True) -> Tensor:
+    rows, width = len(x), x.shape[1] // (2 if gated else 1)
+    out = x.new_empty(rows, width)
+    grid = (rows * ceil_div(width, _BLOCK),)
+    launch(_activation, grid, x, out, FUNCTION=function, GATED=gated, WIDTH=width, BLOCK=_BLOCK)
     return out
 
 
 @jit()
+def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    if FUNCTION == "relu":
+        result = tl.where(x < 0.0, 0.0, x)  # which keeps a NaN
+    elif FUNCTION == "gelu_tanh":  # (1 + tanh(y)) / 2 is the sigmoid of 2y
+        result = x / (1.0 + tl.exp(-x * (1.5957691216 + 0.0713548163 * x * x)))
+    else:
+        result = x / (1.0 + tl.exp(-x))
+    return result
+
+
+@jit()
 def gate_with_silu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate / (1.0 + tl.exp(-gate)) * up
+    return activate(gate, "silu") * up
 
 
 @jit()
 def _activation(
-    gate_up: tl.tensor,
+    x: tl.tensor,
     out: tl.tensor,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    PARTS: tl.constexpr = 2 if GATED else 1
     blocks = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     await_inputs(OVERLAP)
-    gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, inside, other=0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate_with_silu(gate, up), inside)
+    gate = tl.load(x + row * PARTS * WIDTH + columns, inside, other=0.0).to(tl.float32)
+    up = 1.0
+    if GATED:
+        up = tl.load(x + (row * 2 + 1) * WIDTH + columns, inside, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, activate(gate, FUNCTION) * up, inside)

@@ -23,20 +23,24 @@ def attend_rows(
     columns = (column[first_row:].tolist() for column in (*layout.rows, layout.rows.first_tokens))
     for slot, start, count, first in zip(*columns, strict=True):
         end = start + count
-        pages = layout.page_table[slot, : ceil_div(end, page_size)]
+        window = layout.window or end
+        begin = max(start + 1 - window, 0)
+        pages = layout.page_table[slot, begin // page_size : ceil_div(end, page_size)]
+        seen = slice(begin % page_size, begin % page_size + end - begin)
         keys, values = (
-            part[pages].transpose(0, 1).reshape(1, kv_heads, -1, head_size)[:, :, :end]
+            part[pages].transpose(0, 1).reshape(1, kv_heads, -1, head_size)[:, :, seen]
             for part in cache
         )
         visible = None
-        if start and count > 1:
-            visible = torch.ones(count, end, dtype=torch.bool, device=out.device).tril_(start)
+        if count > 1 and (start or end > window):
+            visible = torch.ones(count, end - begin, dtype=torch.bool, device=out.device)
+            visible.tril_(start - begin).triu_(start - begin + 1 - window)
         out[first : first + count] = torch.nn.functional.scaled_dot_product_attention(
             queries[None, first : first + count].transpose(1, 2),
             keys.to(queries.dtype),
             values.to(queries.dtype),
             attn_mask=visible,
-            is_causal=start == 0,
+            is_causal=count > 1 and visible is None,
             enable_gqa=True,
         )[0].transpose(0, 1)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from inspan.kernels.online_softmax import attend_to_tile, empty_state, score_scale
 from inspan.kernels.paged_cache import AttentionLayout, Ints, LayerCache, Rows, spread
+from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
 
 _PIECE_UNIT = 64  # a multiple of every tile's keys
@@ -27,6 +28,12 @@ class Tile(NamedTuple):
     stages: int
 
 
+def _candidates(head_bytes: int) -> list[Tile]:
+    shapes = (16, 64), (32, 64), (32, 128), (64, 128), (64, 256)
+    return [Tile(keys, threads, stages) for keys, threads in shapes for stages in (1, 2, 3, 5)]
+
+
+@tunable(_candidates)
 def tile_for(head_bytes: int) -> Tile:
     if target().rdna:
         return Tile(32 if head_bytes <= 256 else 16, 128, 1)
@@ -40,7 +47,7 @@ def cut_budget(processors: int, kv_heads: int) -> int:
     return max(2, processors * _PROGRAMS_PER_PROCESSOR // kv_heads)
 
 
-def plan_pieces(rows: Rows, budget: int, room: int) -> tuple[Ints, Ints]:
+def plan_pieces(rows: Rows, budget: int, room: int, window: int = 0) -> tuple[Ints, Ints]:
     """Work lists for the leading one-token rows, zero-padded to sizes that depend on `room` alone.
 
     A piece is (token, slot, start, end, whether the row was cut), longest first.
@@ -50,6 +57,10 @@ def plan_pieces(rows: Rows, budget: int, room: int) -> tuple[Ints, Ints]:
     merges = np.zeros((min(room, budget // 2), 3), np.int32)
     if decoding := rows.decoding:
         lengths = rows.starts[:decoding] + 1
+        if window:  # whole units before it are left out, and the pieces are then moved along
+            begins = np.maximum(lengths - window, 0)
+            skipped = begins // _PIECE_UNIT * _PIECE_UNIT
+            lengths = lengths - skipped
         shares = np.maximum(lengths.astype(np.int64) * budget // lengths.sum(), 1)
         spans = -(-lengths // (shares * _PIECE_UNIT)) * _PIECE_UNIT
         order = np.argsort(-spans, kind="stable")
@@ -62,6 +73,9 @@ def plan_pieces(rows: Rows, budget: int, room: int) -> tuple[Ints, Ints]:
         used[:, 2] = index * spans[owners]
         used[:, 3] = np.minimum((index + 1) * spans[owners], lengths[owners])
         used[:, 4] = counts[owners] > 1
+        if window:
+            used[:, 2:4] += skipped[used[:, 0], None]
+            used[:, 2] = np.maximum(used[:, 2], begins[used[:, 0]])
         cut = np.flatnonzero(counts > 1)
         merges[: len(cut), 0] = order[cut]
         merges[: len(cut), 1] = (counts.cumsum() - counts)[cut]
@@ -90,6 +104,7 @@ def decode_attention(
         PAGE_SIZE=page_size,
         TILE_HEADS=_TILE_HEADS,
         TILE_KEYS=tile.keys,
+        WINDOWED=layout.window > 0,
         **shape,
         num_warps=target().warps(tile.threads),
         num_stages=tile.stages,
@@ -123,13 +138,15 @@ def _attend_to_piece(
     TILE_HEADS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     TILE_DIMS: tl.constexpr,
+    WINDOWED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
     piece = tl.program_id(1)
     token = tl.load(pieces + piece * 5)
     slot = tl.load(pieces + piece * 5 + 1)
-    start = tl.multiple_of(tl.load(pieces + piece * 5 + 2), TILE_KEYS)
+    begin = tl.load(pieces + piece * 5 + 2)
+    start = tl.multiple_of(begin // TILE_KEYS * TILE_KEYS if WINDOWED else begin, TILE_KEYS)
     end = tl.load(pieces + piece * 5 + 3)
     was_cut = tl.load(pieces + piece * 5 + 4)
     await_inputs(OVERLAP)
@@ -151,6 +168,7 @@ def _attend_to_piece(
         state = attend_to_tile(
             query, state, cache, position, end, ends,
             SCALE, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=True,
+            begin=begin if WINDOWED else None, visible_begins=tl.zeros_like(ends) + begin,
         )  # fmt: skip
     weighted, top, total = state
 

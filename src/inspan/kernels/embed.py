@@ -5,6 +5,8 @@ The table's rows are those of the tokens from `first` on. Any other token gives 
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -13,17 +15,43 @@ from inspan.kernels.toolchain import ceil_div, jit, launch, tl
 _BLOCK = 1024
 
 
+class Extras(NamedTuple):
+    """Each token's row is scaled, and then gains the row of its position."""
+
+    scale: float = 1.0
+    position_table: Tensor | None = None
+    positions: Tensor | None = None
+
+
+NO_EXTRAS = Extras()
+
+
 def reference(
-    sources: Tensor, last_tokens: Tensor, table: Tensor, dtype: torch.dtype, first: int = 0
+    sources: Tensor,
+    last_tokens: Tensor,
+    table: Tensor,
+    dtype: torch.dtype,
+    first: int = 0,
+    extras: Extras = NO_EXTRAS,
 ) -> Tensor:
     tokens = torch.where(sources < 0, last_tokens[(-1 - sources).clamp(min=0)], sources)
     rows = tokens.clamp(min=0) - first
     nearest = rows.clamp(0, len(table) - 1)
-    return table[nearest].to(dtype).masked_fill_((rows != nearest)[:, None], 0)
+    out = table[nearest].to(dtype).masked_fill_((rows != nearest)[:, None], 0)
+    if extras.scale != 1:
+        out *= extras.scale
+    return (
+        out if extras.position_table is None else out.add_(extras.position_table[extras.positions])
+    )
 
 
 def embed(
-    sources: Tensor, last_tokens: Tensor, table: Tensor, dtype: torch.dtype, first: int = 0
+    sources: Tensor,
+    last_tokens: Tensor,
+    table: Tensor,
+    dtype: torch.dtype,
+    first: int = 0,
+    extras: Extras = NO_EXTRAS,
 ) -> Tensor:
     rows, width = len(sources), table.shape[1]
     out = torch.empty(rows, width, dtype=dtype, device=table.device)
@@ -31,7 +59,8 @@ def embed(
     launch(
         _embed,
         (rows, ceil_div(width, _BLOCK)),
-        *(sources, last_tokens, table, out, first, len(table), width, _BLOCK),
+        *(sources, last_tokens, table, out, first, len(table)),
+        *(extras.position_table, extras.positions, extras.scale, width, _BLOCK),
     )
     return out
 
@@ -44,6 +73,9 @@ def _embed(
     out: tl.tensor,
     first: tl.tensor,
     held: tl.tensor,
+    position_table: tl.tensor,
+    positions: tl.tensor,
+    SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -55,4 +87,9 @@ def _embed(
     entry = (token - first).to(tl.int64)
     readable = (columns < WIDTH) & (entry >= 0) & (entry < held)
     values = tl.load(table + entry * WIDTH + columns, readable, other=0.0)
+    if SCALE != 1.0:
+        values = values.to(tl.float32) * SCALE
+    if position_table is not None:
+        learned = position_table + tl.load(positions + row).to(tl.int64) * WIDTH + columns
+        values = values.to(tl.float32) + tl.load(learned, columns < WIDTH).to(tl.float32)
     tl.store(out + row * WIDTH + columns, values, columns < WIDTH)

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from inspan.kernels import activation
+from inspan.core.spec import Activation
+from inspan.kernels import activation as activations
 from inspan.kernels import norm as rms
-from inspan.kernels.activation import gate_with_silu
+from inspan.kernels.activation import activate
 from inspan.kernels.matmul import matmul
-from inspan.kernels.norm import Norm
+from inspan.kernels.norm import Norm, gain_of
+from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
 
 
@@ -23,6 +25,18 @@ class Tile(NamedTuple):
     threads: int
 
 
+def _candidates(rows: int, columns: int) -> list[Tile]:
+    """A thread takes one or two 16-byte loads from each row."""
+    widths = {min(padded(columns), width) for width in (1024, 2048, 4096)}
+    return [
+        Tile(height, width, max(width // values, 64))
+        for height in (2, 4, 8)
+        for width in sorted(widths)
+        for values in (8, 16)
+    ]
+
+
+@tunable(_candidates)
 def tile_for(rows: int, columns: int) -> Tile:
     if columns <= 1024:
         return Tile(8, padded(columns), 128)
@@ -38,10 +52,11 @@ def reference(
     norm: Norm | None = None,
     gated: bool = False,
     add_to: Tensor | None = None,
+    activation: Activation | None = None,
 ) -> Tensor:
     out = matmul(rms.reference(x, None, norm) if norm else x, weight, bias)
-    if gated:
-        out = activation.reference(out)
+    if function := activations.chosen(activation, gated):
+        out = activations.reference(out, function, gated)
     return out if add_to is None else add_to.add_(out)
 
 
@@ -52,7 +67,10 @@ def matvec(
     norm: Norm | None = None,
     gated: bool = False,
     add_to: Tensor | None = None,
+    activation: Activation | None = None,
 ) -> Tensor:
+    if norm and norm.bias is not None:  # its mean is needed before the first product
+        x, norm = rms.add_norm(x, None, norm), None
     rows, columns = weight.shape
     outputs = rows // 2 if gated else rows
     out = x.new_empty(1, outputs) if add_to is None else add_to
@@ -61,7 +79,8 @@ def matvec(
         _matvec,
         (ceil_div(rows, tile.rows),),
         *(x, weight, bias, out),
-        *(norm or (None, 0.0)),
+        *(norm[:3] if norm else (None, 0.0, False)),
+        FUNCTION=activations.chosen(activation, gated),
         OUTPUTS=outputs,
         COLUMNS=columns,
         GATED=gated,
@@ -82,6 +101,8 @@ def _matvec(
     out: tl.tensor,
     gain: tl.tensor,
     eps: tl.tensor,
+    PLUS_ONE: tl.constexpr,
+    FUNCTION: tl.constexpr,
     OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     GATED: tl.constexpr,
@@ -114,7 +135,7 @@ def _matvec(
         inputs = tl.load(x + start + columns, inside, other=0.0).to(tl.float32)
         if gain is not None:
             squares += tl.sum(inputs * inputs, 2)
-            inputs *= tl.load(gain + start + columns, inside, other=0.0).to(tl.float32)
+            inputs *= gain_of(tl.load(gain + start + columns, inside, other=0.0), PLUS_ONE)
         products += tl.sum(weights.to(tl.float32) * inputs, 2)
         weights = next_weights
 
@@ -125,7 +146,9 @@ def _matvec(
         result += tl.load(bias + rows).to(tl.float32)
     if GATED:
         gate, up = tl.split(tl.reshape(result, (TILE_ROWS // 2, 2)))
-        result = gate_with_silu(gate, up)
+        result = activate(gate, FUNCTION) * up
+    elif FUNCTION is not None:
+        result = activate(result, FUNCTION)
     outputs = first + tl.arange(0, TILE_ROWS // PARTS)
     if ADD:
         result += tl.load(out + outputs, outputs < OUTPUTS, other=0.0).to(tl.float32)

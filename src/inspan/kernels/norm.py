@@ -1,4 +1,4 @@
-"""RMS norm, fused with the residual addition before it."""
+"""RMS norm or layer norm, fused with the residual addition before it."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, 
 class Norm(NamedTuple):
     weight: Tensor
     eps: float
+    plus_one: bool = False  # whether the gain is 1 + weight, which 16 bits would round
+    bias: Tensor | None = None  # makes it a layer norm, which first takes away the mean
 
 
 def reference(residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
@@ -23,8 +25,11 @@ def reference(residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
     if delta is not None:
         residual += delta.sum(0) if delta.ndim == 3 else delta
     wide = residual.float()
+    if norm.bias is not None:
+        wide = wide - wide.mean(-1, keepdim=True)
     scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)
-    return (wide * scale * norm.weight).to(residual.dtype)
+    out = wide * scale * (norm.weight.float() + 1 if norm.plus_one else norm.weight)
+    return (out if norm.bias is None else out + norm.bias).to(residual.dtype)
 
 
 def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
@@ -34,7 +39,8 @@ def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
     launch(
         _add_norm,
         (rows,),
-        *(residual, delta, norm.weight, out, norm.eps),
+        *(residual, delta, norm.weight, norm.bias, out, norm.eps),
+        PLUS_ONE=norm.plus_one,
         PARTS=len(delta) if delta is not None and delta.ndim == 3 else 1,
         WIDTH=width,
         BLOCK=block,
@@ -44,12 +50,19 @@ def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
 
 
 @jit()
+def gain_of(weight: tl.tensor, PLUS_ONE: tl.constexpr) -> tl.tensor:
+    return weight.to(tl.float32) + 1.0 if PLUS_ONE else weight.to(tl.float32)
+
+
+@jit()
 def _add_norm(
     residual: tl.tensor,
     delta: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
+    PLUS_ONE: tl.constexpr,
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -58,7 +71,7 @@ def _add_norm(
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gain = tl.load(weight + columns, inside).to(tl.float32)
+    gain = gain_of(tl.load(weight + columns, inside), PLUS_ONE)
     await_inputs(OVERLAP)
     total = tl.load(residual + offsets, inside, other=0.0)
     if delta is not None:
@@ -69,5 +82,10 @@ def _add_norm(
         total = exact.to(total.dtype)
         tl.store(residual + offsets, total, inside)
     wide = total.to(tl.float32)
+    if bias is not None:
+        wide = tl.where(inside, wide - tl.sum(wide) / WIDTH, 0.0)
     scale = tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
-    tl.store(out + offsets, wide * scale * gain, inside)
+    normed = wide * scale * gain
+    if bias is not None:
+        normed += tl.load(bias + columns, inside).to(tl.float32)
+    tl.store(out + offsets, normed, inside)

@@ -26,10 +26,13 @@ def attend_to_tile(
     PAGE_SIZE: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
+    begin: tl.tensor = None,
+    visible_begins: tl.tensor = None,
 ) -> tl.tensor:
     """Fold the keys from position `start` into (weighted values, top score, total weight).
 
     With MASKED, nothing from `end` on is read, and query i sees only keys below visible_ends[i].
+    A window also bounds them from below, with `begin` and `visible_begins`.
     """
     weighted, top, total = state
     keys, values, page_row, kv_head = cache
@@ -38,6 +41,8 @@ def attend_to_tile(
     readable = dims < HEAD_SIZE
     if MASKED:
         readable = readable & (positions < end)[:, None]
+    if begin is not None:
+        readable = readable & (positions >= begin)[:, None]
     if PAGE_SIZE % TILE_KEYS == 0:
         pages = tl.load(page_row + start // PAGE_SIZE)
     elif MASKED:
@@ -52,7 +57,11 @@ def attend_to_tile(
     scores = tl.dot(query, tl.trans(key), input_precision="ieee")
     if MASKED:
         scores = tl.where(positions[None, :] < visible_ends[:, None], scores, float("-inf"))
+    if begin is not None:
+        scores = tl.where(positions[None, :] >= visible_begins[:, None], scores, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+    if begin is not None:
+        new_top = tl.maximum(new_top, -1e30)  # a query may have seen no key yet
     weights = tl.exp2(scores * SCALE - new_top[:, None])
     fade = tl.exp2(top - new_top)
     weighted = tl.dot(

@@ -46,6 +46,7 @@ class AttentionLayout:
     pieces: Tensor  # see decode_attention
     merges: Tensor
     tiles: Tensor  # see prefill_attention
+    window: int = 0  # if any: a query sees only so many keys, its own the last, and reads no other
 
 
 def spread(counts: Ints) -> tuple[Ints, Ints]:

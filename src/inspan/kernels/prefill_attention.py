@@ -9,6 +9,7 @@ from torch import Tensor
 
 from inspan.kernels.online_softmax import attend_to_tile, empty_state, score_scale
 from inspan.kernels.paged_cache import AttentionLayout, Ints, LayerCache, Rows, spread
+from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl
 
 
@@ -19,6 +20,17 @@ class Tile(NamedTuple):
     stages: int
 
 
+def _candidates(head_size: int, value_bytes: int) -> list[Tile]:
+    shapes = (64, 16), (64, 32), (64, 64), (128, 32), (128, 64)
+    return [
+        Tile(queries, keys, threads, stages)
+        for queries, keys in shapes
+        for threads in (128, 256)
+        for stages in (1, 3)
+    ]
+
+
+@tunable(_candidates)
 def tile_for(head_size: int, value_bytes: int) -> Tile:
     if value_bytes == 4:
         return Tile(32 if head_size <= 128 else 16, 16, 256, 1)
@@ -68,6 +80,7 @@ def prefill_attention(
         TILE_QUERIES=tile.queries,
         TILE_KEYS=tile.keys,
         TILE_DIMS=max(padded(head_size), 16),
+        WINDOW=layout.window,
         num_warps=target().warps(tile.threads),
         num_stages=tile.stages,
     )
@@ -91,6 +104,7 @@ def _attend_causally(
     TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     TILE_DIMS: tl.constexpr,
+    WINDOW: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     head = tl.program_id(0)
@@ -112,7 +126,17 @@ def _attend_causally(
     ends = first_position + index + 1
     seen_by_all = first_position // TILE_KEYS * TILE_KEYS
     state = empty_state(query)
-    for position in range(0, seen_by_all, TILE_KEYS):
+    begin = tl.maximum(first_position + 1 - WINDOW, 0)
+    if WINDOW:
+        inside_every_window = tl.cdiv(tl.maximum(end - WINDOW, 0), TILE_KEYS) * TILE_KEYS
+        inside_every_window = tl.minimum(inside_every_window, seen_by_all)
+        for position in range(begin // TILE_KEYS * TILE_KEYS, inside_every_window, TILE_KEYS):
+            state = attend_to_tile(
+                query, state, cache, position, end, ends,
+                SCALE, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=True,
+                begin=begin, visible_begins=ends - WINDOW,
+            )  # fmt: skip
+    for position in range(inside_every_window if WINDOW else 0, seen_by_all, TILE_KEYS):
         state = attend_to_tile(
             query, state, cache, position, end, ends,
             SCALE, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=False,
@@ -121,6 +145,7 @@ def _attend_causally(
         state = attend_to_tile(
             query, state, cache, position, end, ends,
             SCALE, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=True,
+            begin=begin if WINDOW else None, visible_begins=ends - WINDOW,
         )  # fmt: skip
     weighted, _, total = state
     tl.store(out + (tokens * HEADS + head) * HEAD_SIZE + dims, weighted / total[:, None], inside)

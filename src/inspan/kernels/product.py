@@ -11,9 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inspan.kernels import activation
-from inspan.kernels.activation import gate_with_silu
+from inspan.core.spec import Activation
+from inspan.kernels import activation as activations
+from inspan.kernels.activation import activate
 from inspan.kernels.matmul import matmul
+from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
 
 TOKEN_TILES = (16, 32, 64, 128)
@@ -27,36 +29,52 @@ class Tile(NamedTuple):
     stages: int
 
 
-def tile_for(tokens: int, gated: bool) -> Tile | None:
-    """None where the library is as fast."""
-    size = max(padded(tokens), TOKEN_TILES[0])
+def _candidates(tokens: int, rows: int, columns: int, gated: bool) -> list[Tile | None]:
+    shapes = (32, 128), (64, 64), (64, 128)
+    return [None, *(Tile(tokens, *shape, stages) for shape in shapes for stages in (2, 4))]
+
+
+@tunable(_candidates)
+def tile_for(tokens: int, rows: int, columns: int, gated: bool) -> Tile | None:
+    """`tokens` is one of TOKEN_TILES. None where the library is not known to be slower."""
     if not target().hopper:
-        return Tile(size, 64, 64, 2) if size == TOKEN_TILES[0] else None
-    if size > TOKEN_TILES[-1]:
-        return None
-    stage_bytes = ((128 if gated else 64) + size) * 128 * 2
-    return Tile(size, 64, 128, min(_HOPPER_SHARED_BYTES // stage_bytes, 8))
+        return Tile(tokens, 64, 64, 2) if tokens == TOKEN_TILES[0] else None
+    stage_bytes = ((128 if gated else 64) + tokens) * 128 * 2
+    return Tile(tokens, 64, 128, min(_HOPPER_SHARED_BYTES // stage_bytes, 8))
 
 
 def reference(
-    x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool = False, in_parts: bool = False
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gated: bool = False,
+    in_parts: bool = False,
+    activation: Activation | None = None,
 ) -> Tensor:
-    """x @ weight.T + bias; if `gated`, through the activation too.
+    """x @ weight.T + bias; if `gated`, or with an `activation`, through that too.
 
     `in_parts` allows a result of [parts, tokens, outputs], which `add_norm` adds up.
     """
     out = matmul(x, weight, bias)
-    return activation.reference(out) if gated else out
+    function = activations.chosen(activation, gated)
+    return activations.reference(out, function, gated) if function else out
 
 
 def product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool = False, in_parts: bool = False
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gated: bool = False,
+    in_parts: bool = False,
+    activation: Activation | None = None,
 ) -> Tensor:
     tokens, columns = x.shape
-    tile = tile_for(tokens, gated)
+    function = activations.chosen(activation, gated)
+    size = max(padded(tokens), TOKEN_TILES[0])
+    tile = tile_for(size, len(weight), columns, gated) if size in TOKEN_TILES else None
     if tile is None or x.dtype == torch.float32 or columns % tile.columns:
         out = matmul(x, weight, bias)
-        return activation.gated_activation(out) if gated else out
+        return activations.activate_rows(out, function, gated) if function else out
 
     outputs = len(weight) // (2 if gated else 1)
     programs = ceil_div(outputs, tile.outputs)
@@ -69,6 +87,7 @@ def product(
         _few_token_product,
         (programs, parts),
         *(x, weight, bias, out, tokens, outputs, columns, columns // parts),
+        FUNCTION=function,
         GATED=gated,
         TILE_TOKENS=tile.tokens,
         TILE_OUTPUTS=tile.outputs,
@@ -94,6 +113,7 @@ def _few_token_product(
     outputs: tl.tensor,
     columns: tl.tensor,
     part_columns: tl.tensor,
+    FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
@@ -123,7 +143,9 @@ def _few_token_product(
         result += tl.where(part == 0, tl.load(bias + row).to(tl.float32), 0.0)
         if GATED:
             up += tl.load(bias + outputs + row).to(tl.float32)
+    if FUNCTION is not None:
+        result = activate(result, FUNCTION)
     if GATED:
-        result = gate_with_silu(result, up)
+        result *= up
     cells = (part * tokens + token)[None, :] * outputs + output[:, None]
     tl.store(out + cells, result, (token < tokens)[None, :] & (output < outputs)[:, None])

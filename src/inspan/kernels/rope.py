@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from inspan.kernels import norm as rms
-from inspan.kernels.norm import Norm
+from inspan.kernels.norm import Norm, gain_of
 from inspan.kernels.paged_cache import LayerCache
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, tl
 
@@ -19,6 +19,7 @@ class Rope(NamedTuple):
     table: Tensor  # [positions, head size] in float32: cosines, then sines
     query_norm: Norm | None
     key_norm: Norm | None
+    query_scales: Tensor | None = None  # [positions] in float32
 
 
 def reference(
@@ -41,7 +42,10 @@ def reference(
     pages, offsets = places[real] // page_size, places[real] % page_size
     cache.keys[pages, :, offsets] = rotate(keys, rope.key_norm)[real].to(cache.keys.dtype)
     cache.values[pages, :, offsets] = values[real].to(cache.values.dtype)
-    return rotate(queries, rope.query_norm).to(qkv.dtype)
+    queries = rotate(queries, rope.query_norm)
+    if rope.query_scales is not None:
+        queries *= rope.query_scales[positions, None, None]
+    return queries.to(qkv.dtype)
 
 
 def rope_and_cache(
@@ -50,13 +54,14 @@ def rope_and_cache(
     _, kv_heads, page_size, head_size = cache.keys.shape
     heads = qkv.view(len(qkv), -1, head_size)
     query_heads = heads.shape[1] - 2 * kv_heads
-    query_gain, eps = rope.query_norm or (None, 0.0)
+    query_gain, eps, plus_one = rope.query_norm[:3] if rope.query_norm else (None, 0.0, False)
     key_gain = rope.key_norm.weight if rope.key_norm else None
     tile_heads = min(_VALUES_PER_PROGRAM // padded(head_size), padded(heads.shape[1]))
     launch(
         _rope_and_cache,
         (len(qkv), ceil_div(heads.shape[1], tile_heads)),
-        *(qkv, positions, places, rope.table, query_gain, key_gain, eps, *cache),
+        *(qkv, positions, places, rope.table, rope.query_scales, query_gain, key_gain, eps, *cache),
+        PLUS_ONE=plus_one,
         HEADS=query_heads,
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
@@ -73,11 +78,13 @@ def _rope_and_cache(
     positions: tl.tensor,
     places: tl.tensor,
     table: tl.tensor,
+    query_scales: tl.tensor,
     query_gain: tl.tensor,
     key_gain: tl.tensor,
     eps: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    PLUS_ONE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -97,6 +104,9 @@ def _rope_and_cache(
     angles = table + tl.load(positions + token).to(tl.int64) * HEAD_SIZE + dims
     cos = tl.load(angles, in_head, other=0.0)
     sin = tl.load(angles + HALF, in_head, other=0.0)
+    if query_scales is not None:
+        factors = tl.where(is_query, tl.load(query_scales + tl.load(positions + token)), 1.0)
+        cos, sin = cos * factors, sin * factors
     place = tl.load(places + token).to(tl.int64)
     if query_gain is not None:
         low_gain = tl.where(
@@ -115,8 +125,8 @@ def _rope_and_cache(
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
     if query_gain is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_SIZE + eps)
-        low *= scale * low_gain.to(tl.float32)
-        high *= scale * high_gain.to(tl.float32)
+        low *= scale * gain_of(low_gain, PLUS_ONE)
+        high *= scale * gain_of(high_gain, PLUS_ONE)
     new_low = low * cos - high * sin
     new_high = high * cos + low * sin
 

@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from inspan.core.spec import Activation
 from inspan.kernels import (
     attention,
     embed,
@@ -14,6 +15,7 @@ from inspan.kernels import (
     matvec,
     norm,
     penalties,
+    post_norm,
     product,
     rope,
     sample,
@@ -31,6 +33,7 @@ class Product(Protocol):
         bias: Tensor | None,
         gated: bool = False,
         in_parts: bool = False,
+        activation: Activation | None = None,
     ) -> Tensor: ...
 
 
@@ -43,6 +46,7 @@ class FusedProduct(Protocol):
         norm: Norm | None = None,
         gated: bool = False,
         add_to: Tensor | None = None,
+        activation: Activation | None = None,
     ) -> Tensor: ...
 
 
@@ -50,8 +54,9 @@ class FusedProduct(Protocol):
 class Kernels:
     name: str
     fused_rows: int  # the most rows that `fused_product` takes
-    embed: Callable[[Tensor, Tensor, Tensor, torch.dtype, int], Tensor]
+    embed: Callable[[Tensor, Tensor, Tensor, torch.dtype, int, embed.Extras], Tensor]
     add_norm: Callable[[Tensor, Tensor | None, Norm], Tensor]
+    norm_and_add: Callable[[Tensor, Tensor, Norm], None]
     product: Product
     fused_product: FusedProduct
     mix_experts: Callable[[Tensor, Tensor, experts.Experts, Tensor | None, Tensor | None], Tensor]
@@ -67,6 +72,7 @@ REFERENCE = Kernels(
     fused_rows=1,
     embed=embed.reference,
     add_norm=norm.reference,
+    norm_and_add=post_norm.reference,
     product=product.reference,
     fused_product=matvec.reference,
     mix_experts=experts.reference,
@@ -82,6 +88,7 @@ TRITON = Kernels(
     fused_rows=1,
     embed=embed.embed,
     add_norm=norm.add_norm,
+    norm_and_add=post_norm.norm_and_add,
     product=product.product,
     fused_product=matvec.matvec,
     mix_experts=experts.mix_experts,

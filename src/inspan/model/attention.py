@@ -3,13 +3,14 @@
 from torch import Tensor
 
 from inspan.core.spec import AttentionSpec, ModelSpec
-from inspan.kernels.norm import Norm
 from inspan.kernels.paged_cache import LayerCache
 from inspan.kernels.rope import Rope
 from inspan.kernels.suite import Kernels
 from inspan.model.batch import Batch
 from inspan.model.linear import Reader, Writer
+from inspan.model.norms import load_norm, load_post_norm
 from inspan.model.residual import Residual
+from inspan.model.rotary import PositionTables
 from inspan.model.weights import Weights
 
 
@@ -22,26 +23,28 @@ class Attention:
         spec: AttentionSpec,
         kernels: Kernels,
         weights: Weights,
-        rotary_table: Tensor,
+        tables: PositionTables,
     ) -> None:
-        hidden, eps = model.hidden_size, model.norm_eps
+        hidden = model.hidden_size
         heads, kv_heads = weights.shard.heads(spec)
         queries, keys = heads.times(spec.head_size), kv_heads.times(spec.head_size)
         self.kv_heads = kv_heads.size
         self.head_size = spec.head_size
+        self.window = spec.window
         self._kernels = kernels
-        self._norm = Norm(weights.stacked({"mixer_norm": hidden}), eps)
+        self._norm = load_norm(model, weights, "mixer_norm")
         self._qkv = Reader.load(
             kernels, weights, {"query": queries, "key": keys, "value": keys}, hidden, spec.qkv_bias
         )
+        post_norm = load_post_norm(model, weights, "mixer_post_norm")
         self._output = Writer(
-            kernels, weights, "attention_output", queries, hidden, spec.output_bias
+            kernels, weights, "attention_output", queries, hidden, spec.output_bias, post_norm
         )
         query_norm, key_norm = (
-            Norm(weights.stacked({part: spec.head_size}), eps) if spec.qk_norm else None
+            load_norm(model, weights, part, spec.head_size) if spec.qk_norm else None
             for part in ("query_norm", "key_norm")
         )
-        self._rope = Rope(rotary_table, query_norm, key_norm)
+        self._rope = Rope(tables.angles, query_norm, key_norm, tables.query_scales)
 
     def __call__(
         self, stream: Residual, batch: Batch, cache: LayerCache, keep: Tensor | None
@@ -54,7 +57,9 @@ class Attention:
 
     def _attend(self, stream: Residual, batch: Batch, cache: LayerCache) -> Tensor:
         qkv = self._qkv(stream, self._norm)
-        queries = self._kernels.rope_and_cache(
-            qkv, batch.positions, batch.places, self._rope, cache
-        )
-        return self._kernels.attention(queries, cache, batch.attention).flatten(1)
+        places, layout = batch.places, batch.attention
+        if self.window:
+            assert batch.windowed
+            places, layout = batch.windowed
+        queries = self._kernels.rope_and_cache(qkv, batch.positions, places, self._rope, cache)
+        return self._kernels.attention(queries, cache, layout).flatten(1)

@@ -17,3 +17,4 @@ class Batch:
     last_tokens: Tensor  # by slot
     attention: AttentionLayout
     scored: Tensor | None  # the tokens whose logits are wanted; None for all
+    windowed: tuple[Tensor, AttentionLayout] | None = None  # window layers' places and layout

@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from inspan.core.spec import ExpertsSpec, LayerSpec, ModelSpec
-from inspan.kernels.norm import Norm
+from inspan.kernels.embed import Extras
 from inspan.kernels.paged_cache import LayerCache
 from inspan.kernels.suite import Kernels
 from inspan.model.attention import Attention
 from inspan.model.batch import Batch
 from inspan.model.experts import Mixture
 from inspan.model.linear import Reader
-from inspan.model.mlp import GatedMlp
+from inspan.model.mlp import Mlp
+from inspan.model.norms import load_norm
 from inspan.model.residual import Residual
-from inspan.model.rotary import rotary_table
+from inspan.model.rotary import position_tables
+from inspan.model.sharding import Cut
 from inspan.model.weights import Weights
 from inspan.transport.links import Collectives
 
@@ -40,19 +42,24 @@ class Decoder:
         self._vocabulary = shard.vocabulary(spec.vocab_size)
         if shard.is_first or (shard.is_last and spec.tied_embeddings):
             self._embedding = weights.stacked({"embedding": self._vocabulary}, spec.hidden_size)
+        # Models were trained with the scale rounded, which in bfloat16 moves it by up to 0.4%.
+        self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=weights.dtype).item()
+        self._position_table = None
+        if (first := spec.first_learned_position) is not None and shard.is_first and shard.leads:
+            rows = Cut(first + spec.max_length, first, first + max_length)
+            self._position_table = weights.stacked({"positions": rows}, spec.hidden_size)
 
         self.mixers: list[Attention] = []
         self._feed_forwards: list[Callable[[Residual], None]] = []
-        shared_table = functools.cache(rotary_table)
+        shared_tables = functools.cache(position_tables)
         for index in shard.layers(len(spec.layers)):
             layer, own = spec.layers[index], replace(weights, layer=index)
-            table = shared_table(layer.mixer.rope, layer.mixer.head_size, max_length, own.device)
-            self.mixers.append(Attention(spec, layer.mixer, kernels, own, table))
+            tables = shared_tables(layer.mixer, max_length, own.device)
+            self.mixers.append(Attention(spec, layer.mixer, kernels, own, tables))
             self._feed_forwards.append(_feed_forward(spec, layer, kernels, own))
 
         if shard.is_last:
-            gain = weights.stacked({"final_norm": spec.hidden_size})
-            self._final_norm = Norm(gain, spec.norm_eps)
+            self._final_norm = load_norm(spec, weights, "final_norm")
             if spec.tied_embeddings:
                 self._head = Reader(kernels, self._embedding)
             else:
@@ -105,6 +112,7 @@ class Decoder:
             self._embedding,
             self._activation_dtype,
             self._vocabulary.start,
+            Extras(self._embedding_scale, self._position_table, batch.positions),
         )
         return links.all_reduce(own) if links else own
 
@@ -114,4 +122,4 @@ def _feed_forward(
 ) -> Callable[[Residual], None]:
     if isinstance(layer.feed_forward, ExpertsSpec):
         return Mixture(model, layer.feed_forward, kernels, weights)
-    return GatedMlp(model, layer.feed_forward, kernels, weights)
+    return Mlp(model, layer.feed_forward, kernels, weights)

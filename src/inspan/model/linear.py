@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from inspan.core.spec import Activation
 from inspan.kernels.norm import Norm
 from inspan.kernels.suite import Kernels
 from inspan.model.residual import Residual
@@ -26,24 +27,43 @@ class Reader:
         weight = weights.stacked(parts, hidden)
         return cls(kernels, weight, weights.stacked(parts, kind="bias") if bias else None)
 
-    def __call__(self, stream: Residual, norm: Norm, gated: bool = False) -> Tensor:
-        """If `gated`, through the activation too."""
+    def __call__(
+        self,
+        stream: Residual,
+        norm: Norm,
+        gated: bool = False,
+        activation: Activation | None = None,
+    ) -> Tensor:
         kernels, weight, bias = self._kernels, self._weight, self._bias
         if len(stream.total) > kernels.fused_rows:
-            return kernels.product(stream.normed(norm, kernels), weight, bias, gated)
-        return kernels.fused_product(stream.settled(), weight, bias, norm, gated)
+            return kernels.product(
+                stream.normed(norm, kernels), weight, bias, gated, False, activation
+            )
+        return kernels.fused_product(stream.settled(), weight, bias, norm, gated, None, activation)
 
 
 class Writer:
-    """Adds a projection to the stream. Ranks split its inputs, and sum what they make."""
+    """Adds a projection to the stream. Ranks split its inputs, and sum what they make.
+
+    With a `norm`, it is the norm of that sum that is added.
+    """
 
     def __init__(
-        self, kernels: Kernels, weights: Weights, part: str, inputs: Cut, hidden: int, bias: bool
+        self,
+        kernels: Kernels,
+        weights: Weights,
+        part: str,
+        inputs: Cut,
+        hidden: int,
+        bias: bool,
+        norm: Norm | None = None,
     ) -> None:
         self._kernels = kernels
-        self._leads = weights.shard.leads
+        self._norm = norm
+        self._adds = weights.shard.leads and norm is None
         self._weight = weights.stacked({part: hidden}, inputs)
-        self._bias = weights.stacked({part: hidden}, kind="bias") if bias and self._leads else None
+        has_bias = bias and weights.shard.leads
+        self._bias = weights.stacked({part: hidden}, kind="bias") if has_bias else None
 
     def __call__(self, x: Tensor, stream: Residual) -> None:
         kernels, weight, bias = self._kernels, self._weight, self._bias
@@ -52,11 +72,13 @@ class Writer:
             own = x.new_zeros(stream.total.shape)
         elif is_fused:
             own = kernels.fused_product(
-                x, weight, bias, add_to=stream.total if self._leads else None
+                x, weight, bias, add_to=stream.total if self._adds else None
             )
         else:
             own = kernels.product(x, weight, bias, in_parts=stream.links is None)
-        if is_fused:
+        if self._norm:
+            kernels.norm_and_add(stream.total, stream.over_ranks(own), self._norm)
+        elif is_fused:
             stream.total = stream.over_ranks(own)
         else:
             stream.pending = stream.over_ranks(own)

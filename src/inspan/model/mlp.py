@@ -1,23 +1,29 @@
-"""The gated feed-forward block."""
+"""The feed-forward block, with a gate or without."""
 
-from inspan.core.spec import GatedMlpSpec, ModelSpec
-from inspan.kernels.norm import Norm
+from inspan.core.spec import GatedMlpSpec, ModelSpec, PlainMlpSpec
 from inspan.kernels.suite import Kernels
 from inspan.model.linear import Reader, Writer
+from inspan.model.norms import load_norm, load_post_norm
 from inspan.model.residual import Residual
 from inspan.model.weights import Weights
 
 
-class GatedMlp:
+class Mlp:
     def __init__(
-        self, model: ModelSpec, spec: GatedMlpSpec, kernels: Kernels, weights: Weights
+        self,
+        model: ModelSpec,
+        spec: GatedMlpSpec | PlainMlpSpec,
+        kernels: Kernels,
+        weights: Weights,
     ) -> None:
         hidden, width = model.hidden_size, weights.shard.width(spec.width)
-        self._norm = Norm(weights.stacked({"feed_forward_norm": hidden}), model.norm_eps)
-        self._gate_up = Reader.load(
-            kernels, weights, {"gate": width, "up": width}, hidden, spec.bias
-        )
-        self._down = Writer(kernels, weights, "down", width, hidden, spec.bias)
+        self._gated = isinstance(spec, GatedMlpSpec)
+        self._activation = spec.activation
+        self._norm = load_norm(model, weights, "feed_forward_norm")
+        parts = {"gate": width, "up": width} if self._gated else {"up": width}
+        self._up = Reader.load(kernels, weights, parts, hidden, spec.bias)
+        post_norm = load_post_norm(model, weights, "feed_forward_post_norm")
+        self._down = Writer(kernels, weights, "down", width, hidden, spec.bias, post_norm)
 
     def __call__(self, stream: Residual) -> None:
-        self._down(self._gate_up(stream, self._norm, gated=True), stream)
+        self._down(self._up(stream, self._norm, self._gated, self._activation), stream)

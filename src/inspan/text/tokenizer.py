@@ -10,6 +10,7 @@ import tokenizers
 from inspan.checkpoint.config import Config
 from inspan.checkpoint.files import damaged, read_text
 from inspan.core.errors import RequestError
+from inspan.text.vocab_and_merges import VOCAB_AND_MERGES, read_vocab_and_merges
 
 TOKENIZER_FILE = "tokenizer.json"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -40,15 +41,27 @@ def named_special_tokens(folder: Path) -> dict[str, str]:
     return {name: token for name, token in named.items() if isinstance(token, str)}
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / TOKENIZER_FILE).exists() or all(
+        (folder / name).exists() for name in VOCAB_AND_MERGES
+    )
+
+
+def _read_backend(folder: Path) -> tokenizers.Tokenizer:
+    path = folder / TOKENIZER_FILE
+    if not path.exists() and has_tokenizer(folder):
+        return read_vocab_and_merges(folder, named_special_tokens(folder))
+    source = read_text(path)
+    try:
+        return tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # the library has no error type of its own
+        raise damaged(path, f"is not a tokenizer: {error}") from None
+
+
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        path = folder / TOKENIZER_FILE
-        source = read_text(path)
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # the library has no error type of its own
-            raise damaged(path, f"is not a tokenizer: {error}") from None
+        self._backend = _read_backend(folder)
         self._backend.no_truncation()
         self._backend.no_padding()
         self._add_configured_tokens(Config.if_present(folder / "tokenizer_config.json"))

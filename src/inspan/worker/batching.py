@@ -21,10 +21,11 @@ _NO_TOKENS = np.zeros(0, np.int32)
 class Batcher:
     """Holds each slot's known tokens and page table, so that a plan need carry only changes."""
 
-    def __init__(self, device: Device, attention: Attention, limits: Capacity) -> None:
+    def __init__(self, device: Device, attention: Attention, limits: Capacity, window: int) -> None:
         slots, length, page_size = limits.max_num_seqs, limits.max_model_len, limits.page_size
         self._place = device.place
         self._page_size = page_size
+        self._window = window
         self.known_tokens = [_NO_TOKENS] * slots
         self._known_lengths = np.zeros(slots, np.int32)
         self._sources = -1 - np.arange(slots, dtype=np.int32)  # of each slot's next token
@@ -32,10 +33,8 @@ class Batcher:
         self._page_table = torch.from_numpy(self._host_table).to(device.place)  # shared on a CPU
         self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=device.place)
         self._cut_budget = decode_attention.cut_budget(device.processors, attention.kv_heads or 1)
-        self._tile_queries = None
-        if device.kernels is TRITON:
-            tile = prefill_attention.tile_for(attention.head_size, device.dtype.itemsize)
-            self._tile_queries = tile.queries
+        self._takes_work_lists = device.kernels is TRITON
+        self._head_format = attention.head_size, device.dtype.itemsize
 
     def record(self, plan: StepPlan) -> Rows:
         for admission in plan.admissions:
@@ -68,20 +67,37 @@ class Batcher:
             sources[first : first + count] = self.known_tokens[rows.slots[row]][start:][:count]
         scored = first_tokens + rows.counts - 1 if len(slots) > len(rows.slots) else _NO_TOKENS
         work = self._attention_work(rows, padded_rows or rows.decoding)
+        if self._window:
+            work += self._attention_work(rows, padded_rows or rows.decoding, self._window)
         return Packet([sources, padded_positions, places, scored, *work], self._place)
 
     def batch(self, rows: Rows, uploaded: list[Tensor]) -> Batch:
         sources, positions, places, scored, *work = uploaded
-        layout = AttentionLayout(rows, self._page_table, *work)
+        layout = AttentionLayout(rows, self._page_table, work[0], work[1], work[2])
+        windowed = None
+        if self._window:
+            pieces, merges, tiles = work[3:]
+            windowed = (
+                places,
+                AttentionLayout(rows, self._page_table, pieces, merges, tiles, self._window),
+            )
         return Batch(
-            sources, positions, places, self.last_tokens, layout, scored if len(scored) else None
+            sources,
+            positions,
+            places,
+            self.last_tokens,
+            layout,
+            scored if len(scored) else None,
+            windowed,
         )
 
-    def _attention_work(self, rows: Rows, decoding_room: int) -> list[Ints]:
-        if self._tile_queries is None:  # only Triton's kernels take work lists
+    def _attention_work(self, rows: Rows, decoding_room: int, window: int = 0) -> list[Ints]:
+        if not self._takes_work_lists:
             return [_NO_TOKENS] * 3
-        pieces, merges = decode_attention.plan_pieces(rows, self._cut_budget, decoding_room)
-        return [pieces, merges, prefill_attention.plan_tiles(rows, self._tile_queries)]
+        pieces, merges = decode_attention.plan_pieces(rows, self._cut_budget, decoding_room, window)
+        prefills = rows.decoding < len(rows.counts)
+        tile_queries = prefill_attention.tile_for(*self._head_format).queries if prefills else 1
+        return [pieces, merges, prefill_attention.plan_tiles(rows, tile_queries)]
 
     def _grant_pages(self, plan: StepPlan) -> None:
         width = self._host_table.shape[1]

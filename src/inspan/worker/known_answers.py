@@ -39,7 +39,7 @@ def _triton_kernel(place: torch.device) -> bool:
     from inspan.kernels import activation
 
     values = _whole_numbers().float()
-    computed = activation.gated_activation(values.to(place)).cpu()
+    computed = activation.activate_rows(values.to(place)).cpu()
     return torch.allclose(computed, activation.reference(values), atol=1e-3)
 
 

@@ -2,17 +2,20 @@
 
 import os
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from inspan.checkpoint.archive import CONVERT
 from inspan.checkpoint.files import damaged
 from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor, find_tensors
 from inspan.core.errors import Cause, InspanError
+from inspan.families.common import Family
 from inspan.model.sharding import Cut
 from inspan.model.weights import Piece
+from inspan.worker.pickled import read_pickled
 
 _STAGING_BYTES = 32 << 20
 
@@ -20,13 +23,11 @@ _STAGING_BYTES = 32 << 20
 class CheckpointWeights:
     """Reads through one small buffer. Mapping the files would count them all as resident."""
 
-    def __init__(
-        self, folder: Path, names: Mapping[str, str], on_bytes: Callable[[int], None]
-    ) -> None:
+    def __init__(self, folder: Path, family: Family, on_bytes: Callable[[int], None]) -> None:
         self._folder = folder
-        self._names = names
+        self._names = family.weight_names
         self._on_bytes = on_bytes
-        self._unread = find_tensors(folder)
+        self._unread = family.arrange(find_tensors(folder, read_pickled))
         self._staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8)
 
     @property
@@ -41,17 +42,22 @@ class CheckpointWeights:
         if not destination.numel():
             return
         dtype: torch.dtype = getattr(torch, FLOAT_TYPES[stored.dtype])
-        rows, columns = piece.cuts[0], (*piece.cuts, Cut.all_of(1))[1].times(dtype.itemsize)
-        offset = stored.offset + rows.start * columns.whole + columns.start
+        cuts, steps = (*piece.cuts, Cut.all_of(1))[:2], (*stored.steps, dtype.itemsize)[:2]
+        if steps[1] != dtype.itemsize:  # it is stored column after column
+            destination, cuts, steps = destination.T, cuts[::-1], steps[::-1]
+        if steps[1] != dtype.itemsize:
+            raise damaged(stored.path, f"holds {name} with gaps between its values", CONVERT)
+        rows, columns, row_bytes = cuts[0], cuts[1].times(dtype.itemsize), steps[0]
+        offset = stored.offset + rows.start * row_bytes + columns.start
         with stored.path.open("rb", buffering=0) as file:
             for chunk in destination.split(_STAGING_BYTES // columns.size):
                 staged = self._staging[: len(chunk) * columns.size]
-                runs = 1 if columns.size == columns.whole else len(chunk)
+                runs = 1 if columns.size == row_bytes else len(chunk)
                 for index, run in enumerate(staged.numpy().reshape(runs, -1)):
-                    if not _read_into(run.data, file.fileno(), offset + index * columns.whole):
+                    if not _read_into(run.data, file.fileno(), offset + index * row_bytes):
                         raise damaged(stored.path, "became shorter while it was being read")
                 chunk.copy_(staged.view(dtype).view(chunk.shape))
-                offset += len(chunk) * columns.whole
+                offset += len(chunk) * row_bytes
                 self._on_bytes(chunk.nbytes)
 
     def _take(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
@@ -89,7 +95,9 @@ class RandomWeights:
         self._on_bytes = on_bytes
 
     def fill(self, destination: Tensor, piece: Piece) -> None:
-        self._generator.manual_seed(zlib.crc32(repr((self._seed, *piece[:3], piece.expert)).encode()))
+        self._generator.manual_seed(
+            zlib.crc32(repr((self._seed, *piece[:3], piece.expert)).encode())
+        )
         is_whole = destination.shape == piece.whole_shape
         whole = destination if is_whole else destination.new_empty(piece.whole_shape)
         whole.normal_(float(piece.part.endswith("norm")), 0.02, generator=self._generator)

@@ -33,7 +33,7 @@ class Runner:
         self._links = links
         self._page_size = limits.page_size
         self._caches: list[LayerCache] = []
-        self._batcher = Batcher(device, decoder.mixers[0], limits)
+        self._batcher = Batcher(device, decoder.mixers[0], limits, spec.window)
         # A graph reads and leaves its tensors at addresses that last.
         self._sampler = None
         if shard.is_last and shard.leads:

@@ -144,8 +144,8 @@ class Startup:
             random = RandomWeights(self._settings.seed or 0, device.place, bar.advance)
             return build(random, device.place)
 
-        names = FAMILIES[self._spec.family].weight_names
-        checkpoint = CheckpointWeights(Path(self._load.model.folder), names, bar.advance)
+        family = FAMILIES[self._spec.family]
+        checkpoint = CheckpointWeights(Path(self._load.model.folder), family, bar.advance)
         decoder = build(checkpoint, device.place)
         if len(self._load.placement.seats) == 1 and (unused := checkpoint.unused):
             self._notify(

@@ -10,7 +10,9 @@ from inspan.kernels.toolchain import ceil_div
 from tests.kernels.cpu.support import every_dtype, fenced, ints
 
 
-def random_step(starts_and_counts, shape=(9, 3, 64, 16), dtype=torch.bfloat16, sharpness=3.0):
+def random_step(
+    starts_and_counts, shape=(9, 3, 64, 16), dtype=torch.bfloat16, sharpness=3.0, window=0
+):
     """Contexts on shuffled pages. Whatever a kernel has no business reading holds NaN."""
     heads, kv_heads, head_size, page_size = shape
     starts, counts = np.array(starts_and_counts, np.int32).T
@@ -19,13 +21,13 @@ def random_step(starts_and_counts, shape=(9, 3, 64, 16), dtype=torch.bfloat16, s
     grants = ints(torch.randperm(sum(needs)) + 1).split(needs)  # page 0 stays unwritten
     table = ints(np.zeros((len(slots) + 1, max(needs))))
     cache = fenced(2, sum(needs) + 1, kv_heads, page_size, head_size, dtype=dtype).fill_(math.nan)
-    for slot, length, pages in zip(slots, starts + counts, grants, strict=True):
+    for slot, start, length, pages in zip(slots, starts, starts + counts, grants, strict=True):
         table[slot, : len(pages)] = pages
-        positions = torch.arange(length)
-        context = torch.randn(length, 2, kv_heads, head_size, dtype=dtype)
+        positions = torch.arange(max(start + 1 - window, 0) if window else 0, length)
+        context = torch.randn(len(positions), 2, kv_heads, head_size, dtype=dtype)
         cache[:, pages[positions // page_size], :, positions % page_size] = context
     queries = fenced(int(counts.sum()), heads, head_size, scale=sharpness)
-    layout = AttentionLayout(Rows(slots, starts, counts), table, *[ints([])] * 3)
+    layout = AttentionLayout(Rows(slots, starts, counts), table, *[ints([])] * 3, window)
     return queries, LayerCache(*cache), layout
 
 
@@ -52,6 +54,12 @@ def test_decoding_around_the_edges_of_pages_and_pieces(kernels):
 def test_prefill_around_the_edges_of_tiles(kernels):
     rows = [(0, 2), (0, 64), (0, 129), (64, 32), (31, 2), (100, 131), (2000, 21), (0, 22)]
     assert_agrees(kernels, random_step(rows))
+
+
+@pytest.mark.parametrize("window", [1, 5, 40, 128, 129, 300])
+def test_a_window_reads_nothing_before_it(kernels, window):
+    rows = [(0, 1), (39, 1), (40, 1), (128, 1), (700, 1), (0, 75), (70, 9), (333, 170)]
+    assert_agrees(kernels, random_step(rows, window=window))
 
 
 def test_a_single_token_after_a_longer_row(kernels):

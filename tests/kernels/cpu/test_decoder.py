@@ -5,13 +5,14 @@ import torch
 
 from inspan.kernels.suite import REFERENCE
 from tests.kernels.support import HAS_GPU
-from tests.kernels.test_decoder import logits_of_all_steps
+from tests.kernels.test_decoder import every_style, logits_of_all_steps
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the model of this test is then built on the GPU")
-def test_kernels_give_the_logits_of_the_references(kernels):
+@every_style
+def test_kernels_give_the_logits_of_the_references(kernels, style):
     actual, expected = (
-        logits_of_all_steps(suite, torch.float32, hidden_size=40, layers=3)
+        logits_of_all_steps(suite, torch.float32, hidden_size=40, layers=3, style=style)
         for suite in (kernels, REFERENCE)
     )
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import inspan
 from inspan.checkpoint.locate import fetch_weights, locate
-from inspan.checkpoint.tensors import INDEX_FILE, weight_files
+from inspan.checkpoint.tensors import entry_file, weight_files
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings
 
@@ -81,8 +81,7 @@ def differences(by_host: Mapping[str, Description]) -> str:
 def _model_files(folder: Path, needs_weights: bool) -> list[str]:
     if not needs_weights:
         return ["config.json"]
-    index = [INDEX_FILE] if os.path.exists(folder / INDEX_FILE) else []
-    return ["config.json", *index, *weight_files(folder)]
+    return sorted({"config.json", entry_file(folder), *weight_files(folder)})
 
 
 def _describe_file(path: Path) -> str:

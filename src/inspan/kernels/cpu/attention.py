@@ -7,6 +7,8 @@ from torch import Tensor, float32, int32
 from inspan.kernels.cpu.library import FORMATS, Library, address
 from inspan.kernels.paged_cache import AttentionLayout, LayerCache, Rows
 
+_NO_WINDOW = 2**31 - 1
+
 
 class _Step:
     """Worked out once a step, as NumPy would cost every layer more than a short context does."""
@@ -20,8 +22,8 @@ class _Step:
 
 class Attention:
     def __init__(self, library: Library) -> None:
-        self._decode = library.function("decode_attention", pointers=7, integers=7)
-        self._prefill = library.function("prefill_attention", pointers=8, integers=8)
+        self._decode = library.function("decode_attention", pointers=7, integers=8)
+        self._prefill = library.function("prefill_attention", pointers=8, integers=9)
         self._step: _Step | None = None
 
     def __call__(self, queries: Tensor, cache: LayerCache, layout: AttentionLayout) -> Tensor:
@@ -40,7 +42,8 @@ class Attention:
             step.slots,
             step.starts,
         )
-        shape = (heads, kv_heads, head_size, page_size, table.shape[1], FORMATS[stored])
+        window = layout.window or _NO_WINDOW
+        shape = (heads, kv_heads, head_size, page_size, table.shape[1], window, FORMATS[stored])
         decoding, rows = step.decoding, len(step.rows.slots)
         if decoding and not self._decode(*inputs, out.data_ptr(), decoding, *shape):
             raise MemoryError

@@ -20,7 +20,7 @@ typedef struct {
     const char *keys, *values;
     const int32_t *page_table, *slots, *positions;
     float *out;
-    int64_t heads, kv_heads, head_size, page_size, table_width;
+    int64_t heads, kv_heads, head_size, page_size, table_width, window;
     Format format;
     Piece *pieces;
     float *partials;  // [piece][head]: the top score, the mass, then the weighted values
@@ -157,8 +157,9 @@ static void attend(const void *job, int64_t index) {
 // A row's first piece merges them all.
 static void merge(const void *job, int64_t first) {
     const Decode *d = job;
-    if (d->pieces[first].start) return;
-    int64_t row = d->pieces[first].row, end = first + d->positions[row] / PIECE + 1;
+    int64_t row = d->pieces[first].row, begin = window_begin(d->positions[row], d->window);
+    if (d->pieces[first].start != begin) return;
+    int64_t end = first + (d->positions[row] - begin) / PIECE + 1;
     for (int64_t head = 0; head < d->heads; head++) {
         float top = -INFINITY, mass = 0, *out = d->out + (row * d->heads + head) * d->head_size;
         for (int64_t piece = first; piece < end; piece++)
@@ -177,16 +178,16 @@ static void merge(const void *job, int64_t first) {
 bool decode_attention(const float *queries, const void *keys, const void *values,
                       const int32_t *page_table, const int32_t *slots, const int32_t *positions,
                       float *out, int64_t rows, int64_t heads, int64_t kv_heads, int64_t head_size,
-                      int64_t page_size, int64_t table_width, int64_t format) {
+                      int64_t page_size, int64_t table_width, int64_t window, int64_t format) {
     int64_t count = 0;
-    for (int64_t row = 0; row < rows; row++) count += positions[row] / PIECE + 1;
+    for (int64_t row = 0; row < rows; row++) count += smaller(positions[row], window - 1) / PIECE + 1;
     Piece *pieces = malloc(count * (sizeof(Piece) + heads * (2 + head_size) * sizeof(float)));
     if (!pieces) return false;
     for (int64_t row = 0, index = 0; row < rows; row++)
-        for (int64_t start = 0; start <= positions[row]; start += PIECE)
-            pieces[index++] = (Piece){row, start};
+        for (int64_t at = window_begin(positions[row], window); at <= positions[row]; at += PIECE)
+            pieces[index++] = (Piece){row, at};
     Decode d = {queries, keys, values, page_table, slots, positions, out, heads, kv_heads,
-                head_size, page_size, table_width, format, pieces, (float *)(pieces + count)};
+                head_size, page_size, table_width, window, format, pieces, (float *)(pieces + count)};
     for_each(attend, &d, count * kv_heads, true);
     for_each(merge, &d, count, rows >= 8);
     free(pieces);

@@ -23,7 +23,7 @@ typedef struct {
     const void *keys, *values;
     const int32_t *page_table, *slots, *starts, *counts;
     float *out;
-    int64_t heads, kv_heads, head_size, page_size, table_width;
+    int64_t heads, kv_heads, head_size, page_size, table_width, window;
     Format format;
     Tile *tiles;
     int64_t tile_count;
@@ -61,11 +61,12 @@ static void gather(const Prefill *p, const void *stored, const int32_t *pages, i
 
 // Turns scores into weights relative to the top one so far, and rescales what came before.
 static void soften(PerQuery scores[KEYS], int32_t first, const Ints positions[VECTORS],
-                   PerQuery tops, PerQuery masses, PerQuery *mixed, int64_t width) {
+                   int32_t window, PerQuery tops, PerQuery masses, PerQuery *mixed, int64_t width) {
     for (int v = 0; v < VECTORS; v++) {
         Floats top = tops[v], mass = {0};
         for (int32_t i = 0; i < KEYS; i++) {
-            scores[i][v] = choose(first + i > positions[v], splat(-INFINITY), scores[i][v]);
+            Bits distance = (Bits)(positions[v] - (first + i));  // a later key wraps around
+            scores[i][v] = choose(distance >= (uint32_t)window, splat(-INFINITY), scores[i][v]);
             top = larger(top, scores[i][v]);
         }
         for (int i = 0; i < KEYS; i++) mass += scores[i][v] = exponential(scores[i][v] - top);
@@ -93,17 +94,17 @@ static void attend(const void *job, int64_t index) {
         for (int64_t dim = 0; dim < size; dim++)
             ((float *)queries[dim])[i] = p->queries[offsets[i] + dim] * scale;
     }
-    for (int v = 0; v < VECTORS; v++) tops[v] = splat(-INFINITY);
+    for (int v = 0; v < VECTORS; v++) tops[v] = splat(-1e30f);  // some may see no key at first
     memset(mixed, 0, sizeof mixed);
 
     const int32_t *pages = p->page_table + p->slots[tile.row] * p->table_width;
     int32_t end = positions[VECTORS - 1][LANES - 1] + 1;
-    for (int32_t first = 0; first < end; first += KEYS) {
+    for (int32_t first = window_begin(positions[0][0], p->window); first < end; first += KEYS) {
         memset(scores, 0, sizeof scores);
         gather(p, p->keys, pages, kv_head, first, end, width, widened);
         for (int i = 0; i < KEYS; i += 4)
             accumulate(scores + i, widened + i * width, width, 1, queries, size);
-        soften(scores, first, positions, tops, masses, mixed, width);
+        soften(scores, first, positions, p->window, tops, masses, mixed, width);
         gather(p, p->values, pages, kv_head, first, end, width, widened);
         for (int64_t dim = 0; dim < size; dim += 4)
             accumulate(mixed + dim, widened + dim, 1, width, scores, KEYS);
@@ -121,7 +122,7 @@ bool prefill_attention(const float *queries, const void *keys, const void *value
                        const int32_t *page_table, const int32_t *slots, const int32_t *starts,
                        const int32_t *counts, float *out, int64_t first_row, int64_t rows,
                        int64_t heads, int64_t kv_heads, int64_t head_size, int64_t page_size,
-                       int64_t table_width, int64_t format) {
+                       int64_t table_width, int64_t window, int64_t format) {
     int64_t group = heads / kv_heads, count = 0;
     for (int64_t row = first_row; row < rows; row++)
         count += ceil_div(counts[row] * group, QUERIES);
@@ -131,7 +132,7 @@ bool prefill_attention(const float *queries, const void *keys, const void *value
         for (int64_t query = 0; query < counts[row] * group; query += QUERIES)
             tiles[index++] = (Tile){row, token, query};
     Prefill p = {queries, keys, values, page_table, slots, starts, counts, out, heads, kv_heads,
-                 head_size, page_size, table_width, format, tiles, count};
+                 head_size, page_size, table_width, window, format, tiles, count};
     for_each(attend, &p, count * kv_heads, true);
     free(tiles);
     return true;

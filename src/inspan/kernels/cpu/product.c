@@ -14,15 +14,18 @@
 #define BLOCK 16          // the outputs of one task
 #define PASS_ROWS 96      // the rows of one task: few enough to stay in a core's cache
 
+typedef enum { NONE, SILU, GELU_TANH, RELU } Activation;  // as in product.py
+
 typedef struct {
     const float *x;
     const char *weight;
-    const void *bias, *gain;
+    const void *bias, *gain, *norm_bias;
     float *out;
     int64_t rows, columns, outputs;
     Format format;
+    Activation activation;
     bool gated, adds;
-    float eps;
+    float eps, gain_offset;
     int64_t steps, blocks;
     Floats *packed;  // [tile][step][half][row of the tile]
 } Product;
@@ -43,7 +46,8 @@ INLINE Floats weight_half(Format format, const char *step, int half) {
 static void pack_row(const void *job, int64_t row) {
     const Product *p = job;
     const float *x = p->x + row * p->columns;
-    float scale = p->gain ? inverse_rms(x, p->columns, p->eps) : 1;
+    float centre = p->norm_bias ? mean_of(x, p->columns) : 0;
+    float scale = p->gain ? inverse_rms(x, p->columns, centre, p->eps) : 1;
     int64_t first = row - row % TILE_ROWS, height = smaller(TILE_ROWS, p->rows - first);
     Floats *packed = p->packed + first * p->steps * 2 + row % TILE_ROWS;
     for (int64_t step = 0; step < p->steps; step++, packed += 2 * height) {
@@ -51,8 +55,10 @@ static void pack_row(const void *job, int64_t row) {
         UNROLLED for (int half = 0; half < 2; half++) {
             int64_t column = step * STEP + half * LANES, left = p->columns - column;
             if (left <= 0) continue;
-            halves[half] = load_some(x + column, left, 0) * scale;
-            if (p->gain) halves[half] *= widen_some(p->format, p->gain, column, left);
+            halves[half] = (load_some(x + column, left, centre) - centre) * scale;
+            if (p->gain)
+                halves[half] *= widen_some(p->format, p->gain, column, left) + p->gain_offset;
+            if (p->norm_bias) halves[half] += widen_some(p->format, p->norm_bias, column, left);
         }
         bool splits = p->format == BFLOAT16;
         packed[0] = splits ? SHUFFLE(halves[0], halves[1], EACH_QUAD(EVEN_COLUMNS)) : halves[0];
@@ -136,6 +142,13 @@ INLINE Floats biased(const Product *p, const float *sums, int64_t output, int64_
     return p->bias ? values + widen_some(p->format, p->bias, output, count) : values;
 }
 
+INLINE Floats activate(Activation function, Floats x) {
+    if (function == RELU) return choose(x < 0, splat(0), x);
+    // (1 + tanh(y)) / 2 is the sigmoid of 2y.
+    Floats inner = function == GELU_TANH ? x * (1.5957691216f + 0.0713548163f * x * x) : x;
+    return x / (1 + exponential(-inner));
+}
+
 static void compute_block(const void *job, int64_t index) {
     const Product *p = job;
     int64_t first_row = index / p->blocks * PASS_ROWS, output = index % p->blocks * BLOCK;
@@ -152,24 +165,23 @@ static void compute_block(const void *job, int64_t index) {
         float *out = p->out + (first_row + row) * p->outputs + output;
         for (int64_t i = 0; i < width; i += LANES) {
             Floats result = biased(p, &sums[row][i], output + i, width - i);
-            if (p->gated) {
-                result /= 1 + exponential(-result);
-                result *= biased(p, &up_sums[row][i], up + i, width - i);
-            }
+            if (p->activation || p->gated) result = activate(p->activation, result);
+            if (p->gated) result *= biased(p, &up_sums[row][i], up + i, width - i);
             if (p->adds) result += load_some(out + i, width - i, 0);
             store_some(out + i, result, width - i);
         }
     }
 }
 
-bool product(const float *x, const void *weight, const void *bias, const void *gain, float *out,
-             int64_t rows, int64_t columns, int64_t outputs, int64_t format, int64_t gated,
-             int64_t adds, float eps) {
+bool product(const float *x, const void *weight, const void *bias, const void *gain,
+             const void *norm_bias, float *out, int64_t rows, int64_t columns, int64_t outputs,
+             int64_t format, int64_t activation, int64_t gated, int64_t adds, float eps,
+             float gain_offset) {
     int64_t steps = ceil_div(columns, STEP), blocks = ceil_div(outputs, BLOCK);
     Floats *packed = aligned_alloc(sizeof(Floats), rows * steps * 2 * sizeof(Floats));
     if (!packed) return false;
-    Product p = {x, weight, bias, gain, out, rows, columns, outputs, format, gated, adds, eps,
-                 steps, blocks, packed};
+    Product p = {x, weight, bias, gain, norm_bias, out, rows, columns, outputs, format, activation,
+                 gated, adds, eps, gain_offset, steps, blocks, packed};
     int64_t inputs = rows * columns;
     for_each(pack_row, &p, rows, inputs > 1 << 15);
     for_each(compute_block, &p, ceil_div(rows, PASS_ROWS) * blocks, inputs * outputs > 1 << 15);

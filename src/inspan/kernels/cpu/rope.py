@@ -9,7 +9,7 @@ from inspan.kernels.rope import Rope
 
 class RopeAndCache:
     def __init__(self, library: Library) -> None:
-        self._run = library.function("rope_and_cache", pointers=9, integers=6, floats=1)
+        self._run = library.function("rope_and_cache", pointers=10, integers=6, floats=2)
 
     def __call__(
         self, qkv: Tensor, positions: Tensor, places: Tensor, rope: Rope, cache: LayerCache
@@ -25,6 +25,7 @@ class RopeAndCache:
             address(positions, int32),
             address(places, int32),
             address(rope.table, float32),
+            None if rope.query_scales is None else address(rope.query_scales, float32),
             address(rope.query_norm.weight, stored) if rope.query_norm else None,
             address(rope.key_norm.weight, stored) if rope.key_norm else None,
             address(cache.keys, stored),
@@ -36,5 +37,6 @@ class RopeAndCache:
             page_size,
             FORMATS[stored],
             norm.eps if norm else 0.0,
+            norm.plus_one if norm else 0.0,
         )
         return queries

@@ -7,6 +7,7 @@ from functools import partial
 from inspan.kernels import experts
 from inspan.kernels.cpu.attention import Attention
 from inspan.kernels.cpu.library import Library
+from inspan.kernels.cpu.post_norm import NormAndAdd
 from inspan.kernels.cpu.product import Product
 from inspan.kernels.cpu.rope import RopeAndCache
 from inspan.kernels.cpu.sample import Sample
@@ -21,6 +22,7 @@ def c_kernels(threads: int) -> Kernels:
         REFERENCE,
         name="c",
         fused_rows=sys.maxsize,
+        norm_and_add=NormAndAdd(library),
         fused_product=product,
         mix_experts=partial(experts.reference, project=product),
         rope_and_cache=RopeAndCache(library),

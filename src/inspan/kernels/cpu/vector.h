@@ -47,6 +47,9 @@ typedef float Quad __attribute__((vector_size(16)));
 #define LANE_NUMBERS ((Ints){EACH_QUAD(COUNTING)})
 
 INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t window_begin(int64_t position, int64_t window) {
+    return position < window ? 0 : position + 1 - window;
+}
 INLINE int64_t ceil_div(int64_t amount, int64_t unit) { return (amount + unit - 1) / unit; }
 
 INLINE void prefetch(const void *start, int64_t bytes) {

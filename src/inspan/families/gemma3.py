@@ -1,0 +1,103 @@
+"""Gemma 3: five window layers to each full one, and a norm on both sides of every block."""
+
+from typing import Literal
+
+from msgspec.structs import replace
+
+from inspan.checkpoint.config import Config, Positive, Size
+from inspan.checkpoint.files import damaged
+from inspan.core.spec import GatedMlpSpec, LayerSpec, ModelSpec, QueryScale, RopeSpec
+from inspan.families import qwen3
+from inspan.families.common import (
+    Family,
+    dense_decoder,
+    read_activation,
+    read_rope,
+    require,
+    unsupported,
+)
+from inspan.families.text_part import text_config, text_tensors
+
+WEIGHT_NAMES = {
+    **qwen3.WEIGHT_NAMES,
+    "mixer_post_norm": "model.layers.{layer}.post_attention_layernorm",
+    "feed_forward_norm": "model.layers.{layer}.pre_feedforward_layernorm",
+    "feed_forward_post_norm": "model.layers.{layer}.post_feedforward_layernorm",
+}
+# Google's configs leave out whatever equals these.
+_DEFAULTS = {
+    "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+
+
+def read_spec(config: Config) -> ModelSpec:
+    config = config.with_defaults(**_DEFAULTS)
+    require(config, use_bidirectional_attention=False)
+    if config.has("final_logit_softcapping") or config.has("attn_logit_softcapping"):
+        raise unsupported("soft-capped logits")
+    bias = config.get("attention_bias", bool, False)
+    plain = config.changed(
+        layer_types=None, hidden_act=None, rope_scaling=None, rope_parameters=None
+    )
+    spec = dense_decoder(
+        plain, default_length=131072, qkv_bias=bias, output_bias=bias, qk_norm=True
+    )
+
+    mixer = spec.layers[0].mixer
+    if (ratio := mixer.head_size / config.get("query_pre_attn_scalar", Positive)) != 1:
+        mixer = replace(mixer, query_scale=QueryScale(ratio**0.5))
+    global_rope, local_rope = _read_ropes(config, spec.max_length)
+    full = replace(mixer, rope=global_rope)
+    sliding = replace(mixer, rope=local_rope, window=config.get("sliding_window", Size))
+    activation = read_activation(config, "hidden_activation")
+    mlp = GatedMlpSpec(config.get("intermediate_size", Size), activation=activation)
+    slides = _which_slide(config, len(spec.layers))
+    return replace(
+        spec,
+        layers=tuple(LayerSpec(sliding if one else full, mlp) for one in slides),
+        norm="rms_plus_one",
+        post_norms=True,
+        embedding_scale=spec.hidden_size**0.5,
+    )
+
+
+def _which_slide(config: Config, count: int) -> list[bool]:
+    types = config.get("layer_types", list[Literal["sliding_attention", "full_attention"]], None)
+    if types is None:
+        period = config.get("sliding_window_pattern", Size, 6)
+        return [(index + 1) % period > 0 for index in range(count)]
+    if len(types) != count:
+        raise damaged(config.path, f"has {len(types)} layer_types for {count} layers")
+    return [kind == "sliding_attention" for kind in types]
+
+
+def _read_ropes(config: Config, max_length: int) -> tuple[RopeSpec, RopeSpec]:
+    """Of the full layers and of the window layers. `rope_scaling` is for the first alone."""
+    by_type = config.get("rope_parameters", dict[str, dict[str, object] | None], {})
+    full = Config(config.path, by_type.get("full_attention") or {})
+    full = full.changed(**config.get("rope_scaling", dict, {}))
+    sliding = Config(config.path, by_type.get("sliding_attention") or {})
+    full = full.with_defaults(rope_theta=config.get("rope_theta", Positive, 1e6))
+    sliding = sliding.with_defaults(rope_theta=config.get("rope_local_base_freq", Positive, 1e4))
+    return read_rope(full, max_length), read_rope(sliding, max_length)
+
+
+def _read_text_part(config: Config) -> ModelSpec:
+    tied = config.get("tie_word_embeddings", bool, True)
+    return read_spec(text_config(config).changed(tie_word_embeddings=tied))
+
+
+FAMILY = Family("gemma3_text", "Gemma3ForCausalLM", read_spec, WEIGHT_NAMES)
+WITH_IMAGES = Family(
+    "gemma3", "Gemma3ForConditionalGeneration", _read_text_part, WEIGHT_NAMES, text_tensors
+)

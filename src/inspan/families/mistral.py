@@ -1,0 +1,14 @@
+"""Mistral: Llama, and in the first version a sliding window on every layer."""
+
+from inspan.checkpoint.config import Config, Size
+from inspan.core.spec import ModelSpec
+from inspan.families.common import LLAMA_WEIGHT_NAMES, Family, dense_decoder
+
+
+def read_spec(config: Config) -> ModelSpec:
+    config = config.with_defaults(num_key_value_heads=8, sliding_window=4096)
+    window = config.get("sliding_window", Size, 0)
+    return dense_decoder(config, default_length=131072, window=window)
+
+
+FAMILY = Family("mistral", "MistralForCausalLM", read_spec, LLAMA_WEIGHT_NAMES)

@@ -1,0 +1,36 @@
+"""GPT-2's tokenizer from the two files in which older models, such as OPT, keep it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from inspan.checkpoint.config import Config
+from inspan.checkpoint.files import damaged
+
+VOCAB_AND_MERGES = ("vocab.json", "merges.txt")
+_END = "<|endoftext|>"
+
+
+def read_vocab_and_merges(folder: Path, special_tokens: Mapping[str, str]) -> Tokenizer:
+    config = Config.if_present(folder / "tokenizer_config.json")
+    kind = config.get("tokenizer_class", str, "GPT2Tokenizer")
+    if kind.removesuffix("Fast") != "GPT2Tokenizer":  # others split text by rules of their own
+        raise damaged(folder, f"has no tokenizer.json, which a {kind} needs", "Download it.")
+    vocab, merges = (str(folder / name) for name in VOCAB_AND_MERGES)
+    try:
+        tokenizer = Tokenizer(models.BPE.from_file(vocab, merges))
+    except Exception as error:  # the library has no error type of its own
+        raise damaged(Path(vocab), f"and merges.txt are not a tokenizer: {error}") from None
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(config.get("add_prefix_space", bool, False))
+    tokenizer.decoder = decoders.ByteLevel()
+    named = {"bos_token": _END, "eos_token": _END, "unk_token": _END, **special_tokens}
+    tokenizer.add_special_tokens(list(named.values()))
+    if config.get("add_bos_token", bool, False):
+        bos = {
+            "id": "bos",
+            "ids": [tokenizer.token_to_id(named["bos_token"])],
+            "tokens": [named["bos_token"]],
+        }
+        tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[bos])
+    return tokenizer

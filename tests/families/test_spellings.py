@@ -1,0 +1,115 @@
+"""Configs as their makers wrote them give the spec of the full one that transformers saves."""
+
+import json
+
+import pytest
+import transformers
+
+from inspan.checkpoint.config import Config
+from inspan.core.errors import InspanError
+from inspan.core.spec import QueryScale, RopeSpec
+from inspan.families import read_spec
+from inspan.families.text_part import text_tensors
+
+GEMMA_4B = {
+    "model_type": "gemma3",
+    "torch_dtype": "bfloat16",
+    "text_config": {
+        "model_type": "gemma3_text",
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 34,
+        "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+        "sliding_window": 1024,
+    },
+}
+GEMMA = {"model_type": "gemma3_text"}
+MISTRAL = {
+    "model_type": "mistral",
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 32,
+}
+YARN = {
+    "type": "yarn",
+    "factor": 48.0,
+    "original_max_position_embeddings": 8192,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
+DEVSTRAL = MISTRAL | {"model_type": "ministral3", "rope_theta": 1e8, "rope_scaling": YARN}
+OPT = {
+    "model_type": "opt",
+    "vocab_size": 50272,
+    "hidden_size": 768,
+    "ffn_dim": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+}
+
+
+def spec_of(folder, values):
+    (folder / "config.json").write_text(json.dumps(values))
+    return read_spec(Config.of_model(folder))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        GEMMA_4B,
+        GEMMA,
+        GEMMA | {"rope_theta": 5e5, "rope_local_base_freq": 2e4, "sliding_window_pattern": 3},
+        MISTRAL,
+        MISTRAL | {"sliding_window": None, "rope_theta": 1e6},
+        DEVSTRAL | {"rope_parameters": YARN | {"rope_theta": 1e8}, "rope_scaling": None},
+        {"model_type": "mistral3", "text_config": MISTRAL | {"rope_theta": 1e9, "head_dim": 128}},
+        {"model_type": "gpt2"},
+        OPT,
+    ],
+    ids=lambda values: values["model_type"],
+)
+def test_sparse_and_older_configs(tmp_path, values):
+    written = spec_of(tmp_path, values)
+    transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert read_spec(Config.of_model(tmp_path)) == written
+
+
+def test_gemma_has_five_window_layers_to_each_full_one(tmp_path):
+    spec = spec_of(tmp_path, GEMMA_4B)
+    kinds = [(layer.mixer.window, layer.mixer.rope) for layer in spec.layers[:6]]
+    assert kinds == [(1024, RopeSpec(1e4))] * 5 + [(0, RopeSpec(1e6, "linear", 8.0))]
+    assert (spec.dtype, spec.tied_embeddings) == ("bfloat16", True)
+
+
+def test_devstral_in_the_older_spelling(tmp_path):
+    mixer = spec_of(tmp_path, DEVSTRAL).layers[0].mixer
+    assert (mixer.rope.theta, mixer.rope.amplitude, mixer.window) == (1e8, 1.0, 0)
+    assert mixer.query_scale == QueryScale(growth=0.1, period=8192)
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_the_text_part_is_found_under_either_prefix(prefix):
+    stored = {f"{prefix}norm.weight": 1, "vision_tower.norm.weight": 2}
+    assert text_tensors(stored) == {"model.norm.weight": 1}
+
+
+@pytest.mark.parametrize(
+    "values, words",
+    [
+        (GEMMA | {"final_logit_softcapping": 30.0}, "soft-capped"),
+        (GEMMA | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        (GEMMA | {"layer_types": ["full_attention"]}, "1 layer_types for 26"),
+        (MISTRAL | {"layer_types": ["full_attention", "sliding_attention"]}, "sliding"),
+        (OPT | {"do_layer_norm_before": False}, "do_layer_norm_before set to false"),
+        (OPT | {"word_embed_proj_dim": 512}, "another width"),
+        (OPT | {"activation_function": "gelu"}, "'gelu'"),
+        ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "inverse_layer"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "mistral4"),
+    ],
+)
+def test_what_would_run_wrongly_is_refused_by_name(tmp_path, values, words):
+    with pytest.raises(InspanError, match=words):
+        spec_of(tmp_path, values)
