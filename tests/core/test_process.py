@@ -60,3 +60,15 @@ def test_a_child_that_ignores_the_hang_up_is_killed(start_child):
     """)
     next_messages(child)
     assert child.stop(grace_seconds=0).startswith("was ended by signal 9")
+
+
+def test_a_child_whose_parent_went_while_it_started_ends_at_once(start_child):
+    child = start_child("""
+        import os
+        from inspan.core.process import die_with_parent
+        wait([parent], 60)
+        os.dup2(parent.fileno(), 0)  # as it is at the start
+        die_with_parent()
+        time.sleep(600)
+    """)
+    assert child.stop(grace_seconds=20) == "exited with status 0"

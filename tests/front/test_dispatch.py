@@ -75,3 +75,28 @@ def test_only_poison_fails_and_the_rest_miss_no_token(replica_count, fatal, rand
         made = LENGTH if fatal_token is None else fatal_token
         assert generation.completions[0].tokens == list(range(made))
         assert (generation._error is None) == (fatal_token is None)
+
+
+def test_a_request_whose_replica_has_gone_does_not_wait_for_a_busy_one_to_empty():
+    dispatcher = Dispatcher()
+    broken, busy = (FakeReplica(dispatcher, {}) for _ in range(2))
+    blame = Incident(cause="worker-died", seen="", fix="", suspects=[1])
+
+    def add(request_id):
+        request = Request(request_id, [1] * 40, LENGTH, Sampling())
+        dispatcher.add(Generation([Completion(0, request, SamplingParams(), None)], False))
+
+    add(0)
+    add(1)
+    for _ in range(2):
+        broken.step()
+        broken.break_down(blame)
+    busy.step()  # takes the suspect, while the other request waits
+    broken.step()
+    busy.break_down(None)  # so the suspect joins the other request
+    busy.step()
+    add(2)
+    broken.break_down(blame)
+    assert set(busy.made) == {0, 2}
+    dispatcher.close_lane(broken)
+    assert set(busy.made) == {0, 1, 2}

@@ -13,7 +13,7 @@ from inspan.core.settings import checked_settings
 from inspan.engine.crew import Crew
 from inspan.engine.launcher import LocalLauncher
 from inspan.families import read_spec
-from inspan.front.display import StartupDisplay
+from inspan.front.display import StartupDisplay, tell
 
 _SILENCE_SECONDS = 600.0  # a first compile on a slow machine
 
@@ -48,7 +48,7 @@ def _relay(crew: Crew[Progress | Notice | Fault], display: StartupDisplay) -> No
             if isinstance(message, Progress):
                 display.progress(message)
             else:
-                display.notice(message.text)
+                tell(message.text)
     raise InspanError(
         Cause.WORKER_STALLED, f"Inspan {deadline}.", "Look for a GPU fault in `dmesg`."
     )

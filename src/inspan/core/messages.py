@@ -17,6 +17,7 @@ class Start(msgspec.Struct, frozen=True, tag=True):
 
     settings: Settings
     replica: int
+    has_worked: bool = False  # under an earlier engine
 
 
 class Model(msgspec.Struct, frozen=True, tag=True):
@@ -30,6 +31,7 @@ class Load(msgspec.Struct, frozen=True, tag=True):
     model: Model
     placement: Placement
     route: Route
+    is_restart: bool = False
 
 
 class Progress(msgspec.Struct, frozen=True, tag=True):

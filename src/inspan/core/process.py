@@ -5,6 +5,7 @@ import ctypes
 import faulthandler
 import json
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -123,3 +124,8 @@ def die_with_parent() -> None:
     """Have the kernel kill this process with its parent, even while it is stuck in a driver."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # The kernel does nothing about a parent that died while this process was starting.
+        way_to_parent = select.poll()
+        way_to_parent.register(0, select.POLLRDHUP)
+        if way_to_parent.poll(0):
+            sys.exit(0)

@@ -17,6 +17,7 @@ from inspan.engine.remedies import find_remedy
 from inspan.engine.workers import Breakdown, Workers
 
 _Reply = TypeVar("_Reply", DeviceFacts, Loaded)
+_LOSSES = (Cause.PEER_UNREACHABLE, Cause.WORKER_DIED)
 
 
 class Supervisor:
@@ -30,8 +31,13 @@ class Supervisor:
         self._facts: list[DeviceFacts] = []
         self._route: Route | None = None
         self._rejected: list[Route] = []
+        self._has_other_routes = True
         self._capacity: Capacity | None = None
         self._told: set[str] = set()
+
+    @property
+    def _has_worked(self) -> bool:
+        return self._capacity is not None or self._front.start.has_worked
 
     def run(self) -> NoReturn:
         """Ends by raising: ChannelClosed when the front hangs up, or InspanError."""
@@ -46,9 +52,9 @@ class Supervisor:
                 except Breakdown as breakdown:
                     self._recover(breakdown, loop.requests_in_flight if loop else [])
                 except InspanError as error:
-                    if error.cause != Cause.PEER_UNREACHABLE:
+                    if error.cause not in _LOSSES:
                         raise
-                    # A machine was lost while the launcher was calling on it.
+                    # Of a machine that the launcher was calling on, or of the ladder's processes.
                     incident = Incident(cause=error.cause, seen=error.seen, fix=error.fix)
                     self._recover(Breakdown(incident, "connecting"), [])
             raise AssertionError("lives never run out")
@@ -68,18 +74,28 @@ class Supervisor:
 
         for rank, channel in enumerate(workers.crew.channels):
             placement = workers.crew.placement(rank, settings.tensor_parallel_size)
-            channel.send(Load(settings, Model(folders[rank], model.spec), placement, self._route))
+            own = Model(folders[rank], model.spec)
+            channel.send(Load(settings, own, placement, self._route, self._has_worked))
         replies = self._gather(workers, Loaded)
         self._capacity = replies[0].capacity
         infos = [reply.worker for reply in replies]
         return workers, Ready(self._capacity, infos, self._route.transport, life)
 
     def _choose_route(self) -> Route:
+        settings, notify = self._settings, self._front.notify
         if len(self._facts) == 1:
+            if settings.transport != "auto" and not (self._has_worked or self._front.start.replica):
+                notify(f"--transport {settings.transport} is not needed. One rank has no links.")
             return Route()
-        return choose_route(
-            self._launcher, self._settings, self._facts, self._front.notify, self._rejected
-        )
+        try:
+            return choose_route(self._launcher, settings, self._facts, notify, self._rejected)
+        except InspanError as error:
+            if error.cause == Cause.WORKER_DIED or not (self._rejected and self._has_worked):
+                raise
+        # What stalls every transport is more likely a request, which the front then isolates.
+        notify("No other transport is left. Going back to the fastest that passes its test.")
+        self._rejected, self._has_other_routes = [], False
+        return self._choose_route()
 
     def _start_workers(self, route: Route) -> Workers:
         self._stop_workers()
@@ -125,7 +141,9 @@ class Supervisor:
     def _recover(self, breakdown: Breakdown, suspects: list[int]) -> None:
         incident = breakdown.incident
         remedy = find_remedy(breakdown, self._settings, self._capacity)
-        if remedy is None and self._capacity is None:  # it has never worked, and would not now
+        if remedy and remedy.rejects_route and not self._has_other_routes:
+            remedy = None
+        if remedy is None and not self._has_worked:  # and it would not now
             raise InspanError(incident.cause, incident.seen, incident.fix)
         announcement = remedy.announcement if remedy else ""
         self._front.send(replace(incident, remedy=announcement, suspects=suspects))

@@ -115,12 +115,13 @@ class Dispatcher:
     def close_lane(self, replica: Replica, incident: Incident | None = None) -> None:
         """Its requests go on elsewhere, or here once it is ready again, from their tokens."""
         lane = self._lanes.pop(replica, None)
-        if lane is None:
-            return
-        for request_id in lane.held:
+        for request_id in lane.held if lane else ():
             self._tickets[request_id].lane = None
             self._unplaced[request_id] = self._tickets[request_id]
-        if incident and not incident.remedy:  # with a remedy, the fault was not the requests'
+        if incident is None:  # it will not come back empty, and the others may never be
+            for ticket in self._unplaced.values():
+                ticket.strikes = min(ticket.strikes, _SUSPECT_STRIKES)
+        elif lane and not incident.remedy:  # with a remedy, the fault was not the requests'
             suspects = lane.held if incident.suspects is None else incident.suspects
             for request_id in lane.held.intersection(suspects):
                 self._strike(request_id, incident, lane)
@@ -161,19 +162,24 @@ class Dispatcher:
                 if not lanes:
                     continue
             del self._unplaced[request_id]
-            request = ticket.completion.request
-            length = len(request.prompt) + request.max_tokens
-            lanes = [lane for lane in lanes if lane.capacity.max_model_len >= length]
-            if not lanes:
-                ticket.generation.fail(_no_longer_fits(length))
+            request, made = ticket.completion.request, ticket.completion.tokens
+            # A restart can shorten the context, and a chat with no limit asks for all of it.
+            room = max(lane.capacity.max_model_len for lane in lanes) - len(request.prompt)
+            if room <= len(made):
+                ticket.generation.fail(_no_longer_fits(len(request.prompt) + len(made)))
                 self._close(request_id)
                 continue
+            if made or room < request.max_tokens:
+                request = replace(
+                    request, output=list(made), max_tokens=min(request.max_tokens, room)
+                )
+            length = len(request.prompt) + request.max_tokens
+            lanes = [lane for lane in lanes if lane.capacity.max_model_len >= length]
             lane = ticket.lane = _best_lane(lanes, request.prompt)
             lane.held.add(request_id)
             if ticket.strikes >= _SUSPECT_STRIKES:
                 lane.on_trial = ticket
-            made = ticket.completion.tokens
-            batches[lane].append(replace(request, output=list(made)) if made else request)
+            batches[lane].append(request)
         for lane, requests in batches.items():
             lane.replica.submit(requests)
 
@@ -203,5 +209,5 @@ def _no_longer_fits(length: int) -> InspanError:
     return InspanError(
         Cause.KV_CACHE_TOO_SMALL,
         f"Since a restart, the cache is too small for this request's {length:,} tokens.",
-        "Ask for fewer tokens, or free the device's memory and start the server again.",
+        "Shorten the prompt, or free the device's memory and start the server again.",
     )

@@ -1,5 +1,6 @@
 """Telling the user on stderr how start-up is going."""
 
+import contextlib
 import sys
 
 from rich.console import Console
@@ -7,6 +8,12 @@ from rich.progress import BarColumn, TaskID, TaskProgressColumn, TextColumn, Tim
 from rich.progress import Progress as Bars
 
 from inspan.core.messages import Progress
+
+
+def tell(text: str) -> None:
+    """A log on a full disk or a closed pipe must not interrupt a recovery or a drain."""
+    with contextlib.suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
 
 
 def progress_bars() -> Bars:
@@ -23,9 +30,6 @@ class StartupDisplay:
         self._tasks: dict[str, TaskID] = {}
         self._quarters: dict[str, int] = {}
 
-    def notice(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
-
     def progress(self, progress: Progress) -> None:
         phase, done, total = progress.phase, progress.done, max(progress.total, 1)
         if self._bars.console.is_terminal:
@@ -35,7 +39,7 @@ class StartupDisplay:
             self._bars.update(self._tasks[phase], completed=done, total=total)
         elif self._quarters.get(phase) != 4 * done // total:
             self._quarters[phase] = 4 * done // total
-            self.notice(f"{phase}: {done / total:.0%}")
+            tell(f"{phase}: {done / total:.0%}")
 
     def close(self) -> None:
         if self._tasks:

@@ -24,7 +24,7 @@ from inspan.core.settings import Settings, check_layout
 from inspan.front.admission import Admitter
 from inspan.front.completion import Completion
 from inspan.front.dispatch import Dispatcher
-from inspan.front.display import StartupDisplay
+from inspan.front.display import StartupDisplay, tell
 from inspan.front.generation import Generation
 from inspan.front.incidents import Incidents
 from inspan.front.params import SamplingParams
@@ -34,7 +34,8 @@ from inspan.front.statistics import Statistics
 
 Job = tuple[Sequence[int], SamplingParams]
 _Result = TypeVar("_Result")
-_DRAIN_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.05
+_SOUNDEST_FIRST: tuple[State, ...] = ("ready", "recovering", "starting", "failed")
 
 
 class Front:
@@ -73,18 +74,17 @@ class Front:
         """Returns once every replica has made a real token."""
         try:
             self.model = await self._unless_failed(
-                _in_daemon_thread(lambda: open_model(self.settings, self._display.notice))
+                _in_daemon_thread(lambda: open_model(self.settings, tell))
             )
             self._admitter = Admitter(self.model, self.settings.seed)
             await self._load(self.replicas)
-            probes = [replica.probe(self._admitter.probe()) for replica in self._ready_replicas()]
-            await self._unless_failed(asyncio.gather(*probes))
+            await self._unless_failed(asyncio.gather(*map(self._first_token, self.replicas)))
         finally:
             self._display.close()
         self._has_started = True
 
     async def scale(self, count: int) -> None:
-        """Add replicas, or end the newest, whose requests go on elsewhere from their tokens."""
+        """Add replicas, or end some, whose requests go on elsewhere from their tokens."""
         self.require_ready()
         settings = replace(self.settings, data_parallel_size=count)
         check_layout(settings)
@@ -96,10 +96,13 @@ class Front:
             added = self._add_replicas(settings)
             try:
                 await self._load(added)
-            except InspanError:
+            except InspanError as error:
+                if all(r in added or r.state == "failed" for r in self.replicas):
+                    self._fail(error)
                 await self._end_replicas(added)
                 raise
-            await self._end_replicas(self.replicas[count:])
+            ranked = sorted(self.replicas, key=lambda r: _SOUNDEST_FIRST.index(r.state))
+            await self._end_replicas(ranked[count:])
         finally:
             self.is_scaling = False
 
@@ -107,7 +110,7 @@ class Front:
         """Refuse new requests, and return once the open ones have ended."""
         self._is_draining = True
         while self.open_requests:
-            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     def close(self) -> None:
         self._fail(InspanError(Cause.SHUT_DOWN, "Inspan has been shut down.", "Start it again."))
@@ -179,6 +182,13 @@ class Front:
             if fault := await self._unless_failed(start):
                 raise fault.error()
 
+    async def _first_token(self, replica: Replica) -> None:
+        """Or its failure, which comes once its restarts are used up."""
+        while replica.state != "failed":
+            if replica.state == "ready" and await replica.probe(self._admitter.probe()):
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+
     async def _end_replicas(self, ending: list[Replica]) -> None:
         self.replicas = [replica for replica in self.replicas if replica not in ending]
         for replica in ending:
@@ -201,7 +211,7 @@ class Front:
         elif isinstance(message, Progress) and replica.index == 0 and not self._has_started:
             self._display.progress(message)
         elif isinstance(message, Notice):
-            self._display.notice(message.text)
+            tell(message.text)
         elif isinstance(message, Ready):
             self._on_ready(replica, message)
         elif isinstance(message, Incident):
@@ -216,7 +226,7 @@ class Front:
         self.capacity = min(capacities, key=lambda capacity: capacity.max_model_len)
         self._dispatcher.open_lane(replica, ready.capacity)
         if self._starts[replica].done():
-            self._display.notice(f"Replica {replica.index} is serving again.")
+            tell(f"Replica {replica.index} is serving again.")
         else:
             self._starts[replica].set_result(None)
 
@@ -225,7 +235,7 @@ class Front:
         if not self._has_started or all(other.state == "failed" for other in self.replicas):
             self._fail(fault.error())
         elif self._starts[replica].done():
-            self._display.notice(f"Going on without replica {replica.index}. {fault.error()}")
+            tell(f"Going on without replica {replica.index}. {fault.error()}")
         else:
             self._starts[replica].set_result(fault)
 

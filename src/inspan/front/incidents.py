@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from collections import deque
 from datetime import datetime, timezone
 from pathlib import Path
@@ -13,6 +12,7 @@ import msgspec
 from inspan import __version__
 from inspan.core.messages import Incident
 from inspan.core.settings import Settings
+from inspan.front.display import tell
 
 FORMAT_VERSION = 1
 _KEPT_IN_MEMORY = 20
@@ -38,7 +38,7 @@ class Incidents:
             lines.append(f"Saved as {self._save(name, entry)}.")
         except (OSError, RuntimeError) as error:  # RuntimeError: the user has no home
             lines.append(f"It could not be saved: {error}.")
-        print("\n".join(filter(None, [*lines, incident.remedy])), file=sys.stderr, flush=True)
+        tell("\n".join(filter(None, [*lines, incident.remedy])))
 
     def _save(self, name: str, entry: dict[str, Any]) -> Path:
         state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"

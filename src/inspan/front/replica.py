@@ -85,7 +85,7 @@ class Replica:
 
     def _start_engine(self) -> EngineLink:
         engine = EngineLink(self._hear, self._replace_engine, self._start_patience)
-        engine.send(Start(self._settings, self.index))
+        engine.send(Start(self._settings, self.index, has_worked=self.ready is not None))
         if self._model:
             engine.send(self._model)
         return engine
@@ -119,7 +119,10 @@ class Replica:
         if self.ready is None:
             self._give_up(incident, "")
         elif self._break_down(incident):
-            self._engine = self._start_engine()
+            try:
+                self._engine = self._start_engine()
+            except OSError as error:
+                self._give_up(incident, f" No other could be started: {error}.")
 
     def _break_down(self, incident: Incident) -> bool:
         """Whether it may start again."""

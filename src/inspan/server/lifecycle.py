@@ -6,12 +6,12 @@ import gc
 import resource
 import signal
 import socket
-import sys
 import time
 
 import uvloop
 
 from inspan.core.settings import Settings
+from inspan.front.display import tell
 from inspan.front.front import Front
 from inspan.server.listener import describe
 from inspan.server.options import ServerOptions
@@ -40,7 +40,7 @@ async def _serve(settings: Settings, options: ServerOptions, listener: socket.so
             await front.start()
             gc.freeze()  # or each full collection would walk every module, and stall all streams
             seconds = time.monotonic() - began
-            print(_ready_lines(front, options, listener, seconds), file=sys.stderr, flush=True)
+            tell(_ready_lines(front, options, listener, seconds))
             raise await asyncio.shield(front.failure)
 
         async with serving(create_app(front, options), listener, options.tls):
@@ -57,7 +57,7 @@ async def _wait_for_stop(front: Front, signals: asyncio.Queue[int], drain_second
     """Ctrl-C stops at once. SIGTERM first lets open requests end, unless a second signal comes."""
     if await signals.get() == signal.SIGTERM and front.open_requests:
         waiting = f"Waiting up to {drain_seconds:g} s for {front.open_requests} open requests."
-        print(f"{waiting} Signal again to stop now.", file=sys.stderr, flush=True)
+        tell(f"{waiting} Signal again to stop now.")
         either = [asyncio.create_task(front.drain()), asyncio.create_task(signals.get())]
         await asyncio.wait(either, timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED)
 

@@ -66,9 +66,14 @@ def cache_pages(settings: Settings, token_bytes: int, memory: Memory) -> int:
 
 
 def fit_length(
-    settings: Settings, length: int, pages: int, token_bytes: int, notify: Callable[[str], None]
+    settings: Settings,
+    length: int,
+    pages: int,
+    token_bytes: int,
+    notify: Callable[[str], None],
+    is_restart: bool,
 ) -> int:
-    """The longest sequence that will be served."""
+    """The longest sequence that will be served. At a restart, a shorter one beats losing all."""
     flag = (
         "num-gpu-blocks-override" if settings.num_gpu_blocks_override else "gpu-memory-utilization"
     )
@@ -83,7 +88,7 @@ def fit_length(
     if room < 2:
         fix = f"Free some memory, lower --max-num-batched-tokens, or {grow}."
         raise InspanError(Cause.KV_CACHE_TOO_SMALL, shortfall, fix)
-    if settings.max_model_len:
+    if settings.max_model_len and not is_restart:
         fix = f"Lower --max-model-len to {room}, or {grow}."
         raise InspanError(Cause.KV_CACHE_TOO_SMALL, shortfall, fix)
     notify(f"{shortfall} Serving with --max-model-len {room}; for more, {grow}.")

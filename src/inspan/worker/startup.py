@@ -95,7 +95,9 @@ class Startup:
             device.is_gpu, before.total, device.memory().free, device.taken(before), device.sharers
         )
         pages = peers.least("pages", sizing.cache_pages(settings, runner.token_bytes, memory))
-        length = sizing.fit_length(settings, length, pages, runner.token_bytes, self._notify)
+        length = sizing.fit_length(
+            settings, length, pages, runner.token_bytes, self._notify, self._load.is_restart
+        )
         runner.allocate_cache(pages)
         if peers.least("graphs", int(device.kernels is TRITON and not settings.enforce_eager)):
             self._capture(runner, slots)
