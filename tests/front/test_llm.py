@@ -59,6 +59,14 @@ def test_chat_takes_one_conversation_or_several(llm):
     assert [result.prompt for result in llm.chat([question] * 2, GREEDY)] == [one.prompt] * 2
 
 
+def test_chat_continues_a_final_message_and_checks_its_tools(llm):
+    begun = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good"}]
+    (result,) = llm.chat(begun, GREEDY, continue_final_message=True, add_generation_prompt=False)
+    assert result.prompt.endswith("assistant\nGood")
+    with pytest.raises(RequestError, match=r"tools\[0\]"):
+        llm.chat(begun, GREEDY, tools=[{"type": "function"}])
+
+
 def test_the_output_is_cut_to_the_room_left(llm):
     (result,) = llm.generate([100] * 126, FOUR)
     assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (2, "length")

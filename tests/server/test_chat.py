@@ -1,6 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
+from tests.server.scripts import SCRIPTS, WEATHER, asking
 from tests.server.support import CHAT, USER, chat, events
 from tests.serving import model_folder
 
@@ -110,6 +111,14 @@ def test_a_batch_answers_each_conversation_as_it_would_alone(server):
     ]
     assert batch["usage"]["total_tokens"] == sum(reply.usage.total_tokens for reply in alone)
     assert server.http.post(f"{CHAT}/batch", json={"messages": [USER]}).status_code == 400
+
+
+def test_a_chat_stream_has_its_totals_in_one_last_chunk(scripted):
+    body = {"messages": [asking("calls")], "tools": [WEATHER], "stream": True}
+    options = {"stream_options": {"include_usage": True}}
+    *chunks, last = events(scripted.http.post(CHAT, json=body | options))
+    assert (last["choices"], last["usage"]["completion_tokens"]) == ([], len(SCRIPTS["calls"]) + 1)
+    assert not any("usage" in chunk for chunk in chunks)
 
 
 def test_render_gives_the_prompt_that_would_run(server):

@@ -1,6 +1,8 @@
 """OpenAI's Responses API, through its SDK."""
 
+import contextlib
 import json
+import re
 from typing import Literal
 
 import openai
@@ -10,10 +12,11 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from inspan.server.errors import HttpError
 from inspan.server.openai.responses.store import Store, Stored
-from tests.scripted_model import CONTEXT, cue
+from tests.scripted_model import CONTEXT, cue, write_scripted_model
 from tests.server.scripts import CITIES, SCHEMA, WEATHER, asking
 from tests.server.support import USER, chat
-from tests.serving import MODEL, wait_until
+from tests.serving import MODEL, serving, wait_until
+from tests.templates import source
 
 RESPONSES = "/v1/responses"
 TOOL = {"type": "function", "name": "weather", "parameters": SCHEMA}
@@ -160,6 +163,37 @@ def test_the_background_outlives_its_stream_until_it_is_cancelled(tiny_server):
     assert cancelled.status == last.response.status == responses.cancel(response_id).status
     assert (cancelled.status, cancelled.output[0].status) == ("cancelled", "incomplete")
     wait_until(lambda: tiny_server.occupancy()["running"] == 0, "the abort")
+
+
+def test_streams_end_with_their_clients_and_say_when_the_server_stops(tmp_path):
+    write_scripted_model(tmp_path, source("qwen3"), {"go": ["unused"]})
+    # With no cue, the likeliest token is always the same, and is no end.
+    common = {"temperature": 0, "stream": True}
+    bodies = {
+        RESPONSES: {"input": "Go", **common},
+        "/v1/messages": {"messages": [USER], "max_tokens": CONTEXT, **common},
+    }
+    with serving(tmp_path, "--dtype", "float32") as server, contextlib.ExitStack() as stack:
+
+        def open_streams():
+            streams = [server.http.stream("POST", route, json=bodies[route]) for route in bodies]
+            return list(map(stack.enter_context, streams))
+
+        open_streams()
+        stack.close()
+        wait_until(lambda: server.occupancy()["running"] == 0, "the aborts")
+        made = re.search(
+            r"\nvllm:generation_tokens_total\S* (\S+)", server.http.get("/metrics").text
+        )
+        assert float(made[1]) < CONTEXT
+        streams = open_streams()
+        server.press_ctrl_c()
+        failed, error = (json.loads(s.read().rpartition(b"data: ")[2]) for s in streams)
+    assert (failed["type"], failed["response"]["error"]["code"]) == (
+        "response.failed",
+        "server_error",
+    )
+    assert (error["type"], error["error"]["type"]) == ("error", "overloaded_error")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import subprocess
 
 import jsonschema
 import pytest
@@ -7,7 +8,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tests.scripted_model import cue, write_scripted_model
 from tests.server.scripts import CITIES, OSLO_ONLY, SCHEMA, WEATHER, asking
 from tests.server.support import CHAT, chat, events
-from tests.serving import MODEL, serving
+from tests.serving import INSPAN, MODEL, serving
 from tests.templates import source
 
 QUESTION = {"role": "user", "content": "Weather in Oslo?"}
@@ -119,6 +120,13 @@ def test_allowed_tools_and_a_function_without_parameters(server):
     assert (call.function.name, call.function.arguments) == ("ping", "{}")
 
 
+def test_a_model_that_is_not_shown_its_tools_makes_one_call(server):
+    story = {"role": "user", "content": "Tell me a story"}
+    choice = ask(server, [story], tools=[WEATHER], tool_choice="required")
+    assert (len(choice.message.tool_calls), choice.finish_reason) == (1, "tool_calls")
+    assert server.log.count("does not show tools") == 1
+
+
 def test_what_limits_automatic_calls(scripted):
     one = ask(scripted, [asking("calls")], tools=[WEATHER], parallel_tool_calls=False)
     assert arguments(one.message) == CITIES[:1]
@@ -132,6 +140,8 @@ def test_a_strict_tool_is_enforced_once_the_model_calls(scripted):
     fields = {"tools": [{"type": "function", "function": strict}], "parallel_tool_calls": False}
     assert arguments(ask(scripted, [asking("wrong")], **fields).message) == CITIES[:1]
     assert ask(scripted, [asking("answer")], **fields).message.content == "4 °C in Oslo."
+    straddling = ask(scripted, [asking("calls")], **fields)  # its marker ends inside a token
+    assert arguments(straddling.message) == CITIES[:1]
 
 
 def test_a_call_that_was_cut_short_can_be_sent_back(scripted):
@@ -205,3 +215,10 @@ def test_mistrals_markers_are_special_tokens(tmp_path):
             (call,) = message.tool_calls
             assert (call.function.name, len(call.id)) == ("weather", 9)
             jsonschema.validate(*arguments(message), SCHEMA)
+
+
+def test_an_unknown_parser_is_bad_usage():
+    command = [*INSPAN, "serve", MODEL, "--tool-call-parser", "pythonic"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 2
+    assert "hermes" in result.stderr

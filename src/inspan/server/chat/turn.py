@@ -20,7 +20,8 @@ class Turn:
         model, options = service.front.model, service.options
         self.chat = chat
         self.tools = chat.callable_tools()
-        self._check_automatic_calls(service)
+        self._sees_tools = model.habits.shows_tools if self.tools else False
+        self._check_tools(service)
         text = model.render_chat(
             chat.messages,
             chat.add_generation_prompt,
@@ -60,7 +61,7 @@ class Turn:
         end = min((text.find(m) + len(m) for m in markers if m in text), default=len(text))
         return sum(stop <= end for stop in itertools.accumulate(map(len, spellings)))
 
-    def _check_automatic_calls(self, service: Service) -> None:
+    def _check_tools(self, service: Service) -> None:
         is_automatic = self.tools and self.chat.tool_choice.mode == "auto"
         if is_automatic and service.options.enable_auto_tool_choice is False:
             raise RequestError(
@@ -68,7 +69,7 @@ class Turn:
                 '"required" or a function.',
                 "tool_choice",
             )
-        if self.tools and not service.front.model.habits.shows_tools:
+        if self.tools and not self._sees_tools:
             warn_once(
                 "The chat template does not show tools to the model, which will call one only if "
                 "`tool_choice` forces it. Give --chat-template one that does."
@@ -77,6 +78,7 @@ class Turn:
     def _constraint(self, own: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
         lark, tools = Lark(self._tokenizer), list(self.tools.values())
         mode, _, several = self.chat.tool_choice
+        several &= self._sees_tools  # a model that knows no calls would repeat one without end
         grammar: Grammar | None = None
         if mode == "required":
             own, grammar = None, self.dialect.grammar(lark, self._stage, "", tools, several)

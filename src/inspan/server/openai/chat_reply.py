@@ -28,10 +28,16 @@ class _Message(msgspec.Struct, gc=False, kw_only=True):
     function_call: dict[str, str] | UnsetType = UNSET
 
 
+class _Text(msgspec.Struct, gc=False):
+    """Nearly every chunk is this, which is quicker to make than a `_Message`."""
+
+    content: str
+
+
 class _Choice(msgspec.Struct, gc=False, kw_only=True):
     index: int
     message: _Message | UnsetType = UNSET
-    delta: _Message | UnsetType = UNSET
+    delta: _Message | _Text | UnsetType = UNSET
     logprobs: dict[str, object] | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
@@ -58,7 +64,7 @@ class ChatReply(Reply):
         super().__init__(service, body, [turn.prompt for turn in self._turns], params)
         self._names = TokenNames(service.front.model.tokenizer, body.return_tokens_as_token_ids)
         self._is_legacy = bool(body.functions)
-        self._is_plain = self._turns[0].is_plain
+        self._is_plain = all(turn.is_plain for turn in self._turns)
         self._role = service.options.response_role
         self._answers: dict[int, Answer] = {}
 
@@ -69,33 +75,33 @@ class ChatReply(Reply):
         for delta in choices:
             answer = self._begin(delta.index)
             answer.absorb(delta)
-            choice = self._choice(delta, answer)
+            choice = self._choice(delta)
+            self._note_calls(choice, answer)
             choice.message = self._message(answer)
             whole.choices.append(choice)
         return whole
 
     def _chunks(self, delta: Delta) -> list[Envelope]:
-        chunks = []
         answer = self._answers.get(delta.index)
         if answer is None:  # the role waits for the first token: load testers time the first chunk
-            answer = self._begin(delta.index)
+            self._begin(delta.index)
             role = _Message(role=self._role, content=None if self._turns[0].tools else "")
-            chunks.append(self._envelope([_Choice(index=delta.index, delta=role)]))
-            chunks[0].prompt_token_ids = self._ids_if_asked(self._prompts[0])
+            opening = self._envelope([_Choice(index=delta.index, delta=role)])
+            opening.prompt_token_ids = self._ids_if_asked(self._prompts[0])
+            return [opening, *self._chunks(delta)]
+        choice = self._choice(delta)
         if self._is_plain:
-            last = _Message(content=delta.text)
-        else:
-            changes = [c for step in answer.absorb(delta) if (c := self._change(step, answer))]
-            if delta.finish_reason:  # alone, since some clients read nothing beside it
-                changes.append(_Message(content=UNSET if answer.calls else ""))
-            if not (changes or delta.logprobs or self._body.return_token_ids):
-                return chunks
-            last = changes.pop() if changes else _Message()
-            chunks += [self._envelope([_Choice(index=delta.index, delta=c)]) for c in changes]
-        choice = self._choice(delta, answer)
-        choice.delta = last
-        chunks.append(self._envelope([choice]))
-        return chunks
+            choice.delta = _Text(delta.text)
+            return [self._envelope([choice])]
+        changes = [c for step in answer.absorb(delta) if (c := self._change(step, answer))]
+        if delta.finish_reason:  # alone, since some clients read nothing beside it
+            changes.append(_Message(content=UNSET if answer.calls else ""))
+            self._note_calls(choice, answer)
+        if not (changes or delta.logprobs or self._body.return_token_ids):
+            return []
+        choice.delta = changes.pop() if changes else _Message()
+        earlier = [_Choice(index=delta.index, delta=change) for change in changes]
+        return [self._envelope([one]) for one in (*earlier, choice)]
 
     def _begin(self, index: int) -> Answer:
         answer = self._answers[index] = Answer(self._turns[index // self._params.n])
@@ -127,15 +133,17 @@ class ChatReply(Reply):
             return _Message(function_call=call["function"])
         return _Message(tool_calls=[{"index": answer.calls.index(part), **call}])
 
-    def _choice(self, delta: Delta, answer: Answer) -> _Choice:
+    def _note_calls(self, choice: _Choice, answer: Answer) -> None:
+        if choice.finish_reason == "stop" and answer.calls:
+            choice.finish_reason = "function_call" if self._is_legacy else "tool_calls"
+
+    def _choice(self, delta: Delta) -> _Choice:
         choice = _Choice(
             index=delta.index,
             finish_reason=delta.finish_reason,
             stop_reason=delta.stop_reason,
             token_ids=self._ids_if_asked(delta.tokens),
         )
-        if delta.finish_reason == "stop" and answer.calls:
-            choice.finish_reason = "function_call" if self._is_legacy else "tool_calls"
         if delta.logprobs is not None:
             choice.logprobs = chat_logprobs(self._names, delta.tokens, delta.logprobs)
         return choice

@@ -62,8 +62,8 @@ class Hermes(CallFormat):
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool) -> tuple[str, str]:
         opening, closing = map(lark.marker, self.markers)
-        rest = lark.rule(rf'"\n" {_json_call(tools, "arguments")} "\n" {closing}')
-        return opening, rf'{rest} ("\n" {opening} {rest})*' if several else rest
+        rest = lark.rule(rf'"\n"? {_json_call(tools, "arguments")} "\n" {closing}')
+        return opening, rf'{rest} ("\n" {opening} {rest})* "\n"?' if several else rest
 
 
 class QwenXml(Hermes):
