@@ -4,6 +4,7 @@ One start covers batching, chunked prompts, the prefix cache, the window and pre
 """
 
 import random
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -109,7 +110,6 @@ def run_traffic(llm):
         ("mistral", layout(tp=2, pp=2)),
         ("ministral3", layout()),
         ("mistral3", layout(tp=2, pp=2)),
-        ("gemma3_text", layout()),
         ("gemma3", layout(tp=2, pp=2)),
         ("gpt2", layout(tp=2, pp=2)),
         ("opt", layout(tp=2, pp=2)),
@@ -137,6 +137,17 @@ def test_on_the_gpu(family, dtype, tmp_path):
         assert worker(llm).graphs
         results = run_traffic(llm)
     assert_matches(model, results, TOLERANCES[dtype])
+
+
+@on_cpu_ranks
+def test_window_pages_are_freed_while_a_sequence_runs(tmp_path):
+    model = saved_model("gemma3_text", tmp_path)
+    with LLM(tmp_path, dtype="float32") as llm, ThreadPoolExecutor() as pool:
+        running, seen = pool.submit(llm.generate, [[5, 6, 7]], scored(LENGTH - 3)), set()
+        while not wait([running], timeout=0.001).done:
+            seen.add(llm._front.replicas[0].occupancy)
+    assert max(now.window_pages_used for now in seen) <= 5 < max(now.pages_used for now in seen)
+    assert_matches(model, running.result(), TOLERANCES["float32"])
 
 
 def test_real_gpt2():

@@ -49,6 +49,7 @@ class Tenant:
     prompt_length: int
     position: int | None = None
     page_table: list[int] = field(default_factory=list)
+    window_table: dict[int, int] = field(default_factory=dict)
 
     @property
     def request_id(self):
@@ -69,7 +70,8 @@ class Worker:
 
     def __init__(self, capacity):
         self._capacity = capacity
-        self._cells = [[None] * capacity.page_size for _ in range(capacity.pages)]
+        pages = capacity.pages + capacity.window_pages  # the window pool's are numbered last
+        self._cells = [[None] * capacity.page_size for _ in range(pages)]
         self._tenants = {}
 
     def run(self, plan):
@@ -83,6 +85,10 @@ class Worker:
             assert grant.first == len(table)
             table += grant.pages
             assert (len(table) - 1) * self._capacity.page_size < self._capacity.max_model_len
+        for grant in plan.window_grants:
+            for index, page in enumerate(grant.pages, grant.first):
+                assert index * self._capacity.page_size < self._capacity.max_model_len
+                self._tenants[grant.slot].window_table[index] = self._capacity.pages + page
         rows, sampled = [], []
         for slot, start, count in zip(plan.slots, plan.starts, plan.counts, strict=True):
             tenant = self._tenants[slot]
@@ -103,13 +109,20 @@ class Worker:
         assert start < end <= len(tenant.tokens)
         assert tenant.position in (None, start), "a position is skipped or computed twice"
         tenant.position = end
-        size = self._capacity.page_size
-        pages = [tenant.page_table[position // size] for position in range(end)]
-        for position in range(start, end):
-            self._cells[pages[position]][position % size] = tenant.tokens[: position + 1]
-        for position, page in enumerate(pages):
-            assert self._cells[page][position % size] == tenant.tokens[: position + 1]
-        return Row(tenant, slot, start, set(pages), set(pages[start:]))
+        row = Row(tenant, slot, start, set(), set())
+        self._attend(row, tenant.page_table, 0, end)
+        if window := self._capacity.window:
+            self._attend(row, tenant.window_table, max(start + 1 - window, 0), end)
+        return row
+
+    def _attend(self, row, table, begin, end):
+        size, tokens = self._capacity.page_size, row.tenant.tokens
+        for position in range(row.start, end):
+            self._cells[table[position // size]][position % size] = tokens[: position + 1]
+            row.pages_written.add(table[position // size])
+        for position in range(begin, end):
+            assert self._cells[table[position // size]][position % size] == tokens[: position + 1]
+            row.pages_read.add(table[position // size])
 
     def _sample(self, tenant):
         if tenant.position < len(tenant.tokens):
@@ -189,6 +202,7 @@ class Simulation:
             self.collect()
         assert not self._open and not self._in_flight
         assert self.scheduler.occupancy.pages_used == 0
+        assert self.scheduler.occupancy.window_pages_used == 0
         for request_id, request in self._requests.items():
             expected, ending = undisturbed(request)
             tokens = self.tokens[request_id]

@@ -2,6 +2,7 @@
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from inspan.core.messages import Capacity
 from tests.scheduler.simulation import VOCABULARY, Simulation, make_request
@@ -13,13 +14,16 @@ TOKENS = st.integers(0, VOCABULARY - 1)
 def capacities(draw):
     page_size = draw(st.sampled_from([2, 1, 4]))
     length = draw(st.integers(6, 20))
-    return Capacity(
+    capacity = Capacity(
         max_model_len=length,
         max_num_seqs=draw(st.sampled_from([4, 6, 2, 1])),
         max_num_batched_tokens=draw(st.sampled_from([5, 3, 32, 2, 1])),
         page_size=page_size,
         pages=-(-length // page_size) + draw(st.sampled_from([0, 1, 3, 8])),
+        window=draw(st.sampled_from([0, 0, 0, 1, 3, 4, 6])),
     )
+    spare = draw(st.sampled_from([0, 1, 4, 20]))
+    return replace(capacity, window_pages=capacity.window and capacity.window_span + spare)
 
 
 @st.composite
@@ -38,7 +42,7 @@ def requests(draw, request_id, stems, length):
 
 
 @settings(
-    max_examples=500,
+    max_examples=700,
     derandomize=True,
     database=None,
     deadline=None,
@@ -64,6 +68,7 @@ def test_any_traffic_ends_as_if_undisturbed_and_leaks_nothing(capacity, flight, 
 
     # Every slot came back: as many small requests as fit are admitted before any step ends.
     fitting = min(capacity.max_num_seqs, capacity.pages, capacity.max_num_batched_tokens * depth)
+    fitting = min(fitting, capacity.window_pages or fitting)
     for request_id in range(arrivals, arrivals + fitting):
         simulation.add(make_request(request_id, [0], max_tokens=1))
     simulation.launch()

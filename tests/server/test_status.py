@@ -7,7 +7,7 @@ import pytest
 from tests.server.support import CHAT, COMPLETIONS, USER, complete
 from tests.serving import MODEL, TINY_CONTEXT, wait_until
 
-IDLE = {"running": 0, "waiting": 0, "pages_used": 0, "preemptions": 0}
+IDLE = {"running": 0, "waiting": 0, "pages_used": 0, "preemptions": 0, "window_pages_used": 0}
 
 
 def test_health_and_status_of_a_ready_server(server):

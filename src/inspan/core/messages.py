@@ -54,6 +54,13 @@ class Capacity(msgspec.Struct, frozen=True):
     max_num_batched_tokens: int
     page_size: int
     pages: int
+    window: int = 0  # of the layers that have one, whose pages are a pool of their own
+    window_pages: int = 0
+
+    @property
+    def window_span(self) -> int:
+        """The most pages that one token's window lies on."""
+        return -(-(self.window - 1) // self.page_size) + 1
 
 
 class WorkerInfo(msgspec.Struct, frozen=True):
@@ -97,6 +104,7 @@ class Occupancy(msgspec.Struct, frozen=True):
     waiting: int = 0
     pages_used: int = 0
     preemptions: int = 0
+    window_pages_used: int = 0
 
 
 class Report(msgspec.Struct, frozen=True, tag=True):

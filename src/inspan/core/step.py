@@ -40,6 +40,7 @@ class StepPlan(msgspec.Struct, tag=True):
     tokens: list[int] = []
     awaits_masks: bool = False
     scored_rows: dict[int, int] = {}  # those whose prompt is scored, and how many top tokens each
+    window_grants: list[PageGrant] = []  # for the page table of window layers
 
 
 class Masks(msgspec.Struct, tag=True):

@@ -16,7 +16,9 @@ WEIGHT_NAMES = {
 
 
 def read_spec(config: Config) -> ModelSpec:
-    dense = dense_decoder(config, default_length=131072)
+    dense = dense_decoder(
+        config, default_length=131072, window=config.get("sliding_window", Size, 0)
+    )
     experts = read_experts(config, config.get("intermediate_size", Size), renormalise=True)
     return replace(
         dense, layers=tuple(replace(layer, feed_forward=experts) for layer in dense.layers)

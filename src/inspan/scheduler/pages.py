@@ -26,9 +26,12 @@ class PagePool:
     def find(self, content_hash: bytes) -> int | None:
         return self._page_by_hash.get(content_hash)
 
+    def has_room(self, cached: list[int], fresh: int) -> bool:
+        return fresh + sum(page in self._idle for page in cached) <= self.available
+
     def acquire(self, cached: list[int], fresh: int) -> list[int] | None:
         """Hold the `cached` pages and `fresh` more, or change nothing if there is no room."""
-        if fresh + sum(page in self._idle for page in cached) > self.available:
+        if not self.has_room(cached, fresh):
             return None
         for page in cached:
             self._idle.pop(page, None)

@@ -8,6 +8,7 @@ from inspan.core.request import Output, Request
 from inspan.core.step import NAN_TOKEN, Admission, PageGrant, StepPlan, StepResult
 from inspan.scheduler.pages import PagePool
 from inspan.scheduler.sequence import NO_SLOT, Sequence
+from inspan.scheduler.windows import WindowPages
 
 _NAN_FAULT = Fault(
     Cause.NAN_LOGITS.value,
@@ -30,6 +31,7 @@ class Scheduler:
         self._page_size = capacity.page_size
         self._step_tokens = capacity.max_num_batched_tokens
         self._pool = PagePool(capacity.pages)
+        self._windows = WindowPages(capacity) if capacity.window else None
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}
@@ -46,7 +48,13 @@ class Scheduler:
 
     @property
     def occupancy(self) -> Occupancy:
-        return Occupancy(len(self._running), len(self._waiting), self._pool.used, self._preemptions)
+        return Occupancy(
+            len(self._running),
+            len(self._waiting),
+            self._pool.used,
+            self._preemptions,
+            self._windows.used if self._windows else 0,
+        )
 
     def newest_draws(self) -> list[tuple[int, int, int]]:
         """For each row of the last plan that samples: the row, its request, and which token."""
@@ -105,6 +113,8 @@ class Scheduler:
             else:
                 if sequence.computed % self._page_size < count and self._reuses_pages:
                     self._publish_pages(sequence, sequence.computed - count)
+                if self._windows:
+                    self._windows.slide(sequence)
                 if sequence.prompt_scores is not None:
                     sequence.prompt_scores += result.prompt_logprobs.get(row, ())
                 if tokens:
@@ -119,7 +129,7 @@ class Scheduler:
         return known[: -(-len(self._running) // self._stages)]
 
     def _extend_running(self) -> bool:
-        """Give each running sequence a page for its next token. False if the pool runs out."""
+        """Give each running sequence a page for its next token. False if a pool runs out."""
         for sequence in self._running.values():
             planned = sequence.planned
             if planned == len(sequence.pages) * self._page_size < sequence.final_length - 1:
@@ -127,7 +137,10 @@ class Scheduler:
                 if page is None:
                     return False
                 sequence.pages += page
-        return True
+        windows = self._windows
+        return not windows or all(
+            windows.cover(s, 1) for s in self._running.values() if s.planned < s.final_length - 1
+        )
 
     def _preempt_youngest(self) -> None:
         request_id, sequence = self._running.popitem()
@@ -149,6 +162,8 @@ class Scheduler:
             cached = self._cached_pages(sequence)
             if sequence.paused or self._next_page_is_coming(sequence, len(cached), prefilling):
                 continue
+            if self._windows and not self._windows.has_room(sequence, len(cached)):
+                break
             # Room for all known tokens, or a long prompt could be begun and preempted for ever.
             needed = -(-len(sequence.tokens) // self._page_size)
             pages = self._pool.acquire(cached, fresh=needed - len(cached))
@@ -171,7 +186,7 @@ class Scheduler:
             if page is None:
                 break
             pages.append(page)
-        return pages
+        return pages[: self._windows.resumable(sequence, len(pages))] if self._windows else pages
 
     def _next_page_is_coming(self, sequence: Sequence, index: int, others: list[Sequence]) -> bool:
         """Whether another prompt is about to compute this page, as when `n` is above one."""
@@ -190,6 +205,8 @@ class Scheduler:
         sequence.slot = self._free_slots.pop()
         sequence.pages = pages
         sequence.computed = sequence.planned = cached
+        if self._windows:
+            self._windows.start(sequence, cached // self._page_size)
         if sequence.prompt_scores:
             del sequence.prompt_scores[cached:]
         if not sequence.preempted:  # or it would count pages that it computed itself
@@ -201,6 +218,9 @@ class Scheduler:
     def _add_row(self, plan: StepPlan, rows: list[Sequence], sequence: Sequence, most: int) -> int:
         known_ahead = len(sequence.tokens) - sequence.planned
         count = min(known_ahead, most) if known_ahead > 1 else 1
+        if self._windows:
+            count = self._windows.cover(sequence, count)
+            self._windows.grant(sequence, plan)
         if known_ahead > 1 and sequence.prompt_scores is not None:
             plan.scored_rows[len(rows)] = sequence.request.sampling.prompt_logprobs or 0
         plan.slots.append(sequence.slot)
@@ -218,7 +238,10 @@ class Scheduler:
 
     def _publish_pages(self, sequence: Sequence, step_start: int) -> None:
         for index in range(step_start // self._page_size, sequence.computed // self._page_size):
-            self._pool.publish(sequence.pages[index], sequence.page_hash(index, self._page_size))
+            content_hash = sequence.page_hash(index, self._page_size)
+            self._pool.publish(sequence.pages[index], content_hash)
+            if self._windows:
+                self._windows.publish(sequence, index, content_hash)
 
     def _append(self, sequence: Sequence, tokens: list[int]) -> Output:
         request = sequence.request
@@ -241,6 +264,8 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._pool.release(sequence.pages)
+        if self._windows:
+            self._windows.release(sequence)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.pages = NO_SLOT, []
         sequence.computed = sequence.planned = sequence.granted = 0

@@ -71,10 +71,12 @@ def _ready_lines(
     if len(workers) > 1:
         joined = "" if readies[0].transport == "none" else f", joined by {readies[0].transport}"
         devices = f"{len(workers)} ranks ({devices}{joined})"
+    window_tokens = capacity.window_pages * capacity.page_size
+    windows = f" ({window_tokens:,} in window layers)" if capacity.window else ""
     return (
         f"{options.model_names[0]} is on {devices} in {workers[0].dtype}, with a context "
         f"of {capacity.max_model_len:,} tokens and a cache of "
-        f"{capacity.pages * capacity.page_size:,}."
+        f"{capacity.pages * capacity.page_size:,}{windows}."
         f"\nReady in {seconds:.1f} s at {describe(listener, options)}"
     )
 

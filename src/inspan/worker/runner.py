@@ -18,6 +18,7 @@ from inspan.worker.device import Device
 from inspan.worker.graphs import DecodeGraphs
 from inspan.worker.sampler import PendingResult, Sampler
 from inspan.worker.scores import PromptScores
+from inspan.worker.sizing import TokenBytes
 from inspan.worker.transfer import Download, upload
 
 
@@ -33,7 +34,7 @@ class Runner:
         self._links = links
         self._page_size = limits.page_size
         self._caches: list[LayerCache] = []
-        self._batcher = Batcher(device, decoder.mixers[0], limits, spec.window)
+        self._batcher = Batcher(device, decoder.mixers[0], limits)
         # A graph reads and leaves its tensors at addresses that last.
         self._sampler = None
         if shard.is_last and shard.leads:
@@ -44,19 +45,22 @@ class Runner:
             self._stream = self._empty(tokens, spec.hidden_size, device.activation_dtype)
 
     @property
-    def token_bytes(self) -> int:
-        """What one token takes in this rank's cache."""
-        values = sum(2 * mixer.kv_heads * mixer.head_size for mixer in self._decoder.mixers)
-        return values * self._device.dtype.itemsize
+    def token_bytes(self) -> TokenBytes:
+        sizes = [0, 0]
+        for mixer in self._decoder.mixers:
+            values = 2 * mixer.kv_heads * mixer.head_size
+            sizes[mixer.window > 0] += values * self._device.dtype.itemsize
+        return TokenBytes(*sizes)
 
     @property
     def waits_for_earlier_stage(self) -> bool:
         return not self._shard.is_first
 
-    def allocate_cache(self, pages: int) -> None:
+    def allocate_cache(self, capacity: Capacity) -> None:
         """Left unwritten, so that on a CPU the memory is taken only as pages fill."""
         self._caches = []
         for mixer in self._decoder.mixers:
+            pages = capacity.window_pages if mixer.window else capacity.pages
             shape = (pages, mixer.kv_heads, self._page_size, mixer.head_size)
             keys = torch.empty(shape, dtype=self._device.dtype, device=self._device.place)
             self._caches.append(LayerCache(keys, torch.empty_like(keys)))

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from inspan.core.errors import Cause, InspanError
+from inspan.core.messages import Capacity
 from inspan.core.settings import DEFAULT_GPU_SHARE, Settings
 
 _GIB = 1 << 30
@@ -21,6 +23,13 @@ class Memory:
     free: int
     taken: int  # by this rank
     sharers: int = 1  # ranks on the device
+
+
+class TokenBytes(NamedTuple):
+    """What one token takes in a rank's full layers, and in its window layers."""
+
+    full: int
+    window: int
 
 
 def default_step_tokens(is_gpu: bool, total_memory: int) -> int:
@@ -63,6 +72,27 @@ def cache_pages(settings: Settings, token_bytes: int, memory: Memory) -> int:
             "Lower --num-gpu-blocks-override, or leave it out.",
         )
     return pages
+
+
+def split_pages(pages: int, token_bytes: TokenBytes, limits: Capacity) -> tuple[int, int]:
+    """Full pages and window pages, in the memory that `pages` of each would take."""
+    never_slides = limits.max_model_len <= limits.window or pages < limits.window_span
+    if never_slides or not token_bytes.window:
+        return pages, pages
+    budget = pages * sum(token_bytes)
+    longest = -(-limits.max_model_len // limits.page_size)
+    two_steps = 2 * -(-limits.max_num_batched_tokens // limits.page_size)
+    every_slot = limits.max_num_seqs * limits.window_span + two_steps
+    # What running sequences leave of the pool keeps prefixes, so it may have half in any case.
+    useful = max(every_slot, budget // 2 // token_bytes.window)
+    beside_longest = (budget - longest * token_bytes.full) // token_bytes.window
+    window = min(pages, useful, max(beside_longest, limits.window_span + two_steps))
+    # Without full layers, full pages are only names, and need not outnumber what they can name.
+    windows_in_longest = -(-limits.max_model_len // limits.window)
+    most = min(window * windows_in_longest, _MOST_CACHED_TOKENS // limits.page_size)
+    if not token_bytes.full:
+        return most, window
+    return min((budget - window * token_bytes.window) // token_bytes.full, most), window
 
 
 def fit_length(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from inspan.core.channel import Channel
 from inspan.core.errors import Cause, InspanError
@@ -83,7 +84,7 @@ class Startup:
             settings.max_num_seqs,
         )
         slots = min(settings.max_num_seqs, step_tokens)  # each running one needs a token a step
-        limits = Capacity(length, slots, step_tokens, settings.block_size, pages=1)
+        limits = Capacity(length, slots, step_tokens, settings.block_size, 1, self._spec.window, 1)
 
         runner = Runner(self._load_decoder(length), device, links, limits)
         if device.is_gpu:
@@ -94,14 +95,10 @@ class Startup:
         memory = sizing.Memory(
             device.is_gpu, before.total, device.memory().free, device.taken(before), device.sharers
         )
-        pages = peers.least("pages", sizing.cache_pages(settings, runner.token_bytes, memory))
-        length = sizing.fit_length(
-            settings, length, pages, runner.token_bytes, self._notify, self._load.is_restart
-        )
-        runner.allocate_cache(pages)
+        capacity = self._fit_cache(limits, runner.token_bytes, memory)
+        runner.allocate_cache(capacity)
         if peers.least("graphs", int(device.kernels is TRITON and not settings.enforce_eager)):
             self._capture(runner, slots)
-        capacity = Capacity(length, slots, step_tokens, settings.block_size, pages)
         return runner, Loaded(capacity, self._describe(runner))
 
     def _notify(self, text: str) -> None:
@@ -155,9 +152,30 @@ class Startup:
             )
         return decoder
 
+    def _fit_cache(
+        self, limits: Capacity, token_bytes: sizing.TokenBytes, memory: sizing.Memory
+    ) -> Capacity:
+        settings, peers = self._settings, self._peers
+        pages = sizing.cache_pages(settings, sum(token_bytes), memory)
+        window_pages = pages if limits.window else 0
+        if limits.window:
+            if not settings.num_gpu_blocks_override:
+                pages, window_pages = sizing.split_pages(pages, token_bytes, limits)
+            window_pages = peers.least("window pages", window_pages)
+        pages = peers.least("pages", pages)
+        length = sizing.fit_length(
+            settings,
+            limits.max_model_len,
+            pages,
+            token_bytes.full or token_bytes.window,
+            self._notify,
+            self._load.is_restart,
+        )
+        return replace(limits, max_model_len=length, pages=pages, window_pages=window_pages)
+
     def _warm_up(self, runner: Runner, limits: Capacity) -> None:
         self._heart.enter("compiling")
-        runner.allocate_cache(limits.pages)
+        runner.allocate_cache(limits)
         plans = warm_up_plans(limits)
         if self._device.kernels is TRITON:
             self._engine.send(Progress(_COMPILING, 0, 1))

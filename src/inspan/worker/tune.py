@@ -50,9 +50,9 @@ def _tune_all(parent: Channel[Any], load: Load) -> None:
     decoder = Decoder(spec, TRITON, weights, prompt_length + 2, device.dtype)
     slots, page_size = max(_DECODING_ROWS), load.settings.block_size
     pages = slots * (_CONTEXT // page_size + 1)
-    limits = Capacity(prompt_length + 2, slots, _LONG_PROMPT, page_size, pages)
+    limits = Capacity(prompt_length + 2, slots, _LONG_PROMPT, page_size, pages, spec.window, pages)
     runner = Runner(decoder, device, None, limits)
-    runner.allocate_cache(pages)
+    runner.allocate_cache(limits)
 
     cases = {f"Decoding {rows}": (rows, min(_CONTEXT, prompt_length)) for rows in _DECODING_ROWS}
     cases[f"Prefilling {prompt_length}"] = (1, prompt_length)
