@@ -74,7 +74,7 @@ def test_a_request_that_keeps_killing_workers_fails_alone(server):
         with pytest.raises(openai.InternalServerError, match=r"request-failed.*status 13"):
             complete(server, [Trigger.ALWAYS_CRASH, 1])
 
-    with restarting(server, times=3):
+    with restarting(server, times=4):  # three beside the stream, and the last alone
         assert streamed_text(server, send_poison) == undisturbed
         wait_until(lambda: pids(server), "the last restart")
 
