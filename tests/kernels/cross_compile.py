@@ -174,7 +174,8 @@ def launched_kernels():
         if isinstance(value, triton.KernelInterface)
     }
     called = {name for function in functions for name in function.__code__.co_names}
-    return {function.__name__ for function in functions} - called
+    only_compiled = {"_square"}  # the trial of Triton itself
+    return {function.__name__ for function in functions} - called - only_compiled
 
 
 def registers_and_spills(compiled):

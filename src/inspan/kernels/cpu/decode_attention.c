@@ -184,7 +184,8 @@ bool decode_attention(const float *queries, const void *keys, const void *values
     Piece *pieces = malloc(count * (sizeof(Piece) + heads * (2 + head_size) * sizeof(float)));
     if (!pieces) return false;
     for (int64_t row = 0, index = 0; row < rows; row++)
-        for (int64_t at = window_begin(positions[row], window); at <= positions[row]; at += PIECE)
+        for (int64_t at = window_begin(positions[row], window); at <= positions[row];
+             at += PIECE)
             pieces[index++] = (Piece){row, at};
     Decode d = {queries, keys, values, page_table, slots, positions, out, heads, kv_heads,
                 head_size, page_size, table_width, window, format, pieces, (float *)(pieces + count)};
