@@ -180,15 +180,16 @@ bool decode_attention(const float *queries, const void *keys, const void *values
                       float *out, int64_t rows, int64_t heads, int64_t kv_heads, int64_t head_size,
                       int64_t page_size, int64_t table_width, int64_t window, int64_t format) {
     int64_t count = 0;
-    for (int64_t row = 0; row < rows; row++) count += smaller(positions[row], window - 1) / PIECE + 1;
+    for (int64_t row = 0; row < rows; row++)
+        count += smaller(positions[row], window - 1) / PIECE + 1;
     Piece *pieces = malloc(count * (sizeof(Piece) + heads * (2 + head_size) * sizeof(float)));
     if (!pieces) return false;
     for (int64_t row = 0, index = 0; row < rows; row++)
-        for (int64_t at = window_begin(positions[row], window); at <= positions[row];
-             at += PIECE)
+        for (int64_t at = window_begin(positions[row], window); at <= positions[row]; at += PIECE)
             pieces[index++] = (Piece){row, at};
     Decode d = {queries, keys, values, page_table, slots, positions, out, heads, kv_heads,
-                head_size, page_size, table_width, window, format, pieces, (float *)(pieces + count)};
+                head_size, page_size, table_width, window, format, pieces,
+                (float *)(pieces + count)};
     for_each(attend, &d, count * kv_heads, true);
     for_each(merge, &d, count, rows >= 8);
     free(pieces);
