@@ -19,7 +19,7 @@ serve: $(VENV)/installed-to-serve
 	exec $(RUN) -m inspan serve "$(MODEL)" $(ARGS)
 
 test: lint
-	$(RUN) -m pytest $(ARGS)
+	$(RUN) -m pytest -n auto --dist loadfile $(ARGS)
 
 lint: $(VENV)/installed-to-test
 	$(RUN) -m ruff check .

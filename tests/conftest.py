@@ -12,3 +12,9 @@ if not torch.cuda.is_available():
 @pytest.fixture(scope="session", autouse=True)
 def _incidents_stay_out_of_the_users_home(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Many tests wait for a deadline, hence one more than the cores. A server takes a whole GPU."""
+    return 0 if torch.cuda.is_available() else min(len(os.sched_getaffinity(0)) + 1, 8)

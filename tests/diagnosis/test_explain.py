@@ -73,7 +73,7 @@ def test_how_a_log_is_pasted_changes_nothing(paste):
     assert [each for each in answers if each[0] != each[1]] == []
 
 
-@pytest.mark.parametrize("cause", set(Cause) - {Cause.NOT_READY, Cause.SHUT_DOWN})
+@pytest.mark.parametrize("cause", sorted(set(Cause) - {Cause.NOT_READY, Cause.SHUT_DOWN}))
 def test_inspans_own_errors_keep_their_cause_and_fix(cause):
     (finding,) = explained(f"inspan: {InspanError(cause, 'It broke.', 'Mend it.')}\n").findings
     assert (finding.cause, finding.fix) == (cause, "Mend it.")

@@ -60,6 +60,12 @@ def test_a_lost_engine_is_replaced(server, number):
     assert (incident["cause"], incident["pid"]) == ("engine-died", engine)
 
 
+def test_an_engine_that_is_stuck_but_still_beats_is_replaced(server):
+    with restarting(server) as incident:
+        assert complete(server, [Trigger.HANG_ENGINE, 1], 3).usage.completion_tokens == 3
+    assert incident["cause"] == "engine-died" and "in hang_here" in incident["stack"]
+
+
 def test_a_worker_that_freezes_while_idle_is_found(server):
     (old,) = pids(server)
     with restarting(server):

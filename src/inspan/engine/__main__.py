@@ -18,9 +18,9 @@ def main() -> int:
     die_with_parent()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # unwinds, which ends the workers
     channel = channel_to_parent(FrontToEngine)
-    Heart(channel)
+    heart = Heart(channel)
     try:
-        front = FrontLink(channel)
+        front = FrontLink(channel, heart)
         launcher = open_launcher(front.start.settings, front.start.replica, front.notify)
         with contextlib.closing(launcher):
             Supervisor(front, launcher).run()

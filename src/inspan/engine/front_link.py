@@ -1,6 +1,7 @@
 """The front, as the engine sees it."""
 
 from inspan.core.channel import Channel, wait
+from inspan.core.heart import Heart
 from inspan.core.messages import Abort, FrontToEngine, Model, Notice, Start, Submit
 
 
@@ -9,7 +10,8 @@ class FrontLink:
 
     start: Start
 
-    def __init__(self, channel: Channel[FrontToEngine]) -> None:
+    def __init__(self, channel: Channel[FrontToEngine], heart: Heart) -> None:
+        self._heart = heart
         self.channel = channel
         self.send = channel.send
         self.model: Model | None = None
@@ -21,6 +23,7 @@ class FrontLink:
         self.send(Notice(text))
 
     def orders(self) -> list[Submit | Abort]:
+        self._heart.tick()  # every loop of the engine comes by here
         orders: list[Submit | Abort] = []
         for message in self.channel.receive():
             if isinstance(message, Start):

@@ -47,7 +47,7 @@ class StepLoop:
             self._take_orders()
             self._advance(self._ended_steps())
             owing = [rank for rank, results in enumerate(self._results) if not results]
-            self._workers.watch(Work(owing, max(self._step_tokens)) if self._step_tokens else None)
+            self._workers.watch(Work(owing, self._step_tokens[0]) if self._step_tokens else None)
 
     def _take_orders(self) -> None:
         for order in self._front.orders():

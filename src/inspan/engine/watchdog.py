@@ -27,10 +27,10 @@ class Stall(NamedTuple):
 
 
 class Work(NamedTuple):
-    """The steps that the engine is waiting for."""
+    """The oldest step in flight."""
 
-    owing: Collection[int]  # the ranks that have not ended the oldest
-    tokens: int  # in the largest
+    owing: Collection[int]  # the ranks that have not ended it
+    tokens: int
 
 
 @dataclass

@@ -9,15 +9,19 @@ from collections.abc import Callable
 from inspan.core.channel import ChannelClosed
 from inspan.core.errors import Cause
 from inspan.core.heart import Pulse, WatchClock
-from inspan.core.messages import EngineToFront, FrontToEngine, Incident
+from inspan.core.messages import EngineToFront, FrontToEngine, Incident, Ready
 from inspan.core.process import Child
 
 _GRACE_SECONDS = 15.0  # the engine first waits for its workers to give back their devices
 _WATCH_SECONDS = 1.0
+_INQUEST_SECONDS = 8.0  # its loop stands still while it looks into a breakdown
 
 
 class EngineLink:
-    """`on_loss` is called if the engine dies, or is silent for `patience` seconds and is killed."""
+    """`on_loss` is called if the engine dies, or is silent for `patience` seconds and is killed.
+
+    From its Ready to its next Incident, a pulse that does not change is silence too.
+    """
 
     def __init__(
         self,
@@ -33,7 +37,9 @@ class EngineLink:
         self._channel = self._child.channel
         self._is_open = True
         self._clock = WatchClock()
-        self._heard = self._clock()
+        self._heard = self._moved = self._clock()
+        self._pulse: Pulse | None = None
+        self._is_serving = False
         self._timer = self._loop.call_later(_WATCH_SECONDS, self._watch)
         self.pid = self._child.pid
         self._loop.add_reader(self._channel.fileno(), self._read)
@@ -80,19 +86,28 @@ class EngineLink:
             return
         self._heard = self._clock()
         for message in messages:
-            if self._is_open and not isinstance(message, Pulse):
+            if message != self._pulse:
+                self._moved = self._heard
+            if isinstance(message, Pulse):
+                self._pulse = message
+            elif self._is_open:
+                if isinstance(message, Ready | Incident):
+                    self._is_serving = isinstance(message, Ready)
                 self._on_message(message)
 
     def _watch(self) -> None:
         silence = self._clock() - self._heard
-        if silence <= self.patience:
+        standstill = self._clock() - self._moved if self._is_serving else 0
+        if max(silence, standstill - _INQUEST_SECONDS) <= self.patience:
             self._timer = self._loop.call_later(_WATCH_SECONDS, self._watch)
             return
         self._detach()
         stack = self._child.examine()
         self._child.stop(grace_seconds=0)
         fix = "If the machine is only slow, raise --stall-timeout."
-        self._lose(Cause.ENGINE_DIED, f"gave no sign of life for {silence:.0f} s", fix, stack)
+        self._lose(
+            Cause.ENGINE_DIED, f"made no progress for {max(silence, standstill):.0f} s", fix, stack
+        )
 
     def _lose(self, cause: Cause, how: str, fix: str, stack: str = "") -> None:
         seen = f"The engine (pid {self.pid}) {how}."

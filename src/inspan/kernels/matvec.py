@@ -40,9 +40,9 @@ def _candidates(rows: int, columns: int) -> list[Tile]:
 def tile_for(rows: int, columns: int) -> Tile:
     if columns <= 1024:
         return Tile(8, padded(columns), 128)
-    if rows >= 16384 and columns % 4096 == 0:
-        return Tile(2, 4096, 256)
-    return Tile(8 if rows * columns >= 1 << 24 else 4, 2048, 256)
+    if rows <= 1024 or (rows >= 16384 and columns % 4096 == 0):
+        return Tile(2, 2048, 128) if columns <= 2048 else Tile(2, 4096, 256)
+    return Tile(8, 2048, 128 if columns <= 2048 else 256)
 
 
 def reference(

@@ -1,4 +1,4 @@
-"""Makes workers misbehave when a prompt starts with one of the tokens in `Trigger`.
+"""Makes workers and engines misbehave when a prompt starts with one of the tokens in `Trigger`.
 
 Python imports this in every process that has its folder on PYTHONPATH. SABOTAGE_FOLDER keeps what
 must outlast a worker: which faults have had their one turn, and a trace of the steps.
@@ -18,6 +18,7 @@ class Trigger(enum.IntEnum):
     OUT_OF_MEMORY = 904
     NAN = 905
     SPIN_KERNEL = 906
+    HANG_ENGINE = 907
 
 
 SPIN_SECONDS = 40
@@ -55,7 +56,7 @@ def misbehave(runner, trigger):
         torch.cuda._sleep(SPIN_SECONDS * 2 * 10**9)  # in clock cycles
 
 
-def sabotage():
+def sabotage_worker():
     from inspan.worker.runner import Runner
 
     launch, forward, capture = Runner.launch, Runner._forward, Runner.capture
@@ -82,11 +83,26 @@ def sabotage():
     Runner.launch, Runner._forward, Runner.capture = launch_badly, forward_slowly, capture_badly
 
 
+def sabotage_engine():
+    from inspan.scheduler.scheduler import Scheduler
+
+    add = Scheduler.add
+
+    def add_badly(scheduler, request, *more, **named):
+        if request.prompt[0] == Trigger.HANG_ENGINE and first_time("engine"):
+            hang_here()
+        add(scheduler, request, *more, **named)
+
+    Scheduler.add = add_badly
+
+
 def on_audit(event, arguments):
-    # Waits for the worker's own imports, so that its path is set and its heart is beating.
+    # Waits for the process's own imports, so that its path is set.
     if event == "import" and arguments[0] == "inspan.worker.startup":
-        sabotage()
+        sabotage_worker()
+    elif event == "import" and arguments[0] == "inspan.engine.supervisor":
+        sabotage_engine()
 
 
-if "SABOTAGE_FOLDER" in os.environ and sys.orig_argv[-1] == "inspan.worker":
+if "SABOTAGE_FOLDER" in os.environ and sys.orig_argv[-1] in ("inspan.worker", "inspan.engine"):
     sys.addaudithook(on_audit)
