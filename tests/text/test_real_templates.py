@@ -196,3 +196,13 @@ def test_older_mistrals_are_made_to_write_a_list(tmp_path):
         grammar = dialect.grammar(lark, "answering", "", chat_tools(TOOLS), several)
         assert is_allowed(tmp_path, grammar, f"[TOOL_CALLS][{one}]")
         assert is_allowed(tmp_path, grammar, f"[TOOL_CALLS] [{one}, {one}]") == several
+
+
+def test_a_model_with_no_tokens_for_the_tags_is_led_straight_to_one_call(tmp_path):
+    write_tokenizer(tmp_path)
+    dialect, lark = pick_dialect(source("qwen3_5_think"), None, None), Lark(Tokenizer(tmp_path))
+    grammar = dialect.grammar(lark, "thinking", "", chat_tools(TOOLS), several=True)
+    call = '\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    assert is_allowed(tmp_path, grammar, f"</think>{call}")
+    assert not is_allowed(tmp_path, grammar, f"Hm.</think>{call}")
+    assert not is_allowed(tmp_path, grammar, f"</think>{call}{call}")

@@ -89,13 +89,19 @@ class _Tagged(Dialect):
     ) -> Grammar:
         choices = [answer] if answer else []
         if tools:
+            # A model with no token to open a call may not know the format, and would repeat one.
+            several &= all(map(lark.is_token, self._calls.openers[:1]))
             choices.append(" ".join(self._calls.grammar(lark, tools, several)))
         body = either(choices)
         if self._tags is None or stage == "answering":
             return Grammar(lark.grammar(body))
+        opening, closing = self._tags
         if stage == "thinking":
-            return Grammar(lark.grammar(f"{_GAP} {body}"), self._tags.closing)
-        thought = lark.reasoning(lark.marker(self._tags.opening), self._tags.closing, _GAP)
+            if answer or lark.is_token(closing):
+                return Grammar(lark.grammar(f"{_GAP} {body}"), closing)
+            # With no token to end its reasoning, it might never come to the call that it owes.
+            return Grammar(lark.grammar(f"{lark.marker(closing)} {_GAP} {body}"))
+        thought = lark.reasoning(lark.marker(opening), closing, _GAP)
         return Grammar(lark.grammar(f"{thought} {body}"))
 
     def grammar_once_calling(
