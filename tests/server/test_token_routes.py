@@ -4,10 +4,12 @@ import pytest
 from transformers import AutoTokenizer
 
 import inspan
+from tests.server.scripts import asking
 from tests.server.support import CHAT, COMPLETIONS, COUNTING, USER, complete, events
 from tests.serving import model_folder
 
 GENERATE = "/inference/v1/generate"
+AFTER = "structured_outputs_after"
 TEXT = "<|im_start|> naïve 東京 🙂\n"
 
 
@@ -70,6 +72,18 @@ def test_generate_takes_what_render_gives(server):
     assert (choice["token_ids"], choice["finish_reason"]) == (expected.token_ids, "stop")
 
 
+def test_a_rendered_constraint_still_starts_after_the_reasoning(scripted):
+    body = {
+        "messages": [asking("answer"), {"role": "assistant", "content": "<think>\nSo"}],
+        "continue_final_message": True,
+        "structured_outputs": {"choice": ["cold"]},
+        "temperature": 0,
+    }
+    (choice,) = post(scripted, GENERATE, **post(scripted, f"{CHAT}/render", **body))["choices"]
+    text = post(scripted, "/detokenize", tokens=choice["token_ids"])["prompt"]
+    assert "".join(text.split()) == "<think>Itiscold.</think>cold"
+
+
 @pytest.mark.parametrize(
     ("route", "body"), [(CHAT, {"messages": [USER]}), (COMPLETIONS, {"prompt": COUNTING})]
 )
@@ -92,7 +106,11 @@ def test_ping_and_version(server):
         ("/detokenize", {"tokens": [-1]}, "tokens"),
         ("/detokenize", {"tokens": [2**40]}, "tokens"),
         ("/invocations", {"inputs": "a"}, "prompt"),
+        (f"{COMPLETIONS}/render", {"prompt": ""}, "prompt"),
+        (f"{COMPLETIONS}/render", {"prompt": [10**9]}, "prompt"),
+        (f"{CHAT}/render", {"messages": [USER], "logit_bias": {"999999": 1}}, "logit_bias"),
         (GENERATE, {"token_ids": [1] * 256}, "token_ids"),
+        (GENERATE, {"token_ids": [1], "sampling_params": {AFTER: "</think>"}}, AFTER),
         (GENERATE, {"token_ids": [1], "sampling_params": {"top_p": 7}}, "top_p"),
         (GENERATE, {"token_ids": [1], "sampling_params": {"bad_words": ["a"]}}, "bad_words"),
     ],

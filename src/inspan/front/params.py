@@ -78,12 +78,17 @@ def stop_strings(params: SamplingParams) -> list[str]:
 
 
 def given_fields(params: SamplingParams | StructuredOutputsParams) -> dict[str, object]:
-    """The public fields that are not None, as plain data."""
-    return {
-        name: given_fields(value) if isinstance(value, StructuredOutputsParams) else value
+    """The public fields that are not None, and where a constraint starts, as plain data."""
+    fields: dict[str, object] = {
+        name: value
         for name, value in vars(params).items()
         if value is not None and not name.startswith("_")
     }
+    if isinstance(structured := fields.get("structured_outputs"), StructuredOutputsParams):
+        fields["structured_outputs"] = given_fields(structured)
+        if structured._starts_after:
+            fields["structured_outputs_after"] = structured._starts_after
+    return fields
 
 
 def check_params(params: SamplingParams) -> None:

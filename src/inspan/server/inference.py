@@ -7,9 +7,11 @@ import msgspec
 from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
+from inspan.core.errors import RequestError
 from inspan.core.request import FinishReason
 from inspan.front.completion import Delta
 from inspan.front.params import MAX_LOGPROBS
+from inspan.front.structured import StructuredOutputsParams
 from inspan.server.body import Body, parse_body
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
@@ -18,6 +20,7 @@ from inspan.server.openai.logprobs import TokenNames, chat_logprobs, vllm_prompt
 from inspan.server.openai.reply import Envelope, Reply
 from inspan.server.service import Service
 
+_LONGEST_MARKER = 256
 _TopCount = Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)]
 
 
@@ -45,6 +48,16 @@ class _Sampling(GenerationBody, kw_only=True):
     logprobs: _TopCount | None = None
     prompt_logprobs: _TopCount | None = None
     detokenize: bool = True
+    structured_outputs_after: Annotated[str, msgspec.Meta(max_length=_LONGEST_MARKER)] = ""
+
+    def structured_params(self) -> StructuredOutputsParams | None:
+        structured = super().structured_params()
+        if structured:
+            structured._starts_after = self.structured_outputs_after
+        elif self.structured_outputs_after:
+            name = "structured_outputs_after"
+            raise RequestError(f"`{name}` needs `structured_outputs`.", name)
+        return structured
 
 
 class _Choice(msgspec.Struct, gc=False):

@@ -24,8 +24,8 @@ async def batch(service: Service, exchange: Exchange) -> None:
 
 async def render(service: Service, exchange: Exchange) -> None:
     """The tokens of the conversation and the sampling that it would get, without running it."""
-    reply = await exchange.prepare(lambda: _reply(service, exchange, is_batch=False))
-    await exchange.send_json(reply.rendered()[0])
+    (one,) = await exchange.prepare(lambda: _reply(service, exchange, is_batch=False).rendered())
+    await exchange.send_json(one)
 
 
 def _reply(service: Service, exchange: Exchange, is_batch: bool) -> ChatReply:

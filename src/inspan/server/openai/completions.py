@@ -9,7 +9,7 @@ from msgspec import UNSET, UnsetType
 from inspan.core.errors import RequestError
 from inspan.core.request import FinishReason, TokenLogprobs
 from inspan.front.completion import Delta
-from inspan.front.params import MAX_CHOICES, MAX_LOGPROBS, SamplingParams, given_fields
+from inspan.front.params import MAX_CHOICES, MAX_LOGPROBS, SamplingParams
 from inspan.server.body import parse_body
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
@@ -100,27 +100,19 @@ class _CompletionReply(Reply):
 
 
 async def complete(service: Service, exchange: Exchange) -> None:
-    def prepare() -> Reply:
-        body = parse_body(exchange.body, CompletionBody)
-        service.require_model(body.model)
-        return _CompletionReply(service, body)
-
-    reply = await exchange.prepare(prepare)
+    reply = await exchange.prepare(lambda: _reply(service, exchange))
     await reply.send(exchange)
 
 
 async def render(service: Service, exchange: Exchange) -> None:
     """The tokens of each prompt and the sampling that it would get, without running it."""
+    await exchange.send_json(await exchange.prepare(lambda: _reply(service, exchange).rendered()))
 
-    def prepare() -> list[dict[str, object]]:
-        body = parse_body(exchange.body, CompletionBody)
-        service.require_model(body.model)
-        params = given_fields(_params(body))
-        prompts = _tokenized_prompts(service, body, _as_batch(body.prompt))
-        model = service.model_name
-        return [{"model": model, "token_ids": ids, "sampling_params": params} for ids in prompts]
 
-    await exchange.send_json(await exchange.prepare(prepare))
+def _reply(service: Service, exchange: Exchange) -> Reply:
+    body = parse_body(exchange.body, CompletionBody)
+    service.require_model(body.model)
+    return _CompletionReply(service, body)
 
 
 def _params(body: CompletionBody) -> SamplingParams:

@@ -9,6 +9,7 @@ from typing import ClassVar
 import msgspec
 from msgspec import UNSET, UnsetType
 
+from inspan.front.admission import Admitter
 from inspan.front.completion import Completion, Delta
 from inspan.front.generation import Generation
 from inspan.front.params import SamplingParams, given_fields
@@ -67,6 +68,10 @@ class Reply(ABC):
 
     def rendered(self) -> list[dict[str, object]]:
         """What would run, in place of running it."""
+        front = self._service.front
+        admitter = Admitter(front.model, seed=None)  # the front's own would use up its seeds
+        for prompt in self._prompts:
+            admitter.admit(prompt, self._params, front.capacity.max_model_len)
         model, params = self._service.model_name, given_fields(self._params)
         return [{"model": model, "token_ids": p, "sampling_params": params} for p in self._prompts]
 
