@@ -126,3 +126,7 @@ def test_render_gives_the_prompt_that_would_run(server):
     ran = chat(server, max_tokens=1, return_token_ids=True)
     assert rendered["token_ids"] == ran.prompt_token_ids
     assert rendered["sampling_params"]["top_k"] == 3
+
+
+def test_verbosity_is_accepted_as_it_is_for_responses(server):
+    assert chat(server, verbosity="low").choices == chat(server).choices

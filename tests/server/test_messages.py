@@ -160,6 +160,28 @@ def said(*blocks):
 
 
 @pytest.mark.parametrize(
+    "source",
+    [
+        {"type": "text", "media_type": "text/plain", "data": "It is cold."},
+        {"type": "content", "content": [{"type": "text", "text": "It is cold."}]},
+    ],
+    ids=["text", "content"],
+)
+def test_a_document_of_text_is_read_as_text(scripted, source):
+    def count(block):
+        return api(scripted).count_tokens(model=MODEL, messages=said(block))
+
+    document = {"type": "document", "title": "Oslo", "source": source}
+    assert count(document) == count({"type": "text", "text": "Oslo\nIt is cold."})
+
+
+def test_a_wrong_method_or_route_gets_anthropics_shape(scripted):
+    for route, kind in [("", "invalid_request_error"), ("/batches", "not_found_error")]:
+        body = scripted.http.get(MESSAGES + route).json()
+        assert (body["type"], body["error"]["type"]) == ("error", kind)
+
+
+@pytest.mark.parametrize(
     ("change", "status", "words"),
     [
         ({"model": "other"}, 404, "does not exist"),

@@ -39,6 +39,16 @@ def test_a_response_equals_the_chat_completion(server):
     assert server.client.responses.retrieve(response.id).output_text == text
 
 
+def test_sampling_fields_that_openai_lacks(scripted):
+    def text(**fields):
+        return create(scripted, [asking("answer")], extra_body=fields).output_text
+
+    assert text(stop="C in", include_stop_str_in_output=True) == "4 °C in"
+    assert text(temperature=1000, min_p=1, max_output_tokens=20) == "4 °C in Oslo."
+    endless = {"ignore_eos": True, "max_output_tokens": 20, "skip_special_tokens": False}
+    assert text(**endless).startswith("4 °C in Oslo.<|im_end|>")
+
+
 def test_a_tool_loop_goes_on_by_id_by_items_or_by_references(scripted):
     first = create(scripted, [asking("calls")], tools=[TOOL], instructions="Not carried over.")
     reasoning, _, *calls = first.output

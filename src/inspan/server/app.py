@@ -75,5 +75,7 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
     message = f"There is no route {request.method} {request.scope['path'][:200]}."
     if error.headers and "Allow" in error.headers:
         message += f" Use {error.headers['Allow']}."
-    body = openai_errors.error_body(HttpError(error.status_code, message))
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    shape = anthropic_errors if path.startswith("/v1/messages") else openai_errors
+    body = shape.error_body(HttpError(error.status_code, message))
     return JSONResponse(body, error.status_code, error.headers)

@@ -87,4 +87,18 @@ def _text(block: dict[str, Any], where: str) -> str:
         heading = [string_field(block, key, where) for key in ("title", "source")]
         inner = _blocks(block.get("content"), f"{where}.content")
         return "\n".join([*heading, *itertools.starmap(part_text, inner)])
+    if block.get("type") == "document":
+        heading = [string_field(block, k, where) for k in ("title", "context") if block.get(k)]
+        return "\n".join([*heading, *_document(block.get("source"), f"{where}.source")])
     return part_text(block, where)
+
+
+def _document(source: object, where: str) -> list[str]:
+    match source:
+        case {"type": "text", "data": str(text)}:
+            return [text]
+        case {"type": "content", "content": content}:
+            return list(itertools.starmap(part_text, _blocks(content, f"{where}.content")))
+    raise RequestError(
+        f'`{where}` must be of type "text" or "content", since the model takes only text.', where
+    )

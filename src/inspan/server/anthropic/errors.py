@@ -6,9 +6,13 @@ from inspan.server.exchange import Exchange, named_event
 _KINDS = {401: "authentication_error", 404: "not_found_error", 503: "overloaded_error"}
 
 
-async def send_error(exchange: Exchange, error: HttpError) -> None:
+def error_body(error: HttpError) -> dict[str, object]:
     kind = _KINDS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    body = {"type": "error", "error": {"type": kind, "message": str(error)}}
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
+async def send_error(exchange: Exchange, error: HttpError) -> None:
+    body = error_body(error)
     if exchange.is_streaming:
         await exchange.send_events(named_event(body), is_last=True)
     else:

@@ -24,13 +24,13 @@ class ChatBody(GenerationBody, kw_only=True):
         "moderation": (),
         "prompt_logprobs": (),
         "thinking_token_budget": (),
-        "verbosity": ("medium",),
         "web_search_options": (),
     }
     harmless: ClassVar[Collection[str]] = (
         *GenerationBody.harmless,
         "prediction",
         "prompt_cache_options",
+        "verbosity",  # a hint that only OpenAI's own models read
     )
 
     messages: list[Any]

@@ -70,6 +70,7 @@ class ResponsesBody(Body, kw_only=True):
     top_p: float | None = None
     # These are vLLM's additions.
     top_k: int | None = None
+    min_p: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = None
@@ -77,6 +78,8 @@ class ResponsesBody(Body, kw_only=True):
     seed: int | None = None
     stop: str | list[str] | None = None
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
 
     @property
     def items(self) -> list[Item]:
@@ -103,6 +106,7 @@ class ResponsesBody(Body, kw_only=True):
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=self.top_k,
+            min_p=self.min_p,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=self.repetition_penalty,
@@ -110,6 +114,8 @@ class ResponsesBody(Body, kw_only=True):
             seed=self.seed,
             stop=self.stop,
             ignore_eos=self.ignore_eos,
+            skip_special_tokens=self.skip_special_tokens,
+            include_stop_str_in_output=self.include_stop_str_in_output,
             logprobs=self.top_logprobs if wants_logprobs else None,
             structured_outputs=self._structured(),
         )
