@@ -68,7 +68,7 @@ def plot(figures: Figures, path: Path) -> None:
         f"{shape} {name.removesuffix('_tokens_per_s').removesuffix('_ms')}": speed_ratio(both, name)
         for shape, both in figures.items()
         for name in both["inspan"]
-        if "ready" not in name
+        if "ready" not in name and "top_p" not in name  # which would dwarf the rest
     }
     _, axes = plt.subplots(figsize=(7, 0.9 + 0.3 * len(ratios)), layout="constrained")
     colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios.values()]

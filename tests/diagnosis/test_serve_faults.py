@@ -9,6 +9,7 @@ import triton
 from safetensors.torch import save_file
 from triton.backends.compiler import GPUTarget
 
+from inspan.kernels import choice
 from inspan.kernels.choice import choose_kernels
 from inspan.kernels.suite import REFERENCE, TRITON
 from tests.serving import INSPAN, START_SECONDS, environment, write_tiny_model
@@ -75,9 +76,12 @@ def test_damaged_weights(tmp_path, problem):
     [("gfx928", 64, REFERENCE), ("gfx1030", 32, TRITON)],
     ids=["unknown to Triton", "known to Triton alone"],
 )
-def test_an_unfamiliar_target_is_tried_with_the_real_compiler(monkeypatch, arch, lanes, kernels):
+def test_an_unfamiliar_target_is_tried_with_the_real_compiler(
+    monkeypatch, tmp_path, arch, lanes, kernels
+):
     card = types.SimpleNamespace(get_current_target=lambda: GPUTarget("hip", arch, lanes))
     monkeypatch.setattr(triton.runtime, "driver", types.SimpleNamespace(active=card))
+    monkeypatch.setattr(choice, "tiles_file", lambda: tmp_path / "none")  # it asks the real card
     notices = []
     assert choose_kernels(torch.device("cuda"), notices.append) is kernels
     assert [arch in notice for notice in notices] == [True] * (kernels is REFERENCE)
