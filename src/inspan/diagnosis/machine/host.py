@@ -13,7 +13,7 @@ from inspan import __version__
 from inspan.diagnosis.machine import sysfs
 from inspan.diagnosis.machine.cards import Card, read_cards
 from inspan.diagnosis.machine.network import RdmaPort, read_interfaces, read_rdma_ports
-from inspan.diagnosis.secrets import without_secrets
+from inspan.diagnosis.secrets import shown_value
 
 _VARIABLES = re.compile(
     r"(NCCL|RCCL|GLOO|HSA|HIP|ROCR|ROCM|AMD|CUDA|PYTORCH|TRITON|VLLM|INSPAN|RAY)_\w+"
@@ -39,9 +39,7 @@ def read_machine(root: Path = Path("/"), env: Mapping[str, str] = os.environ) ->
     steering = sorted(name for name in env if _VARIABLES.fullmatch(name))
     return Machine(
         cards=read_cards(root, env),
-        variables={
-            name: without_secrets(f"{name}={env[name]}").split("=", 1)[1] for name in steering
-        },
+        variables={name: shown_value(name, env[name]) for name in steering},
         versions=_versions(root, env),
         shm_free=_free_bytes(root / "dev/shm"),
         memlock=_memlock(root),
