@@ -22,6 +22,7 @@ LOGS = [
     for log in logs.strip("\n").split("\n\n")
 ]
 NO_CODE = "RuntimeError: HIP error: invalid device function\n"
+MAGIC_NUMBERS = (b"\x1f\x8b", b"\x7fELF", b"PK", b"\xfd7z", b"(\xb5")
 FILLER = "INFO 05-01 10:00:00 [model.py:541] Nothing of note happens on this line\n"
 
 
@@ -130,12 +131,21 @@ def test_a_long_line_is_quoted_around_the_message():
     assert len(finding.evidence[0].text) < 300
 
 
+def test_a_log_that_was_rotated_under_its_writer_begins_with_zeros():
+    assert answer(bytes(4096) + NO_CODE.encode()) == "gpu-arch-missing"
+
+
+def test_a_library_is_refused_though_it_holds_the_messages():
+    with pytest.raises(OSError, match="program"):
+        answer(b"\x7fELF\x02\x01\x01\x00" + NO_CODE.encode())
+
+
 def test_an_archive_that_is_cut_short_gives_what_it_has():
     numbered = "".join(f"{number} {FILLER}" for number in range(3000))
     assert answer(gzip.compress((NO_CODE + numbered).encode())[:-2000]) == "gpu-arch-missing"
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
-@given(st.binary().filter(lambda data: not data.startswith(b"\x1f\x8b")))
+@given(st.binary().filter(lambda data: not data.startswith(MAGIC_NUMBERS)))
 def test_noise_is_unknown(data):
     assert answer(data) == "unknown"

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from inspan.diagnosis.logs.scan import Hit, Log
 from inspan.diagnosis.logs.sign import either
 
-BEGAN = either(
+# One start prints several of these, in this order.
+_BANNERS = (
     r"vllm api server version",
-    r"non-default args:",
-    r"server_args=serverargs\(",
+    r"non-default args:|server_args=serverargs\(",
     r"initializing an? (?:v[01])? llm engine",
 )
 READY = either(
-    r"application startup complete",
+    r"application startup complete|uvicorn running on http",
     r"the server is fired up and ready to roll",
     r"starting vllm (?:api)? server \d? on http",
     r"init engine \(profile, create kv cache, warmup model\) took",
@@ -55,7 +55,8 @@ COLLECTIVES_WORKED = either(
     r"starting to load model",
     r"loading (?:model weights|weights|safetensors checkpoint|pt checkpoint)",
     r"init torch distributed ends",
-    r"load weight begin",
+    r"load weight (?:begin|end)|model loading took",
+    r"gpu kv cache size:|# (?:gpu|cuda|rocm) blocks:|kv cache is allocated",
     r"capturing cuda ?graph",
     r"avg bus bandwidth",
     r"sanity check is successful|nccl is successful",
@@ -64,6 +65,7 @@ WAITING = either(
     r"no available (?:shared memory broadcast)? block found in \d+ second",
     r"waiting for \d+ local, \d+ remote core engine proc",
     r"waiting for output from mqllmengine",
+    r"throughput: 0\.0 tokens/s, avg generation throughput: 0\.0 tokens/s, running: [1-9]",
 )
 TIMED_OUT = either(
     r"watchdog caught collective operation timeout",
@@ -79,17 +81,44 @@ SAID_TO_HANG = either(
     r"(?:gets?|got|is|was) stuck (?:at|on|here|after|forever|during|in)",
     r"no (?:further|more) (?:output|logs?)",
 )
-_KILLED = r"killed"
-PATTERNS = (
-    *(BEGAN, READY, ANSWERED, DIED, COLLECTIVES_BEGAN, COLLECTIVES_WORKED),
-    *(WAITING, TIMED_OUT, SAID_TO_HANG, _KILLED),
+CRASHED = either(
+    r"traceback \(most recent call last\)",
+    r"segmentation fault|fatal python error|memory access fault by gpu",
+    r"error: (?:cuda|hip) error",
 )
+_INTERRUPTED = r"keyboardinterrupt"
+_STOPPING = either(
+    r"shutting down fastapi http server|application shutdown complete",
+    r"sigterm received|gracefully (?:exiting|stopping)",
+)
+_KILLED = r"killed"
+_EXITED = r"killed|exit ?code|exited with"
+PATTERNS = (
+    *(*_BANNERS, READY, ANSWERED, DIED, COLLECTIVES_BEGAN, COLLECTIVES_WORKED),
+    *(WAITING, TIMED_OUT, SAID_TO_HANG, CRASHED, _INTERRUPTED, _STOPPING, _KILLED, _EXITED),
+)
+
+
+def starts(log: Log) -> list[int]:
+    """Where each run begins: at a banner that neither goes on from the last nor echoes it."""
+    banners = sorted(
+        (hit.position, hit.line, step)
+        for step, banner in enumerate(_BANNERS)
+        for hit in log.hits(banner)
+    )
+    found = []
+    last_line, last_step = 0, len(_BANNERS)
+    for position, line, step in banners:
+        if step < last_step or (step == last_step and line > last_line + 1):
+            found.append(position)
+        last_line, last_step = line, step
+    return found
 
 
 def followed_by(log: Log, hit: Hit, pattern: str) -> bool:
     """Whether the same run says this later, before it dies."""
-    ends = [end for marker in (BEGAN, DIED) for end in log.hits(marker)]
-    limit = min((end.position for end in ends if end.position > hit.position), default=math.inf)
+    ends = [*starts(log), *_places(log, DIED)]
+    limit = min((end for end in ends if end > hit.position), default=math.inf)
     return any(hit.position < later.position < limit for later in log.hits(pattern))
 
 
@@ -113,12 +142,22 @@ def was_passed(log: Log, hit: Hit) -> bool:
 
 def _is_dying(log: Log, hit: Hit) -> bool:
     """The notice of a death comes before its traceback, and other ranks go on for a while."""
+    return _latest(_places(log, DIED), hit) > _latest(_places(log, *_BANNERS, READY), hit)
 
-    def latest(*patterns: str) -> int:
-        places = [mark.position for pattern in patterns for mark in log.hits(pattern)]
-        return max((place for place in places if place <= hit.position), default=-1)
 
-    return latest(DIED) > latest(BEGAN, READY)
+def is_in_shutdown(log: Log, hit: Hit) -> bool:
+    """Whether a server that was well had been told to stop. Its end is often untidy."""
+    start = _latest([*starts(log), *_places(log, READY)], hit)
+    stops = [stop for stop in log.hits(_STOPPING) if start < stop.position < hit.position]
+    return bool(stops) and _latest(_places(log, DIED, CRASHED, TIMED_OUT), stops[0]) < start
+
+
+def _places(log: Log, *patterns: str) -> list[int]:
+    return [hit.position for pattern in patterns for hit in log.hits(pattern)]
+
+
+def _latest(places: Sequence[int], until: Hit) -> int:
+    return max((place for place in places if place <= until.position), default=-1)
 
 
 def working(log: Log) -> Sequence[Hit]:
@@ -137,15 +176,32 @@ def stalled(log: Log) -> Sequence[Hit]:
 
 def killed_in_silence(log: Log) -> Sequence[Hit]:
     """SGLang kills itself after any error, so the shell's word counts only where there was none."""
-    words = [hit for hit in log.hits(_KILLED) if re.search(r'Killed(\\n)?("|$)', hit.text)]
+    shells_word = re.compile(r'Killed(\\n)?("|$)|\d\sKilled\s(?!process)')
+    words = [hit for hit in log.hits(_KILLED) if shells_word.search(hit.text)]
     return [] if log.hits(DIED) else words
 
 
 def stopped_at_first_collective(log: Log) -> Sequence[Hit]:
     """The last line on setting up collectives, if the run neither got past them nor raised."""
     last = log.hits(COLLECTIVES_BEGAN)[-1:]
-    began = [hit.position for hit in log.hits(BEGAN) if last and hit.position < last[0].position]
-    start = max(began, default=0)
+    if not last or _raised_after(log, last[0]):
+        return []
+    start = _latest(_places(log, *_BANNERS), last[0])
     ends = [COLLECTIVES_WORKED, READY, ANSWERED] + ([] if log.hits(TIMED_OUT) else [DIED])
     went_on = any(hit.position > start for end in ends for hit in log.hits(end))
     return [] if went_on else last
+
+
+def stopped_before_ready(log: Log) -> Sequence[Hit]:
+    """The last sign of life, in a log that shows neither a working server nor an error."""
+    steps = [*log.hits(COLLECTIVES_BEGAN), *log.hits(COLLECTIVES_WORKED)]
+    if not steps or working(log) or log.hits(DIED) or log.hits(_EXITED):
+        return []
+    last = max(steps, key=lambda hit: hit.position)
+    return [] if _raised_after(log, last) else [last]
+
+
+def _raised_after(log: Log, hit: Hit) -> bool:
+    """A hang also ends in a traceback, once a timeout or a person breaks it off."""
+    is_broken_off = log.hits(TIMED_OUT) or log.hits(_INTERRUPTED)
+    return not is_broken_off and any(place > hit.position for place in _places(log, CRASHED))

@@ -21,9 +21,7 @@ _PROGRAMS = {
     Program.SGLANG: r"server_args=serverargs|sglang[/.](?:srt|launch)|mem-fraction-static",
     Program.VLLM: r"vllm[/.]|vllm (?:serve|api|is|version)|enginecore|apiserver pid|vllmworker",
 }
-_TROUBLE = either(
-    course.DIED, r"traceback \(most recent call last\)", r"segmentation fault|fatal python error"
-)
+_TROUBLE = either(course.DIED, course.CRASHED, course.TIMED_OUT)
 _FIX = "Fix: "
 
 
@@ -41,8 +39,8 @@ def explain(pieces: Iterator[str], program: Program | None = None) -> Explanatio
     program = program or next((p for p, marks in _PROGRAMS.items() if log.hits(marks)), None)
     if findings := _findings(log, program):
         return Explanation("fault", program, findings, [])
-    trouble = [*log.hits(_TROUBLE), *log.hits(course.TIMED_OUT)]
-    trouble = [hit for hit in trouble if not course.was_survived(log, hit)]
+    trouble = [hit for hit in log.hits(_TROUBLE) if not course.was_survived(log, hit)]
+    trouble = [hit for hit in trouble if not course.is_in_shutdown(log, hit)]
     trouble += [hit for hit in course.stalled(log) if hit not in log.hits(course.SAID_TO_HANG)]
     if trouble or not course.working(log):
         return Explanation("unknown", program, [], _quotes(trouble)[:1])
@@ -92,6 +90,8 @@ def _match(log: Log, sign: Sign) -> list[Hit]:
 
 
 def _came_to_nothing(log: Log, sign: Sign, hit: Hit) -> bool:
+    if sign.confidence == Confidence.POSSIBLE and course.is_in_shutdown(log, hit):
+        return True
     is_remark = hit.is_warning and not sign.given
     return (sign.survivable or is_remark) and course.was_survived(log, hit)
 

@@ -20,6 +20,8 @@ _QUOTE_CHARACTERS = 240
 _MARGINS = range(60, 241)
 _OWN_LINE = re.compile(r"^[\w.]*Error: |Traceback|(?:INFO|WARNING|ERROR|DEBUG)[ :]")
 _GZIP = b"\x1f\x8b"
+# ELF, zip, xz and zstd. A library holds every message that it can print.
+_NOT_TEXT = (b"\x7fELF", b"PK\x03\x04", b"\xfd7zX", b"\x28\xb5\x2f\xfd")
 # The escape character, as terminals, JSON, syslog, `cat -v` and web forms write it.
 _ESCAPE = re.compile(r"(?:\x1b|\\u001b|\\x1b|#033|\^\[|\ufffd|\u241b)\[[0-9;?]{0,20}[A-Za-z]")
 _ESCAPE_HINTS = ("\x1b", "\\u001b", "\\x1b", "#033", "^[", "\ufffd", "\u241b")
@@ -97,7 +99,11 @@ def decoded(file: io.BufferedReader) -> Iterator[str]:
     stream: io.BufferedReader | gzip.GzipFile = file
     if file.peek(2).startswith(_GZIP):
         stream = gzip.GzipFile(fileobj=file)
-    encoding = json.detect_encoding(stream.peek(4)[:4])
+    opening = stream.peek(4)[:4]
+    if opening.startswith(_NOT_TEXT):
+        raise OSError("it is a program, or an archive other than gzip")
+    # A log that was cut back while its writer had it open begins with zeros.
+    encoding = json.detect_encoding(opening) if any(opening) else "utf-8"
     text = io.TextIOWrapper(stream, encoding, errors="replace", newline="")
     pieces: list[str] = []
     try:

@@ -23,6 +23,8 @@ _LEVEL = re.compile(
     rb"(?P<error>error\d\d-\d\d|ncclwarn|traceback\(most)|ncclinfo|\[w\d*[:\w.]+cpp"
     rb"|(?:warning|debug|info)(?:\d\d-\d\d|[:\]\[|-]|\w{1,30}\.py:)"
     rb"|ignor(?:e|ing)import|notusing"
+    # These are only remarks, though their lines have no level, or that of an error.
+    rb"|errorretrievingsafetensors|failedtoimporttritonkernels|withcudacapability"
 )
 
 

@@ -1,16 +1,18 @@
 """What a log tells of the machine and the software that it came from."""
 
 import itertools
+import re
 from collections.abc import Sequence
 
 from inspan.diagnosis import targets
-from inspan.diagnosis.logs.course import BEGAN
+from inspan.diagnosis.logs.course import starts
 from inspan.diagnosis.logs.scan import Hit, Log
 from inspan.diagnosis.logs.sign import either
 
 _TWO_OR_MORE = r"(?:[2-9]|1[0-9][^\d-])"
 SEVERAL_RANKS = either(
     rf"(?:world_size|tensor[_-]?parallel[_-]?size|tp[_-]?size|nranks|-tp)[=:]? {_TWO_OR_MORE}",
+    rf"nthread \d+ ngpus {_TWO_OR_MORE}|process group watchdog",
     r"worker_tp\d|tp[1-9]\]|\[rank[1-9]\]|(?:vllm|sglang) is using nccl==",
 )
 SEVERAL_NODES = either(
@@ -38,6 +40,7 @@ ODD_INTERFACE = rf"(?:bootstrap: using|net/socket: using \[0\]) {_LOCAL_ONLY}:"
 _ODD_ADDRESS = rf"(?:using|\]) {_LOCAL_ONLY}:{_ADDRESS}<"
 _BOOTSTRAP_ADDRESS = rf"bootstrap: using [\w.-]+:{_ADDRESS}<"
 _CALLED_ADDRESS = rf"connect(?:ing)? to {_ADDRESS}<"
+_VPN_RANGE = re.compile(r"100\.(?:6[4-9]|[7-9]\d|1[01]\d|12[0-7])\.")
 OVERRIDE = r"hsa_override_gfx_version (?:[=:]|is|setto)? (\d\d?\.\d\.(?:10|12|\d))"
 _CARD_NAME = rf"(?:instinct|radeon|amd|ryzen|gpu:?|\dx) (?:ai)? (?:pro)? ({targets.CARD_NAMES})"
 _CARD_TARGET = r"(?:name:|arch:?|archname[=:]|\(|gpu:?|gfx version:) (gfx(?:9\w\w|1\d\d\w))[^;]"
@@ -72,9 +75,8 @@ def foreign_override(log: Log) -> Sequence[Hit]:
 
 def mixed_nccl(log: Log) -> Sequence[Hit]:
     """Two versions within one run."""
-    starts = [hit.position for hit in log.hits(BEGAN)]
     for one, other in itertools.pairwise(log.hits(_NCCL_VERSION)):
-        same_run = not any(one.position < start < other.position for start in starts)
+        same_run = not any(one.position < start < other.position for start in starts(log))
         if same_run and one.groups != other.groups:
             return [one, other]
     return []
@@ -84,6 +86,15 @@ def calls_odd_address(log: Log) -> Sequence[Hit]:
     """A rank connects to an address that NCCL lists on a bridge or a tunnel."""
     pairs = itertools.product(log.hits(_CALLED_ADDRESS), log.hits(_ODD_ADDRESS))
     return next(([odd, call] for call, odd in pairs if call.groups == odd.groups), [])
+
+
+def calls_across_tunnel(log: Log) -> Sequence[Hit]:
+    """A rank connects within the range that VPNs take, and NCCL lists an interface there."""
+    odd, calls = (
+        [hit for hit in log.hits(pattern) if _VPN_RANGE.match(hit.groups[0])]
+        for pattern in (_ODD_ADDRESS, _CALLED_ADDRESS)
+    )
+    return [odd[0], calls[0]] if odd and calls else []
 
 
 def separate_networks(log: Log) -> Sequence[Hit]:

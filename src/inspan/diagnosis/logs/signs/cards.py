@@ -12,11 +12,17 @@ _NO_CODE = either(
     r"(?:hip|cuda) error (?:nobinaryforgpu|invaliddevicefunction|invalidkernelfile|nokernelimage)",
     r"cuda_error_no_binary_for_gpu",
     r"unable to find code object for all current devices",
-    r"no compatible code objects found for",
     r"rocblas error: (?:cannot read|could not load) [\w/.+-]{0,200} tensilelibrary",
     r"illegal seek for gpu arch",
     r"no such file or directory for gpu arch",
 )
+# These also appear where another library takes over, or for a card that is not in use.
+_CODE_NOT_FOUND = either(
+    r"no compatible code objects found for",
+    r"hip_global\.cpp.{0,80} cannot find symbol with name",
+    r"blaslt error: (?:cannot read|could not load) [\w/.+-]{0,200} tensilelibrary",
+)
+_TRITONS_CODE_REFUSED = r"triton error \[cuda\]: device kernel image is invalid"
 _GPU_FAULT = either(
     r"memory access fault by gpu",
     r"hsa_status_error_(?:invalid_isa|illegal_instruction|memory_aperture_violation|exception)",
@@ -37,6 +43,7 @@ NO_GPU = either(
     r"processgroupnccl is only supported with gpus, no gpus found",
     r"0 active drivers \(\[\]\)",
     r"torch\.cuda\.is_available\(\) is false",
+    r"setting the available devices to be zero",
 )
 _BAD_ORDINAL = either(
     r"invalid device ordinal",
@@ -44,6 +51,7 @@ _BAD_ORDINAL = either(
     r"assertionerror: invalid device id",
     r"local_?rank \d+ is out of bounds",
 )
+_BAD_INDEX = r"physical_device_id = device_ids\[device_id\]"
 _ROCR_SET = r"rocr_visible_devices [=:] (?:\d|gpu-)"
 _HIP_OR_CUDA_SET = r"(?:hip|cuda)_visible_devices [=:] \d"
 _ANY_VISIBLE = r"(?:rocr|hip|cuda)_visible_devices"
@@ -53,7 +61,7 @@ SIGNS = (
     Sign(
         Cause.GFX_OVERRIDE_WRONG,
         "GPU code failed while ROCm took the card for one of another family.",
-        either(_NO_CODE, _GPU_FAULT),
+        either(_NO_CODE, _CODE_NOT_FOUND, _GPU_FAULT),
         given=(setup.foreign_override,),
     ),
     Sign(
@@ -61,7 +69,25 @@ SIGNS = (
         "ROCm could not use the value of HSA_OVERRIDE_GFX_VERSION.",
         r"hsa_override_gfx_version [\w.]{0,12} is invalid",
     ),
-    Sign(Cause.GPU_ARCH_MISSING, "A library has no code for this GPU.", _NO_CODE),
+    Sign(
+        Cause.GFX_OVERRIDE_WRONG,
+        "ROCm found no GPU, and HSA_OVERRIDE_GFX_VERSION holds a name where it takes numbers.",
+        NO_GPU,
+        given=(r"hsa_override_gfx_version [=:] gfx\d",),
+        confidence=Confidence.LIKELY,
+    ),
+    Sign(
+        Cause.DRIVER_MISMATCH,
+        "The driver refused a kernel that Triton had just compiled, as one that is too old does.",
+        _TRITONS_CODE_REFUSED,
+        confidence=Confidence.LIKELY,
+    ),
+    Sign(
+        Cause.GPU_ARCH_MISSING,
+        "A library has no code for this GPU.",
+        _NO_CODE,
+        unless=(_TRITONS_CODE_REFUSED,),
+    ),
     Sign(
         Cause.GFX_OVERRIDE_WRONG,
         "GPU code faulted while HSA_OVERRIDE_GFX_VERSION was set.",
@@ -79,6 +105,8 @@ SIGNS = (
             r"flashattention only supports ampere gpus|requires gpus with sm\d+ or higher",
             r"one of gpu archs of .{0,40} is invalid or not supported",
             r"hsa_status_error_invalid_isa",
+            r"unsupported gpu architecture detected gfx",
+            _CODE_NOT_FOUND,
         ),
         confidence=Confidence.LIKELY,
         survivable=True,
@@ -138,6 +166,9 @@ SIGNS = (
             r"conflicting visibility of agent",
             r"assert (?:val == cuda_val|cuda_val == val)",
             r"_visible_devices is set to empty string",
+            r"error setting \w+_visible_devices: local range",
+            r"attempting to start raylet with .{0,40}_visible_devices contains",
+            r"invalid literal for int\(\) with base 10: (?:gpu|mig)-",
         ),
     ),
     Sign(
@@ -170,6 +201,7 @@ SIGNS = (
             r"couldnt communicate with the nvidia driver",
             r"failed to initialize nvml: (?:unknown error|insufficient perm|gpu access blocked)",
             r"could not select device driver",
+            r"nvmlerror_(?:drivernotloaded|nopermission)|nvml error: driver not loaded",
         ),
         survivable=True,
     ),
@@ -198,6 +230,13 @@ SIGNS = (
         "A rank asked for a GPU beyond those that it was allowed to see.",
         _BAD_ORDINAL,
         given=(_ANY_VISIBLE,),
+        confidence=Confidence.LIKELY,
+    ),
+    Sign(
+        Cause.VISIBLE_DEVICES_CONFLICT,
+        "A rank asked for a GPU beyond those that its variable lists.",
+        _BAD_INDEX,
+        given=(r"indexerror: list index out of range",),
         confidence=Confidence.LIKELY,
     ),
     Sign(

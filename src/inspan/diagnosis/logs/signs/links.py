@@ -8,13 +8,18 @@ _LIKELY, _POSSIBLE = Confidence.LIKELY, Confidence.POSSIBLE
 _NO_ATOMICS = either(r"pcie atomics not enabled", r"pcie atomic ops is not supported")
 _ILLEGAL_STATE = r"the operation cannot be performed in the present state|hiperrorillegalstate"
 _PEER_DIRECT = r"via p2p/|missing iommu=pt|acsctl: srcvalid\+"
-_WORKS_WITHOUT_PEERS = either(
-    r"(?:works?|starts?|runs?|fixed|fine|ok) (?:fine|only)? (?:with|by|if|when) (?:i set|setting)?"
-    r" nccl_p2p_disable=1",
-    r"nccl_p2p_disable=1 (?:works|fixes|unblocks|helps|makes it|solves|resolves)",
-    r"(?:without|unless|workaround:?) nccl_p2p_disable=1",
-)
 _PEERS_OFF = r"nccl_p2p_disable set by environment to 1"
+
+
+def _works_with(setting: str) -> str:
+    """How people say that a variable cures the fault."""
+    works = r"(?:works?|starts?|runs?|fixed|fine|ok)"
+    return either(
+        rf"{works} (?:fine|only)? (?:with|by|if|when) (?:i set|setting)? {setting}",
+        rf"{setting},? (?:it)? (?:works|starts|fixes|unblocks|helps|makes it|solves|resolves)",
+        rf"(?:without|unless|workaround:?) {setting}",
+    )
+
 
 SIGNS = (
     Sign(
@@ -44,7 +49,7 @@ SIGNS = (
     Sign(
         Cause.P2P_BROKEN,
         "ROCm could not share GPU memory between processes.",
-        r"hipipc(?:get|open)memhandle.{0,60}(?:fail|invalid)",
+        r"hipipc(?:get|open)memhandle.{0,60}(?:fail|invalid)|failed to create memory for ipc",
         survivable=True,
         fix="Set HSA_ENABLE_IPC_MODE_LEGACY=0, or 1 if it is 0 now: the legacy mode needs AMD's "
         "DKMS driver. Failing that, set NCCL_P2P_DISABLE=1, and for vLLM or SGLang pass "
@@ -86,6 +91,21 @@ SIGNS = (
     ),
     Sign(
         Cause.COLLECTIVE_LIBRARY_BUG,
+        "The ranks stall unless the library is kept to its Simple protocol.",
+        _works_with("nccl_proto=simple"),
+        given=(course.stalled,),
+        confidence=_LIKELY,
+    ),
+    Sign(
+        Cause.COLLECTIVE_LIBRARY_BUG,
+        "The log ends during the start, on gfx12 cards with an RCCL that is known to hang.",
+        course.stopped_before_ready,
+        given=(setup.GFX12, setup.RCCL_2_27_7, setup.SEVERAL_RANKS),
+        unless=(r"nccl_proto (?:=|set by environment to) simple",),
+        confidence=_POSSIBLE,
+    ),
+    Sign(
+        Cause.COLLECTIVE_LIBRARY_BUG,
         "The ranks stalled on gfx12 cards. The log does not say which RCCL they use.",
         course.stalled,
         given=(setup.GFX12, setup.SEVERAL_RANKS),
@@ -105,13 +125,27 @@ SIGNS = (
         "There was no room in /dev/shm.",
         either(
             r"failed to extend /dev/shm/",
-            r"error while creating shared memory segment",
+            r"error while creating shared memory segment.{0,80} no space left",
             r"posix_fallocate failed: no space left",
             r"no space left on device: /(?:psm_|dev/shm)",
             r"unable to (?:write to file </torch_|allocate shared memory)",
             r"insufficient (?:space in /dev/shm|shared memory \(shm\))",
             r"exceeds /dev/shm size",
         ),
+        survivable=True,
+    ),
+    Sign(
+        Cause.SHM_TOO_SMALL,
+        "NCCL could not make a file in /dev/shm.",
+        r"error while creating shared memory segment",
+        unless=(r"shmutils\.cc:\d+ nccl warn (?:cuda|hip) failure",),  # made, but not mapped
+        survivable=True,
+    ),
+    Sign(
+        Cause.SHM_TOO_SMALL,
+        "There was no room for a block of shared memory.",
+        r"\[errno 28\] no space left on device",
+        given=(r"multiprocessing/(?:shared_memory|synchronize|heap)\.py|shm_broadcast\.py, line",),
         survivable=True,
     ),
     Sign(
@@ -130,8 +164,14 @@ SIGNS = (
     ),
     Sign(
         Cause.P2P_BROKEN,
+        "A test copied data directly between two GPUs, and it arrived wrong.",
+        r"verification error @ element \d",
+        given=(r"peer access",),
+    ),
+    Sign(
+        Cause.P2P_BROKEN,
         "The ranks stall unless direct transfers between the GPUs are turned off.",
-        _WORKS_WITHOUT_PEERS,
+        _works_with("nccl_p2p_disable=1"),
         given=(course.stalled,),
         confidence=_LIKELY,
     ),

@@ -12,6 +12,7 @@ _CANNOT_CONNECT = either(
     r"client socket has failed to connect.{0,80} (?:errno: 11[03])",
     r"gloo.{0,80} connect timeout|timed out connecting|connect\(\) timed out",
     r"(?:failed|unable) to connect to gcs",
+    r"failed to connect to remote host: (?:timeout|fd shutdown)",
 )
 # These also follow when the other side has died.
 _NOBODY_CAME = either(
@@ -40,14 +41,27 @@ _TOO_FEW = either(
     r"current node has no gpu available",
     r"ray does not allocate any gpus on the driver node",
 )
+_ODD_CHOICE = AnyOf(
+    (
+        setup.ODD_INTERFACE,
+        setup.calls_odd_address,
+        setup.calls_across_tunnel,
+        setup.separate_networks,
+    )
+)
 _VERBS_CALL = r"ibv_(?:reg_mr|reg_dmabuf_mr|create_cq|create_qp)\w{0,8}"
-_HTTP_CLIENT = r"huggingface\.co.{0,20}port=443|newconnectionerror"
+_HTTP_CLIENT = (
+    r"huggingface\.co.{0,20}port=443|newconnectionerror|cannot connect to host|usage data"
+)
 
 SIGNS = (
     Sign(
         Cause.MEMLOCK_LIMIT,
         "RDMA could not pin memory.",
-        rf"{_VERBS_CALL}.{{0,60}}(?:cannot allocate memory|errno[=:]? 12)",
+        either(
+            rf"{_VERBS_CALL}.{{0,60}}(?:cannot allocate memory|errno[=:]? 12)",
+            r"failed to (?:register memory|create completion queue).{0,40} cannot allocate memory",
+        ),
         survivable=True,
     ),
     Sign(
@@ -62,7 +76,8 @@ SIGNS = (
         "An RDMA connection could not be made, or its packets did not arrive.",
         either(
             r"ibv_(?:modify_qp|query_gid|open_device|create_ah|create_qp|alloc_pd) failed",
-            r"net/ib: got completion (?:with error|from peer)",
+            r"net/ib\w?: got completion (?:with error|from peer)",
+            r"net/ib\w?: .{0,80} try selecting nics of only one link type",
             r"ibv_wc_retry_exc_err|transport retry counter exceeded",
             r"failed to modify qp to rtr",
             r"error: network ib not found",
@@ -75,11 +90,18 @@ SIGNS = (
         either(
             r"does not support the kernel abi",
             r"no userspace device-specific driver found",
+            r"net/ib\w?: unable to open device|no rdma devices found",
             rf"{_VERBS_CALL} failed",
         ),
-        given=(either(r"nccl error|ncclsystemerror|ncclinvalidusage|no rdma devices"),),
+        given=(r"nccl error|ncclsystemerror|ncclinvalidusage|no rdma devices",),
         confidence=_LIKELY,
         survivable=True,
+    ),
+    Sign(
+        Cause.RDMA_MISCONFIGURED,
+        "NCCL was told to use RDMA alone, and found none.",
+        r"failed to initialize any net plugin",
+        given=(r"nccl_net (?:=|set by environment to) ib",),
     ),
     Sign(
         Cause.WRONG_INTERFACE,
@@ -89,6 +111,7 @@ SIGNS = (
             r"unable to find (?:address|interface) for:",
             r"every node should have a unique ip address",
             r"zmqerror: cannot assign requested address",
+            r"ss1\.ss_family == ss2\.ss_family",
         ),
     ),
     Sign(
@@ -101,7 +124,7 @@ SIGNS = (
     Sign(
         Cause.WRONG_INTERFACE,
         "The nodes could not connect, and NCCL had chosen an interface that joins none of them.",
-        AnyOf((setup.ODD_INTERFACE, setup.calls_odd_address, setup.separate_networks)),
+        _ODD_CHOICE,
         given=(either(_CANNOT_CONNECT, r"nccl warn.{0,100} connection refused"),),
         confidence=_LIKELY,
         survivable=True,
@@ -171,6 +194,21 @@ SIGNS = (
     ),
     Sign(
         Cause.PEER_UNREACHABLE,
+        "NCCL or Gloo found no way to another node.",
+        r"(?:nccl warn|so_error).{0,100} (?:no route to host|connection timed out)",
+        confidence=_LIKELY,
+        survivable=True,
+    ),
+    Sign(
+        Cause.PEER_UNREACHABLE,
+        "Another node refused NCCL's connection, as a firewall does. Its own log may say more.",
+        r"nccl warn.{0,100} connection refused",
+        given=(setup.SEVERAL_NODES,),
+        confidence=_POSSIBLE,
+        survivable=True,
+    ),
+    Sign(
+        Cause.PEER_UNREACHABLE,
         "Another node never answered. Its own log may say why.",
         _NOBODY_CAME,
         confidence=_POSSIBLE,
@@ -184,7 +222,10 @@ SIGNS = (
     Sign(
         Cause.PORT_IN_USE,
         "A port was already taken.",
-        r"address already in use|eaddrinuse|port.{0,16} is (?:not available|used by a process)",
+        either(
+            r"address already in use|eaddrinuse",
+            r"port.{0,16} is (?:not available|used by a process|already allocated)",
+        ),
         survivable=True,
     ),
 )

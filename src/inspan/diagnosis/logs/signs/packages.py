@@ -8,11 +8,17 @@ from inspan.diagnosis.logs.signs.cards import NO_GPU
 
 _BUILT_FOR_ANOTHER = either(
     r"undefined symbol: \w",
+    r"version [a-z]{3,10}_[\d.]+ not found \(required by",
     r"version (?:glibcxx|glibc|cxxabi)_[\d.]+ not found",
     r"operator torchvision::nms does not exist",
     r"compiled with different cuda (?:major)? versions",
+    r"mismatches the version that was used to compile pytorch",
     r"numpy\.dtype size changed|compiled using numpy 1\.x cannot be run",
     r"(?:import|os)error[:(] lib(?:cudart|cublas|nvrtc|amdhip64|hipblas|c10_|torch_)\w*\.so",
+)
+_TOO_OLD = either(
+    r"is required for a normal functioning of this module, but found",
+    r"importerror: \w+ version is wrong",
 )
 # vLLM only warns when its extension does not load, and fails at the first use.
 _NO_OPERATOR = r"_opnamespace _\w+ object has no attribute"
@@ -74,12 +80,16 @@ SIGNS = (
         "Two installed packages do not fit each other.",
         either(
             r"importerror: cannot import name",
+            _TOO_OLD,
+            r"tokenizer\w* has no attribute all_special_tokens_extended",
+            r"cant get attribute \w+ on <module (?:vllm|sglang|ray|torch|transformers)",
             r"attributeerror: module (?:torch|triton|transformers)[\w.]* has no attribute",
             r"torch not compiled with cuda enabled",
             r"is already used by a transformers config",
             r"version \(?[\w.+]+\)? does not match flashinfer",
             r"is installed with version [\w.+]+, which is less than the minimum",
         ),
+        unless=(r"from partially initialized module (?:vllm|sglang) \(most likely",),
         confidence=Confidence.LIKELY,
         survivable=True,
         in_warnings=False,
@@ -88,7 +98,7 @@ SIGNS = (
         Cause.MISSING_MODULE,
         "Python could not find a package that the program needs.",
         either(
-            r"(?:modulenotfounderror|importerror): no module named",
+            r"(?:modulenotfound|import|system) error: no module named",
             r"python[\d.]*: no module named",
             r"packagenotfounderror: no package metadata",
             r"(?:importerror|oserror): lib[\w.+-]+: cannot open shared object",
@@ -96,9 +106,11 @@ SIGNS = (
             r"error: [\w-]{1,30} is not installed",
             r"(?:import|modulenotfound)error: .{0,80} (?:please|pip) install",
             r"(?:ray|vllm): command not found",
+            r"no such file or directory: (?:ninja|nvcc|hipcc)|could not find nvcc and default",
             r"requires the following packages that were not found",
             r"importerror: .{0,60} requires the \w+ library",
         ),
+        unless=(_TOO_OLD,),
         survivable=True,
         in_warnings=False,
     ),
