@@ -13,6 +13,15 @@ def scored(max_tokens, **changes):
     return SamplingParams(max_tokens=max_tokens, **settings)
 
 
+def add_noise(model, is_gain=lambda name: "norm" in name):
+    """To every parameter, in values that every dtype holds. Norms' gains stay around one."""
+    for name, parameter in model.named_parameters():
+        is_vector = parameter.ndim == 1
+        spread = 0.2 if is_vector else parameter.shape[-1] ** -0.5
+        values = torch.randn(parameter.shape) * spread + (is_vector and is_gain(name))
+        parameter.data = values.bfloat16().float()
+
+
 @torch.inference_mode()
 def assert_matches(model, results, tolerance):
     """transformers reads the engine's own text, so a near tie cannot send the two apart."""

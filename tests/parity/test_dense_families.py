@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from inspan import LLM
-from tests.parity.support import DEVICE, assert_matches, preemptions, scored, worker
+from tests.parity.support import DEVICE, add_noise, assert_matches, preemptions, scored, worker
 from tests.parity.test_random_weights import TOLERANCES, needs_gpu
 from tests.parity.test_ranks import layout, layout_name, on_cpu_ranks
 
@@ -72,10 +72,7 @@ def saved_model(family, folder):
         transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     )
     model = auto.from_config(config).eval()
-    for name, parameter in model.named_parameters():
-        spread = 0.2 if parameter.ndim == 1 else parameter.shape[1] ** -0.5
-        is_gain = parameter.ndim == 1 and name.endswith("weight") and "gemma" not in family
-        parameter.data = (torch.randn(parameter.shape) * spread + is_gain).bfloat16().float()
+    add_noise(model, lambda name: name.endswith("weight") and "gemma" not in family)
     if family == "opt":
         config.save_pretrained(folder)
         torch.save(model.state_dict(), folder / "pytorch_model.bin")

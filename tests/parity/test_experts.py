@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from inspan import LLM
-from tests.parity.support import DEVICE, assert_matches, preemptions, scored, worker
+from tests.parity.support import DEVICE, add_noise, assert_matches, preemptions, scored, worker
 from tests.parity.test_random_weights import COMMON, TOLERANCES, needs_gpu, run_traffic
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, **COMMON}
@@ -27,10 +27,7 @@ CONFIGS = {
 def saved_model(family, folder):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family]()).eval()
-    for name, parameter in model.named_parameters():
-        spread = 0.2 if parameter.ndim == 1 else parameter.shape[-1] ** -0.5
-        values = torch.randn(parameter.shape) * spread + ("norm" in name)
-        parameter.data = values.bfloat16().float()
+    add_noise(model)
     model.save_pretrained(folder)
     model.set_experts_implementation("eager")
     return model.to(DEVICE)

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from inspan import LLM
-from tests.parity.support import DEVICE, assert_matches, preemptions, scored, worker
+from tests.parity.support import DEVICE, add_noise, assert_matches, preemptions, scored, worker
 
 VOCAB = 1000
 COMMON = {
@@ -60,10 +60,7 @@ def saved_model(family, folder):
     """In several shards, with norms and biases that are not at their neutral values."""
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family]()).eval()
-    for name, parameter in model.named_parameters():
-        spread = 0.2 if parameter.ndim == 1 else parameter.shape[1] ** -0.5
-        values = torch.randn(parameter.shape) * spread + ("norm" in name)
-        parameter.data = values.bfloat16().float()  # so that every dtype holds the same model
+    add_noise(model)
     model.save_pretrained(folder, max_shard_size="2MB")
     assert len(list(folder.glob("*.safetensors"))) > 1
     return model.to(DEVICE)

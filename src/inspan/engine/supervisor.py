@@ -41,25 +41,29 @@ class Supervisor:
 
     def run(self) -> NoReturn:
         """Ends by raising: ChannelClosed when the front hangs up, or InspanError."""
+        lives = itertools.count()
         try:
-            for life in itertools.count():
-                loop = None
-                try:
-                    workers, ready = self._bring_up(life)
-                    loop = StepLoop(self._front, workers, self._settings, ready)
-                    self._front.send(ready)
-                    loop.run()
-                except Breakdown as breakdown:
-                    self._recover(breakdown, loop.requests_in_flight if loop else [])
-                except InspanError as error:
-                    if error.cause not in _LOSSES:
-                        raise
-                    # Of a machine that the launcher was calling on, or of the ladder's processes.
-                    incident = Incident(cause=error.cause, seen=error.seen, fix=error.fix)
-                    self._recover(Breakdown(incident, "connecting"), [])
-            raise AssertionError("lives never run out")
+            while True:
+                self._recover(*self._live(next(lives)))
         finally:
             self._stop_workers()
+
+    def _live(self, life: int) -> tuple[Breakdown, list[int]]:
+        """How it ended, and the requests that were then being computed."""
+        loop = None
+        try:
+            workers, ready = self._bring_up(life)
+            loop = StepLoop(self._front, workers, self._settings, ready)
+            self._front.send(ready)
+            loop.run()
+        except Breakdown as breakdown:
+            return breakdown, loop.requests_in_flight if loop else []
+        except InspanError as error:
+            if error.cause not in _LOSSES:
+                raise
+            # Of a machine that the launcher was calling on, or of the ladder's processes.
+            incident = Incident(cause=error.cause, seen=error.seen, fix=error.fix)
+            return Breakdown(incident, "connecting"), []
 
     def _bring_up(self, life: int) -> tuple[Workers, Ready]:
         settings, launcher = self._settings, self._launcher
