@@ -7,16 +7,20 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 INSTALL_INPUTS := pyproject.toml scripts/environment.py scripts/torch_choice.py
 
-.PHONY: help serve test lint test-gpu
+.PHONY: help serve smoke test lint test-gpu
 
 help:
 	@echo "make serve      serve $(MODEL) (MODEL=... for another, ARGS=... for flags)"
+	@echo "make smoke      serve one request, with only what serving installs"
 	@echo "make test       run the linters, the type checker and the tests (ARGS=... for pytest)"
 	@echo "make lint       run the linters and the type checker alone"
 	@echo "make test-gpu   run the tests that use the GPU"
 
 serve: $(VENV)/installed-to-serve
 	exec $(RUN) -m inspan serve "$(MODEL)" $(ARGS)
+
+smoke: $(VENV)/installed-to-serve
+	$(RUN) benchmarks/smoke.py
 
 test: lint
 	$(RUN) -m pytest -n auto --dist loadfile $(ARGS)
