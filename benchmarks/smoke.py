@@ -10,7 +10,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REQUEST = {
     "messages": [{"role": "user", "content": "What is the capital of France?"}],
     "temperature": 0,
-    "structured_outputs": {"regex": "The capital of France is [A-Z][a-z]+"},
+    "structured_outputs": {"regex": "The capital of France is [A-Z][a-z]+[.]"},
     "max_tokens": 20,
 }
 
@@ -21,4 +21,4 @@ if __name__ == "__main__":
         with direct.open(url, body, timeout=120) as reply:
             text = json.load(reply)["choices"][0]["message"]["content"]
     print(text)
-    sys.exit(0 if text.startswith("The capital of France is Paris") else 1)
+    sys.exit(0 if text == "The capital of France is Paris." else 1)
