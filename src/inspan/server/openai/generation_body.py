@@ -54,20 +54,7 @@ class GenerationBody(StructuredFields, kw_only=True):
     max_tokens: int | None = None
     max_completion_tokens: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] | None = None
     min_tokens: int = 0
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    seed: int | None = None
-    stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    include_stop_str_in_output: bool = False
 
     @property
     def token_limit(self) -> int | None:
@@ -87,20 +74,8 @@ class GenerationBody(StructuredFields, kw_only=True):
             n=self.n,
             max_tokens=default_limit if self.token_limit is None else self.token_limit,
             min_tokens=self.min_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias=self.logit_bias,
-            seed=self.seed,
-            stop=self.stop,
             stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
             logprobs=logprobs,
-            skip_special_tokens=self.skip_special_tokens,
-            include_stop_str_in_output=self.include_stop_str_in_output,
             structured_outputs=self.structured_params(),
+            **self.shared_sampling(),
         )

@@ -6,7 +6,7 @@ import msgspec
 
 from inspan.core.errors import RequestError
 from inspan.front.structured import StructuredOutputsParams
-from inspan.server.body import Body
+from inspan.server.openai.sampling_fields import SamplingFields
 
 
 class _JsonSchema(msgspec.Struct, frozen=True):
@@ -33,7 +33,7 @@ class _StructuredOutputs(msgspec.Struct, frozen=True, forbid_unknown_fields=True
     structural_tag: Any = None
 
 
-class StructuredFields(Body, kw_only=True):
+class StructuredFields(SamplingFields, kw_only=True):
     response_format: _ResponseFormat | None = None
     structured_outputs: _StructuredOutputs = _StructuredOutputs()
     guided_json: str | dict[str, Any] | None = None

@@ -8,9 +8,9 @@ import msgspec
 from inspan.core.errors import RequestError
 from inspan.front.params import MAX_LOGPROBS, SamplingParams
 from inspan.front.structured import StructuredOutputsParams
-from inspan.server.body import Body
 from inspan.server.chat.request import Chat
 from inspan.server.openai.responses.items import Item
+from inspan.server.openai.sampling_fields import SamplingFields
 from inspan.server.openai.tool_choice import tool_choice
 from inspan.text.conversation import Message
 from inspan.text.tools import Tool
@@ -25,7 +25,7 @@ class _Text(msgspec.Struct):
     format: dict[str, Any] | None = msgspec.field(default_factory=lambda: {"type": "text"})
 
 
-class ResponsesBody(Body, kw_only=True):
+class ResponsesBody(SamplingFields, kw_only=True):
     unsupported: ClassVar[Mapping[str, Collection[object]]] = {
         "cache_salt": (),
         "context_management": ([],),
@@ -66,20 +66,6 @@ class ResponsesBody(Body, kw_only=True):
 
     max_output_tokens: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] | None = None
     top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] = 0
-    temperature: float | None = None
-    top_p: float | None = None
-    # These are vLLM's additions.
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    seed: int | None = None
-    stop: str | list[str] | None = None
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    include_stop_str_in_output: bool = False
 
     @property
     def items(self) -> list[Item]:
@@ -103,21 +89,9 @@ class ResponsesBody(Body, kw_only=True):
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return SamplingParams(
             max_tokens=self.max_output_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias=self.logit_bias,
-            seed=self.seed,
-            stop=self.stop,
-            ignore_eos=self.ignore_eos,
-            skip_special_tokens=self.skip_special_tokens,
-            include_stop_str_in_output=self.include_stop_str_in_output,
             logprobs=self.top_logprobs if wants_logprobs else None,
             structured_outputs=self._structured(),
+            **self.shared_sampling(),
         )
 
     def _structured(self) -> StructuredOutputsParams | None:
