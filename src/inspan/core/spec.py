@@ -61,6 +61,10 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
     active: int
     width: int
     renormalise: bool
+    bias: bool = False  # on the router, and on each expert's products
+    # If any, an expert makes g × sigmoid(1.702 g) × (u + 1), with g ≤ limit and |u| ≤ limit.
+    limit: float = 0.0
+    shared_width: int = 0  # of one more, which every token takes times the sigmoid of a gate
 
 
 class LayerSpec(msgspec.Struct, frozen=True):
