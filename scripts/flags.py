@@ -7,6 +7,7 @@ from pathlib import Path
 from inspan.cli.serve_flags import SECTIONS, SHORT_NAMES, Flag
 from inspan.front.vllm_settings.needless import NEEDLESS
 from inspan.front.vllm_settings.rule import Rule
+from inspan.front.vllm_settings.synonyms import SYNONYMS, Synonyms
 from inspan.front.vllm_settings.unsupported import UNSUPPORTED
 from inspan.front.vllm_settings.variables import HONOURED_VARIABLES, VARIABLES
 
@@ -58,6 +59,8 @@ def page() -> str:
     parts += [
         "## Needless",
         _table("Flags | Why", _rows(NEEDLESS, lambda rule: rule.flag)),
+        "These values of honoured flags are needless too.",
+        _table("Values | Why", [_synonyms(same) for same in SYNONYMS]),
         "## Unsupported",
         "Each is accepted when it is off, empty or `none`, or has a value shown in brackets.",
         _table("Flags | Why, and what to do", _rows(UNSUPPORTED, lambda rule: rule.flag)),
@@ -73,6 +76,12 @@ def page() -> str:
 def _honoured(flag: Flag) -> str:
     short = f", `{SHORT_NAMES[flag.name]}`" if flag.name in SHORT_NAMES else ""
     return f"`{f'{flag.name} {flag.value}'.strip()}`{short} | {flag.help}"
+
+
+def _synonyms(same: Synonyms) -> str:
+    values = ", ".join(f"`{value}`" for value in same.values)
+    taken_as = f" Taken as `{same.meaning}`." if same.meaning else ""
+    return f"`{same.flag}` {values} | {same.reason}{taken_as}"
 
 
 def _rows(rules: list[Rule], label: Callable[[Rule], str]) -> list[str]:

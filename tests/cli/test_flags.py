@@ -70,13 +70,13 @@ def test_the_page_is_current():
             "facebook/opt-125m --tensor-parallel-size 2 --distributed-executor-backend ray "
             "--trust-remote-code --enforce-eager",
             {"tensor_parallel_size": 2, "distributed_executor_backend": "ray"},
-            ["--trust-remote-code"],
+            [],
         ),
         (
             "Qwen/QwQ-32B-preview --host=0.0.0.0 --port=8000 --max-model-len=2048 --enforce-eager "
             "--dtype=half --tensor-parallel-size 2 --disable-custom-all-reduce --trust-remote-code",
             {"max_model_len": 2048, "dtype": "half", "disable_custom_all_reduce": True},
-            ["--trust-remote-code"],
+            [],
         ),
         (
             "./model/a.gguf --tensor-parallel-size 2 --max-model-len 32000 "
@@ -89,15 +89,36 @@ def test_the_page_is_current():
             "--trust-remote-code --served-model-name gemma3-4b --enable-chunked-prefill "
             "--max-num-batched-tokens 2048 --gpu-memory-utilization 0.90",
             {"max_num_batched_tokens": 2048, "gpu_memory_utilization": 0.9},
-            ["--trust-remote-code", "--enable-chunked-prefill"],
+            ["--enable-chunked-prefill"],
         ),
         (
             "--model m --tool-call-parser mistral --enable-auto-tool-choice --max-model-len 128000 "
-            '--gpu_memory_utilization=0.9 --kv_cache_dtype="auto" --enable-prefix-caching',
-            {"model": "m", "enable_prefix_caching": True, "gpu_memory_utilization": 0.9},
-            ["--kv-cache-dtype"],
+            '--gpu_memory_utilization=0.9 --kv_cache_dtype="fp8_e4m3" --enable-prefix-caching',
+            {"model": "m", "kv_cache_dtype": "fp8_e4m3", "gpu_memory_utilization": 0.9},
+            [],
         ),
-        ("--trust_remote_code my_model -tp=2", {"model": "my_model"}, ["--trust-remote-code"]),
+        (
+            "m --tokenizer_mode mistral --config_format mistral --load_format mistral",
+            dict.fromkeys(["tokenizer_mode", "config_format", "load_format"], "mistral"),
+            [],
+        ),
+        (
+            "--trust_remote_code my_model -tp=2",
+            {"model": "my_model", "trust_remote_code": True},
+            [],
+        ),
+        ("m -q awq_marlin", {"quantization": "awq"}, ["--quantization"]),
+        ("m --limit_mm_per_prompt 'image=10'", {"max_images": 10}, []),
+        ("m --limit-mm-per-prompt image=2,video=0", {"max_images": 2}, []),
+        ("""m --limit-mm-per-prompt '{"image": 0}'""", {"max_images": 0}, []),
+        (
+            """m --limit-mm-per-prompt '{"image": {"count": 3, "width": 9}}'""",
+            {"max_images": 3},
+            [],
+        ),
+        ("m --limit-mm-per-prompt.image 4 --limit-mm-per-prompt.video=0", {"max_images": 4}, []),
+        ("m --limit-mm-per-prompt.image 4 --language-model-only", {"max_images": 0}, []),
+        ("m --allowed-media-domains a.test b", {"allowed_media_domains": ("a.test", "b")}, []),
         ("m --max-model-len 32k", {"max_model_len": 32000}, []),
         ("m --max-model-len 32K", {"max_model_len": 32768}, []),
         ("m --max-model-len 25.6k", {"max_model_len": 25600}, []),
@@ -110,7 +131,7 @@ def test_the_page_is_current():
         (
             "m --no-enable-lora --cpu-offload-gb 0.0 --hf-overrides '{ }' -q None",
             {},
-            ["--quantization", "--hf-overrides", "--enable-lora", "--cpu-offload-gb"],
+            ["--hf-overrides", "--enable-lora", "--cpu-offload-gb", "--quantization"],
         ),
         (
             "m --override-generation-config.top_k 5 --override_generation_config.top_p=0.5",
@@ -154,8 +175,13 @@ def test_the_servers_own_flags():
         ("--served-model-name a m", "Put it first"),
         ("m --api-key ''", "empty"),
         ("m --api-key sesameé", "HTTP header"),
-        ("m --tokenizer-mode mistral", "--tokenizer-mode mistral is not supported"),
-        ("m --load-format mistral", "--load-format cannot be 'mistral'"),
+        ("m --mamba-ssm-cache-dtype float16", "--mamba-ssm-cache-dtype float16 is not supported"),
+        ("m --mm-processor-kwargs.max_pixels 9", "--mm-processor-kwargs is not supported"),
+        ("m --load-format tensorizer", "--load-format cannot be 'tensorizer'"),
+        ("m -q bitsandbytes", "Use one of: awq, compressed-tensors, fp8"),
+        ("m --limit-mm-per-prompt 2", "such as image=2"),
+        ("m --limit-mm-per-prompt image=-1", ">= 0"),
+        ("m --limit-mm-per-prompt images=1", "'images'"),
         ("""m --kv-transfer-config '{"key": "sesame"}'""", "--kv-transfer-config is not"),
         ("m --ssl-keyfile k", "Add --ssl-certfile"),
         ("m --ssl-certfile gone.pem", "gone.pem cannot be read"),
@@ -178,9 +204,9 @@ def test_a_key_that_is_not_the_certificates(tmp_path):
 
 
 def test_all_the_unsupported_flags_are_named_at_once(caplog):
-    message = refusal('m --quantization fp8 --kv_cache_dtype="fp8_e4m3" --trust-remote-code')
-    assert "--quantization fp8 is not supported" in message
-    assert "--kv-cache-dtype fp8_e4m3 is not supported" in message
+    message = refusal('m --runner pooling --scheduling_policy="priority" --swap-space 4')
+    assert "--runner pooling is not supported" in message
+    assert "--scheduling-policy priority is not supported" in message
     assert not caplog.messages
 
 
@@ -281,9 +307,7 @@ def test_llm_sorts_its_keywords_in_the_same_way(monkeypatch, caplog):
 
     monkeypatch.setattr(llm, "BackgroundFront", stop_at)
     with pytest.raises(LookupError) as raised:
-        LLM(
-            "m", trust_remote_code=True, disable_log_stats=True, quantization=None, tokenizer=Path()
-        )
+        LLM("m", swap_space=4, disable_log_stats=True, quantization=None, tokenizer=Path())
     assert raised.value.args == (Settings(model="m", tokenizer="."),)
     assert len(caplog.messages) == 2
     with pytest.raises(InspanError, match="--enable-lora is not supported"):

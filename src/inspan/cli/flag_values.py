@@ -50,6 +50,17 @@ def json_object(text: str) -> dict[str, Any]:
         ) from None
 
 
+def media_limits(text: str) -> dict[str, Any]:
+    """JSON, or the `image=2,video=0` of older releases of vLLM."""
+    if text.lstrip().startswith("{"):
+        return json_object(text)
+    try:
+        pairs = [pair.split("=") for pair in text.split(",")]
+        return {kind.strip().lower(): int(count) for kind, count in pairs}
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a limit such as image=2") from None
+
+
 def text_list(text: str) -> list[str]:
     """A JSON list, or words with commas between them."""
     if not text.lstrip().startswith("["):

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from inspan.cli import flag_values as values
+from inspan.core.settings import DEFAULT_MAX_IMAGES
 from inspan.server.options import DEFAULT_HOST, DEFAULT_PORT, DEFAULT_SHUTDOWN_SECONDS
 
 
@@ -35,22 +36,45 @@ SHORT_NAMES = {
 # fmt: off
 SECTIONS = {
     "Model": [
-        Flag("--model", "MODEL", "A name on the hub, or a folder. It may also stand alone."),
+        Flag("--model", "MODEL", "A name on the hub, a folder, a GGUF file, or REPO:Q4_K_M. "
+             "It may also stand alone."),
         Flag("--config", "FILE", "A YAML file of flags. The command line wins over it."),
         Flag("--revision", "NAME", "A branch, tag or commit on the hub."),
         Flag("--download-dir", "FOLDER", "Where downloads go. Default: the hub client's cache."),
         Flag("--hf-token", "TOKEN", "For a gated model. Default: $HF_TOKEN, or the saved login."),
         Flag("--dtype", "NAME", "auto (the default), half, float16, bfloat16, float or float32."),
-        Flag("--load-format", "NAME", "auto (the default), safetensors, or dummy: random weights."),
+        Flag("--load-format", "NAME", "Which weights to read: auto (the default), safetensors, "
+             "pt, mistral, gguf, or dummy: random ones."),
+        Flag("--config-format", "NAME",
+             "auto (the default), hf (config.json) or mistral (params.json)."),
+        Flag("--model-impl", "NAME", "auto (the default), vllm (Inspan's own code only) or "
+             "transformers."),
+        Flag("--trust-remote-code", "",
+             "Let transformers run code from the model's repository. Built-in families run none."),
         Flag("--max-model-len", "TOKENS", "The most for a prompt and its output. "
              "Default (also auto or -1): the model's, or as much as fits.", values.context_length),
         Flag("--tokenizer", "MODEL", "Take the tokenizer and chat template from this one."),
         Flag("--tokenizer-revision", "NAME", "The tokenizer's branch, tag or commit."),
+        Flag("--tokenizer-mode", "NAME",
+             "auto (the default), hf (tokenizer.json) or mistral (tekken.json)."),
         Flag("--skip-tokenizer-init", "", "Take and give token ids only."),
         Flag("--generation-config", "SOURCE", "Where sampling defaults come from: auto (the "
              "model's, the default), vllm (none), or a folder with a generation_config.json."),
         Flag("--override-generation-config", "JSON", "Sampling defaults that win over those.",
              values.json_object),
+    ],
+    "Quantisation": [
+        Flag("--quantization", "NAME", "fp8 quantises a 16-bit checkpoint as it loads. awq, gptq, "
+             "compressed-tensors, mxfp4 and gguf must match the checkpoint, which is the default."),
+        Flag("--kv-cache-dtype", "NAME",
+             "auto (the default: the model's dtype), fp8, fp8_e4m3 or fp8_e5m2."),
+    ],
+    "Images": [
+        Flag("--limit-mm-per-prompt", "JSON", "The most images in a prompt, as {\"image\": 2} or "
+             f"image=2. Default: {DEFAULT_MAX_IMAGES}.", values.media_limits),
+        Flag("--language-model-only", "", "Take no images, and do not load the vision tower."),
+        Flag("--allowed-media-domains", "HOST...",
+             "Fetch images from these hosts. Default: none, so only data URLs work."),
     ],
     "Chat": [
         Flag("--chat-template", "FILE", "A Jinja template, or its text, in place of the model's."),

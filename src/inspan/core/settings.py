@@ -18,8 +18,12 @@ DTYPE_NAMES: dict[str, Dtype] = {
     "float32": "float32",
 }
 DEFAULT_GPU_SHARE = 0.9
+DEFAULT_MAX_IMAGES = 64
 _Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 _Ranks = Annotated[int, msgspec.Meta(ge=1, le=256)]
+_MediaLimits = dict[Literal["image", "video", "audio"], Annotated[int, msgspec.Meta(ge=0)]]
+Quantization = Literal["fp8", "awq", "gptq", "compressed-tensors", "mxfp4", "gguf"]
+KvCacheDtype = Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,7 +37,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     chat_template: str | None = None
     generation_config: str = "auto"
     override_generation_config: dict[str, Any] | None = None
-    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    tokenizer_mode: Literal["auto", "hf", "mistral"] = "auto"
+    config_format: Literal["auto", "hf", "mistral"] = "auto"
+    load_format: Literal["auto", "safetensors", "pt", "mistral", "gguf", "dummy"] = "auto"
+    model_impl: Literal["auto", "vllm", "transformers"] = "auto"
+    trust_remote_code: bool = False
+    quantization: Quantization | None = None
+    kv_cache_dtype: KvCacheDtype = "auto"
+    limit_mm_per_prompt: _MediaLimits | None = None
+    language_model_only: bool = False
+    allowed_media_domains: tuple[str, ...] = ()
     skip_tokenizer_init: bool = False
     dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = "auto"
     max_model_len: _Count | None = None
@@ -60,6 +73,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def replica_size(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
+    @property
+    def max_images(self) -> int:
+        """In one prompt. With 0, a model's vision tower is not loaded."""
+        limits = self.limit_mm_per_prompt or {}
+        return 0 if self.language_model_only else limits.get("image", DEFAULT_MAX_IMAGES)
+
 
 def checked_settings(values: dict[str, Any], other_names: Iterable[str] = ()) -> Settings:
     """`other_names` are those that the caller has already taken out, for explaining a typo."""
@@ -76,7 +95,8 @@ def checked_settings(values: dict[str, Any], other_names: Iterable[str] = ()) ->
         try:
             checked[name] = msgspec.convert(value, types[name])
         except msgspec.ValidationError as error:
-            allowed = msgspec.json.schema(types[name]).get("enum")
+            schema = msgspec.json.schema(types[name])
+            allowed = [v for form in schema.get("anyOf", [schema]) for v in form.get("enum", [])]
             raise InspanError(
                 Cause.BAD_SETTING,
                 f"--{name.replace('_', '-')} cannot be {value!r}.",

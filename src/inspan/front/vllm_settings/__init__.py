@@ -6,14 +6,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from inspan.core.errors import Cause, InspanError
+from inspan.core.settings import DEFAULT_MAX_IMAGES
 from inspan.front.vllm_settings.needless import NEEDLESS
 from inspan.front.vllm_settings.rule import Rule
+from inspan.front.vllm_settings.synonyms import SYNONYMS
 from inspan.front.vllm_settings.unsupported import UNSUPPORTED
 from inspan.front.vllm_settings.variables import HONOURED_VARIABLES, VARIABLES
 
 RULES = {rule.name: rule for rule in (*NEEDLESS, *UNSUPPORTED)}
 _VARIABLE_RULES = {rule.name: rule for rule in VARIABLES}
-_SAFETENSORS_READERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")
 _log = logging.getLogger(__name__)
 
 
@@ -32,10 +33,20 @@ def honoured_part(given: Mapping[str, Any], rules: Mapping[str, Rule] = RULES) -
     if unknown := sorted(variables.keys() - _VARIABLE_RULES.keys() - HONOURED_VARIABLES.keys()):
         _log.warning("Inspan does not read %s.", ", ".join(unknown))
 
-    honoured = {name: value for name, value in given.items() if name not in rules}
-    if honoured.get("load_format") in _SAFETENSORS_READERS:
-        reader = honoured.pop("load_format")
-        _log.warning("--load-format %s is not needed. Inspan reads the same files itself.", reader)
+    return _respelled({name: value for name, value in given.items() if name not in rules})
+
+
+def _respelled(honoured: dict[str, Any]) -> dict[str, Any]:
+    """Gives each value that vLLM spells in several ways the spelling that `Settings` takes."""
+    for same in SYNONYMS:
+        if (value := honoured.get(same.setting)) in same.values:
+            _log.warning("%s %s is not needed. %s", same.flag, value, same.reason)
+            honoured[same.setting] = same.meaning
+    if isinstance(limits := honoured.get("limit_mm_per_prompt"), Mapping):
+        honoured["limit_mm_per_prompt"] = {  # beside a count are sizes for vLLM's memory trial
+            kind: limit.get("count", DEFAULT_MAX_IMAGES) if isinstance(limit, Mapping) else limit
+            for kind, limit in limits.items()
+        }
     if honoured.get("max_model_len") in (-1, "auto"):
         del honoured["max_model_len"]
     return honoured

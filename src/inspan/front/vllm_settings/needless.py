@@ -4,10 +4,6 @@ from inspan.front.vllm_settings.rule import needless
 
 NEEDLESS = [
     *needless(
-        "trust-remote-code code-revision=",
-        "Inspan runs no code from a model's repository.",
-    ),
-    *needless(
         """enable-chunked-prefill disable-chunked-mm-input async-scheduling
         disable-async-output-proc num-scheduler-steps= multi-step-stream-outputs
         scheduler-delay-factor= scheduler-reserve-full-isl long-prefill-token-threshold=
@@ -68,7 +64,7 @@ NEEDLESS = [
         """model-loader-extra-config= max-parallel-loading-workers= pt-load-map-location=
         safetensors-load-strategy= safetensors-prefetch-block-size=
         safetensors-prefetch-num-threads= ignore-patterns=... use-tqdm-on-load""",
-        "Inspan downloads and reads only the safetensors files that the model names.",
+        "Inspan downloads and reads only the files that the model needs.",
     ),
     *needless(
         """api-server-count= disable-frontend-multiprocessing renderer-num-workers=
@@ -87,7 +83,7 @@ NEEDLESS = [
     ),
     *needless(
         "chat-template-content-format=",
-        "A message's text parts are always joined into one string.",
+        "Inspan gives the template a message's parts in the form that it reads.",
     ),
     *needless("max-logprobs=", "A request may always ask for up to 20 log-probabilities."),
     *needless("fingerprint-mode= fingerprint-value=", "Replies have no system fingerprint."),
@@ -103,29 +99,30 @@ NEEDLESS = [
         "/metrics always has every metric that Inspan keeps.",
     ),
     *needless(
-        """language-model-only limit-mm-per-prompt= skip-mm-profiling allowed-local-media-path=
-        allowed-media-domains=... media-io-kwargs= interleave-mm-strings trust-request-mm-kwargs
-        disable-mm-preprocessor-cache mm-device-do-normalize mm-encoder-attn-backend=
-        mm-encoder-attn-dtype= mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-margin=
-        mm-encoder-fp8-scale-save-path= mm-encoder-tp-mode= mm-hasher-algorithm=
-        mm-ipc-gpu-memory-gb= mm-processor-cache-gb= mm-processor-cache-type= mm-processor-device=
-        mm-processor-kwargs= mm-shm-cache-max-object-size-mb= mm-tensor-ipc= video-pruning-method=
-        video-pruning-rate=""",
-        "The models that Inspan runs take only text.",
+        """skip-mm-profiling disable-mm-preprocessor-cache mm-device-do-normalize
+        mm-encoder-attn-backend= mm-encoder-tp-mode= mm-hasher-algorithm= mm-ipc-gpu-memory-gb=
+        mm-processor-cache-gb= mm-processor-cache-type= mm-processor-device=
+        mm-shm-cache-max-object-size-mb= mm-tensor-ipc=""",
+        "Inspan has one way to prepare, carry and encode images.",
+    ),
+    *needless("interleave-mm-strings", "An image always keeps its place in the message."),
+    *needless("video-pruning-method= video-pruning-rate=", "Inspan takes no video."),
+    *needless(
+        """mamba-block-size= mamba-cache-mode= mamba-ssu-algorithm=
+        enable-mamba-shared-prefix-checkpoint use-replayssm replayssm-buffer-len=""",
+        "Inspan chooses when to save a recurrent state, which changes only the speed.",
     ),
     *needless(
-        """mamba-block-size= mamba-cache-dtype= mamba-cache-mode= mamba-cache-philox-rounds=
-        mamba-ssm-cache-dtype= mamba-ssu-algorithm= enable-mamba-cache-stochastic-rounding
-        enable-mamba-shared-prefix-checkpoint use-replayssm replayssm-buffer-len=
-        kv-sharing-fast-prefill disable-sliding-window engram-config= diffusion-config=
-        pooler-config= enable-flash-late-interaction cohere-format= cohere-is-reasoning-model""",
+        """kv-sharing-fast-prefill engram-config= diffusion-config= pooler-config=
+        enable-flash-late-interaction cohere-format= cohere-is-reasoning-model""",
         "It applies to none of the models that Inspan runs.",
     ),
     *needless(
         """max-loras= max-cpu-loras= max-lora-rank= max-lora-cls-labels= lora-dtype=
         lora-extra-vocab-size= lora-target-modules=... fully-sharded-loras specialize-active-lora
         enable-mixed-moe-lora-format enable-moe-shared-loras enable-tower-connector-lora
-        allow-deprecated-quantization calculate-kv-scales kv-cache-dtype-skip-layers=...
+        allow-deprecated-quantization mamba-cache-philox-rounds= mm-encoder-fp8-scale-path=
+        mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path=
         cpu-offload-params=... offload-backend= offload-num-in-group= offload-params=...
         offload-prefetch-step= sleep-mode-offload-cudagraph sleep-preserve-parameter-names=...
         enable-nccl-comm-suspend grpc-port= collect-detailed-traces=...""",

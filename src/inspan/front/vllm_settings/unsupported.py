@@ -4,27 +4,44 @@ from inspan.front.vllm_settings.rule import unsupported
 
 UNSUPPORTED = [
     *unsupported(
-        "quantization= quantization-config=",
-        "Inspan runs only 16-bit and 32-bit weights.",
+        "quantization-config=",
+        "The checkpoint says which layers are quantised, and how.",
+        "Leave it out. --quantization fp8 quantises a 16-bit checkpoint.",
     ),
     *unsupported(
-        "kv-cache-dtype=auto|bfloat16|float16",
-        "The cache always has the model's dtype.",
+        "calculate-kv-scales kv-cache-dtype-skip-layers=...",
+        "An fp8 cache is fp8 in every layer, with the checkpoint's scales or else 1.",
     ),
     *unsupported(
-        "tokenizer-mode=auto|hf|slow config-format=auto|hf",
-        "Inspan reads only Hugging Face's config.json and tokenizer.json.",
-        "Leave it out, and use a copy of the model that has those files.",
+        """mamba-cache-dtype=auto mamba-ssm-cache-dtype=auto|float32
+        enable-mamba-cache-stochastic-rounding""",
+        "A recurrent state is always kept in float32.",
     ),
     *unsupported(
-        "hf-overrides= hf-config-path= rope-scaling= rope-theta=",
+        """mm-processor-kwargs= media-io-kwargs= trust-request-mm-kwargs
+        mm-encoder-attn-dtype=auto""",
+        "Images are prepared and encoded as the model's own files say.",
+        "Leave it out, and edit preprocessor_config.json in a folder with the model.",
+    ),
+    *unsupported(
+        "allowed-local-media-path=",
+        "A request cannot name a file on the server.",
+        "Leave it out, and send the image as a data URL.",
+    ),
+    *unsupported(
+        "code-revision=",
+        "A model's code comes from the same revision as its weights.",
+        "Use --revision.",
+    ),
+    *unsupported(
+        "hf-overrides= hf-config-path= rope-scaling= rope-theta= disable-sliding-window",
         "Inspan takes the model's config.json as it is.",
         "Edit config.json in a folder with the model.",
     ),
     *unsupported(
         """runner=auto|generate task=auto|generate convert=auto enable-prompt-embeds
         enable-mm-embeds mm-encoder-only""",
-        "Inspan only generates text from text.",
+        "Inspan only generates text, from text and images.",
     ),
     *unsupported(
         "enable-lora lora-modules=... default-mm-loras=",
@@ -100,7 +117,7 @@ UNSUPPORTED = [
     *unsupported(
         """middleware= logits-processors=... logits-processor-pattern= tool-parser-plugin=
         reasoning-parser-plugin= io-processor-plugin= tool-server= scheduler-cls= worker-cls=auto
-        worker-extension-cls= model-impl=auto|vllm model-class-overrides= additional-config=""",
+        worker-extension-cls= model-class-overrides= additional-config=""",
         "Inspan has no plug-ins.",
     ),
     *unsupported("grpc enable-tokenizer-info-endpoint", "Inspan does not have that API."),
