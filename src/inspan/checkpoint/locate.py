@@ -12,6 +12,7 @@ from inspan.checkpoint.tensors import (
     weight_files,
 )
 from inspan.core.errors import Cause, InspanError
+from inspan.core.settings import Settings
 
 _SMALL_FILES = [
     "config.json",
@@ -24,6 +25,23 @@ _SMALL_FILES = [
     "chat_template.jinja",
     INDEX_FILE,
 ]
+
+
+def is_from_hub(model: str) -> bool:
+    return not os.path.exists(os.path.expanduser(model))
+
+
+def locate_checkpoint(settings: Settings) -> Path:
+    """What `open_checkpoint` takes, in the layout that the settings ask for."""
+    return locate(settings.model, settings.revision, settings.download_dir)
+
+
+def fetch_copy(settings: Settings, theirs: Path) -> Path:
+    """This machine's copy of the hub checkpoint that another machine has at `theirs`."""
+    own = locate(settings.model, theirs.name, settings.download_dir)
+    if settings.load_format != "dummy":
+        fetch_weights(settings.model, own, settings.download_dir)
+    return own
 
 
 def locate(model: str, revision: str | None, cache: str | None = None) -> Path:

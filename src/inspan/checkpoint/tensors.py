@@ -12,8 +12,9 @@ from typing import Annotated
 
 import msgspec
 
-from inspan.checkpoint.archive import storage_spans
+from inspan.checkpoint.archive import CONVERT, storage_spans
 from inspan.checkpoint.files import damaged, read_bytes, read_json
+from inspan.checkpoint.ggml import BLOCKS, Block
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Dtype
 
@@ -38,7 +39,10 @@ class _HeaderEntry(msgspec.Struct):
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Its values lie row after row from `offset`, unless it has `strides`, in bytes."""
+    """Its values lie row after row from `offset`, unless it has `strides`, in bytes.
+
+    With a GGML type as its `dtype`, a row is a run of blocks, and `shape` still counts values.
+    """
 
     path: Path
     dtype: str
@@ -46,26 +50,60 @@ class StoredTensor:
     offset: int
     size: int
     strides: tuple[int, ...] | None = None
+    # In each run of this many rows, rope's pairs are neighbours: transformers' order is the even
+    # rows, then the odd ones.
+    interleaved_head: int = 0
+    plus_one: bool = False  # each value is one more than transformers', as GGUF has Gemma's norms
+
+    @property
+    def block(self) -> Block:
+        """The values that are stored together: one, unless the type is a quantised GGML type."""
+        return BLOCKS.get(self.dtype) or Block(1, self.size // (math.prod(self.shape) or 1))
 
     @property
     def steps(self) -> tuple[int, ...]:
-        """The bytes between neighbours along each dimension."""
-        value_bytes = self.size // (math.prod(self.shape) or 1)
+        """The bytes between neighbours along each dimension, the last one's being blocks."""
+        values, block_bytes = self.block
         packed = (
-            value_bytes * math.prod(self.shape[after:]) for after in range(1, len(self.shape) + 1)
+            -(-math.prod(self.shape[after:]) // values) * block_bytes
+            for after in range(1, len(self.shape) + 1)
         )
         return self.strides or tuple(packed)
 
     def transposed(self) -> "StoredTensor":
-        return replace(self, shape=self.shape[::-1], strides=self.steps[::-1])
+        """With the last two dimensions swapped."""
+        shape, steps = self.shape, self.steps
+        return replace(
+            self, shape=shape[:-2] + shape[-2:][::-1], strides=steps[:-2] + steps[-2:][::-1]
+        )
+
+    def rows(self, start: int, stop: int | None = None, step: int = 1) -> "StoredTensor":
+        """As `tensor[start:stop:step]`."""
+        count = len(range(self.shape[0])[start:stop:step])
+        return replace(
+            self,
+            shape=(count, *self.shape[1:]),
+            offset=self.offset + start * self.steps[0],
+            size=self.size // (self.shape[0] or 1) * count,
+            strides=(step * self.steps[0], *self.steps[1:]),
+        )
+
+    def at(self, index: int) -> "StoredTensor":
+        """As `tensor[index]`: one expert of a stack."""
+        row = self.rows(index, index + 1)
+        return replace(row, shape=self.shape[1:], strides=self.steps[1:])
 
     def split(self, parts: int) -> list["StoredTensor"]:
         """Equal runs of its rows."""
-        rows = self.shape[0] // parts
-        first = replace(
-            self, shape=(rows, *self.shape[1:]), size=self.size // parts, strides=self.steps
-        )
-        return [replace(first, offset=self.offset + i * rows * self.steps[0]) for i in range(parts)]
+        count = self.shape[0] // parts
+        return [self.rows(part * count, (part + 1) * count) for part in range(parts)]
+
+    def as_matrix(self) -> "StoredTensor":
+        """As `tensor.flatten(1)`: a convolution's weight, with a row for each output."""
+        if self.steps[1:] != replace(self, strides=None).steps[1:]:
+            raise damaged(self.path, "holds a tensor with gaps between its values", CONVERT)
+        shape = (self.shape[0], math.prod(self.shape[1:]))
+        return replace(self, shape=shape, strides=(self.steps[0], self.steps[-1]))
 
 
 Tensors = dict[str, StoredTensor]
@@ -85,12 +123,12 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(_read_weight_map(folder / entry).values()))
 
 
-def _check_pickled(path: Path) -> Tensors:
+def check_pickled(path: Path) -> Tensors:
     storage_spans(path)
     return {}
 
 
-def find_tensors(folder: Path, read_pickled: Callable[[Path], Tensors] = _check_pickled) -> Tensors:
+def find_tensors(folder: Path, read_pickled: Callable[[Path], Tensors] = check_pickled) -> Tensors:
     """Only torch can list a pickled file's tensors, so by default such a file is just checked."""
     entry = folder / entry_file(folder)
     read = read_pickled if entry.name.startswith(PICKLED_FILE) else read_header
