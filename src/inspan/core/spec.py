@@ -30,7 +30,7 @@ class QueryScale(msgspec.Struct, frozen=True):
     period: int = 1
 
 
-class AttentionSpec(msgspec.Struct, frozen=True):
+class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     heads: int
     kv_heads: int
     head_size: int
@@ -40,6 +40,16 @@ class AttentionSpec(msgspec.Struct, frozen=True):
     qk_norm: bool = False
     window: int = 0  # if any, a token sees only so many, itself among them
     query_scale: QueryScale | None = None
+
+
+class DeltaNetSpec(msgspec.Struct, frozen=True, tag=True):
+    """A short convolution, then the gated delta rule: a state of fixed size in place of a cache."""
+
+    key_heads: int
+    value_heads: int  # a multiple of `key_heads`
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
 
 
 class GatedMlpSpec(msgspec.Struct, frozen=True, tag=True):
@@ -68,7 +78,7 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
 
 
 class LayerSpec(msgspec.Struct, frozen=True):
-    mixer: AttentionSpec
+    mixer: AttentionSpec | DeltaNetSpec
     feed_forward: GatedMlpSpec | PlainMlpSpec | ExpertsSpec
 
 
@@ -89,4 +99,9 @@ class ModelSpec(msgspec.Struct, frozen=True):
     @property
     def window(self) -> int:
         """That of all the layers that have one."""
-        return max(layer.mixer.window for layer in self.layers)
+        mixers = (layer.mixer for layer in self.layers)
+        return max((one.window for one in mixers if isinstance(one, AttentionSpec)), default=0)
+
+    @property
+    def has_state(self) -> bool:
+        return any(isinstance(layer.mixer, DeltaNetSpec) for layer in self.layers)

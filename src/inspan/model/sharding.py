@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from inspan.core.spec import AttentionSpec, ExpertsSpec
+from inspan.core.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec
 from inspan.kernels.toolchain import ceil_div
 
 _WIDTH_UNITS = (256, 128, 16, 1)  # the widest that serves: kernels are fastest on whole tiles
@@ -27,6 +27,10 @@ class Cut(NamedTuple):
 
     def times(self, factor: int) -> "Cut":
         return Cut(self.whole * factor, self.start * factor, self.stop * factor)
+
+    def within(self, whole: int, offset: int) -> "Cut":
+        """The same indices, where its dimension is the run from `offset` of a longer one."""
+        return Cut(whole, offset + self.start, offset + self.stop)
 
 
 def share(count: int, index: int, among: int) -> Cut:
@@ -71,6 +75,11 @@ class Shard:
         own = share(group, self.rank - holders.start, holders.size)
         queries = Cut(spec.heads, kv_head * group + own.start, kv_head * group + own.stop)
         return queries, Cut(spec.kv_heads, kv_head, kv_head + bool(own.size))
+
+    def delta_heads(self, spec: DeltaNetSpec) -> tuple[Cut, Cut]:
+        """Key heads and value heads. Where ranks outnumber key heads, some hold none."""
+        key_heads = share(spec.key_heads, self.rank, self.ranks)
+        return key_heads, key_heads.times(spec.value_heads // spec.key_heads)
 
     def width(self, width: int) -> Cut:
         least = self.ranks * _LEAST_UNITS_A_RANK

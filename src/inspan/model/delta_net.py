@@ -1,0 +1,70 @@
+"""The gated delta net block."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from inspan.core.spec import DeltaNetSpec, ModelSpec
+from inspan.kernels.delta_weights import DeltaWeights
+from inspan.kernels.norm import Norm
+from inspan.kernels.recurrent_state import LayerState
+from inspan.kernels.suite import Kernels
+from inspan.model.batch import Batch
+from inspan.model.linear import Reader, Writer
+from inspan.model.norms import load_norm
+from inspan.model.residual import Residual
+from inspan.model.weights import Weights
+
+
+class DeltaNet:
+    """`state_shapes` are those of one cell of this rank's LayerState."""
+
+    def __init__(
+        self, model: ModelSpec, spec: DeltaNetSpec, kernels: Kernels, weights: Weights
+    ) -> None:
+        hidden = model.hidden_size
+        key_heads, value_heads = weights.shard.delta_heads(spec)
+        keys, values = key_heads.times(spec.key_size), value_heads.times(spec.value_size)
+        # Queries, keys and values are stored as one tensor, and so are their filters.
+        whole = 2 * keys.whole + values.whole
+        channels = {
+            "query": keys.within(whole, 0),
+            "key": keys.within(whole, keys.whole),
+            "value": values.within(whole, 2 * keys.whole),
+        }
+        inputs = {f"delta_{name}": cut for name, cut in channels.items()}
+        inputs |= {"output_gate": values, "write_gate": value_heads, "decay_gate": value_heads}
+        filters = {f"{name}_filter": cut for name, cut in channels.items()}
+        exact = replace(weights, dtype=torch.float32)
+
+        self._kernels = kernels
+        self._norm = load_norm(model, weights, "mixer_norm")
+        self._input = Reader.load(kernels, weights, inputs, hidden, False)
+        self._output = Writer(kernels, weights, "delta_output", values, hidden, False)
+        self._weights = DeltaWeights(
+            key_heads.size,
+            spec.key_size,
+            exact.stacked(filters, spec.taps).T.contiguous(),
+            exact.stacked({"log_rates": value_heads}),
+            exact.stacked({"decay_bias": value_heads}),
+            Norm(exact.stacked({"delta_norm": spec.value_size}), model.norm_eps),
+        )
+        self.state_shapes = (
+            (tuple(self._weights.filters.shape), torch.float32),
+            ((value_heads.size, spec.value_size, spec.key_size), torch.float32),
+        )
+
+    def __call__(
+        self, stream: Residual, batch: Batch, state: LayerState, keep: Tensor | None
+    ) -> None:
+        """With `keep`, the stream goes on with only those tokens, once all are in the state."""
+        if self._weights.key_heads:
+            assert batch.states
+            inputs = self._input(stream, self._norm)
+            mixed = self._kernels.delta_net(inputs, self._weights, state, batch.states)
+        else:
+            mixed = stream.settled()[:, :0]
+        if keep is not None:
+            mixed, stream.total = mixed.index_select(0, keep), stream.total.index_select(0, keep)
+        self._output(mixed, stream)
