@@ -43,6 +43,7 @@ class Target:
     lanes: int = 32
     rdna: bool = False  # tiles that suit other cards spill registers there
     processors: int = 64
+    fp8: torch.dtype | None = None  # the e4m3 type that its matrix units take
 
     def warps(self, threads: int) -> int:
         return max(1, threads // self.lanes)
@@ -57,8 +58,13 @@ def target() -> Target:
     capability = found.arch if found.backend == "cuda" else 0
     rdna = found.backend == "hip" and found.warp_size == 32
     card = driver.utils.get_device_properties(driver.get_current_device())
+    fp8 = None
+    if found.arch == "gfx942":
+        fp8 = torch.float8_e4m3fnuz
+    elif capability >= 89 or str(found.arch).startswith(("gfx95", "gfx12")):
+        fp8 = torch.float8_e4m3fn
     return Target(
-        capability == 90, capability >= 90, found.warp_size, rdna, card["multiprocessor_count"]
+        capability == 90, capability >= 90, found.warp_size, rdna, card["multiprocessor_count"], fp8
     )
 
 
