@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from inspan.core.settings import Dtype
+from inspan.core.vision import VisionSpec
 
 Activation = Literal["silu", "gelu_tanh", "relu"]
 
@@ -20,6 +21,8 @@ class RopeSpec(msgspec.Struct, frozen=True):
     fast_turns: float = 0.0
     round_ramp: bool = True
     amplitude: float = 1.0
+    share: float = 1.0  # the leading part of each head that turns
+    axis_pairs: tuple[int, ...] = ()  # how many pairs follow time, height and width, interleaved
 
 
 class QueryScale(msgspec.Struct, frozen=True):
@@ -40,6 +43,8 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     qk_norm: bool = False
     window: int = 0  # if any, a token sees only so many, itself among them
     query_scale: QueryScale | None = None
+    output_gate: bool = False  # each head's query is followed by a sigmoid gate for its output
+    sinks: bool = False  # each head has a learned score that takes weight and adds no value
 
 
 class DeltaNetSpec(msgspec.Struct, frozen=True, tag=True):
@@ -95,6 +100,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     post_norms: bool = False  # whether each block's output has a norm too
     embedding_scale: float = 1.0
     first_learned_position: int | None = None  # position 0's row, if positions have a table
+    vision: VisionSpec | None = None
 
     @property
     def window(self) -> int:

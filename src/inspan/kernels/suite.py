@@ -65,6 +65,7 @@ class Kernels:
     apply_penalties: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
     apply_masks: Callable[[Tensor, Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, sample.Draws, Tensor], Tensor]
+    threads: int = 1  # the cores that the kernels use, on a CPU
 
 
 REFERENCE = Kernels(

@@ -9,7 +9,13 @@ from torch import Tensor
 from inspan.kernels.cpu.build_cache import load_or_build
 from inspan.kernels.cpu.compiler import Compiler
 
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in formats.h
+FORMATS = {  # as in formats.h
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.float8_e4m3fn: 3,
+    torch.float8_e5m2: 4,
+}
 
 
 class Library:

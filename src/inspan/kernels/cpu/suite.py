@@ -28,4 +28,5 @@ def c_kernels(threads: int) -> Kernels:
         rope_and_cache=RopeAndCache(library),
         attention=Attention(library),
         sample=Sample(library),
+        threads=threads,
     )
