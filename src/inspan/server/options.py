@@ -8,12 +8,14 @@ from typing import Any
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
 DEFAULT_SHUTDOWN_SECONDS = 25.0  # Kubernetes kills a pod 30 s after SIGTERM
+DEFAULT_QUEUED_REQUESTS = 16384
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     model_names: tuple[str, ...]
     shutdown_timeout: float = DEFAULT_SHUTDOWN_SECONDS
+    max_num_queued_reqs: int = DEFAULT_QUEUED_REQUESTS
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     tls: ssl.SSLContext | None = None
     root_path: str = ""
