@@ -73,6 +73,8 @@ SECTIONS = {
         Flag("--limit-mm-per-prompt", "JSON", "The most images in a prompt, as {\"image\": 2} or "
              f"image=2. Default: {DEFAULT_MAX_IMAGES}.", values.media_limits),
         Flag("--language-model-only", "", "Take no images, and do not load the vision tower."),
+        Flag("--mm-processor-kwargs", "JSON", "Values that win over the model's "
+             "preprocessor_config.json, such as max_pixels.", values.json_object),
         Flag("--allowed-media-domains", "HOST...",
              "Fetch images from these hosts. Default: none, so only data URLs work."),
     ],

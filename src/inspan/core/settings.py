@@ -46,6 +46,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache_dtype: KvCacheDtype = "auto"
     limit_mm_per_prompt: _MediaLimits | None = None
     language_model_only: bool = False
+    mm_processor_kwargs: dict[str, Any] = {}
     allowed_media_domains: tuple[str, ...] = ()
     skip_tokenizer_init: bool = False
     dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = "auto"

@@ -18,10 +18,9 @@ UNSUPPORTED = [
         "A recurrent state is always kept in float32.",
     ),
     *unsupported(
-        """mm-processor-kwargs= media-io-kwargs= trust-request-mm-kwargs
-        mm-encoder-attn-dtype=auto""",
-        "Images are prepared and encoded as the model's own files say.",
-        "Leave it out, and edit preprocessor_config.json in a folder with the model.",
+        "media-io-kwargs= trust-request-mm-kwargs mm-encoder-attn-dtype=auto",
+        "Every image is read and encoded in the same way.",
+        "Leave it out. --mm-processor-kwargs sets the sizes.",
     ),
     *unsupported(
         "allowed-local-media-path=",
