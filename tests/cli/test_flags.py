@@ -171,6 +171,8 @@ def test_the_servers_own_flags():
         ("m --max-model-len 1.5", "32k"),
         ("m --enforce-eager=perhaps", "true or false"),
         ("m --override-generation-config {top_k:5}", "JSON object"),
+        ("m --max-num-queued-reqs 0", "at least 1"),
+        ("m --request-limits.body_size 9", "unknown field `body_size`"),
         ("m --shutdown-timeout nan", "seconds"),
         ("m --model n", "they differ"),
         ("--served-model-name a m", "Put it first"),

@@ -2,8 +2,8 @@
 
 import contextlib
 
-from inspan.checkpoint.config import Config
-from inspan.checkpoint.locate import locate
+from inspan.checkpoint.layouts import open_checkpoint
+from inspan.checkpoint.locate import locate_checkpoint
 from inspan.core.channel import ChannelClosed, wait
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
@@ -20,8 +20,8 @@ _SILENCE_SECONDS = 600.0  # a first compile on a slow machine
 
 def tune_tiles(model: str, dtype: str) -> None:
     settings = checked_settings({"model": model, "dtype": dtype})
-    folder = locate(model, None)
-    found = Model(str(folder), read_spec(Config.of_model(folder)))
+    path = locate_checkpoint(settings)
+    found = Model(str(path), read_spec(open_checkpoint(path).config()))
     crew: Crew[Progress | Notice | Fault] = Crew(
         LocalLauncher(settings, 0), "inspan.worker.tune", Progress | Notice | Fault, {}
     )

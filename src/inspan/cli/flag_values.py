@@ -25,6 +25,12 @@ def context_length(text: str) -> int:
     return -1 if text.strip().lower() in ("-1", "auto") else token_count(text)
 
 
+def positive_count(text: str) -> int:
+    if not (count := token_count(text)):
+        raise ArgumentTypeError("it must be at least 1")
+    return count
+
+
 def device_list(text: str) -> list[int]:
     try:
         return [int(part) for part in text.strip("[]").split(",")]

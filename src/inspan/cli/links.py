@@ -7,8 +7,9 @@ from contextlib import closing
 
 import msgspec
 
-from inspan.checkpoint.config import Config
-from inspan.checkpoint.locate import locate
+from inspan.checkpoint.layouts import open_checkpoint
+from inspan.checkpoint.locate import locate_checkpoint
+from inspan.cli.flag_values import device_list
 from inspan.cli.links_report import report_of, show
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings, checked_settings
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="ranks to join (default: one for each GPU, or two on the CPU)",
     )
-    add("--device-ids", type=_numbers, metavar="0,1", help="the GPU of each rank")
+    add("--device-ids", type=device_list, metavar="0,1", help="the GPU of each rank")
     add("--distributed-executor-backend", help="mp (the default) for this machine, or ray")
     add("--json", action="store_true", help="print one JSON object")
 
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """The status is 0 if `inspan serve` could use these devices together."""
     settings = _settings(args)
-    spec = read_spec(Config.of_model(locate(args.model, None))) if args.model else None
+    spec = read_spec(open_checkpoint(locate_checkpoint(settings)).config()) if args.model else None
     if args.tensor_parallel_size is None:
         settings = msgspec.structs.replace(settings, tensor_parallel_size=_all_devices(settings))
     with closing(open_launcher(settings, 0, _notify)) as launcher:
@@ -73,13 +74,6 @@ def _all_devices(settings: Settings) -> int:
     from inspan.engine.cluster.survey import device_count  # imports Ray, which is optional
 
     return max(1, device_count())
-
-
-def _numbers(text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.split(",")]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers like 0,1") from None
 
 
 def _notify(text: str) -> None:

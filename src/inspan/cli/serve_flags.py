@@ -4,7 +4,12 @@ from typing import Any, NamedTuple
 
 from inspan.cli import flag_values as values
 from inspan.core.settings import DEFAULT_MAX_IMAGES
-from inspan.server.options import DEFAULT_HOST, DEFAULT_PORT, DEFAULT_SHUTDOWN_SECONDS
+from inspan.server.options import (
+    DEFAULT_HOST,
+    DEFAULT_PORT,
+    DEFAULT_QUEUED_REQUESTS,
+    DEFAULT_SHUTDOWN_SECONDS,
+)
 
 
 class Flag(NamedTuple):
@@ -47,6 +52,7 @@ SECTIONS = {
              "pt, mistral, gguf, or dummy: random ones."),
         Flag("--config-format", "NAME",
              "auto (the default), hf (config.json) or mistral (params.json)."),
+        Flag("--hf-config-path", "MODEL", "Take config.json from this one."),
         Flag("--model-impl", "NAME", "auto (the default), vllm (Inspan's own code only) or "
              "transformers."),
         Flag("--trust-remote-code", "",
@@ -103,6 +109,12 @@ SECTIONS = {
         Flag("--enable-log-requests", "", "Log each request's route, status and duration."),
         Flag("--log-level", "LEVEL", "debug, info (the default), warning, error or critical. "
              "Start-up and faults are always reported."),
+    ],
+    "Limits": [
+        Flag("--request-limits", "JSON", "Limits on one request's size, such as "
+             '{"body_bytes": 134217728}. docs/limits.md lists them.', values.json_object),
+        Flag("--max-num-queued-reqs", "N", "Choices that may be running or waiting. More get a "
+             f"429. Default: {DEFAULT_QUEUED_REQUESTS}.", values.positive_count),
     ],
     "TLS and browsers": [
         Flag("--ssl-certfile", "FILE", "Serve HTTPS with this PEM certificate chain."),

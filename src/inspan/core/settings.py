@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from inspan.core.errors import Cause, InspanError
+from inspan.core.limits import Limits
 
 Dtype = Literal["float16", "bfloat16", "float32"]
 DTYPE_BYTES: dict[Dtype, int] = {"float16": 2, "bfloat16": 2, "float32": 4}
@@ -37,6 +38,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     chat_template: str | None = None
     generation_config: str = "auto"
     override_generation_config: dict[str, Any] | None = None
+    hf_config_path: str | None = None
     tokenizer_mode: Literal["auto", "hf", "mistral"] = "auto"
     config_format: Literal["auto", "hf", "mistral"] = "auto"
     load_format: Literal["auto", "safetensors", "pt", "mistral", "gguf", "dummy"] = "auto"
@@ -69,6 +71,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     disable_custom_all_reduce: bool = False
     stall_timeout: Annotated[float, msgspec.Meta(ge=1, le=86400)] = 25.0
     max_restarts: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = 8
+    request_limits: Limits = Limits()
 
     @property
     def replica_size(self) -> int:

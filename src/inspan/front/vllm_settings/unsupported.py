@@ -33,7 +33,7 @@ UNSUPPORTED = [
         "Use --revision.",
     ),
     *unsupported(
-        "hf-overrides= hf-config-path= rope-scaling= rope-theta= disable-sliding-window",
+        "hf-overrides= rope-scaling= rope-theta= disable-sliding-window",
         "Inspan takes the model's config.json as it is.",
         "Edit config.json in a folder with the model.",
     ),
@@ -83,8 +83,9 @@ UNSUPPORTED = [
         "The weights stay as they were loaded.",
     ),
     *unsupported(
-        "scheduling-policy=fcfs max-num-queued-reqs= max-num-queued-tokens=",
-        "Requests wait in order of arrival, and none is turned away.",
+        "scheduling-policy=fcfs max-num-queued-tokens=",
+        "Requests wait in order of arrival, and the queue is limited by their number and size.",
+        "Leave it out. See --max-num-queued-reqs and --request-limits.",
     ),
     *unsupported(
         """logprobs-mode=raw_logprobs enable-return-routed-experts return-sampling-mask
