@@ -63,7 +63,7 @@ def test_the_cost_per_token_counts_every_all_reduce():
     ("flags", "status", "words"),
     [
         (["-tp", "0"], 2, "--tensor-parallel-size cannot be 0"),
-        (["--device-ids", "0,x"], 2, "not a list of numbers"),
+        (["--device-ids", "0,x"], 2, "not a list of GPUs"),
         (["--device-ids", "0,1", "-tp", "3"], 2, "names 2 devices for 3 ranks"),
         (["--distributed-executor-backend", "mpi"], 2, "Use one of"),
         (["/no/such/model"], 1, "[model-not-found]"),
