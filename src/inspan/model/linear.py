@@ -1,31 +1,39 @@
 """A weight matrix, and the two ways in which a decoder uses one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from inspan.core.spec import Activation
+from inspan.kernels import activation as activations
 from inspan.kernels.norm import Norm
+from inspan.kernels.packed.layout import Matrix
 from inspan.kernels.suite import Kernels
 from inspan.model.residual import Residual
 from inspan.model.sharding import Cut
-from inspan.model.weights import Weights
+from inspan.model.weights import Parts, Weights
 
 
 class Reader:
-    """Projects the stream's norm. Ranks split its outputs."""
+    """Projects the stream's norm. Ranks split its outputs.
 
-    def __init__(self, kernels: Kernels, weight: Tensor, bias: Tensor | None = None) -> None:
+    Parts that are stored in different ways lie in several matrices, which are run apart.
+    """
+
+    def __init__(self, kernels: Kernels, *matrices: Matrix, bias: Tensor | None = None) -> None:
         self._kernels = kernels
-        self._weight = weight
-        self._bias = bias
+        rows = [len(matrix) for matrix in matrices]
+        biases = [None] * len(rows) if bias is None else bias.split(rows)
+        self._parts = list(zip(matrices, biases, strict=True))
 
     @classmethod
     def load(
-        cls, kernels: Kernels, weights: Weights, parts: Mapping[str, Cut], hidden: int, bias: bool
+        cls, kernels: Kernels, weights: Weights, parts: Parts, hidden: int, bias: bool
     ) -> "Reader":
-        weight = weights.stacked(parts, hidden)
-        return cls(kernels, weight, weights.stacked(parts, kind="bias") if bias else None)
+        matrices = weights.matrices(parts, hidden)
+        return cls(kernels, *matrices, bias=weights.stacked(parts, kind="bias") if bias else None)
 
     def __call__(
         self,
@@ -34,12 +42,17 @@ class Reader:
         gated: bool = False,
         activation: Activation | None = None,
     ) -> Tensor:
-        kernels, weight, bias = self._kernels, self._weight, self._bias
+        kernels = self._kernels
+        project: Callable[..., Tensor]
         if len(stream.total) > kernels.fused_rows:
-            return kernels.product(
-                stream.normed(norm, kernels), weight, bias, gated, False, activation
-            )
-        return kernels.fused_product(stream.settled(), weight, bias, norm, gated, None, activation)
+            project = partial(kernels.product, stream.normed(norm, kernels))
+        else:
+            project = partial(kernels.fused_product, stream.settled(), norm=norm)
+        if len(self._parts) == 1:
+            return project(*self._parts[0], gated=gated, activation=activation)
+        out = torch.cat([project(*part) for part in self._parts], 1)
+        function = activations.chosen(activation, gated)
+        return activations.reference(out, function, gated) if function else out
 
 
 class Writer:
@@ -61,7 +74,7 @@ class Writer:
         self._kernels = kernels
         self._norm = norm
         self._adds = weights.shard.leads and norm is None
-        self._weight = weights.stacked({part: hidden}, inputs)
+        self._weight = weights.matrix(part, hidden, inputs)
         has_bias = bias and weights.shard.leads
         self._bias = weights.stacked({part: hidden}, kind="bias") if has_bias else None
 

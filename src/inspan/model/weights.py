@@ -1,5 +1,7 @@
-"""How layers ask for their weights, knowing nothing of files or of a family's names."""
+"""How layers ask for their weights, knowing nothing of files, formats or a family's names."""
 
+import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -7,9 +9,12 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from inspan.kernels.packed.layout import Matrix, Packed
+from inspan.model.forms import Form, common_form
 from inspan.model.sharding import Cut, Shard
 
 Kind = Literal["weight", "bias"]
+Parts = Mapping[str, int | Cut]  # each part's rows, which lie one after the other
 
 
 class Piece(NamedTuple):
@@ -27,57 +32,135 @@ class Piece(NamedTuple):
 
 
 class WeightSource(Protocol):
-    def fill(self, destination: Tensor, piece: Piece) -> None: ...
+    """A source of plain tensors inherits from this, and needs only `fill`."""
+
+    def fill(self, destination: Matrix, piece: Piece) -> None: ...
+
+    def form(self, piece: Piece) -> Form | None:
+        """How a matrix is best held, or None for a plain tensor."""
+        return None
+
+    def cache_scale(self, part: str, layer: int | None) -> float | None:
+        return None
 
 
 @dataclass(frozen=True)
 class Weights:
+    """All is filled in place, so nothing is copied. Rows past the end of a tensor are zero."""
+
     source: WeightSource
     dtype: torch.dtype
     device: torch.device
     shard: Shard = Shard()  # noqa: RUF009 (it is frozen)
     layer: int | None = None
 
-    def stacked(
-        self, parts: Mapping[str, int | Cut], *columns: int | Cut, kind: Kind = "weight"
-    ) -> Tensor:
-        """One tensor with each part's rows in turn, filled in place so that nothing is copied.
-
-        Rows that a cut has past the end of its tensor are zero.
-        """
-        tensor = torch.empty(_shape(parts, columns), dtype=self.dtype, device=self.device)
-        self._fill(tensor, parts, columns, kind, None)
+    def stacked(self, parts: Parts, *columns: int | Cut, kind: Kind = "weight") -> Tensor:
+        """A plain tensor, however it is stored. Its last dimension may stand for several."""
+        tensor = self._plain(_rows(parts), *map(_size, columns))
+        self._fill(tensor, parts, columns, kind)
         return tensor
 
-    def by_expert(self, experts: Cut, parts: Mapping[str, int | Cut], columns: int | Cut) -> Tensor:
+    def matrix(self, part: str, rows: int | Cut, columns: int | Cut) -> Matrix:
+        """Packed, if it is stored quantised."""
+        return self.matrices({part: rows}, columns)[0]
+
+    def matrices(self, parts: Parts, columns: int | Cut) -> list[Matrix]:
+        """As few as hold all the parts: neighbours of one form share a matrix."""
+        matrices = []
+        forms = self._forms(parts, columns)
+        for form, names in itertools.groupby(parts, forms.__getitem__):
+            own = {name: parts[name] for name in names}
+            matrices.append(self._empty(form, [_rows(own)], _size(columns)))
+            self._fill(matrices[-1], own, [columns], "weight")
+        return matrices
+
+    def by_expert(self, experts: Cut, parts: Parts, columns: int | Cut) -> Matrix:
         """[experts, rows, columns], with each expert's parts stacked."""
-        shape = (experts.size, *_shape(parts, [columns]))
-        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+        held = range(experts.start, experts.stop)
+        forms = [list(self._forms(parts, columns, expert).values()) for expert in held]
+        matrix = self._empty_experts(forms, _rows(parts), _size(columns))
+        for index, expert in enumerate(held):
+            self._fill(matrix[index], parts, [columns], "weight", expert)
+        return matrix
+
+    def biases_by_expert(self, experts: Cut, parts: Parts) -> Tensor:
+        """[experts, rows]."""
+        tensor = self._plain(experts.size, _rows(parts))
         for expert, own in enumerate(tensor, experts.start):
-            self._fill(own, parts, [columns], "weight", expert)
+            self._fill(own, parts, [], "bias", expert)
         return tensor
+
+    def cache_scale(self, part: Literal["key", "value"]) -> float | None:
+        """What the checkpoint divides them by for an fp8 cache, if it says."""
+        return self.source.cache_scale(part, self.layer)
+
+    def _plain(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def _empty(self, form: Form | None, rows: Sequence[int], columns: int) -> Matrix:
+        return form.empty(rows, columns, self.device) if form else self._plain(*rows, columns)
+
+    def _empty_experts(self, forms: list[list[Form | None]], rows: int, columns: int) -> Matrix:
+        packed = [form for own in forms for form in own if form]
+        orders = [{form.order for form in own if form} for own in forms]
+        can_pack = all(map(all, forms)) and all(len(own) == 1 for own in orders)
+        common = common_form(packed) if packed and can_pack else None
+        if common is None or not any(form.order for form in packed):
+            return self._empty(common, [len(forms), rows], columns)
+        each = [own.pop() or range(columns) for own in orders]
+        longest = max(map(len, each))
+        padded = [[*order, *[-1] * (longest - len(order))] for order in each]
+        matrix = common.empty([len(forms), rows], longest, self.device)
+        order = torch.tensor(padded, dtype=torch.int32).to(self.device)
+        return dataclasses.replace(matrix, order=order)
+
+    def _forms(
+        self, parts: Parts, columns: int | Cut, expert: int | None = None
+    ) -> dict[str, Form | None]:
+        return {
+            piece.part: self.source.form(piece) if all(cut.size for cut in piece.cuts) else None
+            for piece in self._pieces(parts, [columns], "weight", expert)
+        }
+
+    def _pieces(
+        self, parts: Parts, columns: Sequence[int | Cut], kind: Kind, expert: int | None
+    ) -> list[Piece]:
+        return [
+            Piece(part, self.layer, kind, tuple(map(_stored, (rows, *columns))), expert)
+            for part, rows in parts.items()
+        ]
 
     def _fill(
         self,
-        tensor: Tensor,
-        parts: Mapping[str, int | Cut],
+        matrix: Matrix,
+        parts: Parts,
         columns: Sequence[int | Cut],
         kind: Kind,
-        expert: int | None,
+        expert: int | None = None,
     ) -> None:
-        cuts = list(map(_as_cut, parts.values()))
-        for part, cut, rows in zip(parts, cuts, tensor.split([c.size for c in cuts]), strict=True):
-            stored = Cut(cut.whole, min(cut.start, cut.whole), min(cut.stop, cut.whole))
-            piece = Piece(part, self.layer, kind, (stored, *map(_as_cut, columns)), expert)
-            self.source.fill(rows[: stored.size], piece)
-            if stored.size < cut.size and not tensor.is_meta:
-                rows[stored.size :].zero_()
+        start = 0
+        for piece in self._pieces(parts, columns, kind, expert):
+            filled, stop = start + piece.cuts[0].size, start + _size(parts[piece.part])
+            self.source.fill(matrix[start:filled], piece)
+            if filled < stop and self.device.type != "meta":
+                for plane in planes_of(matrix[filled:stop]):
+                    plane.zero_()
+            start = stop
 
 
-def _shape(parts: Mapping[str, int | Cut], columns: Sequence[int | Cut]) -> list[int]:
-    rows = sum(_as_cut(size).size for size in parts.values())
-    return [rows, *(_as_cut(size).size for size in columns)]
+def planes_of(matrix: Matrix) -> list[Tensor]:
+    return list(matrix.planes.values()) if isinstance(matrix, Packed) else [matrix]
 
 
-def _as_cut(size: int | Cut) -> Cut:
-    return size if isinstance(size, Cut) else Cut.all_of(size)
+def _rows(parts: Parts) -> int:
+    return sum(map(_size, parts.values()))
+
+
+def _size(size: int | Cut) -> int:
+    return size.size if isinstance(size, Cut) else size
+
+
+def _stored(size: int | Cut) -> Cut:
+    if isinstance(size, Cut):
+        return Cut(size.whole, min(size.start, size.whole), min(size.stop, size.whole))
+    return Cut.all_of(size)

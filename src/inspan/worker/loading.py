@@ -14,13 +14,13 @@ from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor, find_tensors
 from inspan.core.errors import Cause, InspanError
 from inspan.families.common import Family
 from inspan.model.sharding import Cut
-from inspan.model.weights import Piece
+from inspan.model.weights import Piece, WeightSource
 from inspan.worker.pickled import read_pickled
 
 _STAGING_BYTES = 32 << 20
 
 
-class CheckpointWeights:
+class CheckpointWeights(WeightSource):
     """Reads through one small buffer. Mapping the files would count them all as resident."""
 
     def __init__(self, folder: Path, family: Family, on_bytes: Callable[[int], None]) -> None:
@@ -83,7 +83,7 @@ def _read_into(buffer: memoryview, descriptor: int, offset: int) -> bool:
     return not buffer
 
 
-class RandomWeights:
+class RandomWeights(WeightSource):
     """For --load-format dummy. Not zeros, on which a GPU runs misleadingly fast.
 
     Each tensor has a seed of its own, so the model is the same however it is sharded.
@@ -106,7 +106,7 @@ class RandomWeights:
         self._on_bytes(destination.nbytes)
 
 
-class WeightCounter:
+class WeightCounter(WeightSource):
     """Adds up what a decoder asks for, when it is built on the meta device."""
 
     def __init__(self) -> None:
