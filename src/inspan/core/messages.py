@@ -56,6 +56,8 @@ class Capacity(msgspec.Struct, frozen=True):
     pages: int
     window: int = 0  # of the layers that have one, whose pages are a pool of their own
     window_pages: int = 0
+    states: int = 0  # cells of recurrent state, for running sequences and for snapshots
+    whole_image: int = 0  # if a step must take an image whole: the most tokens that one has
 
     @property
     def window_span(self) -> int:
@@ -105,6 +107,7 @@ class Occupancy(msgspec.Struct, frozen=True):
     pages_used: int = 0
     preemptions: int = 0
     window_pages_used: int = 0
+    states_used: int = 0
 
 
 class Report(msgspec.Struct, frozen=True, tag=True):

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from inspan.core.errors import Fault
+from inspan.core.vision import Image
 
 FinishReason = Literal["stop", "length"]
 
@@ -43,6 +44,8 @@ class Request(msgspec.Struct, frozen=True):
     sampling: Sampling
     output: list[int] = []  # what it had made before it was resumed
     constraint: Constraint | None = None
+    images: tuple[Image, ...] = ()  # in the prompt's order
+    cache_salt: str = ""  # only requests with the same one share a prefix
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):

@@ -3,6 +3,7 @@
 import msgspec
 
 from inspan.core.request import Sampling, TokenLogprobs
+from inspan.core.vision import Image
 
 NAN_TOKEN = -1  # sampled in place of a token when a row's logits are not numbers
 
@@ -14,6 +15,7 @@ class Admission(msgspec.Struct, array_like=True):
     tokens: list[int]
     prompt_length: int
     sampling: Sampling
+    images: list[Image] = []  # without their pixels
 
 
 class PageGrant(msgspec.Struct, array_like=True):
@@ -24,7 +26,15 @@ class PageGrant(msgspec.Struct, array_like=True):
     pages: list[int]
 
 
-class StepPlan(msgspec.Struct, tag=True):
+class StateGrant(msgspec.Struct, array_like=True):
+    """The slot's recurrent state lives in `cell`, and starts as a copy of `snapshot` or blank."""
+
+    slot: int
+    cell: int
+    snapshot: int | None
+
+
+class StepPlan(msgspec.Struct, tag=True, omit_defaults=True):
     """Row i computes `counts[i]` tokens of `slots[i]`, from position `starts[i]`.
 
     A token past those of the admission is the one that the worker last sampled for that slot,
@@ -41,6 +51,9 @@ class StepPlan(msgspec.Struct, tag=True):
     awaits_masks: bool = False
     scored_rows: dict[int, int] = {}  # those whose prompt is scored, and how many top tokens each
     window_grants: list[PageGrant] = []  # for the page table of window layers
+    state_grants: list[StateGrant] = []  # carried out in order, before the step
+    snapshots: list[tuple[int, int]] = []  # cells to copy after the step: from, to
+    images: list[tuple[int, Image]] = []  # those that a slot reaches in this step
 
 
 class Masks(msgspec.Struct, tag=True):

@@ -5,10 +5,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from inspan.core.messages import Occupancy, Ready, Report, Submit
 from inspan.core.request import Constraint, Sampling
 from inspan.core.settings import Settings
-from inspan.core.step import Masks, StepResult
+from inspan.core.step import Masks, StepPlan, StepResult
 from inspan.engine.front_link import FrontLink
 from inspan.engine.grammar.guides import Guides, Matcher
 from inspan.engine.watchdog import Work
@@ -29,6 +31,7 @@ class StepLoop:
         self._scheduler = Scheduler(ready.capacity, stages, settings.enable_prefix_caching)
         self._guides = Guides(self._scheduler, self._compile)
         self._depth = max(stages, _LEAST_STEPS_IN_FLIGHT)
+        self._tensor_size = settings.tensor_parallel_size
         self._sampling_rank = workers.size - settings.tensor_parallel_size
         self._results: list[deque[StepResult]] = [deque() for _ in range(workers.size)]
         self._step_tokens: deque[int] = deque()
@@ -83,14 +86,23 @@ class StepLoop:
             if scheduler.steps_in_flight >= self._depth or not (plan := scheduler.plan()):
                 break
             plan.awaits_masks = is_guiding and guides.owe_masks()
-            self._workers.crew.send_to_all(plan)
+            self._send(plan)
             started += scheduler.just_started
             sizes.append(sum(plan.counts))
-        self._step_tokens += sizes
+            # A tower takes all of an image at once, however little of it the step computes.
+            self._step_tokens.append(sizes[-1] + sum(i.rows * i.columns for _, i in plan.images))
         occupancy = scheduler.occupancy
         if ended or outputs or sizes or occupancy != self._reported:
             self._front.send(Report(outputs, occupancy, bool(ended), started, sizes))
             self._reported = occupancy
+
+    def _send(self, plan: StepPlan) -> None:
+        """Only the first stage has a use for pixels."""
+        if not plan.images:
+            self._workers.crew.send_to_all(plan)
+            return
+        for rank, channel in enumerate(self._workers.crew.channels):
+            channel.send(plan if rank < self._tensor_size else replace(plan, images=[]))
 
     def _settle_masks(self) -> bool:
         """Send the masks that the newest plan awaits. False if it must wait longer."""

@@ -44,6 +44,10 @@ class PagePool:
             self._page_by_hash[content_hash] = page
             self._hash_by_page[page] = content_hash
 
+    def touch(self, page: int) -> None:
+        """Make an idle page the last to be evicted."""
+        self._idle.move_to_end(page)
+
     def release(self, pages: list[int]) -> None:
         # Last page first, so that a prefix is evicted from its end and the rest stays of use.
         for page in reversed(pages):

@@ -2,13 +2,14 @@
 
 from collections import OrderedDict, deque
 
+from msgspec.structs import replace
+
 from inspan.core.errors import Cause, Fault
 from inspan.core.messages import Capacity, Occupancy
 from inspan.core.request import Output, Request
 from inspan.core.step import NAN_TOKEN, Admission, PageGrant, StepPlan, StepResult
-from inspan.scheduler.pages import PagePool
+from inspan.scheduler.cache import Cache
 from inspan.scheduler.sequence import NO_SLOT, Sequence
-from inspan.scheduler.windows import WindowPages
 
 _NAN_FAULT = Fault(
     Cause.NAN_LOGITS.value,
@@ -27,11 +28,11 @@ class Scheduler:
     def __init__(self, capacity: Capacity, stages: int = 1, reuses_pages: bool = True) -> None:
         self.just_started: list[int] = []  # the requests that the last plan took from the queue
         self._stages = stages
-        self._reuses_pages = reuses_pages
         self._page_size = capacity.page_size
         self._step_tokens = capacity.max_num_batched_tokens
-        self._pool = PagePool(capacity.pages)
-        self._windows = WindowPages(capacity) if capacity.window else None
+        self._keeps_images_whole = capacity.whole_image > 0
+        self._cache = Cache(capacity, reuses_pages)
+        self._windows, self._states = self._cache.windows, self._cache.states
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}
@@ -51,9 +52,10 @@ class Scheduler:
         return Occupancy(
             len(self._running),
             len(self._waiting),
-            self._pool.used,
+            self._cache.pages.used,
             self._preemptions,
             self._windows.used if self._windows else 0,
+            self._states.used if self._states else 0,
         )
 
     def newest_draws(self) -> list[tuple[int, int, int]]:
@@ -65,7 +67,7 @@ class Scheduler:
         ]
 
     def add(self, request: Request, is_urgent: bool = False) -> None:
-        self._waiting[request.id] = Sequence(request)
+        self._waiting[request.id] = Sequence(request, self._keeps_images_whole)
         self._waiting.move_to_end(request.id, last=not is_urgent)
 
     def pause(self, request_id: int, is_paused: bool) -> None:
@@ -80,7 +82,7 @@ class Scheduler:
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run before a result or a request comes."""
-        while not self._extend_running():
+        while not self._cache.extend(self._running.values()):
             if self._in_flight:
                 return None  # those steps may free pages, and until they end none can be taken
             self._preempt_youngest()
@@ -111,8 +113,8 @@ class Scheduler:
                 outputs.append(Output(sequence.request.id, [], fault=_NAN_FAULT))
                 self._end(sequence)
             else:
-                if sequence.computed % self._page_size < count and self._reuses_pages:
-                    self._publish_pages(sequence, sequence.computed - count)
+                if sequence.computed % self._page_size < count:
+                    self._cache.publish(sequence, sequence.computed - count)
                 if self._windows:
                     self._windows.slide(sequence)
                 if sequence.prompt_scores is not None:
@@ -127,20 +129,6 @@ class Scheduler:
         """Those whose next token is known, but few enough to leave work for the other stages."""
         known = [s for s in self._running.values() if s.planned < len(s.tokens) and not s.paused]
         return known[: -(-len(self._running) // self._stages)]
-
-    def _extend_running(self) -> bool:
-        """Give each running sequence a page for its next token. False if a pool runs out."""
-        for sequence in self._running.values():
-            planned = sequence.planned
-            if planned == len(sequence.pages) * self._page_size < sequence.final_length - 1:
-                page = self._pool.acquire([], fresh=1)
-                if page is None:
-                    return False
-                sequence.pages += page
-        windows = self._windows
-        return not windows or all(
-            windows.cover(s, 1) for s in self._running.values() if s.planned < s.final_length - 1
-        )
 
     def _preempt_youngest(self) -> None:
         request_id, sequence = self._running.popitem()
@@ -159,67 +147,39 @@ class Scheduler:
             if not budget or not spare_slots:
                 break
             spare_slots -= 1  # one that is passed over keeps its claim, so it cannot starve
-            cached = self._cached_pages(sequence)
-            if sequence.paused or self._next_page_is_coming(sequence, len(cached), prefilling):
+            prefix = self._cache.find(sequence)
+            if sequence.paused or self._cache.is_growing(sequence, prefix, prefilling):
                 continue
-            if self._windows and not self._windows.has_room(sequence, len(cached)):
+            if budget < sequence.least_chunk(len(prefix.pages) * self._page_size):
                 break
-            # Room for all known tokens, or a long prompt could be begun and preempted for ever.
-            needed = -(-len(sequence.tokens) // self._page_size)
-            pages = self._pool.acquire(cached, fresh=needed - len(cached))
-            if pages is None:
+            if not self._cache.admit(sequence, prefix, self._free_slots[-1], plan):
                 break
-            self._start(plan, sequence, pages, len(cached) * self._page_size)
+            self._free_slots.pop()
+            plan.admissions.append(self._start(sequence))
             budget -= self._add_row(plan, rows, sequence, budget)
             prefilling.append(sequence)
             self.just_started.append(sequence.request.id)
         for request_id in self.just_started:
             self._running[request_id] = self._waiting.pop(request_id)
 
-    def _reusable_pages(self, sequence: Sequence) -> int:
-        return sequence.reusable // self._page_size if self._reuses_pages else 0
-
-    def _cached_pages(self, sequence: Sequence) -> list[int]:
-        pages: list[int] = []
-        for index in range(self._reusable_pages(sequence)):
-            page = self._pool.find(sequence.page_hash(index, self._page_size))
-            if page is None:
-                break
-            pages.append(page)
-        return pages[: self._windows.resumable(sequence, len(pages))] if self._windows else pages
-
-    def _next_page_is_coming(self, sequence: Sequence, index: int, others: list[Sequence]) -> bool:
-        """Whether another prompt is about to compute this page, as when `n` is above one."""
-        if index >= self._reusable_pages(sequence):
-            return False
-        wanted = sequence.page_hash(index, self._page_size)
-        end = (index + 1) * self._page_size
-        return any(
-            other.computed < end <= len(other.request.prompt)
-            and other.page_hash(index, self._page_size) == wanted
-            for other in others
-        )
-
-    def _start(self, plan: StepPlan, sequence: Sequence, pages: list[int], cached: int) -> None:
-        request = sequence.request
-        sequence.slot = self._free_slots.pop()
-        sequence.pages = pages
-        sequence.computed = sequence.planned = cached
-        if self._windows:
-            self._windows.start(sequence, cached // self._page_size)
+    def _start(self, sequence: Sequence) -> Admission:
+        request, cached = sequence.request, sequence.computed
         if sequence.prompt_scores:
             del sequence.prompt_scores[cached:]
         if not sequence.preempted:  # or it would count pages that it computed itself
             sequence.cached_tokens = cached
-        plan.admissions.append(
-            Admission(sequence.slot, list(sequence.tokens), len(request.prompt), request.sampling)
+        sequence.unsent_images = [image for image in request.images if image.stop > cached]
+        outlines = [replace(image, pixels=b"") for image in request.images]
+        return Admission(
+            sequence.slot, list(sequence.tokens), len(request.prompt), request.sampling, outlines
         )
 
     def _add_row(self, plan: StepPlan, rows: list[Sequence], sequence: Sequence, most: int) -> int:
         known_ahead = len(sequence.tokens) - sequence.planned
-        count = min(known_ahead, most) if known_ahead > 1 else 1
+        count = self._cache.chunk(sequence, min(known_ahead, most)) if known_ahead > 1 else 1
+        if not count:
+            return 0
         if self._windows:
-            count = self._windows.cover(sequence, count)
             self._windows.grant(sequence, plan)
         if known_ahead > 1 and sequence.prompt_scores is not None:
             plan.scored_rows[len(rows)] = sequence.request.sampling.prompt_logprobs or 0
@@ -233,15 +193,13 @@ class Scheduler:
             plan.grants.append(PageGrant(sequence.slot, sequence.granted, new_pages))
             sequence.granted = len(sequence.pages)
         sequence.planned += count
+        if known_ahead > 0:
+            while (unsent := sequence.unsent_images) and unsent[0].start < sequence.planned:
+                plan.images.append((sequence.slot, unsent.pop(0)))
+            if self._states:
+                self._states.save(sequence, plan)
         rows.append(sequence)
         return count
-
-    def _publish_pages(self, sequence: Sequence, step_start: int) -> None:
-        for index in range(step_start // self._page_size, sequence.computed // self._page_size):
-            content_hash = sequence.page_hash(index, self._page_size)
-            self._pool.publish(sequence.pages[index], content_hash)
-            if self._windows:
-                self._windows.publish(sequence, index, content_hash)
 
     def _append(self, sequence: Sequence, tokens: list[int]) -> Output:
         request = sequence.request
@@ -263,9 +221,7 @@ class Scheduler:
             self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        self._pool.release(sequence.pages)
-        if self._windows:
-            self._windows.release(sequence)
+        self._cache.release(sequence)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.pages = NO_SLOT, []
         sequence.computed = sequence.planned = sequence.granted = 0

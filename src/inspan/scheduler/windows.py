@@ -88,7 +88,8 @@ class WindowPages:
         behind = range(self._first_needed(skipped * self._page_size), skipped)
         cached = [page for i in behind if (page := self._find(sequence, i)) is not None]
         ahead = -(-len(sequence.tokens) // self._page_size) - skipped
-        return cached, min(ahead, self._span - len(cached))
+        least = -(-sequence.least_chunk(skipped * self._page_size) // self._page_size)
+        return cached, min(ahead, max(self._span - len(cached), least))
 
     def _first_needed(self, position: int) -> int:
         return max(position + 1 - self._window, 0) // self._page_size
