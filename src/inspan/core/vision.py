@@ -52,8 +52,8 @@ class Image(msgspec.Struct, frozen=True, kw_only=True):
     gap: int = 0  # ordinary tokens between one run and the next
     digest: bytes  # of all that decides its features
     pixels: bytes  # [rows × token size, columns × token size, RGB]
-    mean: Colour  # the tower takes (pixel - mean) / spread
-    spread: Colour
+    mean: Colour = (0, 0, 0)  # the tower takes (pixel - mean) / spread
+    spread: Colour = (1, 1, 1)
 
     @property
     def stop(self) -> int:

@@ -1,13 +1,16 @@
 """Gemma 3: five window layers to each full one, and a norm on both sides of every block."""
 
+import math
 from typing import Literal
 
 from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Positive, Size
 from inspan.checkpoint.files import damaged
+from inspan.checkpoint.tensors import Tensors
 from inspan.core.spec import GatedMlpSpec, LayerSpec, ModelSpec, QueryScale, RopeSpec
-from inspan.families import qwen3
+from inspan.core.vision import VisionSpec
+from inspan.families import qwen3, towers
 from inspan.families.common import (
     Family,
     dense_decoder,
@@ -23,6 +26,11 @@ WEIGHT_NAMES = {
     "mixer_post_norm": "model.layers.{layer}.post_attention_layernorm",
     "feed_forward_norm": "model.layers.{layer}.pre_feedforward_layernorm",
     "feed_forward_post_norm": "model.layers.{layer}.post_feedforward_layernorm",
+}
+_TOWER_NAMES = {
+    **towers.SIGLIP_WEIGHT_NAMES,
+    "projector_norm": "vision.mm_soft_emb_norm",
+    "projector_output": "vision.mm_input_projection",
 }
 # Google's configs leave out whatever equals these.
 _DEFAULTS = {
@@ -92,12 +100,43 @@ def _read_ropes(config: Config, max_length: int) -> tuple[RopeSpec, RopeSpec]:
     return read_rope(full, max_length), read_rope(sliding, max_length)
 
 
-def _read_text_part(config: Config) -> ModelSpec:
+def _read_with_images(config: Config) -> ModelSpec:
     tied = config.get("tie_word_embeddings", bool, True)
-    return read_spec(text_config(config).changed(tie_word_embeddings=tied))
+    spec = read_spec(text_config(config).changed(tie_word_embeddings=tied))
+    return replace(spec, vision=_read_vision(config) if config.has("vision_config") else None)
+
+
+def _read_vision(config: Config) -> VisionSpec:
+    tower = towers.tower_config(config, **towers.SIGLIP_DEFAULTS)
+    tokens_along = math.isqrt(config.get("mm_tokens_per_image", Size, 256))
+    side = towers.read_side(tower, tokens_along)
+    image, begin, end = (
+        config.get(f"{name}_token_index", Size, config.get(f"{name}_token_id", Size, default))
+        for name, default in (("image", 262144), ("boi", 255999), ("eoi", 256000))
+    )
+    return towers.read_tower(
+        tower,
+        kind="gemma3",
+        side=side,
+        merge=side // tokens_along,
+        most_tokens=tokens_along**2,
+        image_token=image,
+        marks=(begin, end),
+    )
+
+
+def _arrange(tensors: Tensors) -> Tensors:
+    tower = towers.tower_tensors(tensors)
+    if projection := tower.pop("vision.mm_input_projection_weight", None):
+        tower["vision.mm_input_projection.weight"] = projection.transposed()
+    return text_tensors(tensors) | tower
 
 
 FAMILY = Family("gemma3_text", "Gemma3ForCausalLM", read_spec, WEIGHT_NAMES)
 WITH_IMAGES = Family(
-    "gemma3", "Gemma3ForConditionalGeneration", _read_text_part, WEIGHT_NAMES, text_tensors
+    "gemma3",
+    "Gemma3ForConditionalGeneration",
+    _read_with_images,
+    WEIGHT_NAMES | _TOWER_NAMES,
+    _arrange,
 )

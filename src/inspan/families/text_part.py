@@ -4,10 +4,11 @@ from inspan.checkpoint.config import Config
 from inspan.checkpoint.tensors import Tensors
 from inspan.families.common import read_dtype
 
-# transformers saves the first spelling of each, and holds the second in memory.
+# These vary by family, and between what transformers saves and what it holds in memory.
 _PREFIXES = {
     "language_model.model.": "model.",
     "model.language_model.": "model.",
+    "model.text_model.": "model.",
     "language_model.lm_head.": "lm_head.",
     "lm_head.": "lm_head.",
 }
