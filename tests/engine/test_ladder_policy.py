@@ -48,8 +48,9 @@ class Rig:
         return SimpleNamespace(seats=tuple(seats)), settings, [self.facts] * 2
 
     def choose(self, rejected=(), **flags):
-        self.tried, self.lines = [], []
-        return choose_route(*self.arguments(**flags), self.lines.append, rejected)
+        self.tried, self.lines, self.results = [], [], []
+        arguments = self.arguments(**flags)
+        return choose_route(*arguments, self.lines.append, rejected, self.results.extend)
 
 
 @pytest.fixture
@@ -83,6 +84,8 @@ def test_the_cure_names_the_cause(rig):
     assert rig.tried == ["in-graph shm", "shm", "nccl", SIMPLE, NO_P2P]
     assert any(line.startswith("Not using nccl: [p2p-broken] It hung.") for line in rig.lines)
     assert rig.lines[-1] == f"Using {NO_P2P}."
+    told = {r.name: r.fault.cause if r.fault else r.is_chosen for r in rig.results}
+    assert (told["shm"], told["nccl"], told[NO_P2P]) == (False, "p2p-broken", True)
 
 
 def test_the_users_nccl_variables_are_never_changed(rig):

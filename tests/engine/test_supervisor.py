@@ -41,7 +41,7 @@ def test_a_death_while_starting_is_final_only_if_the_replica_never_worked(
 
 
 def test_once_every_transport_has_stalled_the_requests_are_suspected_instead(monkeypatch):
-    def choose_route(launcher, settings, facts, notify, rejected):
+    def choose_route(launcher, settings, facts, notify, rejected, report):
         for route in map(Route, ["shm", "tcp"]):
             if route not in rejected:
                 return route

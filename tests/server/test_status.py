@@ -1,13 +1,15 @@
 import json
 import socket
 
+import msgspec
 import openai
 import pytest
 
+from inspan.core.messages import Occupancy
 from tests.server.support import CHAT, COMPLETIONS, USER, complete
 from tests.serving import MODEL, TINY_CONTEXT, wait_until
 
-IDLE = {"running": 0, "waiting": 0, "pages_used": 0, "preemptions": 0, "window_pages_used": 0}
+IDLE = msgspec.structs.asdict(Occupancy())
 
 
 def test_health_and_status_of_a_ready_server(server):

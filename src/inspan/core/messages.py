@@ -64,6 +64,11 @@ class Capacity(msgspec.Struct, frozen=True):
         """The most pages that one token's window lies on."""
         return -(-(self.window - 1) // self.page_size) + 1
 
+    @property
+    def least_window_pages(self) -> int:
+        """With which one sequence can always go on."""
+        return self.window_span + -(-self.whole_image // self.page_size)
+
 
 class WorkerInfo(msgspec.Struct, frozen=True):
     rank: int
@@ -81,6 +86,15 @@ class Loaded(msgspec.Struct, frozen=True, tag=True):
     worker: WorkerInfo
 
 
+class RouteResult(msgspec.Struct, frozen=True):
+    """How one way to join the ranks fared in its test."""
+
+    name: str
+    is_chosen: bool
+    decode_seconds: float | None  # for a decode-sized message, if it passed
+    fault: Fault | None
+
+
 class Ready(msgspec.Struct, frozen=True, tag=True):
     """The engine holds no request. `life` counts its restarts."""
 
@@ -88,6 +102,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     workers: list[WorkerInfo]
     transport: TransportName
     life: int
+    routes: list[RouteResult] = []
 
 
 class Submit(msgspec.Struct, frozen=True, tag=True):

@@ -6,7 +6,17 @@ from typing import NoReturn, TypeVar
 from msgspec.structs import replace
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.messages import Capacity, Incident, Load, Loaded, Model, Notice, Progress, Ready
+from inspan.core.messages import (
+    Capacity,
+    Incident,
+    Load,
+    Loaded,
+    Model,
+    Notice,
+    Progress,
+    Ready,
+    RouteResult,
+)
 from inspan.core.seats import DeviceFacts, Route
 from inspan.engine.devices import require_devices
 from inspan.engine.front_link import FrontLink
@@ -30,6 +40,7 @@ class Supervisor:
         self._workers: Workers | None = None
         self._facts: list[DeviceFacts] = []
         self._route: Route | None = None
+        self._results: list[RouteResult] = []
         self._rejected: list[Route] = []
         self._has_other_routes = True
         self._capacity: Capacity | None = None
@@ -83,7 +94,7 @@ class Supervisor:
         replies = self._gather(workers, Loaded)
         self._capacity = replies[0].capacity
         infos = [reply.worker for reply in replies]
-        return workers, Ready(self._capacity, infos, self._route.transport, life)
+        return workers, Ready(self._capacity, infos, self._route.transport, life, self._results)
 
     def _choose_route(self) -> Route:
         settings, notify = self._settings, self._front.notify
@@ -92,7 +103,11 @@ class Supervisor:
                 notify(f"--transport {settings.transport} is not needed. One rank has no links.")
             return Route()
         try:
-            return choose_route(self._launcher, settings, self._facts, notify, self._rejected)
+            self._results.clear()
+            report = self._results.extend
+            return choose_route(
+                self._launcher, settings, self._facts, notify, self._rejected, report
+            )
         except InspanError as error:
             if error.cause == Cause.WORKER_DIED or not (self._rejected and self._has_worked):
                 raise

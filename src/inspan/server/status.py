@@ -1,8 +1,13 @@
 """The routes that say how the server is."""
 
+from collections.abc import Collection
+
+from msgspec.structs import asdict
+
 from inspan import __version__
 from inspan.core.errors import InspanError
 from inspan.front.replica import Replica
+from inspan.front.statistics import Tally
 from inspan.server.endpoint import Route
 from inspan.server.errors import HttpError
 from inspan.server.exchange import Exchange
@@ -29,13 +34,18 @@ async def live(service: Service, exchange: Exchange) -> None:
 async def status(service: Service, exchange: Exchange) -> None:
     """The state, the workers, how full the server is, and the latest breakdowns."""
     front = service.front
+    model = getattr(front, "model", None)  # absent until it has been found
+    tensor_size = front.settings.tensor_parallel_size
     await exchange.send_json(
         {
             "state": front.state,
             "restarts": front.incidents.count,
             "model": service.model_name,
             "version": __version__,
-            "replicas": [_describe(replica) for replica in front.replicas],
+            "has_chat_template": model and model.chat_template is not None,
+            "open_requests": front.open_requests,
+            "totals": _totals(front.statistics.tallies.values()),
+            "replicas": [_describe(replica, tensor_size) for replica in front.replicas],
             "incidents": list(front.incidents.latest),
         }
     )
@@ -50,14 +60,32 @@ async def version(service: Service, exchange: Exchange) -> None:
     await exchange.send_json({"version": __version__})
 
 
-def _describe(replica: Replica) -> dict[str, object]:
-    ready = replica.ready
+def _totals(tallies: Collection[Tally]) -> dict[str, float]:
+    """Since the start, so that a reader gets rates and means from two of them."""
     return {
+        "prompt_tokens": sum(tally.prompt_tokens for tally in tallies),
+        "cached_tokens": sum(tally.cached_tokens for tally in tallies),
+        "output_tokens": sum(tally.output_tokens for tally in tallies),
+        "first_tokens": sum(sum(tally.first_token_seconds.counts) for tally in tallies),
+        "first_token_seconds": sum(tally.first_token_seconds.total for tally in tallies),
+        "gaps": sum(sum(tally.gap_seconds.counts) for tally in tallies),
+        "gap_seconds": sum(tally.gap_seconds.total for tally in tallies),
+    }
+
+
+def _describe(replica: Replica, tensor_size: int) -> dict[str, object]:
+    ready = replica.ready
+    workers = ready.workers if ready and replica.state == "ready" else []
+    return {
+        "index": replica.index,
         "state": replica.state,
+        "progress": [asdict(phase) for phase in replica.progress.values()],
         "engine_pid": replica.engine_pid,
         "transport": ready.transport if ready else "none",
-        "workers": ready.workers if ready and replica.state == "ready" else [],
+        "routes": ready.routes if ready else [],
+        "workers": [asdict(worker) | {"stage": worker.rank // tensor_size} for worker in workers],
         "occupancy": replica.occupancy,
+        "cache_share": replica.cache_share,
         "capacity": ready.capacity if ready else None,
     }
 

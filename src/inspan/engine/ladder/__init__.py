@@ -1,9 +1,10 @@
 """Choosing how a replica's ranks are joined: by the fastest way that gives right answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from inspan.core.errors import InspanError
+from inspan.core.messages import RouteResult
 from inspan.core.seats import DeviceFacts, Route
 from inspan.core.settings import Settings
 from inspan.engine.ladder.climb import climb, fastest, probe, rungs_in
@@ -12,6 +13,7 @@ from inspan.engine.ladder.prober import Prober
 from inspan.engine.ladder.rungs import chains, name_of
 from inspan.engine.ladder.verdict import Verdict
 from inspan.engine.launcher import Launcher, Notify
+from inspan.transport.trials import DECODE_BYTES
 
 _STALLED = "It stalled while serving."
 
@@ -22,6 +24,7 @@ def choose_route(
     facts: list[DeviceFacts],
     notify: Notify,
     rejected: Sequence[Route] = (),
+    report: Callable[[list[RouteResult]], None] = lambda _: None,
 ) -> Route:
     """`facts` are those of processes that were started without any route's environment."""
     if len(launcher.seats) == 1:
@@ -59,6 +62,7 @@ def choose_route(
     route = fastest([verdict for verdict in verdicts if not verdict.fault])
     if route.environment or any(verdict.fault for verdict in verdicts):
         notify(f"Using {' and '.join(map(name_of, rungs_in(route)))}.")
+    report([_result(verdict, route) for verdict in verdicts])
     return route
 
 
@@ -69,6 +73,11 @@ def remember_stall(
     memory = Memory(settings, launcher.seats, facts)
     for rung in rungs_in(route):
         memory.keep(Verdict.failed(rung, _STALLED))
+
+
+def _result(verdict: Verdict, chosen: Route) -> RouteResult:
+    is_chosen, seconds = verdict.route in rungs_in(chosen), verdict.seconds.get(DECODE_BYTES)
+    return RouteResult(name_of(verdict.route), is_chosen, seconds, verdict.fault)
 
 
 def _rejection(verdict: Verdict) -> str:
