@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from torch import bfloat16, float16, float32
+from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16, float32
 
 from inspan.kernels import attention, decode_attention, prefill_attention
-from inspan.kernels.paged_cache import AttentionLayout, LayerCache, Rows
+from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache, Rows
 from inspan.kernels.toolchain import ceil_div
 from tests.kernels.support import DEVICE, assert_close, cases, gpu_only, ints, normal, runs_kernel
 
@@ -29,60 +29,86 @@ SMALL = Shape(2, 1, 32, 16, float32)
 LLAMA_8B = Shape(32, 8, 128, 16, bfloat16)
 
 
-def dense_attention(queries, keys, values, window):
+def dense_attention(queries, keys, values, window, ends, sinks):
     """The queries are those of the context's last tokens."""
     count, heads, head_size = queries.shape
-    hidden = torch.ones(count, len(keys), dtype=torch.bool, device=DEVICE)
-    hidden.triu_(len(keys) - count + 1)
+    hidden = torch.arange(len(keys), device=DEVICE) >= ends[:, None]
     if window:
         hidden |= torch.ones_like(hidden).tril_(len(keys) - count - window)
     out = []
     for head in range(heads):
         kv_head = head * keys.shape[1] // heads
         scores = queries[:, head].double() @ keys[:, kv_head].double().T / math.sqrt(head_size)
-        out.append(scores.masked_fill_(hidden, -math.inf).softmax(1) @ values[:, kv_head].double())
+        scores.masked_fill_(hidden, -math.inf)
+        sink = scores.new_full((count, 1), -math.inf if sinks is None else sinks[head].item())
+        out.append(torch.cat([scores, sink], 1).softmax(1)[:, :-1] @ values[:, kv_head].double())
     return torch.stack(out, dim=1)
 
 
 class Step:
     """Random contexts on shuffled pages. Whatever a kernel has no business reading holds NaN."""
 
-    def __init__(self, shape, starts_and_counts, padding=0, sharpness=3.0, window=0):
+    def __init__(
+        self, shape, starts_and_counts, padding=0, sharpness=3.0, window=0,
+        *, gated=False, sinks=False, images=(), fp8=None,
+    ):  # fmt: skip
+        """`images` are spans of positions whose tokens see each other, in rows that hold them."""
         heads, kv_heads, head_size, page_size, dtype = shape
         starts, counts = np.array(starts_and_counts, np.int32).T
         slots = (torch.randperm(len(starts)) + 1).int().numpy()
         self.rows, self.padding, self.window = Rows(slots, starts, counts), padding, window
         # Queries are a slice of the QKV product. Sharp scores keep long averages far from zero.
-        qkv = normal(counts.sum() + padding, heads + 2, head_size, dtype=dtype, scale=sharpness)
-        self.queries = qkv[:, :heads]
+        width = heads * (1 + gated)
+        qkv = normal(counts.sum() + padding, width + 2, head_size, dtype=dtype, scale=sharpness)
+        self.queries = qkv[:, : width : 1 + gated]
+        gates = qkv[:, 1:width:2] if gated else None
+        self.extras = HeadExtras(gates, normal(heads, scale=2.0) + 6 if sinks else None)
+        scales = (0.7, 0.3) if fp8 else (1.0, 1.0)
 
         needs = [ceil_div(int(length), page_size) for length in starts + counts]
         grants = ints(torch.randperm(sum(needs)) + 1).split(needs)  # page 0 stays unwritten
         self.table = ints(np.zeros((len(slots) + 1, max(needs))))
         cells = (2, sum(needs) + 1, kv_heads, page_size, head_size)
-        self.cache = LayerCache(*torch.full(cells, math.nan, dtype=dtype, device=DEVICE))
-        expected = []
+        stored = torch.full(cells, math.nan, dtype=dtype, device=DEVICE)
+        expected, all_ends = [], []
         row_queries = self.queries[: counts.sum()].split(counts.tolist())
         for slot, start, queries, pages in zip(slots, starts, row_queries, grants, strict=True):
             self.table[slot, : len(pages)] = pages
             context = normal(2, start + len(queries), kv_heads, head_size, dtype=dtype)
             first = max(start + 1 - window, 0) if window else 0
             positions = torch.arange(first, context.shape[1], device=DEVICE)
-            for part, content in zip(self.cache, context, strict=True):
+            context = context.to(fp8 or dtype).to(dtype)
+            for part, content in zip(stored, context, strict=True):
                 part[pages[positions // page_size], :, positions % page_size] = content[first:]
-            expected.append(dense_attention(queries, *context, window))
+            ends = torch.arange(start, context.shape[1], device=DEVICE) + 1
+            for begin, end in images:
+                if start <= begin and end <= context.shape[1]:
+                    ends[begin - start : end - start] = end
+            keys, values = context[0].double() * scales[0], context[1].double() * scales[1]
+            expected.append(dense_attention(queries, keys, values, window, ends, self.extras.sinks))
+            all_ends.append(ends)
+        self.cache = LayerCache(*stored.to(fp8 or dtype), *scales)
+        self.ends = ints(torch.cat(all_ends)) if images else None
         self.expected = torch.cat(expected)
+        if gated:
+            self.expected *= gates[: len(self.expected)].double().sigmoid()
 
     def assert_kernels_agree(self, budget=8):
         room = self.rows.decoding + self.padding
-        tile = prefill_attention.tile_for(self.queries.shape[2], self.queries.element_size())
+        dtypes = self.queries.dtype, self.cache.keys.dtype
+        tile = prefill_attention.tile_queries(self.queries.shape[2], *dtypes)
         work = (
             *decode_attention.plan_pieces(self.rows, budget, room, self.window),
-            prefill_attention.plan_tiles(self.rows, tile.queries),
+            prefill_attention.plan_tiles(self.rows, tile),
         )
-        layout = AttentionLayout(self.rows, self.table, *map(ints, work), self.window)
-        out = attention.paged_attention(self.queries, self.cache, layout)
+        layout = AttentionLayout(self.rows, self.table, *map(ints, work), self.window, self.ends)
+        out = attention.paged_attention(self.queries, self.cache, layout, self.extras)
         assert_close(out[: len(self.expected)], self.expected)
+
+    def assert_agrees(self, attend):
+        """For implementations that take no work lists."""
+        layout = AttentionLayout(self.rows, self.table, *[ints([])] * 3, self.window, self.ends)
+        assert_close(attend(self.queries, self.cache, layout, self.extras), self.expected)
 
 
 @runs_kernel
@@ -180,7 +206,39 @@ def test_long_contexts(rows):
 @pytest.mark.parametrize("window", [0, 1, 17])
 def test_reference(shape, window):
     step = Step(shape, [(0, 1), (150, 1), (0, 19), (70, 9), (40, 1)], window=window)
-    out = attention.reference(
-        step.queries, step.cache, AttentionLayout(step.rows, step.table, *[ints([])] * 3, window)
-    )
-    assert_close(out, step.expected)
+    step.assert_agrees(attention.reference)
+
+
+# The second row is cut into pieces. Images cross tiles and outgrow the window.
+OPTION_ROWS = [(0, 1), (150, 1), (31, 1), (0, 19), (70, 75)]
+IMAGES = [(0, 6), (9, 19), (72, 141)]
+OPTIONS = {
+    "gates": {"gated": True},
+    "sinks": {"sinks": True},
+    "images": {"images": IMAGES},
+    "images past a window": {"images": IMAGES, "window": 40},
+    "e4m3": {"fp8": float8_e4m3fn},
+    "all": {"gated": True, "sinks": True, "images": IMAGES, "window": 100, "fp8": float8_e5m2},
+}
+every_option = pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+
+
+@runs_kernel
+@every_option
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(2, 1, 24, 16, float16),
+        gpu_only(Shape(6, 2, 64, 16, float32)),
+        gpu_only(Shape(16, 4, 256, 16, bfloat16)),
+        gpu_only(LLAMA_8B),
+    ],
+    ids=str,
+)
+def test_options(shape, options):
+    Step(shape, OPTION_ROWS, padding=1, **options).assert_kernels_agree()
+
+
+@every_option
+def test_options_of_the_reference(options):
+    Step(Shape(6, 2, 24, 16, float32), OPTION_ROWS, **options).assert_agrees(attention.reference)

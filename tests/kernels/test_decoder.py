@@ -21,7 +21,7 @@ from inspan.kernels.paged_cache import AttentionLayout, LayerCache, Rows, spread
 from inspan.kernels.suite import REFERENCE, TRITON
 from inspan.model.batch import Batch
 from inspan.model.decoder import Decoder
-from inspan.model.weights import Weights
+from inspan.model.weights import Weights, WeightSource
 from tests.kernels.support import DEVICE, cases, gpu_only, ints, runs_kernel
 
 PAGE_SIZE, HEAD_SIZE, VOCAB, WINDOW = 16, 32, 20, 20
@@ -30,7 +30,7 @@ PAGE_TABLE = np.array([[9, 2, 7, 0, 4], [1, 8, 3, 6, 5]], np.int32)
 STEPS = [[(1, 0, 66)], [(1, 66, 1), (0, 0, 5)], [(0, 5, 1), (1, 67, 1)], [(1, 68, 1)]]
 
 
-class RandomSource:
+class RandomSource(WeightSource):
     def __init__(self, plus_one=False):
         self.plus_one = plus_one
         self.generator = torch.Generator().manual_seed(0)
@@ -48,13 +48,13 @@ def batch_for(step, dtype):
     owners, index = spread(rows.counts)
     positions = rows.starts[owners] + index
     pages = PAGE_TABLE[rows.slots[owners], positions // PAGE_SIZE]
-    tile = prefill_attention.tile_for(HEAD_SIZE, dtype.itemsize)
+    tile = prefill_attention.tile_queries(HEAD_SIZE, dtype, dtype)
     places = ints(pages * PAGE_SIZE + positions % PAGE_SIZE)
 
     def layout(window):
         work = (
             *decode_attention.plan_pieces(rows, 4, rows.decoding, window),
-            prefill_attention.plan_tiles(rows, tile.queries),
+            prefill_attention.plan_tiles(rows, tile),
         )
         return AttentionLayout(rows, ints(PAGE_TABLE), *map(ints, work), window)
 
@@ -93,7 +93,15 @@ def like_opt(spec):
     return replace(spec, layers=tuple(layers), norm="layer", first_learned_position=2)
 
 
-every_style = cases("style", [like_llama, like_gemma, like_opt])
+def with_gates_and_sinks(spec):
+    mixer = replace(spec.layers[0].mixer, rope=RopeSpec(1e4, share=0.25), output_gate=True)
+    layers = [
+        replace(layer, mixer=replace(mixer, sinks=i > 0)) for i, layer in enumerate(spec.layers)
+    ]
+    return replace(spec, layers=tuple(layers))
+
+
+every_style = cases("style", [like_llama, like_gemma, like_opt, with_gates_and_sinks])
 
 
 def logits_of_all_steps(kernels, dtype, hidden_size, layers, style=like_llama):

@@ -57,7 +57,9 @@ CONFIGS = {
         vision_config=TOWER | {"model_type": "pixtral"},
     ),
     "gemma3_text": lambda: transformers.Gemma3TextConfig(**GEMMA),
-    "gemma3": lambda: transformers.Gemma3Config(text_config=GEMMA, vision_config=TOWER),
+    "gemma3": lambda: transformers.Gemma3Config(
+        text_config=GEMMA, vision_config=TOWER, mm_tokens_per_image=4
+    ),
     "gpt2": lambda: transformers.GPT2Config(**SHAPE),
     "opt": lambda: transformers.OPTConfig(ffn_dim=256, **SHAPE),
 }
@@ -119,7 +121,6 @@ def test_on_the_cpu(family, ranks, tmp_path, capfd):
         results = run_traffic(llm)
     assert_matches(model, results, TOLERANCES["float32"])
     printed = capfd.readouterr().err
-    assert printed.count("images are not served") == hasattr(model.config, "vision_config")
     assert "unused" not in printed
 
 

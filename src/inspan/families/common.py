@@ -3,6 +3,9 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Literal
+
+from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Positive, Size
 from inspan.checkpoint.files import damaged
@@ -68,6 +71,7 @@ def dense_decoder(
     mlp_bias: bool = False,
     qk_norm: bool = False,
     window: int = 0,
+    partial_rope: bool = False,
 ) -> ModelSpec:
     """Identical layers of attention and a SiLU-gated feed-forward."""
     hidden_size = config.get("hidden_size", Size)
@@ -84,7 +88,9 @@ def dense_decoder(
         raise unsupported("sliding-window attention in this family")
 
     max_length = config.get("max_position_embeddings", Size, default_length)
-    rope = read_rope(config, max_length)
+    rope = read_rope(config, max_length, partial_rope)
+    if (turning := int(head_size * rope.share)) % 2 or not 0 < turning <= head_size:
+        raise unsupported(f"rope on {turning} of a head's {head_size} values")
     if rope.scaling == "yarn":  # Qwen's instructions add YaRN and leave the length as it was
         max_length = max(max_length, int(rope.original_length * rope.factor))
     window = window if window < max_length else 0
@@ -136,6 +142,16 @@ def read_experts(config: Config, width: int, renormalise: bool) -> ExpertsSpec:
     return ExpertsSpec(count, active, width, renormalise)
 
 
+def which_slide(config: Config, count: int, period: int) -> list[bool]:
+    """For each layer, whether it has a window. By default, all but the last of each period do."""
+    types = config.get("layer_types", list[Literal["sliding_attention", "full_attention"]], None)
+    if types is None:
+        return [(index + 1) % period > 0 for index in range(count)]
+    if len(types) != count:
+        raise damaged(config.path, f"has {len(types)} layer_types for {count} layers")
+    return [kind == "sliding_attention" for kind in types]
+
+
 def _has_window_layers(config: Config, layer_count: int) -> bool:
     if layer_types := config.get("layer_types", list[str], []):
         return "sliding_attention" in layer_types
@@ -143,12 +159,25 @@ def _has_window_layers(config: Config, layer_count: int) -> bool:
     return config.get("use_sliding_window", bool, False) and layer_count > full_layers
 
 
-def read_rope(config: Config, max_length: int) -> RopeSpec:
-    """Reads `rope_parameters`, and the older `rope_theta` with `rope_scaling`."""
+def read_rope(config: Config, max_length: int, partial: bool = False) -> RopeSpec:
+    """Reads `rope_parameters`, and the older `rope_theta` with `rope_scaling`.
+
+    `partial` is for the families whose rope may turn a part of each head, along three axes.
+    """
     rope = config.section("rope_scaling") or config.section("rope_parameters") or config
     theta = rope.get("rope_theta", Positive, config.get("rope_theta", Positive, 10000.0))
-    if any(source.get("partial_rotary_factor", float, 1.0) != 1.0 for source in (rope, config)):
-        raise unsupported("rope on a part of each head")
+    scaled = _read_scaling(config, rope, theta, max_length)
+    key = "partial_rotary_factor"
+    if not partial:
+        if any(source.get(key, float, 1.0) != 1.0 for source in (rope, config)):
+            raise unsupported("rope on a part of each head in this family")
+        return scaled
+    share = rope.get(key, Positive, config.get(key, Positive, 1.0))
+    axis_pairs = rope.get("mrope_section", tuple[Size, Size, Size], ())
+    return replace(scaled, share=share, axis_pairs=axis_pairs)
+
+
+def _read_scaling(config: Config, rope: Config, theta: float, max_length: int) -> RopeSpec:
     scaling = rope.get("rope_type", str, rope.get("type", str, "default"))
     if scaling == "default":
         return RopeSpec(theta)

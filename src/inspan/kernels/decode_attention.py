@@ -12,8 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inspan.kernels.online_softmax import attend_to_tile, empty_state, score_scale
-from inspan.kernels.paged_cache import AttentionLayout, Ints, LayerCache, Rows, spread
+from inspan.kernels.online_softmax import (
+    attend_to_tile,
+    cache_arguments,
+    empty_state,
+    scaled_and_gated,
+    score_scale,
+    sink_scores,
+    to_suit,
+)
+from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, Ints, LayerCache, Rows, spread
 from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
 
@@ -84,7 +92,7 @@ def plan_pieces(rows: Rows, budget: int, room: int, window: int = 0) -> tuple[In
 
 
 def decode_attention(
-    queries: Tensor, cache: LayerCache, layout: AttentionLayout, out: Tensor
+    queries: Tensor, cache: LayerCache, layout: AttentionLayout, extras: HeadExtras, out: Tensor
 ) -> None:
     _, heads, head_size = queries.shape
     _, kv_heads, page_size, _ = cache.keys.shape
@@ -92,13 +100,15 @@ def decode_attention(
     partials = torch.empty(pieces, heads, head_size, dtype=torch.float32, device=out.device)
     log_totals = torch.empty(pieces, heads, dtype=torch.float32, device=out.device)
     tile_dims = max(padded(head_size), 16)
-    tile = tile_for(tile_dims * cache.keys.element_size())
+    tile = tile_for(tile_dims * queries.element_size())
     shape = {"HEADS": heads, "HEAD_SIZE": head_size, "TILE_DIMS": tile_dims}
     launch(
         _attend_to_piece,
         (kv_heads * ceil_div(heads // kv_heads, _TILE_HEADS), pieces),
-        *(queries, *cache, layout.page_table, layout.pieces, out, partials, log_totals),
+        *(queries, *extras, *cache_arguments(cache)),
+        *(layout.page_table, layout.pieces, out, partials, log_totals),
         *(queries.stride(0), layout.page_table.stride(0)),
+        HEAD_STRIDE=queries.stride(1),
         SCALE=score_scale(head_size),
         KV_HEADS=kv_heads,
         PAGE_SIZE=page_size,
@@ -112,7 +122,7 @@ def decode_attention(
     launch(
         _merge_pieces,
         (heads, len(layout.merges)),
-        *(partials, log_totals, layout.merges, out),
+        *(partials, log_totals, extras.sinks, layout.merges, out),
         TILE_PIECES=32,
         **shape,
     )
@@ -121,8 +131,12 @@ def decode_attention(
 @jit("table_stride")
 def _attend_to_piece(
     queries: tl.tensor,
+    gates: tl.tensor,
+    sinks: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     page_table: tl.tensor,
     pieces: tl.tensor,
     out: tl.tensor,
@@ -130,6 +144,7 @@ def _attend_to_piece(
     log_totals: tl.tensor,
     query_stride: tl.tensor,
     table_stride: tl.tensor,
+    HEAD_STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -159,7 +174,9 @@ def _attend_to_piece(
     dims = tl.arange(0, TILE_DIMS)[None, :]
     inside = (members < GROUP)[:, None] & (dims < HEAD_SIZE)
     offsets = heads[:, None] * HEAD_SIZE + dims
-    query = tl.load(queries + token * query_stride + offsets, inside, other=0.0)
+    sources = token * query_stride + (heads[:, None] * HEAD_STRIDE + dims)
+    query = to_suit(tl.load(queries + sources, inside, other=0.0), keys)
+    scale = SCALE if key_scale is None else SCALE * key_scale
 
     cache = (keys, values, page_table + slot.to(tl.int64) * table_stride, kv_head)
     ends = tl.zeros((TILE_HEADS,), tl.int32) + end
@@ -167,12 +184,15 @@ def _attend_to_piece(
     for position in range(start, end, TILE_KEYS):
         state = attend_to_tile(
             query, state, cache, position, end, ends,
-            SCALE, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=True,
+            scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=True,
             begin=begin if WINDOWED else None, visible_begins=tl.zeros_like(ends) + begin,
         )  # fmt: skip
     weighted, top, total = state
 
-    result = weighted / total[:, None]
+    if sinks is not None:  # a row that was cut gets its sink in the merge
+        sink = sink_scores(sinks, tl.minimum(heads, HEADS - 1))
+        total += tl.where(was_cut != 0, 0.0, tl.exp2(sink - top))
+    result = scaled_and_gated(weighted / total[:, None], value_scale, gates, sources, inside)
     if was_cut:
         tl.store(partials + piece * HEADS * HEAD_SIZE + offsets, result, inside)
         tl.store(log_totals + piece * HEADS + heads, top + tl.log2(total), members < GROUP)
@@ -184,6 +204,7 @@ def _attend_to_piece(
 def _merge_pieces(
     partials: tl.tensor,
     log_totals: tl.tensor,
+    sinks: tl.tensor,
     merges: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
@@ -204,6 +225,8 @@ def _merge_pieces(
     weighted = tl.zeros((TILE_DIMS,), tl.float32)
     top = float("-inf")
     total = 0.0
+    if sinks is not None:
+        top, total = sink_scores(sinks, head), 1.0
     for start in range(0, count, TILE_PIECES):
         index = start + tl.arange(0, TILE_PIECES)
         cells = (first + index) * HEADS + head

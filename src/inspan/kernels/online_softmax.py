@@ -1,15 +1,34 @@
-"""The inner step that both attention kernels share."""
+"""The steps that both attention kernels share."""
 
 from __future__ import annotations
 
 import math
 
+from torch import Tensor
+
+from inspan.kernels.fp8 import for_reading, widen
+from inspan.kernels.paged_cache import LayerCache
 from inspan.kernels.toolchain import jit, tl
 
 
 def score_scale(head_size: int) -> float:
     """Scores are kept in base two, which the hardware raises directly."""
     return math.log2(math.e) / math.sqrt(head_size)
+
+
+def cache_arguments(cache: LayerCache) -> tuple[Tensor, Tensor, float | None, float | None]:
+    """Keys, values and their scales, which only the kernels for fp8 are compiled with."""
+    if not cache.is_fp8:
+        return cache.keys, cache.values, None, None
+    return for_reading(cache.keys), for_reading(cache.values), cache.key_scale, cache.value_scale
+
+
+@jit()
+def to_suit(query: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """Products on an fp8 cache are in float16, which takes far less work to reach than bfloat16."""
+    if keys.dtype.element_ty.primitive_bitwidth == 8 and query.dtype == tl.bfloat16:
+        query = query.to(tl.float32).to(tl.float16)
+    return query
 
 
 @jit()
@@ -20,7 +39,7 @@ def attend_to_tile(
     start: tl.tensor,
     end: tl.tensor,
     visible_ends: tl.tensor,
-    SCALE: tl.constexpr,
+    scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -54,20 +73,42 @@ def attend_to_tile(
 
     key = tl.load(keys + offsets, readable, other=0.0)
     value = tl.load(values + offsets, readable, other=0.0)
+    if key.dtype.primitive_bitwidth == 8:
+        key, value = widen(key).to(query.dtype), widen(value).to(query.dtype)
     scores = tl.dot(query, tl.trans(key), input_precision="ieee")
     if MASKED:
         scores = tl.where(positions[None, :] < visible_ends[:, None], scores, float("-inf"))
     if begin is not None:
         scores = tl.where(positions[None, :] >= visible_begins[:, None], scores, float("-inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
     if begin is not None:
         new_top = tl.maximum(new_top, -1e30)  # a query may have seen no key yet
-    weights = tl.exp2(scores * SCALE - new_top[:, None])
+    weights = tl.exp2(scores * scale - new_top[:, None])
     fade = tl.exp2(top - new_top)
     weighted = tl.dot(
         weights.to(value.dtype), value, weighted * fade[:, None], input_precision="ieee"
     )
     return weighted, new_top, total * fade + tl.sum(weights, 1)
+
+
+@jit()
+def sink_scores(sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    return tl.load(sinks + heads) * 1.4426950408889634  # in base two
+
+
+@jit()
+def scaled_and_gated(
+    result: tl.tensor,
+    value_scale: tl.tensor,
+    gates: tl.tensor,
+    offsets: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
+    if value_scale is not None:
+        result *= value_scale
+    if gates is not None:
+        result *= tl.sigmoid(tl.load(gates + offsets, inside, other=0.0).to(tl.float32))
+    return result
 
 
 @jit()

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from inspan.core.settings import KvCacheDtype
 
 Ints = NDArray[np.int32]
 
@@ -15,6 +18,28 @@ class LayerCache(NamedTuple):
 
     keys: Tensor
     values: Tensor
+    key_scale: float = 1.0  # for fp8 alone: a key is what is stored, times this
+    value_scale: float = 1.0
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.keys.dtype.itemsize == 1
+
+
+def cache_dtype(setting: KvCacheDtype, model_dtype: torch.dtype) -> torch.dtype:
+    if setting == "auto":
+        return model_dtype
+    return torch.float8_e5m2 if setting == "fp8_e5m2" else torch.float8_e4m3fn
+
+
+class HeadExtras(NamedTuple):
+    """What some models' attention takes beside the queries."""
+
+    gates: Tensor | None = None  # laid out as the queries; the output is times their sigmoid
+    sinks: Tensor | None = None  # [heads] in float32: the score of a key whose value is zero
+
+
+NO_EXTRAS = HeadExtras()
 
 
 class Rows(NamedTuple):
@@ -47,6 +72,8 @@ class AttentionLayout:
     merges: Tensor
     tiles: Tensor  # see prefill_attention
     window: int = 0  # if any: a query sees only so many keys, its own the last, and reads no other
+    # For each token, if some see ahead within their row: the position after its last key.
+    visible_ends: Tensor | None = None
 
 
 def spread(counts: Ints) -> tuple[Ints, Ints]:

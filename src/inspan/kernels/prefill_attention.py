@@ -5,10 +5,19 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from inspan.kernels.online_softmax import attend_to_tile, empty_state, score_scale
-from inspan.kernels.paged_cache import AttentionLayout, Ints, LayerCache, Rows, spread
+from inspan.kernels.online_softmax import (
+    attend_to_tile,
+    cache_arguments,
+    empty_state,
+    scaled_and_gated,
+    score_scale,
+    sink_scores,
+    to_suit,
+)
+from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, Ints, LayerCache, Rows, spread
 from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl
 
@@ -41,7 +50,16 @@ def tile_for(head_size: int, value_bytes: int) -> Tile:
     return Tile(64, 16 if target().rdna else 32, 256, 1)
 
 
-def plan_tiles(rows: Rows, tile_queries: int) -> Ints:
+def _tile(head_size: int, dtype: torch.dtype, cache_dtype: torch.dtype) -> Tile:
+    """An fp8 cache has tiles of its own, unless it is widened to float32."""
+    return tile_for(head_size, (dtype if dtype is torch.float32 else cache_dtype).itemsize)
+
+
+def tile_queries(head_size: int, dtype: torch.dtype, cache_dtype: torch.dtype) -> int:
+    return _tile(head_size, dtype, cache_dtype).queries
+
+
+def plan_tiles(rows: Rows, size: int) -> Ints:
     """(first token, tokens, slot, first position) for the rows that are not decoding.
 
     Those with the longest context come first, so that short ones fill the gaps at the end.
@@ -49,11 +67,11 @@ def plan_tiles(rows: Rows, tile_queries: int) -> Ints:
     decoding = rows.decoding
     if decoding == len(rows.counts):
         return np.zeros((0, 4), np.int32)
-    owners, index = spread(-(-rows.counts[decoding:] // tile_queries))
-    owners, skipped = owners + decoding, index * tile_queries
+    owners, index = spread(-(-rows.counts[decoding:] // size))
+    owners, skipped = owners + decoding, index * size
     columns = (
         rows.first_tokens[owners] + skipped,
-        np.minimum(rows.counts[owners] - skipped, tile_queries),
+        np.minimum(rows.counts[owners] - skipped, size),
         rows.slots[owners],
         rows.starts[owners] + skipped,
     )
@@ -62,16 +80,18 @@ def plan_tiles(rows: Rows, tile_queries: int) -> Ints:
 
 
 def prefill_attention(
-    queries: Tensor, cache: LayerCache, layout: AttentionLayout, out: Tensor
+    queries: Tensor, cache: LayerCache, layout: AttentionLayout, extras: HeadExtras, out: Tensor
 ) -> None:
     _, heads, head_size = queries.shape
     _, kv_heads, page_size, _ = cache.keys.shape
-    tile = tile_for(head_size, queries.element_size())
+    tile = _tile(head_size, queries.dtype, cache.keys.dtype)
     launch(
         _attend_causally,
         (heads, len(layout.tiles)),
-        *(queries, *cache, layout.page_table, layout.tiles, out),
+        *(queries, *extras, *cache_arguments(cache)),
+        *(layout.page_table, layout.tiles, layout.visible_ends, out),
         *(queries.stride(0), layout.page_table.stride(0)),
+        HEAD_STRIDE=queries.stride(1),
         SCALE=score_scale(head_size),
         HEADS=heads,
         KV_HEADS=kv_heads,
@@ -89,13 +109,19 @@ def prefill_attention(
 @jit("table_stride")
 def _attend_causally(
     queries: tl.tensor,
+    gates: tl.tensor,
+    sinks: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     page_table: tl.tensor,
     tiles: tl.tensor,
+    visible_ends: tl.tensor,
     out: tl.tensor,
     query_stride: tl.tensor,
     table_stride: tl.tensor,
+    HEAD_STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -119,33 +145,43 @@ def _attend_causally(
     tokens = first_token + index[:, None]
     dims = tl.arange(0, TILE_DIMS)[None, :]
     inside = (index < count)[:, None] & (dims < HEAD_SIZE)
-    query = tl.load(queries + tokens * query_stride + head * HEAD_SIZE + dims, inside, other=0.0)
+    sources = tokens * query_stride + head * HEAD_STRIDE + dims
+    query = to_suit(tl.load(queries + sources, inside, other=0.0), keys)
+    scale = SCALE if key_scale is None else SCALE * key_scale
 
     cache = (keys, values, page_table + slot * table_stride, head // (HEADS // KV_HEADS))
     end = first_position + count
     ends = first_position + index + 1
+    begins = ends - WINDOW
+    last_begin = end - WINDOW
+    if visible_ends is not None:
+        ends = tl.load(visible_ends + first_token + index, index < count, other=end)
+        end = tl.max(ends)
     seen_by_all = first_position // TILE_KEYS * TILE_KEYS
     state = empty_state(query)
     begin = tl.maximum(first_position + 1 - WINDOW, 0)
     if WINDOW:
-        inside_every_window = tl.cdiv(tl.maximum(end - WINDOW, 0), TILE_KEYS) * TILE_KEYS
+        inside_every_window = tl.cdiv(tl.maximum(last_begin, 0), TILE_KEYS) * TILE_KEYS
         inside_every_window = tl.minimum(inside_every_window, seen_by_all)
         for position in range(begin // TILE_KEYS * TILE_KEYS, inside_every_window, TILE_KEYS):
             state = attend_to_tile(
                 query, state, cache, position, end, ends,
-                SCALE, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=True,
-                begin=begin, visible_begins=ends - WINDOW,
+                scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=True,
+                begin=begin, visible_begins=begins,
             )  # fmt: skip
     for position in range(inside_every_window if WINDOW else 0, seen_by_all, TILE_KEYS):
         state = attend_to_tile(
             query, state, cache, position, end, ends,
-            SCALE, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=False,
+            scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=False,
         )  # fmt: skip
     for position in range(seen_by_all, end, TILE_KEYS):
         state = attend_to_tile(
             query, state, cache, position, end, ends,
-            SCALE, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=True,
-            begin=begin if WINDOW else None, visible_begins=ends - WINDOW,
+            scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=True,
+            begin=begin if WINDOW else None, visible_begins=begins,
         )  # fmt: skip
-    weighted, _, total = state
-    tl.store(out + (tokens * HEADS + head) * HEAD_SIZE + dims, weighted / total[:, None], inside)
+    weighted, top, total = state
+    if sinks is not None:
+        total += tl.exp2(sink_scores(sinks, head) - top)
+    result = scaled_and_gated(weighted / total[:, None], value_scale, gates, sources, inside)
+    tl.store(out + (tokens * HEADS + head) * HEAD_SIZE + dims, result, inside)

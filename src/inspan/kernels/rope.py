@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from inspan.kernels import fp8
 from inspan.kernels import norm as rms
+from inspan.kernels.fp8 import narrow
 from inspan.kernels.norm import Norm, gain_of
 from inspan.kernels.paged_cache import LayerCache
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, tl
@@ -16,10 +18,20 @@ _VALUES_PER_PROGRAM = 2048
 
 
 class Rope(NamedTuple):
-    table: Tensor  # [positions, head size] in float32: cosines, then sines
+    # [positions, width] in float32: cosines, then sines. So much of each head turns.
+    table: Tensor
     query_norm: Norm | None
     key_norm: Norm | None
     query_scales: Tensor | None = None  # [positions] in float32
+    axes: Tensor | None = None  # [width / 2] in int32: which of a token's positions a pair follows
+    gated: bool = False  # whether each query is followed by a gate, which is left alone
+
+
+def split_heads(qkv: Tensor, rope: Rope, cache: LayerCache) -> tuple[Tensor, Tensor | None]:
+    """Views of the queries and of their gates, each [tokens, heads, head size]."""
+    _, kv_heads, _, head_size = cache.keys.shape
+    heads = qkv.view(len(qkv), -1, head_size)[:, : -2 * kv_heads]
+    return (heads[:, ::2], heads[:, 1::2]) if rope.gated else (heads, None)
 
 
 def reference(
@@ -27,21 +39,36 @@ def reference(
 ) -> Tensor:
     """Cache each token's key and value, and return its queries. `qkv` may be overwritten.
 
-    A place is page × page size + offset in the page, or -1 for a padding token.
+    A place is page × page size + offset in the page, or -1 for a padding token. `positions` is
+    [tokens], or [tokens, axes] for a rope that has axes.
     """
     _, kv_heads, page_size, head_size = cache.keys.shape
-    heads = qkv.view(len(qkv), -1, head_size)
-    queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-    cos, sin = rope.table[positions, None].chunk(2, dim=-1)
+    queries, _ = split_heads(qkv, rope, cache)
+    keys, values = qkv.view(len(qkv), -1, head_size)[:, -2 * kv_heads :].chunk(2, dim=1)
+    if positions.dim() == 1:
+        angles = rope.table[positions]
+    else:
+        assert rope.axes is not None
+        angles = rope.table.gather(0, positions[:, rope.axes.repeat(2)].long())
+        positions = positions[:, 0]
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    pairs = cos.shape[-1]
 
     def rotate(x: Tensor, norm: Norm | None) -> Tensor:
-        low, high = (rms.reference(x, None, norm) if norm else x).chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        x = rms.reference(x, None, norm) if norm else x
+        low, high, still = x.split([pairs, pairs, head_size - 2 * pairs], dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=-1)
+
+    def write(part: Tensor, x: Tensor, scale: float) -> None:
+        if cache.is_fp8:  # as bytes, since not every build of PyTorch indexes fp8
+            x = fp8.as_bytes(fp8.reference(x.float() * (1 / scale), part.dtype))
+            part = fp8.as_bytes(part)
+        part[pages, :, offsets] = x[real].to(part.dtype)
 
     real = places >= 0
     pages, offsets = places[real] // page_size, places[real] % page_size
-    cache.keys[pages, :, offsets] = rotate(keys, rope.key_norm)[real].to(cache.keys.dtype)
-    cache.values[pages, :, offsets] = values[real].to(cache.values.dtype)
+    write(cache.keys, rotate(keys, rope.key_norm), cache.key_scale)
+    write(cache.values, values, cache.value_scale)
     queries = rotate(queries, rope.query_norm)
     if rope.query_scales is not None:
         queries *= rope.query_scales[positions, None, None]
@@ -52,24 +79,31 @@ def rope_and_cache(
     qkv: Tensor, positions: Tensor, places: Tensor, rope: Rope, cache: LayerCache
 ) -> Tensor:
     _, kv_heads, page_size, head_size = cache.keys.shape
-    heads = qkv.view(len(qkv), -1, head_size)
-    query_heads = heads.shape[1] - 2 * kv_heads
+    queries, _ = split_heads(qkv, rope, cache)
+    all_heads = queries.shape[1] + 2 * kv_heads
     query_gain, eps, plus_one = rope.query_norm[:3] if rope.query_norm else (None, 0.0, False)
     key_gain = rope.key_norm.weight if rope.key_norm else None
-    tile_heads = min(_VALUES_PER_PROGRAM // padded(head_size), padded(heads.shape[1]))
+    tile_heads = min(_VALUES_PER_PROGRAM // padded(head_size), padded(all_heads))
+    stored: tuple[Tensor | float | None, ...] = (cache.keys, cache.values, None, None)
+    if cache.is_fp8:
+        stored = (*map(fp8.as_bytes, cache[:2]), 1 / cache.key_scale, 1 / cache.value_scale)
     launch(
         _rope_and_cache,
-        (len(qkv), ceil_div(heads.shape[1], tile_heads)),
-        *(qkv, positions, places, rope.table, rope.query_scales, query_gain, key_gain, eps, *cache),
+        (len(qkv), ceil_div(all_heads, tile_heads)),
+        *(qkv, positions, places, rope.table, rope.query_scales),
+        *(rope.axes if positions.dim() > 1 else None, query_gain, key_gain, eps, *stored),
+        AXES=positions.numel() // len(qkv),
+        PAIRS=rope.table.shape[1] // 2,
+        GATED=rope.gated,
         PLUS_ONE=plus_one,
-        HEADS=query_heads,
+        HEADS=queries.shape[1],
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
         PAGE_SIZE=page_size,
         TILE_HEADS=tile_heads,
         TILE_HALF=padded(head_size // 2),
     )
-    return heads[:, :query_heads]
+    return queries
 
 
 @jit()
@@ -79,11 +113,17 @@ def _rope_and_cache(
     places: tl.tensor,
     table: tl.tensor,
     query_scales: tl.tensor,
+    axes: tl.tensor,
     query_gain: tl.tensor,
     key_gain: tl.tensor,
     eps: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_factor: tl.tensor,
+    value_factor: tl.tensor,
+    AXES: tl.constexpr,
+    PAIRS: tl.constexpr,
+    GATED: tl.constexpr,
     PLUS_ONE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -96,16 +136,21 @@ def _rope_and_cache(
     HALF: tl.constexpr = HEAD_SIZE // 2
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
-    dims = tl.arange(0, TILE_HALF)[None, :]
-    in_head = dims < HALF
+    pairs = tl.arange(0, TILE_HALF)[None, :]
+    in_head, turns = pairs < HALF, pairs < PAIRS
+    dims, apart = pairs, HALF  # of a pair's first value, and from there to its second
+    if PAIRS < HALF:  # the values that do not turn are paired too, and get an angle of zero
+        dims, apart = tl.where(turns, pairs, pairs + PAIRS), tl.where(turns, PAIRS, HALF - PAIRS)
     inside = in_head & (head < HEADS + 2 * KV_HEADS)
     is_query = head < HEADS
     is_value = head >= HEADS + KV_HEADS
-    angles = table + tl.load(positions + token).to(tl.int64) * HEAD_SIZE + dims
-    cos = tl.load(angles, in_head, other=0.0)
-    sin = tl.load(angles + HALF, in_head, other=0.0)
+    own_positions = positions + token * AXES
+    axis = 0 if axes is None else tl.load(axes + pairs, turns, other=0)
+    angles = table + tl.load(own_positions + axis).to(tl.int64) * (2 * PAIRS) + pairs
+    cos = tl.load(angles, turns, other=1.0)
+    sin = tl.load(angles + PAIRS, turns, other=0.0)
     if query_scales is not None:
-        factors = tl.where(is_query, tl.load(query_scales + tl.load(positions + token)), 1.0)
+        factors = tl.where(is_query, tl.load(query_scales + tl.load(own_positions)), 1.0)
         cos, sin = cos * factors, sin * factors
     place = tl.load(places + token).to(tl.int64)
     if query_gain is not None:
@@ -114,14 +159,15 @@ def _rope_and_cache(
         )
         high_gain = tl.where(
             is_query,
-            tl.load(query_gain + HALF + dims, in_head),
-            tl.load(key_gain + HALF + dims, in_head),
+            tl.load(query_gain + apart + dims, in_head),
+            tl.load(key_gain + apart + dims, in_head),
         )
 
     await_inputs(OVERLAP)
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE + dims
+    column = head + tl.minimum(head, HEADS) if GATED else head
+    source = qkv + (token * ((1 + GATED) * HEADS + 2 * KV_HEADS) + column) * HEAD_SIZE + dims
     raw_low = tl.load(source, inside, other=0.0)
-    raw_high = tl.load(source + HALF, inside, other=0.0)
+    raw_high = tl.load(source + apart, inside, other=0.0)
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
     if query_gain is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_SIZE + eps)
@@ -132,12 +178,18 @@ def _rope_and_cache(
 
     tl.debug_barrier()  # small tiles are loaded by several threads, and queries change in place
     tl.store(source, new_low, inside & is_query)
-    tl.store(source + HALF, new_high, inside & is_query)
+    tl.store(source + apart, new_high, inside & is_query)
     kv_head = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS)
     cell = (place // PAGE_SIZE * KV_HEADS + kv_head) * PAGE_SIZE + place % PAGE_SIZE
     offsets = cell * HEAD_SIZE + dims
     cached = inside & ~is_query & (place >= 0)
+    if key_factor is not None:
+        BYTES: tl.constexpr = keys.dtype.element_ty
+        new_low = narrow(new_low * key_factor, BYTES)
+        new_high = narrow(new_high * key_factor, BYTES)
+        raw_low = narrow(raw_low.to(tl.float32) * value_factor, BYTES)
+        raw_high = narrow(raw_high.to(tl.float32) * value_factor, BYTES)
     tl.store(keys + offsets, new_low, cached & ~is_value)
-    tl.store(keys + offsets + HALF, new_high, cached & ~is_value)
+    tl.store(keys + offsets + apart, new_high, cached & ~is_value)
     tl.store(values + offsets, raw_low, cached & is_value)
-    tl.store(values + offsets + HALF, raw_high, cached & is_value)
+    tl.store(values + offsets + apart, raw_high, cached & is_value)

@@ -1,10 +1,11 @@
 """The attention block."""
 
+import torch
 from torch import Tensor
 
 from inspan.core.spec import AttentionSpec, ModelSpec
-from inspan.kernels.paged_cache import LayerCache
-from inspan.kernels.rope import Rope
+from inspan.kernels.paged_cache import HeadExtras, LayerCache
+from inspan.kernels.rope import Rope, split_heads
 from inspan.kernels.suite import Kernels
 from inspan.model.batch import Batch
 from inspan.model.linear import Reader, Writer
@@ -33,9 +34,8 @@ class Attention:
         self.window = spec.window
         self._kernels = kernels
         self._norm = load_norm(model, weights, "mixer_norm")
-        self._qkv = Reader.load(
-            kernels, weights, {"query": queries, "key": keys, "value": keys}, hidden, spec.qkv_bias
-        )
+        parts = {"query": queries.times(1 + spec.output_gate), "key": keys, "value": keys}
+        self._qkv = Reader.load(kernels, weights, parts, hidden, spec.qkv_bias)
         post_norm = load_post_norm(model, weights, "mixer_post_norm")
         self._output = Writer(
             kernels, weights, "attention_output", queries, hidden, spec.output_bias, post_norm
@@ -44,7 +44,18 @@ class Attention:
             load_norm(model, weights, part, spec.head_size) if spec.qk_norm else None
             for part in ("query_norm", "key_norm")
         )
-        self._rope = Rope(tables.angles, query_norm, key_norm, tables.query_scales)
+        self._rope = Rope(
+            tables.angles, query_norm, key_norm, tables.query_scales, tables.axes, spec.output_gate
+        )
+        self._sinks = weights.stacked({"sinks": heads}).float() if spec.sinks else None
+        self._fp8_scales = weights.cache_scale("key") or 1.0, weights.cache_scale("value") or 1.0
+
+    def empty_cache(self, pages: int, page_size: int, dtype: torch.dtype) -> LayerCache:
+        """Left unwritten, so that on a CPU the memory is taken only as pages fill."""
+        shape = (pages, self.kv_heads, page_size, self.head_size)
+        keys = torch.empty(shape, dtype=dtype, device=self._rope.table.device)
+        scales = self._fp8_scales if dtype.itemsize == 1 else (1.0, 1.0)
+        return LayerCache(keys, torch.empty_like(keys), *scales)
 
     def __call__(
         self, stream: Residual, batch: Batch, cache: LayerCache, keep: Tensor | None
@@ -61,5 +72,8 @@ class Attention:
         if self.window:
             assert batch.windowed
             places, layout = batch.windowed
-        queries = self._kernels.rope_and_cache(qkv, batch.positions, places, self._rope, cache)
-        return self._kernels.attention(queries, cache, layout).flatten(1)
+        positions = batch.positions if batch.rope_positions is None else batch.rope_positions
+        queries = self._kernels.rope_and_cache(qkv, positions, places, self._rope, cache)
+        gates = split_heads(qkv, self._rope, cache)[1] if self._rope.gated else None
+        extras = HeadExtras(gates, self._sinks)
+        return self._kernels.attention(queries, cache, layout, extras).flatten(1)

@@ -12,30 +12,36 @@ from inspan.core.spec import AttentionSpec, QueryScale, RopeSpec
 class PositionTables(NamedTuple):
     angles: Tensor
     query_scales: Tensor | None
+    axes: Tensor | None
 
 
 def position_tables(spec: AttentionSpec, length: int, device: torch.device) -> PositionTables:
+    rope = spec.rope
+    width = int(spec.head_size * rope.share) if rope else spec.head_size
     return PositionTables(
-        rotary_table(spec.rope, spec.head_size, length, device),
+        rotary_table(rope, width, length, device),
         _query_scales(spec.query_scale, length).to(device) if spec.query_scale else None,
+        _axes(rope.axis_pairs, width // 2).to(device) if rope and rope.axis_pairs else None,
     )
 
 
-def rotary_table(
-    rope: RopeSpec | None, head_size: int, length: int, device: torch.device
-) -> Tensor:
-    """[length, head size]: cosines, then sines. In float32 throughout, as models were trained."""
+def rotary_table(rope: RopeSpec | None, width: int, length: int, device: torch.device) -> Tensor:
+    """[length, width]: cosines, then sines. In float32 throughout, as models were trained."""
     if device.type == "meta":  # arithmetic there imports torch's compiler, which takes seconds
-        return torch.empty(length, head_size, device=device)
+        return torch.empty(length, width, device=device)
     if rope is None:  # every angle is zero
-        return (
-            torch.tensor([1.0, 0.0]).repeat_interleave(head_size // 2).repeat(length, 1).to(device)
-        )
-    frequencies = 1.0 / rope.theta ** (torch.arange(0, head_size, 2).float() / head_size)
+        return torch.tensor([1.0, 0.0]).repeat_interleave(width // 2).repeat(length, 1).to(device)
+    frequencies = 1.0 / rope.theta ** (torch.arange(0, width, 2).float() / width)
     stretch = _stretched_share(rope, frequencies)
     frequencies = frequencies / rope.factor * stretch + frequencies * (1 - stretch)
     angles = torch.outer(torch.arange(length, device=device).float(), frequencies.to(device))
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude)
+
+
+def _axes(counts: tuple[int, ...], pairs: int) -> Tensor:
+    """Pairs take the axes in turn. Once an axis has its count, its turns go to the first."""
+    turns = (divmod(pair, len(counts)) for pair in range(pairs))
+    return torch.tensor([axis * (taken < counts[axis]) for taken, axis in turns], dtype=torch.int32)
 
 
 def _query_scales(scale: QueryScale, length: int) -> Tensor:

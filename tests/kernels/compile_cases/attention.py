@@ -1,29 +1,41 @@
+from functools import partial
+
 import numpy as np
 import torch
+from torch import bfloat16, float32
 
 from inspan.kernels.norm import Norm
-from inspan.kernels.paged_cache import AttentionLayout, LayerCache, Rows
-from inspan.kernels.rope import Rope
+from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache, Rows
+from inspan.kernels.rope import Rope, split_heads
 from inspan.kernels.suite import TRITON
 from tests.kernels.compile_cases import ints
 
 
-def launch_attention(head_size, dtype, qk_norm=False, window=0):
-    cache = LayerCache(*torch.empty(2, 4, 8, 16, head_size, dtype=dtype))
-    norm = Norm(torch.empty(head_size, dtype=dtype), 1e-6, window > 0) if qk_norm else None
-    rope = Rope(torch.empty(4, head_size), norm, norm, torch.empty(4) if window else None)
-    qkv = torch.empty(4, (32 + 2 * 8) * head_size, dtype=dtype)
-    queries = TRITON.rope_and_cache(qkv, ints(4), ints(4), rope, cache)
+def launch_attention(head_size, dtype, like="llama", fp8=None):
+    is_gemma, is_qwen, is_gpt_oss = (like == name for name in ("gemma", "qwen3.5", "gpt-oss"))
+    cache = LayerCache(*torch.empty(2, 4, 8, 16, head_size, dtype=fp8 or dtype))
+    norm = Norm(torch.empty(head_size, dtype=dtype), 1e-6, True) if is_gemma or is_qwen else None
+    rope = Rope(torch.empty(4, head_size), norm, norm, torch.empty(4) if is_gemma else None)
+    if is_qwen:
+        rope = rope._replace(table=torch.empty(4, 64), axes=ints(32), gated=True)
+    qkv = torch.empty(4, (32 * (1 + is_qwen) + 2 * 8) * head_size, dtype=dtype)
+    queries = TRITON.rope_and_cache(qkv, ints(4, 3) if is_qwen else ints(4), ints(4), rope, cache)
+
     rows = Rows(*np.zeros((3, 0), np.int32))
-    layout = AttentionLayout(rows, ints(4, 512), ints(4, 5), ints(2, 3), ints(4, 4), window)
-    TRITON.attention(queries, cache, layout)
+    layout = AttentionLayout(rows, ints(4, 512), ints(4, 5), ints(2, 3), ints(4, 4))
+    if is_gemma:
+        layout.window, layout.visible_ends = 1024, ints(4)
+    extras = HeadExtras(split_heads(qkv, rope, cache)[1], torch.empty(32) if is_gpt_oss else None)
+    TRITON.attention(queries, cache, layout, extras)
 
 
 # The widest head in each line of the tile tables takes the most shared memory.
 CASES = {
-    "head 128, bfloat16": lambda: launch_attention(128, torch.bfloat16),
-    "head 256, window": lambda: launch_attention(256, torch.bfloat16, qk_norm=True, window=1024),
-    "head 256, bfloat16": lambda: launch_attention(256, torch.bfloat16, qk_norm=True),
-    "head 128, float32": lambda: launch_attention(128, torch.float32),
-    "head 256, float32": lambda: launch_attention(256, torch.float32),
+    "head 128, bfloat16": partial(launch_attention, 128, bfloat16),
+    "head 256, Gemma": partial(launch_attention, 256, bfloat16, "gemma"),
+    "head 256, Qwen3.5": partial(launch_attention, 256, bfloat16, "qwen3.5"),
+    "head 128, float32": partial(launch_attention, 128, float32),
+    "head 256, float32": partial(launch_attention, 256, float32),
+    "head 128, e4m3": partial(launch_attention, 128, bfloat16, fp8=torch.float8_e4m3fn),
+    "head 64, sinks, e5m2": partial(launch_attention, 64, bfloat16, "gpt-oss", torch.float8_e5m2),
 }

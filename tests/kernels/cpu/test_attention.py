@@ -8,6 +8,8 @@ from inspan.kernels import attention
 from inspan.kernels.paged_cache import AttentionLayout, LayerCache, Rows
 from inspan.kernels.toolchain import ceil_div
 from tests.kernels.cpu.support import every_dtype, fenced, ints
+from tests.kernels.support import HAS_GPU
+from tests.kernels.test_attention import OPTION_ROWS, Shape, Step, every_option
 
 
 def random_step(
@@ -68,6 +70,14 @@ def test_a_single_token_after_a_longer_row(kernels):
 
 def test_scores_too_large_to_raise_without_subtracting_the_top(kernels):
     assert_agrees(kernels, random_step([(400, 1), (70, 20)], sharpness=100), tolerance=1e-3)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the step of this test is then built on the GPU")
+@every_option
+@pytest.mark.parametrize("head_size", [22, 64])
+def test_options(kernels, head_size, options):
+    step = Step(Shape(6, 2, head_size, 16, torch.float32), OPTION_ROWS, **options)
+    step.assert_agrees(kernels.attention)
 
 
 def test_a_nan_stays_in_its_query(kernels):

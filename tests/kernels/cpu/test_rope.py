@@ -10,6 +10,10 @@ from inspan.kernels.paged_cache import LayerCache
 from inspan.kernels.rope import Rope
 from inspan.model.rotary import rotary_table
 from tests.kernels.cpu.support import assert_close, every_dtype, fenced, fences_stand, ints
+from tests.kernels.test_fp8 import assert_reads_every_code, assert_writes_as_pytorch, every_format
+from tests.kernels.test_rope import assert_turns_as_qwen3_5_does
+
+CPU = torch.device("cpu")
 
 
 @every_dtype
@@ -22,7 +26,7 @@ def test_matches_the_reference(kernels, dtype, normed, heads, kv_heads, head_siz
     positions = ints([0, 1, 2, 999, 500, 0, 0, 7, 8])
     places = ints([3, 8, 1, 2, 5, 0, 0, 6, 4]) * page_size - 1  # two are padding
     norms = [Norm(fenced(head_size, dtype=dtype), 0.1) if normed else None for _ in range(2)]
-    rotation = Rope(rotary_table(RopeSpec(1e4), head_size, 1000, torch.device("cpu")), *norms)
+    rotation = Rope(rotary_table(RopeSpec(1e4), head_size, 1000, CPU), *norms)
     qkv = fenced(len(places), (heads + 2 * kv_heads) * head_size)
     cache = fenced(2, 8, kv_heads, page_size, head_size, dtype=dtype).fill_(math.nan)
     expected_cache = cache.clone()
@@ -32,6 +36,17 @@ def test_matches_the_reference(kernels, dtype, normed, heads, kv_heads, head_siz
     assert_close(actual, expected)
     torch.testing.assert_close(cache, expected_cache, equal_nan=True)
     assert fences_stand(cache) and fences_stand(qkv)
+
+
+@pytest.mark.parametrize("head_size", [80, 256])
+def test_a_part_of_each_head_along_three_axes(kernels, head_size):
+    assert_turns_as_qwen3_5_does(kernels.rope_and_cache, head_size, torch.float32, CPU)
+
+
+@every_format
+def test_an_fp8_cache_holds_what_pytorch_would(kernels, fp8):
+    assert_writes_as_pytorch(kernels, fp8, CPU)
+    assert_reads_every_code(kernels, fp8, torch.float32, CPU)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

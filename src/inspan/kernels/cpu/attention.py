@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, float32, int32
 
 from inspan.kernels.cpu.library import FORMATS, Library, address
-from inspan.kernels.paged_cache import AttentionLayout, LayerCache, Rows
+from inspan.kernels.paged_cache import NO_EXTRAS, AttentionLayout, HeadExtras, LayerCache, Rows
 
 _NO_WINDOW = 2**31 - 1
 
@@ -22,11 +22,17 @@ class _Step:
 
 class Attention:
     def __init__(self, library: Library) -> None:
-        self._decode = library.function("decode_attention", pointers=7, integers=8)
-        self._prefill = library.function("prefill_attention", pointers=8, integers=9)
+        self._decode = library.function("decode_attention", pointers=8, integers=8, floats=2)
+        self._prefill = library.function("prefill_attention", pointers=10, integers=9, floats=2)
         self._step: _Step | None = None
 
-    def __call__(self, queries: Tensor, cache: LayerCache, layout: AttentionLayout) -> Tensor:
+    def __call__(
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        layout: AttentionLayout,
+        extras: HeadExtras = NO_EXTRAS,
+    ) -> Tensor:
         step = self._step
         if step is None or step.rows is not layout.rows:
             step = self._step = _Step(layout.rows)
@@ -36,6 +42,7 @@ class Attention:
         out = torch.empty_like(queries)
         inputs = (
             address(queries, float32),
+            None if extras.sinks is None else address(extras.sinks, float32),
             address(cache.keys, stored),
             address(cache.values, stored),
             address(table, int32),
@@ -44,11 +51,13 @@ class Attention:
         )
         window = layout.window or _NO_WINDOW
         shape = (heads, kv_heads, head_size, page_size, table.shape[1], window, FORMATS[stored])
+        scales = cache.key_scale * head_size**-0.5, cache.value_scale
+        ends = None if layout.visible_ends is None else address(layout.visible_ends, int32)
         decoding, rows = step.decoding, len(step.rows.slots)
-        if decoding and not self._decode(*inputs, out.data_ptr(), decoding, *shape):
+        if decoding and not self._decode(*inputs, out.data_ptr(), decoding, *shape, *scales):
             raise MemoryError
         if rows > decoding and not self._prefill(
-            *inputs, step.counts, out.data_ptr(), decoding, rows, *shape
+            *inputs, step.counts, ends, out.data_ptr(), decoding, rows, *shape, *scales
         ):
             raise MemoryError
-        return out
+        return out if extras.gates is None else out.mul_(extras.gates.sigmoid())

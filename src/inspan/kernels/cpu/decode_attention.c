@@ -16,12 +16,13 @@ typedef struct {
 } Piece;
 
 typedef struct {
-    const float *queries;
+    const float *queries, *sinks;
     const char *keys, *values;
     const int32_t *page_table, *slots, *positions;
     float *out;
     int64_t heads, kv_heads, head_size, page_size, table_width, window;
     Format format;
+    float score_scale, value_scale;
     Piece *pieces;
     float *partials;  // [piece][head]: the top score, the mass, then the weighted values
 } Decode;
@@ -131,7 +132,7 @@ INLINE void attend_with(Format format, int heads, const Decode *d, int64_t piece
         float *partial = partial_of(d, piece, first_head + head);
         if (size % LANES)
             score_rest(format, queries + head * size, d->keys, cells, length, size, scores[head]);
-        soften(scores[head], length, 1 / sqrtf(size), &partial[0], &partial[1]);
+        soften(scores[head], length, d->score_scale, &partial[0], &partial[1]);
         mix_rest(format, scores[head], d->values, cells, length, size, partial + 2);
     }
     for (int64_t dim = 0; dim + 4 * LANES <= size; dim += 4 * LANES)
@@ -151,7 +152,7 @@ static void attend(const void *job, int64_t index) {
     for (int64_t head = end - group; head < end; head += TILE_HEADS)
         UNROLLED for (int heads = 1; heads <= TILE_HEADS; heads++)
             if (heads == smaller(TILE_HEADS, end - head))
-                SPECIALISED(d->format, attend_with, heads, d, piece, head, cells, length);
+                SPECIALISED_FOR_CACHE(d->format, attend_with, heads, d, piece, head, cells, length);
 }
 
 // A row's first piece merges them all.
@@ -161,9 +162,11 @@ static void merge(const void *job, int64_t first) {
     if (d->pieces[first].start != begin) return;
     int64_t end = first + (d->positions[row] - begin) / PIECE + 1;
     for (int64_t head = 0; head < d->heads; head++) {
-        float top = -INFINITY, mass = 0, *out = d->out + (row * d->heads + head) * d->head_size;
+        float sink = d->sinks ? d->sinks[head] : -INFINITY, top = sink;
+        float *out = d->out + (row * d->heads + head) * d->head_size;
         for (int64_t piece = first; piece < end; piece++)
             top = fmaxf(top, partial_of(d, piece, head)[0]);
+        float mass = expf(sink - top);
         memset(out, 0, d->head_size * sizeof(float));
         for (int64_t piece = first; piece < end; piece++) {
             const float *partial = partial_of(d, piece, head);
@@ -171,14 +174,15 @@ static void merge(const void *job, int64_t first) {
             mass += share * partial[1];
             for (int64_t dim = 0; dim < d->head_size; dim++) out[dim] += share * partial[2 + dim];
         }
-        for (int64_t dim = 0; dim < d->head_size; dim++) out[dim] /= mass;
+        for (int64_t dim = 0; dim < d->head_size; dim++) out[dim] /= mass / d->value_scale;
     }
 }
 
-bool decode_attention(const float *queries, const void *keys, const void *values,
-                      const int32_t *page_table, const int32_t *slots, const int32_t *positions,
-                      float *out, int64_t rows, int64_t heads, int64_t kv_heads, int64_t head_size,
-                      int64_t page_size, int64_t table_width, int64_t window, int64_t format) {
+bool decode_attention(const float *queries, const float *sinks, const void *keys,
+                      const void *values, const int32_t *page_table, const int32_t *slots,
+                      const int32_t *positions, float *out, int64_t rows, int64_t heads,
+                      int64_t kv_heads, int64_t head_size, int64_t page_size, int64_t table_width,
+                      int64_t window, int64_t format, float score_scale, float value_scale) {
     int64_t count = 0;
     for (int64_t row = 0; row < rows; row++)
         count += smaller(positions[row], window - 1) / PIECE + 1;
@@ -187,8 +191,8 @@ bool decode_attention(const float *queries, const void *keys, const void *values
     for (int64_t row = 0, index = 0; row < rows; row++)
         for (int64_t at = window_begin(positions[row], window); at <= positions[row]; at += PIECE)
             pieces[index++] = (Piece){row, at};
-    Decode d = {queries, keys, values, page_table, slots, positions, out, heads, kv_heads,
-                head_size, page_size, table_width, window, format, pieces,
+    Decode d = {queries, sinks, keys, values, page_table, slots, positions, out, heads, kv_heads,
+                head_size, page_size, table_width, window, format, score_scale, value_scale, pieces,
                 (float *)(pieces + count)};
     for_each(attend, &d, count * kv_heads, true);
     for_each(merge, &d, count, rows >= 8);
