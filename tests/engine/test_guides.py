@@ -15,7 +15,8 @@ from inspan.core.settings import Settings
 from inspan.core.step import Masks
 from inspan.engine.grammar import guides
 from inspan.engine.loop import StepLoop
-from tests.scheduler.simulation import VOCABULARY, Worker, make_request, undisturbed
+from tests.scheduler.mock_worker import VOCABULARY, Worker
+from tests.scheduler.simulation import make_request, undisturbed
 from tests.scheduler.test_random_traffic import capacities, requests
 
 FORMS = st.sampled_from([None, "endless", "endless", "ends", "fails", "invalid", "marked"])

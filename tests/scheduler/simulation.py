@@ -1,134 +1,43 @@
-"""A scheduler joined to a worker that keeps real page contents, checking every step."""
+"""A scheduler joined to a mock worker, checking every step."""
 
-import zlib
 from collections import deque
-from dataclasses import dataclass, field
 
 from inspan.core.request import Request, Sampling
-from inspan.core.step import NAN_TOKEN, StepResult
+from inspan.core.step import NAN_TOKEN
+from inspan.core.vision import Image
 from inspan.scheduler.scheduler import Scheduler
-
-VOCABULARY = 4  # few enough that stop tokens and equal continuations are common
-_FLAVOURS = 2
-_NAN_ODDS = 61
+from tests.scheduler.mock_worker import FLAVOURS, Worker, embedded, next_token
 
 
-def make_request(request_id, prompt, max_tokens, stop_tokens=(), flavour=0, prompt_logprobs=None):
+def make_image(start, length, content="cat"):
+    digest, grey = f"{content} of {length}".encode(), (1, 1, 1)
+    return Image(
+        start=start, rows=1, columns=length, digest=digest, pixels=digest, mean=grey, spread=grey
+    )
+
+
+def make_request(
+    request_id, prompt, max_tokens, stop_tokens=(), flavour=0, prompt_logprobs=None, **rest
+):
     """Requests of one flavour sample alike. The seed also tells the worker whose row it has."""
-    seed = request_id * _FLAVOURS + flavour
+    seed = request_id * FLAVOURS + flavour
     sampling = Sampling(
         seed=seed, stop_tokens=frozenset(stop_tokens), prompt_logprobs=prompt_logprobs
     )
-    return Request(request_id, list(prompt), max_tokens, sampling)
-
-
-def next_token(context, sampling):
-    noise = zlib.crc32(repr((tuple(context), sampling.seed % _FLAVOURS)).encode()) >> 8
-    return NAN_TOKEN if noise % _NAN_ODDS == 0 else noise % VOCABULARY
+    return Request(request_id, list(prompt), max_tokens, sampling, **rest)
 
 
 def undisturbed(request):
     """The tokens and the ending of a request that runs with no cache and no company."""
     tokens = []
     while len(tokens) < request.max_tokens:
-        token = next_token(request.prompt + tokens, request.sampling)
+        token = next_token(embedded(request.prompt, request.images) + tokens, request.sampling)
         if token == NAN_TOKEN:
             return tokens, "nan-logits"
         tokens.append(token)
         if token in request.sampling.stop_tokens:
             return tokens, "stop"
     return tokens, "length"
-
-
-@dataclass(eq=False)
-class Tenant:
-    """One stay of a sequence in a slot."""
-
-    sampling: Sampling
-    tokens: list[int]
-    prompt_length: int
-    position: int | None = None
-    page_table: list[int] = field(default_factory=list)
-    window_table: dict[int, int] = field(default_factory=dict)
-
-    @property
-    def request_id(self):
-        return self.sampling.seed // _FLAVOURS
-
-
-@dataclass
-class Row:
-    tenant: Tenant
-    slot: int
-    start: int
-    pages_read: set[int]
-    pages_written: set[int]
-
-
-class Worker:
-    """Knows only what plans say. A cell holds every token up to its own, as keys and values do."""
-
-    def __init__(self, capacity):
-        self._capacity = capacity
-        pages = capacity.pages + capacity.window_pages  # the window pool's are numbered last
-        self._cells = [[None] * capacity.page_size for _ in range(pages)]
-        self._tenants = {}
-
-    def run(self, plan):
-        for admission in plan.admissions:
-            assert 0 <= admission.slot < self._capacity.max_num_seqs
-            self._tenants[admission.slot] = Tenant(
-                admission.sampling, list(admission.tokens), admission.prompt_length
-            )
-        for grant in plan.grants:
-            table = self._tenants[grant.slot].page_table
-            assert grant.first == len(table)
-            table += grant.pages
-            assert (len(table) - 1) * self._capacity.page_size < self._capacity.max_model_len
-        for grant in plan.window_grants:
-            for index, page in enumerate(grant.pages, grant.first):
-                assert index * self._capacity.page_size < self._capacity.max_model_len
-                self._tenants[grant.slot].window_table[index] = self._capacity.pages + page
-        rows, sampled = [], []
-        for slot, start, count in zip(plan.slots, plan.starts, plan.counts, strict=True):
-            tenant = self._tenants[slot]
-            rows.append(self._compute(tenant, slot, start, start + count))
-            sampled.append(self._sample(tenant))
-        scores = {  # a token's score is, like a cell, all that it depends on
-            row: [
-                rows[row].tenant.tokens[: position + 2]
-                for position in range(plan.starts[row], plan.starts[row] + plan.counts[row])
-                if position + 1 < rows[row].tenant.prompt_length
-            ]
-            for row in plan.scored_rows
-        }
-        assert all(scores.values())
-        return rows, StepResult(sampled, prompt_logprobs=scores)
-
-    def _compute(self, tenant, slot, start, end):
-        assert start < end <= len(tenant.tokens)
-        assert tenant.position in (None, start), "a position is skipped or computed twice"
-        tenant.position = end
-        row = Row(tenant, slot, start, set(), set())
-        self._attend(row, tenant.page_table, 0, end)
-        if window := self._capacity.window:
-            self._attend(row, tenant.window_table, max(start + 1 - window, 0), end)
-        return row
-
-    def _attend(self, row, table, begin, end):
-        size, tokens = self._capacity.page_size, row.tenant.tokens
-        for position in range(row.start, end):
-            self._cells[table[position // size]][position % size] = tokens[: position + 1]
-            row.pages_written.add(table[position // size])
-        for position in range(begin, end):
-            assert self._cells[table[position // size]][position % size] == tokens[: position + 1]
-            row.pages_read.add(table[position // size])
-
-    def _sample(self, tenant):
-        if tenant.position < len(tenant.tokens):
-            return []
-        tenant.tokens.append(next_token(tenant.tokens, tenant.sampling))
-        return tenant.tokens[-1:]
 
 
 class Simulation:
@@ -180,7 +89,8 @@ class Simulation:
             request, is_first = self._requests[request_id], not self.tokens[request_id]
             if request.sampling.prompt_logprobs is not None and is_first and not output.fault:
                 ends = range(2, len(request.prompt) + 1)
-                assert output.prompt_logprobs == [request.prompt[:end] for end in ends]
+                inputs = embedded(request.prompt, request.images)
+                assert output.prompt_logprobs == [inputs[:end] for end in ends]
             else:
                 assert output.prompt_logprobs is None
             self.tokens[request_id] += output.tokens
@@ -203,6 +113,7 @@ class Simulation:
         assert not self._open and not self._in_flight
         assert self.scheduler.occupancy.pages_used == 0
         assert self.scheduler.occupancy.window_pages_used == 0
+        assert self.scheduler.occupancy.states_used == 0
         for request_id, request in self._requests.items():
             expected, ending = undisturbed(request)
             tokens = self.tokens[request_id]

@@ -5,15 +5,19 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from inspan.core.messages import Capacity
-from tests.scheduler.simulation import VOCABULARY, Simulation, make_request
+from inspan.scheduler.states import UNSETTLED_TOKENS
+from tests.scheduler.mock_worker import VOCABULARY
+from tests.scheduler.simulation import Simulation, make_image, make_request
 
 TOKENS = st.integers(0, VOCABULARY - 1)
+LARGEST_IMAGE = 5
 
 
 @st.composite
 def capacities(draw):
     page_size = draw(st.sampled_from([2, 1, 4]))
-    length = draw(st.integers(6, 20))
+    has_state = draw(st.booleans())
+    length = draw(st.integers(6, 20)) + has_state * UNSETTLED_TOKENS
     capacity = Capacity(
         max_model_len=length,
         max_num_seqs=draw(st.sampled_from([4, 6, 2, 1])),
@@ -22,14 +26,32 @@ def capacities(draw):
         pages=-(-length // page_size) + draw(st.sampled_from([0, 1, 3, 8])),
         window=draw(st.sampled_from([0, 0, 0, 1, 3, 4, 6])),
     )
+    if has_state:
+        spare = draw(st.sampled_from([0, 1, 3, 20]))
+        capacity = replace(capacity, states=capacity.max_num_seqs + spare)
+    if draw(st.sampled_from([False, False, True])):
+        step_tokens = max(capacity.max_num_batched_tokens, LARGEST_IMAGE)
+        capacity = replace(capacity, whole_image=LARGEST_IMAGE, max_num_batched_tokens=step_tokens)
     spare = draw(st.sampled_from([0, 1, 4, 20]))
-    return replace(capacity, window_pages=capacity.window and capacity.window_span + spare)
+    return replace(capacity, window_pages=capacity.window and capacity.least_window_pages + spare)
+
+
+@st.composite
+def stems_of(draw, length):
+    """Tokens that prompts begin with, and the start and length of each image among them."""
+    spans, end = [], 0
+    for gap, size in draw(st.lists(st.tuples(TOKENS, st.integers(1, LARGEST_IMAGE)), max_size=3)):
+        spans.append((end + gap, size))
+        end += gap + size
+    return draw(st.lists(TOKENS, min_size=length, max_size=length)), spans
 
 
 @st.composite
 def requests(draw, request_id, stems, length):
-    stem = draw(st.sampled_from(stems))[: draw(st.integers(0, length))]
+    stem, spans = draw(st.sampled_from(stems))
+    stem = stem[: length - draw(st.integers(0, length))]
     prompt = (stem + draw(st.lists(TOKENS, min_size=0 if stem else 1, max_size=3)))[: length - 1]
+    content = draw(st.sampled_from(["cat", "cat", "dog"]))
     room = length - len(prompt)
     return make_request(
         request_id,
@@ -38,6 +60,7 @@ def requests(draw, request_id, stems, length):
         stop_tokens=draw(st.sampled_from([(), (), (0,)])),
         flavour=draw(st.integers(0, 1)),
         prompt_logprobs=draw(st.sampled_from([None, None, 0])),
+        images=tuple(make_image(*span, content) for span in spans if sum(span) <= len(prompt)),
     )
 
 
@@ -52,8 +75,7 @@ def requests(draw, request_id, stems, length):
 def test_any_traffic_ends_as_if_undisturbed_and_leaks_nothing(capacity, flight, data):
     depth, stages = flight
     length = capacity.max_model_len
-    stem = st.lists(TOKENS, min_size=length, max_size=length)
-    stems = data.draw(st.lists(stem, min_size=1, max_size=3))
+    stems = data.draw(st.lists(stems_of(length), min_size=1, max_size=3))
     simulation = Simulation(capacity, depth, stages)
     arrivals = data.draw(st.integers(2, 10))
     for request_id in range(arrivals):

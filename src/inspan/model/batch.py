@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from inspan.kernels.paged_cache import AttentionLayout
+from inspan.kernels.recurrent_state import StateLayout
 
 
 @dataclass
@@ -18,3 +19,6 @@ class Batch:
     attention: AttentionLayout
     scored: Tensor | None  # the tokens whose logits are wanted; None for all
     windowed: tuple[Tensor, AttentionLayout] | None = None  # window layers' places and layout
+    states: StateLayout | None = None
+    rope_positions: Tensor | None = None  # [tokens, 3], if they are not simply `positions`
+    image_features: tuple[Tensor, Tensor] | None = None  # some tokens, and their embeddings

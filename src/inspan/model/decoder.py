@@ -1,18 +1,21 @@
 """The decoder that serves every family, or one rank's shard of it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from inspan.core.spec import ExpertsSpec, LayerSpec, ModelSpec
+from inspan.core.spec import DeltaNetSpec, ExpertsSpec, LayerSpec, ModelSpec
 from inspan.kernels.embed import Extras
 from inspan.kernels.paged_cache import LayerCache
+from inspan.kernels.recurrent_state import LayerState
 from inspan.kernels.suite import Kernels
 from inspan.model.attention import Attention
 from inspan.model.batch import Batch
+from inspan.model.delta_net import DeltaNet
 from inspan.model.experts import Mixture
 from inspan.model.linear import Reader
 from inspan.model.mlp import Mlp
@@ -41,7 +44,7 @@ class Decoder:
         self._after_layer = after_layer
         self._vocabulary = shard.vocabulary(spec.vocab_size)
         if shard.is_first or (shard.is_last and spec.tied_embeddings):
-            self._embedding = weights.stacked({"embedding": self._vocabulary}, spec.hidden_size)
+            self._embedding = weights.matrix("embedding", self._vocabulary, spec.hidden_size)
         # Models were trained with the scale rounded, which in bfloat16 moves it by up to 0.4%.
         self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=weights.dtype).item()
         self._position_table = None
@@ -49,13 +52,16 @@ class Decoder:
             rows = Cut(first + spec.max_length, first, first + max_length)
             self._position_table = weights.stacked({"positions": rows}, spec.hidden_size)
 
-        self.mixers: list[Attention] = []
+        self.mixers: list[Attention | DeltaNet] = []
         self._feed_forwards: list[Callable[[Residual], None]] = []
         shared_tables = functools.cache(position_tables)
         for index in shard.layers(len(spec.layers)):
             layer, own = spec.layers[index], replace(weights, layer=index)
-            tables = shared_tables(layer.mixer, max_length, own.device)
-            self.mixers.append(Attention(spec, layer.mixer, kernels, own, tables))
+            if isinstance(layer.mixer, DeltaNetSpec):
+                self.mixers.append(DeltaNet(spec, layer.mixer, kernels, own))
+            else:
+                tables = shared_tables(layer.mixer, max_length, own.device)
+                self.mixers.append(Attention(spec, layer.mixer, kernels, own, tables))
             self._feed_forwards.append(_feed_forward(spec, layer, kernels, own))
 
         if shard.is_last:
@@ -63,13 +69,13 @@ class Decoder:
             if spec.tied_embeddings:
                 self._head = Reader(kernels, self._embedding)
             else:
-                head = weights.stacked({"head": self._vocabulary}, spec.hidden_size)
+                head = weights.matrix("head", self._vocabulary, spec.hidden_size)
                 self._head = Reader(kernels, head)
 
     def __call__(
         self,
         batch: Batch,
-        caches: list[LayerCache],
+        caches: Sequence[LayerCache | LayerState],
         links: Collectives | None = None,
         incoming: Tensor | None = None,
     ) -> Tensor:
@@ -83,7 +89,7 @@ class Decoder:
     def run_layers(
         self,
         batch: Batch,
-        caches: list[LayerCache],
+        caches: Sequence[Any],  # each of the kind that its layer takes
         links: Collectives | None,
         incoming: Tensor | None,
     ) -> Residual:
@@ -114,7 +120,11 @@ class Decoder:
             self._vocabulary.start,
             Extras(self._embedding_scale, self._position_table, batch.positions),
         )
-        return links.all_reduce(own) if links else own
+        total = links.all_reduce(own) if links else own
+        if batch.image_features:
+            tokens, features = batch.image_features
+            total[tokens] = features
+        return total
 
 
 def _feed_forward(

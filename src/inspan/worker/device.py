@@ -11,11 +11,12 @@ import torch
 
 from inspan.core.errors import Cause, InspanError
 from inspan.core.seats import Placement
-from inspan.core.settings import DTYPE_NAMES, Dtype, Settings
+from inspan.core.settings import DTYPE_NAMES, Dtype, KvCacheDtype, Settings
 from inspan.core.spec import ModelSpec
 from inspan.diagnosis.machine.host import read_machine
 from inspan.diagnosis.startup import require_no_idle_gpu
 from inspan.kernels.choice import choose_kernels, has_fast_bfloat16
+from inspan.kernels.paged_cache import cache_dtype
 from inspan.kernels.suite import Kernels
 from inspan.worker.torch_facts import torch_facts
 
@@ -35,6 +36,7 @@ class Device:
     kernels: Kernels
     dtype_name: Dtype
     sharers: int = 1  # ranks that run on it
+    cache_dtype_name: KvCacheDtype = "auto"
 
     @property
     def is_gpu(self) -> bool:
@@ -42,9 +44,13 @@ class Device:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the weights and the cache."""
+        """Of the weights."""
         dtype: torch.dtype = getattr(torch, self.dtype_name)
         return dtype
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return cache_dtype(self.cache_dtype_name, self.dtype)
 
     @property
     def activation_dtype(self) -> torch.dtype:
@@ -72,9 +78,8 @@ def open_device(
         place = torch.device("cpu")
         sharers = max(len(neighbours), len(os.sched_getaffinity(0)) // seat.threads)
         kernels = choose_kernels(place, notify, sharers)
-        return Device(
-            place, "CPU", 1, kernels, DTYPE_NAMES.get(settings.dtype, spec.dtype), sharers
-        )
+        dtype_name = DTYPE_NAMES.get(settings.dtype, spec.dtype)
+        return Device(place, "CPU", 1, kernels, dtype_name, sharers, settings.kv_cache_dtype)
 
     place = torch.device("cuda", seat.device)
     torch.cuda.set_device(place)
@@ -83,7 +88,8 @@ def open_device(
     dtype_name = _gpu_dtype(settings.dtype, spec, card.name, notify)
     kernels = choose_kernels(place, notify)
     sharers = (settings.device_ids or neighbours).count(seat.device) or 1
-    return Device(place, card.name, card.multi_processor_count, kernels, dtype_name, sharers)
+    name, processors = card.name, card.multi_processor_count
+    return Device(place, name, processors, kernels, dtype_name, sharers, settings.kv_cache_dtype)
 
 
 def _gpu_dtype(asked: str, spec: ModelSpec, card: str, notify: Callable[[str], None]) -> Dtype:

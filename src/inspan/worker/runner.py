@@ -8,33 +8,40 @@ from torch import Tensor
 
 from inspan.core.messages import Capacity
 from inspan.core.step import Masks, StepPlan, StepResult
-from inspan.kernels.paged_cache import LayerCache, Rows
+from inspan.core.vision import Image
+from inspan.kernels.paged_cache import Rows
 from inspan.model.batch import Batch
 from inspan.model.decoder import Decoder
 from inspan.model.residual import Residual
 from inspan.transport.links import Collectives, Links
 from inspan.worker.batching import Batcher
+from inspan.worker.caches import Caches
 from inspan.worker.device import Device
 from inspan.worker.graphs import DecodeGraphs
+from inspan.worker.image_features import ImageFeatures
 from inspan.worker.sampler import PendingResult, Sampler
 from inspan.worker.scores import PromptScores
-from inspan.worker.sizing import TokenBytes
 from inspan.worker.transfer import Download, upload
 
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, device: Device, links: Links | None, limits: Capacity
+        self,
+        decoder: Decoder,
+        device: Device,
+        links: Links | None,
+        limits: Capacity,
+        tower: Callable[[Image], Tensor] | None = None,
     ) -> None:
         spec, shard, slots = decoder.spec, decoder.shard, limits.max_num_seqs
         self.graphs = DecodeGraphs()
+        self.caches = Caches(decoder, device.cache_dtype, device.place, slots)
         self._decoder = decoder
         self._shard = shard
         self._device = device
         self._links = links
-        self._page_size = limits.page_size
-        self._caches: list[LayerCache] = []
-        self._batcher = Batcher(device, decoder.mixers[0], limits)
+        self._batcher = Batcher(device, spec, self.caches, limits)
+        self._images = ImageFeatures(tower, device.place) if tower else None
         # A graph reads and leaves its tensors at addresses that last.
         self._sampler = None
         if shard.is_last and shard.leads:
@@ -45,25 +52,8 @@ class Runner:
             self._stream = self._empty(tokens, spec.hidden_size, device.activation_dtype)
 
     @property
-    def token_bytes(self) -> TokenBytes:
-        sizes = [0, 0]
-        for mixer in self._decoder.mixers:
-            values = 2 * mixer.kv_heads * mixer.head_size
-            sizes[mixer.window > 0] += values * self._device.dtype.itemsize
-        return TokenBytes(*sizes)
-
-    @property
     def waits_for_earlier_stage(self) -> bool:
         return not self._shard.is_first
-
-    def allocate_cache(self, capacity: Capacity) -> None:
-        """Left unwritten, so that on a CPU the memory is taken only as pages fill."""
-        self._caches = []
-        for mixer in self._decoder.mixers:
-            pages = capacity.window_pages if mixer.window else capacity.pages
-            shape = (pages, mixer.kv_heads, self._page_size, mixer.head_size)
-            keys = torch.empty(shape, dtype=self._device.dtype, device=self._device.place)
-            self._caches.append(LayerCache(keys, torch.empty_like(keys)))
 
     def rehearse(self, plan: StepPlan) -> None:
         """Call the kernels of a step without depending on what they make, to compile them."""
@@ -71,14 +61,14 @@ class Runner:
         nobody = _NoPeers(self._shard.ranks)
         self._forward(self._eager_batch(rows), nobody)
         if plan.scored_rows and self._shard.is_last:
-            self._forward_and_score(plan, rows, nobody)
+            self._forward_and_score(plan, self._eager_batch(rows), nobody)
         if self._sampler:
             self._sampler.rehearse(self._logits)
 
     def lay_out(self, plan: StepPlan) -> Callable[[], Tensor]:
         """The step's forward pass alone, which returns the logits and can be run again."""
         batch = self._eager_batch(self._batcher.record(plan))
-        return lambda: self._decoder(batch, self._caches)
+        return lambda: self._decoder(batch, self.caches.by_layer)
 
     def capture(self, size: int) -> None:
         no_rows = Rows(*np.zeros((3, 0), np.int32))
@@ -92,18 +82,21 @@ class Runner:
         Masks depend on the step before, so they are awaited once the forward pass is queued.
         """
         rows, links, shard = self._batcher.record(plan), self._links, self._shard
+        features = self._images.take(plan, rows) if self._images else None
         if links and not shard.is_first:
             links.receive(self._stream[: sum(plan.counts)])
         count = len(plan.slots)
         prompt_scores = None
         if plan.scored_rows and shard.is_last:
-            prompt_scores = self._forward_and_score(plan, rows, links)
-        elif rows.decoding == count and (size := self.graphs.size_for(count)):
+            prompt_scores = self._forward_and_score(plan, self._eager_batch(rows, features), links)
+        elif rows.decoding == count and not features and (size := self.graphs.size_for(count)):
             self.graphs.replay(size, self._batcher.pack(rows, padded_rows=size))
         else:
-            self._forward(self._eager_batch(rows), links)
+            self._forward(self._eager_batch(rows, features), links)
         if links and not shard.is_last:
             links.send(self._stream[: sum(plan.counts)])
+        if plan.snapshots and self.caches.states:
+            self.caches.states.after(plan)
 
         tokens = None
         masks = await_masks() if plan.awaits_masks else None
@@ -123,23 +116,25 @@ class Runner:
             self._links.check()  # a sum that gave up must not leave as a token
         return result
 
-    def _eager_batch(self, rows: Rows) -> Batch:
-        return self._batcher.batch(rows, self._batcher.pack(rows).upload()[1])
+    def _eager_batch(self, rows: Rows, features: tuple[Tensor, Tensor] | None = None) -> Batch:
+        batch = self._batcher.batch(rows, self._batcher.pack(rows).upload()[1])
+        batch.image_features = features
+        return batch
 
     def _forward(self, batch: Batch, links: Collectives | None) -> None:
-        out = self._decoder(batch, self._caches, links, self._incoming(batch))
+        out = self._decoder(batch, self.caches.by_layer, links, self._incoming(batch))
         if not self._shard.is_last:
             self._stream[: len(out)].copy_(out)
         elif self._sampler:
             self._logits[: len(out)].copy_(out)
 
     def _forward_and_score(
-        self, plan: StepPlan, rows: Rows, links: Collectives | None
+        self, plan: StepPlan, batch: Batch, links: Collectives | None
     ) -> PromptScores:
         """Unlike `_forward`, this keeps every token through the last layer."""
-        decoder, batch = self._decoder, self._eager_batch(rows)
+        decoder, caches, rows = self._decoder, self.caches.by_layer, batch.attention.rows
         ends, batch.scored = batch.scored, None
-        stream = decoder.run_layers(batch, self._caches, links, self._incoming(batch)).settled()
+        stream = decoder.run_layers(batch, caches, links, self._incoming(batch)).settled()
 
         def head(tokens: Tensor) -> Tensor:
             return decoder.logits(Residual(tokens), links)

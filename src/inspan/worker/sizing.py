@@ -1,7 +1,7 @@
 """Sharing the device's memory between weights, steps and the cache."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from inspan.core.errors import Cause, InspanError
@@ -12,6 +12,8 @@ _GIB = 1 << 30
 _CPU_SHARE_OF_FREE = 0.5  # the rest of the machine has other work to do
 _GPU_RESERVE = 512 << 20  # for graphs, and for libraries that allocate on first use
 _MOST_CACHED_TOKENS = 2**31 - 1  # places in the cache are int32
+_LEAST_SNAPSHOTS_WANTED = 64
+_LEAST_STATES = 4  # that a long context may not squeeze out
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class Memory:
     free: int
     taken: int  # by this rank
     sharers: int = 1  # ranks on the device
+
+    def without(self, size: int) -> "Memory":
+        """As it will be once each rank on the device has taken so much more."""
+        return replace(self, free=max(self.free - size * self.sharers, 0), taken=self.taken + size)
 
 
 class TokenBytes(NamedTuple):
@@ -74,9 +80,35 @@ def cache_pages(settings: Settings, token_bytes: int, memory: Memory) -> int:
     return pages
 
 
+def state_cells(
+    settings: Settings, slots: int, cell_bytes: int, token_bytes: int, memory: Memory
+) -> int:
+    """At most half of the cache's memory, and less if the user asked for more tokens than that."""
+    snapshots = max(slots, _LEAST_SNAPSHOTS_WANTED) if settings.enable_prefix_caching else 0
+    if not cell_bytes:
+        return slots + snapshots
+    budget = cache_bytes(memory, settings.gpu_memory_utilization)
+    blocks = -(-(settings.max_model_len or 0) // settings.block_size)
+    promised = (settings.num_gpu_blocks_override or blocks) * settings.block_size * token_bytes
+    beside_promised = max((budget - promised) // cell_bytes, _LEAST_STATES)
+    half = budget // cell_bytes // (2 if token_bytes else 1)
+    return max(min(slots + snapshots, half, beside_promised), 1)
+
+
+def fit_slots(settings: Settings, slots: int, cells: int, notify: Callable[[str], None]) -> int:
+    """How many sequences may run at once. A quarter of the cells is kept for snapshots."""
+    most = cells - (cells // 4 if settings.enable_prefix_caching else 0)
+    if most < slots:
+        notify(
+            f"There is room for the recurrent state of {most} running sequences. Serving with "
+            f"--max-num-seqs {most}; for more, raise --gpu-memory-utilization."
+        )
+    return min(most, slots)
+
+
 def split_pages(pages: int, token_bytes: TokenBytes, limits: Capacity) -> tuple[int, int]:
     """Full pages and window pages, in the memory that `pages` of each would take."""
-    never_slides = limits.max_model_len <= limits.window or pages < limits.window_span
+    never_slides = limits.max_model_len <= limits.window or pages < limits.least_window_pages
     if never_slides or not token_bytes.window:
         return pages, pages
     budget = pages * sum(token_bytes)

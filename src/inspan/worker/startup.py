@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 
 from inspan.core.channel import Channel
 from inspan.core.errors import Cause, InspanError
@@ -18,11 +17,13 @@ from inspan.kernels.suite import TRITON
 from inspan.kernels.toolchain import compiling_only
 from inspan.model.decoder import Decoder
 from inspan.model.sharding import Shard
+from inspan.model.vision import Tower, load_tower
 from inspan.model.weights import Weights, WeightSource
 from inspan.transport.connect import connect
 from inspan.transport.links import Links
 from inspan.worker import sizing
 from inspan.worker.device import open_device
+from inspan.worker.fitting import fit_cache
 from inspan.worker.graphs import graph_sizes
 from inspan.worker.loading import CheckpointWeights, RandomWeights, WeightCounter
 from inspan.worker.peers import Peers
@@ -78,27 +79,23 @@ class Startup:
         self._require_one_dtype()
         before = device.memory()
         links = self._connect()
-        length = settings.max_model_len or self._spec.max_length
-        step_tokens = settings.max_num_batched_tokens or max(
-            peers.least("step", sizing.default_step_tokens(device.is_gpu, before.total)),
-            settings.max_num_seqs,
-        )
-        slots = min(settings.max_num_seqs, step_tokens)  # each running one needs a token a step
-        limits = Capacity(length, slots, step_tokens, settings.block_size, 1, self._spec.window, 1)
-
-        runner = Runner(self._load_decoder(length), device, links, limits)
+        limits = self._limits(before.total)
+        decoder, tower = self._load_model(limits.max_model_len)
+        runner = Runner(decoder, device, links, limits, tower)
         if device.is_gpu:
-            self._warm_up(runner, limits)
+            self._warm_up(runner, tower, limits)
 
         peers.meet("warm")  # ranks that share a device measure it before any takes its cache
         self._heart.enter("sizing")
         memory = sizing.Memory(
             device.is_gpu, before.total, device.memory().free, device.taken(before), device.sharers
         )
-        capacity = self._fit_cache(limits, runner.token_bytes, memory)
-        runner.allocate_cache(capacity)
+        if tower:
+            memory = memory.without(self._image_bytes(tower, limits))
+        capacity = fit_cache(self._load, limits, runner.caches, memory, peers, self._notify)
+        runner.caches.allocate(capacity)
         if peers.least("graphs", int(device.kernels is TRITON and not settings.enforce_eager)):
-            self._capture(runner, slots)
+            self._capture(runner, capacity.max_num_seqs)
         return runner, Loaded(capacity, self._describe(runner))
 
     def _notify(self, text: str) -> None:
@@ -120,20 +117,49 @@ class Startup:
         self._heart.collectives = links
         return links
 
-    def _load_decoder(self, length: int) -> Decoder:
+    def _limits(self, total_memory: int) -> Capacity:
+        """With pools of one page or cell, which is enough to warm up."""
+        settings, spec = self._settings, self._spec
+        default = sizing.default_step_tokens(self._device.is_gpu, total_memory)
+        step_tokens = settings.max_num_batched_tokens or max(
+            self._peers.least("step", default), settings.max_num_seqs
+        )
+        whole_image = spec.vision.most_tokens if spec.vision and spec.vision.is_two_way else 0
+        if step_tokens < whole_image:
+            step_tokens = whole_image
+            self._notify(
+                "This model takes each image in one step. "
+                f"Serving with --max-num-batched-tokens {step_tokens}."
+            )
+        return Capacity(
+            max_model_len=settings.max_model_len or spec.max_length,
+            max_num_seqs=min(settings.max_num_seqs, step_tokens),  # each needs a token a step
+            max_num_batched_tokens=step_tokens,
+            page_size=settings.block_size,
+            pages=1,
+            window=spec.window,
+            window_pages=1,
+            states=int(spec.has_state),
+            whole_image=whole_image,
+        )
+
+    def _load_model(self, length: int) -> tuple[Decoder, Tower | None]:
         self._heart.enter("loading")
         device = self._device
 
-        def build(source: WeightSource, place: torch.device) -> Decoder:
+        spec, kernels, dtype, tick = (
+            self._spec,
+            device.kernels,
+            device.activation_dtype,
+            self._heart.tick,
+        )
+
+        def build(source: WeightSource, place: torch.device) -> tuple[Decoder, Tower | None]:
             weights = Weights(source, device.dtype, place, self._shard)
-            return Decoder(
-                self._spec,
-                device.kernels,
-                weights,
-                length,
-                device.activation_dtype,
-                self._heart.tick,
-            )
+            decoder = Decoder(spec, kernels, weights, length, dtype, tick)
+            if not (spec.vision and self._shard.is_first):
+                return decoder, None
+            return decoder, load_tower(spec, weights, dtype, kernels.threads, tick)
 
         counter = WeightCounter()
         build(counter, torch.device("meta"))
@@ -146,42 +172,32 @@ class Startup:
         family = FAMILIES[self._spec.family]
         checkpoint = CheckpointWeights(Path(self._load.model.folder), family, bar.advance)
         decoder = build(checkpoint, device.place)
-        if len(self._load.placement.seats) == 1 and (unused := checkpoint.unused):
+        unused = [name for name in checkpoint.unused if not name.startswith("vision.")]
+        if len(self._load.placement.seats) == 1 and unused:
             self._notify(
                 f"The config leaves {len(unused)} stored tensors unused, such as {unused[0]}."
             )
         return decoder
 
-    def _fit_cache(
-        self, limits: Capacity, token_bytes: sizing.TokenBytes, memory: sizing.Memory
-    ) -> Capacity:
-        settings, peers = self._settings, self._peers
-        pages = sizing.cache_pages(settings, sum(token_bytes), memory)
-        window_pages = pages if limits.window else 0
-        if limits.window:
-            if not settings.num_gpu_blocks_override:
-                pages, window_pages = sizing.split_pages(pages, token_bytes, limits)
-            window_pages = peers.least("window pages", window_pages)
-        pages = peers.least("pages", pages)
-        length = sizing.fit_length(
-            settings,
-            limits.max_model_len,
-            pages,
-            token_bytes.full or token_bytes.window,
-            self._notify,
-            self._load.is_restart,
-        )
-        return replace(limits, max_model_len=length, pages=pages, window_pages=window_pages)
+    def _image_bytes(self, tower: Tower, limits: Capacity) -> int:
+        """The tower's scratch memory, and the features that a step takes or leaves for the next."""
+        assert self._spec.vision
+        largest = min(self._spec.vision.most_tokens, limits.max_model_len)
+        values = 2 * (largest + limits.max_num_batched_tokens) * self._spec.hidden_size
+        features = values * self._device.activation_dtype.itemsize
+        return tower.working_bytes(limits.max_model_len) + features
 
-    def _warm_up(self, runner: Runner, limits: Capacity) -> None:
+    def _warm_up(self, runner: Runner, tower: Tower | None, limits: Capacity) -> None:
         self._heart.enter("compiling")
-        runner.allocate_cache(limits)
+        runner.caches.allocate(limits)
         plans = warm_up_plans(limits)
         if self._device.kernels is TRITON:
             self._engine.send(Progress(_COMPILING, 0, 1))
             with compiling_only(lambda *counts: self._engine.send(Progress(_COMPILING, *counts))):
                 for plan in plans:
                     runner.rehearse(plan)
+        if tower:
+            tower(tower.blank_image())
         self._peers.meet("compiled")  # a collective on the device waits only so long
         self._heart.enter("warming up")
         for plan in plans:

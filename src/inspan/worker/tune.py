@@ -51,8 +51,9 @@ def _tune_all(parent: Channel[Any], load: Load) -> None:
     slots, page_size = max(_DECODING_ROWS), load.settings.block_size
     pages = slots * (_CONTEXT // page_size + 1)
     limits = Capacity(prompt_length + 2, slots, _LONG_PROMPT, page_size, pages, spec.window, pages)
+    limits = replace(limits, states=slots * spec.has_state)
     runner = Runner(decoder, device, None, limits)
-    runner.allocate_cache(limits)
+    runner.caches.allocate(limits)
 
     cases = {f"Decoding {rows}": (rows, min(_CONTEXT, prompt_length)) for rows in _DECODING_ROWS}
     cases[f"Prefilling {prompt_length}"] = (1, prompt_length)

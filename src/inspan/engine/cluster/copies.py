@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import inspan
-from inspan.checkpoint.locate import fetch_weights, locate
-from inspan.checkpoint.tensors import entry_file, weight_files
+from inspan.checkpoint.layouts import open_checkpoint
+from inspan.checkpoint.locate import fetch_copy, locate_checkpoint
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings
 
@@ -37,30 +37,25 @@ def describe_libraries() -> Description:
     }
 
 
-def find_model(settings: Settings, folder: Path, is_from_hub: bool) -> Path:
-    """This machine's copy of the model that the engine's machine has in `folder`."""
-    needs_weights = settings.load_format != "dummy"
-    if not is_from_hub:
-        for candidate in (folder, Path(os.path.expanduser(settings.model))):
-            if os.path.isdir(candidate):
-                return candidate.resolve()
-        raise InspanError(
-            Cause.MODEL_NOT_FOUND,
-            f"There is no folder {folder}.",
-            "Copy or mount the model at the same path on every machine, or give its hub name.",
-        )
-    if all(os.path.isfile(folder / name) for name in _model_files(folder, needs_weights)):
-        return folder
-    commit = folder.name  # which a snapshot is named after
-    own = locate(settings.model, commit, settings.download_dir)
-    if needs_weights:
-        fetch_weights(settings.model, own, settings.download_dir)
-    return own
+def find_model(settings: Settings, path: Path, is_from_hub: bool) -> Path:
+    """This machine's copy of the checkpoint that the engine's machine has at `path`."""
+    if is_from_hub:
+        is_here = os.path.exists(path) and all(map(os.path.isfile, _model_files(settings, path)))
+        return path if is_here else fetch_copy(settings, path)
+    if os.path.exists(path):
+        return path
+    if os.path.exists(os.path.expanduser(settings.model)):
+        return locate_checkpoint(settings)
+    raise InspanError(
+        Cause.MODEL_NOT_FOUND,
+        f"There is no model at {path}.",
+        "Copy or mount the model at the same path on every machine, or give its hub name.",
+    )
 
 
-def describe_model(settings: Settings, folder: Path) -> Description:
-    names = _model_files(folder, needs_weights=settings.load_format != "dummy")
-    return {name: _describe_file(folder / name) for name in names if (folder / name).exists()}
+def describe_model(settings: Settings, path: Path) -> Description:
+    files = _model_files(settings, path)
+    return {file.name: _describe_file(file) for file in files if file.exists()}
 
 
 def differences(by_host: Mapping[str, Description]) -> str:
@@ -78,10 +73,9 @@ def differences(by_host: Mapping[str, Description]) -> str:
     return "; ".join(found)
 
 
-def _model_files(folder: Path, needs_weights: bool) -> list[str]:
-    if not needs_weights:
-        return ["config.json"]
-    return sorted({"config.json", entry_file(folder), *weight_files(folder)})
+def _model_files(settings: Settings, path: Path) -> list[Path]:
+    checkpoint = open_checkpoint(path)
+    return [checkpoint.folder / name for name in checkpoint.files(settings.load_format != "dummy")]
 
 
 def _describe_file(path: Path) -> str:

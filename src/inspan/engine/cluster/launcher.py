@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from inspan.checkpoint.locate import is_from_hub
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, InspanError
 from inspan.core.seats import Seat
@@ -55,9 +56,9 @@ class RayLauncher:
         return members
 
     def model_folders(self, folder: str) -> list[str]:
-        is_from_hub = not os.path.isdir(os.path.expanduser(self._settings.model))
+        from_hub = is_from_hub(self._settings.model)
         agents = self._held.agents
-        found = _ask_all(agents, "find_model", folder, is_from_hub, seconds=_DOWNLOAD_SECONDS)
+        found = _ask_all(agents, "find_model", folder, from_hub, seconds=_DOWNLOAD_SECONDS)
         ours = copies.describe_model(self._settings, Path(folder))
         theirs = {agent.node.host: files for agent, (_, files) in found.items()}
         if different := copies.differences({"this machine": ours} | theirs):

@@ -1,0 +1,142 @@
+"""A worker that keeps real contents in its pages and states, and checks all that it reads."""
+
+import zlib
+from dataclasses import dataclass, field
+
+from inspan.core.request import Sampling
+from inspan.core.step import NAN_TOKEN, StepResult
+
+VOCABULARY = 4  # few enough that stop tokens and equal continuations are common
+FLAVOURS = 2
+_NAN_ODDS = 61
+
+
+def embedded(tokens, images):
+    """What the model sees: an image's content in place of its tokens."""
+    inputs = list(tokens)
+    for image in images:
+        inputs[image.start : image.stop] = [image.digest] * image.columns
+    return inputs
+
+
+def next_token(context, sampling):
+    noise = zlib.crc32(repr((tuple(context), sampling.seed % FLAVOURS)).encode()) >> 8
+    return NAN_TOKEN if noise % _NAN_ODDS == 0 else noise % VOCABULARY
+
+
+@dataclass(eq=False)
+class Tenant:
+    """One stay of a sequence in a slot."""
+
+    sampling: Sampling
+    tokens: list[int]
+    prompt_length: int
+    images: list
+    received: list = field(default_factory=list)  # the starts of those whose pixels came
+    state_cell: int | None = None
+    position: int | None = None
+    page_table: list[int] = field(default_factory=list)
+    window_table: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def request_id(self):
+        return self.sampling.seed // FLAVOURS
+
+
+@dataclass
+class Row:
+    tenant: Tenant
+    slot: int
+    start: int
+    pages_read: set[int]
+    pages_written: set[int]
+
+
+class Worker:
+    """Knows only what plans say. A cell holds every token up to its own, as keys and values do."""
+
+    def __init__(self, capacity):
+        self._capacity = capacity
+        pages = capacity.pages + capacity.window_pages  # the window pool's are numbered last
+        self._cells = [[None] * capacity.page_size for _ in range(pages)]
+        self._states = [None] * capacity.states
+        self._tenants = {}
+
+    def run(self, plan):
+        for admission in plan.admissions:
+            assert 0 <= admission.slot < self._capacity.max_num_seqs
+            assert not any(image.pixels for image in admission.images)
+            inputs = embedded(admission.tokens, admission.images)
+            self._tenants[admission.slot] = Tenant(
+                admission.sampling, inputs, admission.prompt_length, admission.images
+            )
+        for grant in plan.state_grants:
+            self._tenants[grant.slot].state_cell = grant.cell
+            self._states[grant.cell] = (
+                [] if grant.snapshot is None else self._states[grant.snapshot]
+            )
+        for grant in plan.grants:
+            table = self._tenants[grant.slot].page_table
+            assert grant.first == len(table)
+            table += grant.pages
+            assert (len(table) - 1) * self._capacity.page_size < self._capacity.max_model_len
+        for grant in plan.window_grants:
+            for index, page in enumerate(grant.pages, grant.first):
+                assert index * self._capacity.page_size < self._capacity.max_model_len
+                self._tenants[grant.slot].window_table[index] = self._capacity.pages + page
+        rows, sampled = [], []
+        for slot, start, count in zip(plan.slots, plan.starts, plan.counts, strict=True):
+            tenant = self._tenants[slot]
+            sent = [image for owner, image in plan.images if owner == slot]
+            self._see_images(tenant, sent, start, start + count)
+            rows.append(self._compute(tenant, slot, start, start + count))
+            sampled.append(self._sample(tenant))
+        assert {slot for slot, _ in plan.images} <= set(plan.slots)
+        for source, cell in plan.snapshots:
+            self._states[cell] = self._states[source]
+        scores = {  # a token's score is, like a cell, all that it depends on
+            row: [
+                rows[row].tenant.tokens[: position + 2]
+                for position in range(plan.starts[row], plan.starts[row] + plan.counts[row])
+                if position + 1 < rows[row].tenant.prompt_length
+            ]
+            for row in plan.scored_rows
+        }
+        assert all(scores.values())
+        return rows, StepResult(sampled, prompt_logprobs=scores)
+
+    def _see_images(self, tenant, sent, start, end):
+        reached = [image for image in tenant.images if image.start < end and start < image.stop]
+        new = [image.start for image in reached if image.start not in tenant.received]
+        assert [image.start for image in sent if image.pixels] == new
+        tenant.received += new
+        if self._capacity.whole_image:
+            assert all(start <= image.start and image.stop <= end for image in reached)
+
+    def _compute(self, tenant, slot, start, end):
+        assert start < end <= len(tenant.tokens)
+        assert tenant.position in (None, start), "a position is skipped or computed twice"
+        tenant.position = end
+        row = Row(tenant, slot, start, set(), set())
+        self._attend(row, tenant.page_table, 0, end)
+        if window := self._capacity.window:
+            self._attend(row, tenant.window_table, max(start + 1 - window, 0), end)
+        if self._capacity.states:
+            assert self._states[tenant.state_cell] == tenant.tokens[:start]
+            self._states[tenant.state_cell] = tenant.tokens[:end]
+        return row
+
+    def _attend(self, row, table, begin, end):
+        size, tokens = self._capacity.page_size, row.tenant.tokens
+        for position in range(row.start, end):
+            self._cells[table[position // size]][position % size] = tokens[: position + 1]
+            row.pages_written.add(table[position // size])
+        for position in range(begin, end):
+            assert self._cells[table[position // size]][position % size] == tokens[: position + 1]
+            row.pages_read.add(table[position // size])
+
+    def _sample(self, tenant):
+        if tenant.position < len(tenant.tokens):
+            return []
+        tenant.tokens.append(next_token(tenant.tokens, tenant.sampling))
+        return tenant.tokens[-1:]

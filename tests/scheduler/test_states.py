@@ -1,0 +1,103 @@
+"""Recurrent state. The checks on each step are in mock_worker.py."""
+
+import random
+
+import pytest
+
+from inspan.core.messages import Capacity
+from inspan.core.settings import Settings
+from inspan.scheduler.scheduler import Scheduler
+from inspan.worker.sizing import Memory, cache_pages, fit_slots, state_cells
+from tests.scheduler.simulation import Simulation, make_request
+
+TEXT = random.Random(1).choices(range(10, 99), k=400)
+OPENING = [5, 6, 7, 8]  # as an empty <think> block, which the next turn lacks
+
+
+def capacity(states=16, seqs=4, step_tokens=512):
+    return Capacity(512, seqs, step_tokens, 16, 200, states=states)
+
+
+def run(simulation, *prompts):
+    """Their cached tokens, when they arrive together."""
+    ids = range(len(simulation.tokens), len(simulation.tokens) + len(prompts))
+    for request_id, prompt in zip(ids, prompts, strict=True):
+        simulation.add(make_request(request_id, prompt, max_tokens=2))
+    simulation.drain()
+    return [simulation.cached_tokens[request_id] for request_id in ids]
+
+
+def snapshots(simulation):
+    return sum(len(plan.snapshots) for plan in simulation.plans)
+
+
+@pytest.mark.parametrize("length, cached", [(100, 96), (94, 80)])
+def test_a_second_turn_resumes_though_the_first_prompts_end_is_gone(length, cached):
+    simulation = Simulation(capacity())
+    run(simulation, TEXT[:length] + OPENING)
+    assert run(simulation, TEXT[:150] + OPENING) == [cached]
+    assert snapshots(simulation) == 2
+
+
+def test_a_system_prompt_gets_a_snapshot_once_two_requests_have_shared_it():
+    simulation = Simulation(capacity())
+    cached = [run(simulation, TEXT[:64] + [user] * 40) for user in range(3)]
+    assert cached == [[0], [0], [64]]
+
+
+@pytest.mark.parametrize("step_tokens", [48, 512])
+def test_a_crowd_computes_its_system_prompt_only_twice(step_tokens):
+    prompts = [TEXT[:64] + [user] * 40 for user in range(4)]
+    assert run(Simulation(capacity(step_tokens=step_tokens)), *prompts) == [0, 0, 64, 64]
+
+
+def test_a_long_document_is_not_read_again_for_another_question():
+    simulation = Simulation(capacity(step_tokens=128))
+    run(simulation, TEXT[:300] + [1] * 40)
+    assert run(simulation, TEXT[:300] + [2] * 40) == [256]
+
+
+def test_equal_prompts_that_arrive_together_are_computed_once():
+    assert run(Simulation(capacity(step_tokens=32)), *[TEXT[:110]] * 3) == [0, 96, 96]
+
+
+def test_the_snapshot_that_was_used_longest_ago_is_evicted():
+    simulation = Simulation(capacity(states=3, seqs=1))
+    first, second, third = TEXT[:30], TEXT[30:60], TEXT[61:91]
+    order = [first, second, first, third, first, second]
+    assert [run(simulation, prompt)[0] for prompt in order] == [0, 0, 16, 0, 16, 0]
+
+
+def test_without_prefix_caching_a_prompt_is_not_cut():
+    scheduler = Scheduler(capacity(), reuses_pages=False)
+    scheduler.add(make_request(0, TEXT, 1))
+    plan = scheduler.plan()
+    assert (plan.counts, plan.snapshots) == ([len(TEXT)], [])
+
+
+GIB, CELL_9B, TOKEN_9B = 1 << 30, 50 << 20, 32 << 10
+
+
+def fit(spare_gib, **changes):
+    """Qwen3.5-9B's running sequences, cells, cached tokens and notices."""
+    settings, notices = Settings(model="", gpu_memory_utilization=1, **changes), []
+    memory = Memory(False, spare_gib * GIB, spare_gib * GIB, taken=0)
+    cells = state_cells(settings, 256, CELL_9B, TOKEN_9B, memory)
+    tokens = 16 * cache_pages(settings, TOKEN_9B, memory.without(cells * CELL_9B))
+    assert cells * CELL_9B + tokens * TOKEN_9B <= spare_gib * GIB
+    return fit_slots(settings, 256, cells, notices.append), cells, tokens, notices
+
+
+def test_a_large_card_runs_every_sequence_and_keeps_as_many_snapshots():
+    slots, cells, _, notices = fit(52)
+    assert (slots, cells, notices) == (256, 512, [])
+
+
+def test_a_small_card_runs_fewer_sequences_and_says_so():
+    slots, cells, _, (notice,) = fit(3)
+    assert (slots, cells) == (23, 30)
+    assert "--max-num-seqs 23" in notice
+
+
+def test_states_make_way_for_the_context_that_the_user_asked_for():
+    assert fit(3)[2] < 80_000 <= fit(3, max_model_len=80_000)[2]
