@@ -165,7 +165,8 @@ def test_each_token_has_its_own_mask_and_nothing_leaks(capacity, stages, data):
         rig.loop._sampling_rank = 0
         random = data.draw(st.randoms(use_true_random=True))
         for request_id in range(data.draw(st.integers(1, 6))):
-            rig.add(data.draw(requests(request_id, [[1] * length], length)), data.draw(FORMS))
+            request = data.draw(requests(request_id, [([1] * length, [])], length))
+            rig.add(request, data.draw(FORMS))
             for event in data.draw(st.lists(EVENTS, max_size=8)):
                 rig.happen(event)
         while rig.jobs or rig.steps:

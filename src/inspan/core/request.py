@@ -22,6 +22,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
+    allowed_tokens: frozenset[int] = frozenset()  # empty for all
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None

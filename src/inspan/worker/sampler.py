@@ -64,6 +64,7 @@ class Sampler:
         self._is_penalised = np.zeros(slots, bool)
         self._is_biased = np.zeros(slots, bool)
         self._biases: list[list[_Bias]] = [[] for _ in range(slots)]
+        self._allowed: dict[int, bytes] = {}  # a mask for each slot that has `allowed_tokens`
         self._history = torch.empty(slots, vocab_size, dtype=torch.int32, device=device.place)
 
     def admit(self, admission: Admission) -> None:
@@ -74,6 +75,9 @@ class Sampler:
         self._top_counts[slot] = -1 if sampling.logprobs is None else sampling.logprobs
         self._biases[slot] = _biases(sampling, admission.prompt_length)
         self._is_biased[slot] = bool(self._biases[slot])
+        self._allowed.pop(slot, None)
+        if sampling.allowed_tokens:
+            self._allowed[slot] = _mask_of(sampling.allowed_tokens, self._vocab_size)
         strengths = (
             sampling.repetition_penalty,
             sampling.frequency_penalty,
@@ -106,6 +110,8 @@ class Sampler:
             )
         if masks and masks.bits:
             self._apply_masks(logits, masks)
+        if self._allowed:
+            self._keep_allowed(logits, slots)
 
         keys = noise_keys(self._seeds[slots], positions)
         draws = Draws(*upload([slots, keys, self._top_k[slots], self._shaping[slots]], self._place))
@@ -146,6 +152,14 @@ class Sampler:
         ]
         self._kernels.apply_masks(logits, *upload(arrays, self._place))
 
+    def _keep_allowed(self, logits: Tensor, slots: Ints) -> None:
+        rows: dict[bytes, list[int]] = {}
+        for row, slot in enumerate(slots.tolist()):
+            if mask := self._allowed.get(slot):
+                rows.setdefault(mask, []).append(row)
+        if rows:
+            self._apply_masks(logits, Masks(list(rows), list(rows.values())))
+
     def _apply_biases(self, logits: Tensor, rows: np.ndarray, slots: Ints, positions: Ints) -> None:
         active = [
             (row, bias)
@@ -161,6 +175,12 @@ class Sampler:
             ]
             bias_rows, tokens, amounts = upload(arrays, self._place)
             logits.view(-1).index_add_(0, bias_rows.long() * self._vocab_size + tokens, amounts)
+
+
+def _mask_of(tokens: frozenset[int], vocab_size: int) -> bytes:
+    bits = np.zeros(32 * mask_words(vocab_size), bool)
+    bits[list(tokens)] = True
+    return np.packbits(bits, bitorder="little").tobytes()
 
 
 def _biases(sampling: Sampling, prompt_length: int) -> list[_Bias]:

@@ -80,6 +80,17 @@ def cache_pages(settings: Settings, token_bytes: int, memory: Memory) -> int:
     return pages
 
 
+def reserve_for_images(
+    settings: Settings, size: int, memory: Memory, notify: Callable[[str], None]
+) -> Memory:
+    if 4 * size > cache_bytes(memory, settings.gpu_memory_utilization):
+        notify(
+            f"{_gib(size)} is kept free for the largest image. "
+            "--language-model-only gives it to the cache."
+        )
+    return memory.without(size)
+
+
 def state_cells(
     settings: Settings, slots: int, cell_bytes: int, token_bytes: int, memory: Memory
 ) -> int:

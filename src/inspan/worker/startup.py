@@ -91,7 +91,7 @@ class Startup:
             device.is_gpu, before.total, device.memory().free, device.taken(before), device.sharers
         )
         if tower:
-            memory = memory.without(self._image_bytes(tower, limits))
+            memory = self._keep_room_for_images(tower, limits, memory)
         capacity = fit_cache(self._load, limits, runner.caches, memory, peers, self._notify)
         runner.caches.allocate(capacity)
         if peers.least("graphs", int(device.kernels is TRITON and not settings.enforce_eager)):
@@ -179,13 +179,16 @@ class Startup:
             )
         return decoder
 
-    def _image_bytes(self, tower: Tower, limits: Capacity) -> int:
+    def _keep_room_for_images(
+        self, tower: Tower, limits: Capacity, memory: sizing.Memory
+    ) -> sizing.Memory:
         """The tower's scratch memory, and the features that a step takes or leaves for the next."""
         assert self._spec.vision
         largest = min(self._spec.vision.most_tokens, limits.max_model_len)
         values = 2 * (largest + limits.max_num_batched_tokens) * self._spec.hidden_size
         features = values * self._device.activation_dtype.itemsize
-        return tower.working_bytes(limits.max_model_len) + features
+        size = tower.working_bytes(limits.max_model_len) + features
+        return sizing.reserve_for_images(self._settings, size, memory, self._notify)
 
     def _warm_up(self, runner: Runner, tower: Tower | None, limits: Capacity) -> None:
         self._heart.enter("compiling")
