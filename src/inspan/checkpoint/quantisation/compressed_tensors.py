@@ -1,0 +1,63 @@
+"""The config of compressed-tensors, which llm-compressor writes."""
+
+from typing import Any
+
+from inspan.checkpoint.config import Config, Size
+from inspan.checkpoint.quantisation.values import (
+    checked_bits,
+    checked_group,
+    listed_modules,
+    module_pattern,
+    unsupported,
+)
+from inspan.core.quantisation import Rule, Scheme
+
+_NAME = "compressed-tensors"
+
+
+def read_compressed_tensors(config: Config) -> Scheme:
+    sparsity = config.section("sparsity_config")
+    if sparsity and (layout := sparsity.get("format", str, "dense")) != "dense":
+        raise unsupported(f"{_NAME} in the sparse format {layout!r}")
+    if config.section("transform_config"):
+        raise unsupported(f"{_NAME} with a transform_config")
+    groups = config.get("config_groups", dict[str, dict[str, Any]], {})
+    sections = (Config(config.path, group) for group in groups.values())
+    rules = tuple(_rule(group, config) for group in sections if group.has("weights"))
+    return Scheme(_NAME, rules, listed_modules(config, "ignore"), quantises_head=True)
+
+
+def _rule(group: Config, config: Config) -> Rule:
+    weights = Config(config.path, group.get("weights", dict))
+    inputs = group.section("input_activations")
+    kind, bits = weights.get("type", str, "int"), weights.get("num_bits", int, 8)
+    layout = group.get("format", str, config.get("format", str, "pack-quantized"))
+    is_fp8 = (kind, bits) == ("float", 8) and layout in ("float-quantized", "naive-quantized")
+    if not is_fp8 and (kind, layout) != ("int", "pack-quantized"):
+        raise unsupported(f"{_NAME} with {bits}-bit {kind} weights in the format {layout!r}")
+    symmetric = weights.get("symmetric", bool, True)
+    if is_fp8 and not symmetric:
+        raise unsupported(f"{_NAME} with asymmetric fp8 weights")
+    rows, columns = _group_shape(weights, is_fp8)
+    targets = group.get("targets", list[str], ["Linear"])
+    return Rule(
+        "fp8" if is_fp8 else "packed",
+        checked_bits(bits, _NAME),
+        checked_group(columns, _NAME),
+        rows,
+        symmetric,
+        static_inputs=bool(is_fp8 and inputs and not inputs.get("dynamic", bool | str, False)),
+        act_order=weights.get("actorder", bool | str, False) in (True, "group", "dynamic"),
+        targets=() if "Linear" in targets else tuple(module_pattern(config, t) for t in targets),
+    )
+
+
+def _group_shape(weights: Config, is_fp8: bool) -> tuple[int, int]:
+    size = weights.get("group_size", int, -1)
+    strategy = weights.get("strategy", str, "group")
+    if strategy == "block" and is_fp8:
+        shape: tuple[int, int] = weights.get("block_structure", tuple[Size, Size])
+        return shape
+    if strategy not in ("tensor", "channel", "group"):
+        raise unsupported(f"{_NAME} with the strategy {strategy!r}")
+    return 1, size if strategy == "group" else -1

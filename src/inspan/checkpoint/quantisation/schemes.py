@@ -1,0 +1,115 @@
+"""A config's `quantization_config`, and --quantization, as a Scheme."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from inspan.checkpoint.config import Config, Size
+from inspan.checkpoint.quantisation.compressed_tensors import read_compressed_tensors
+from inspan.checkpoint.quantisation.values import (
+    checked_bits,
+    checked_group,
+    listed_modules,
+    module_pattern,
+    unsupported,
+)
+from inspan.core.errors import Cause, InspanError
+from inspan.core.quantisation import Rule, Scheme
+
+
+def read_scheme(config: Config, asked: str | None = None, is_gguf: bool = False) -> Scheme | None:
+    """`asked` is --quantization: the checkpoint's own scheme, or fp8 where it has none."""
+    scheme = Scheme("gguf") if is_gguf else _stored_scheme(config)
+    if scheme is None and asked == "fp8":
+        return Scheme("fp8", (Rule("fp8", 8),), while_loading=True)
+    own = {scheme.method, *(rule.format for rule in scheme.rules)} if scheme else set()
+    if asked and asked not in own:
+        raise InspanError(
+            Cause.BAD_SETTING,
+            f"--quantization is {asked}, but the checkpoint is "
+            + (f"quantised with {scheme.method}." if scheme else "not quantised."),
+            "Leave --quantization out. Only fp8 can be made while loading, from 16-bit weights.",
+        )
+    return scheme
+
+
+def _stored_scheme(config: Config) -> Scheme | None:
+    text = config.section("text_config") or config
+    section = config.section("quantization_config") or text.section("quantization_config")
+    if section is None:
+        return None
+    method = section.get("quant_method", str, "").lower().replace("_", "-")
+    if method not in _READERS:
+        raise unsupported(f"the quantisation scheme {method or 'without a quant_method'!r}")
+    return _READERS[method](section)
+
+
+def _skipped(config: Config) -> tuple[str, ...]:
+    return listed_modules(config, "modules_to_not_convert", "ignored_layers")
+
+
+def _read_fp8(config: Config) -> Scheme:
+    if (kind := config.get("fmt", str, "e4m3")) != "e4m3":
+        raise unsupported(f"fp8 weights of the kind {kind!r}")
+    inputs = config.get("activation_scheme", str, "dynamic").lower()
+    if inputs not in ("static", "dynamic"):
+        raise unsupported(f"fp8 with the activation_scheme {inputs!r}")
+    rows, columns = config.get("weight_block_size", tuple[Size, Size], (1, -1))
+    rule = Rule("fp8", 8, checked_group(columns, "fp8"), rows, static_inputs=inputs == "static")
+    return Scheme("fp8", (rule,), _skipped(config))
+
+
+def _read_awq(config: Config) -> Scheme:
+    version = config.get("version", str, config.get("format", str, "gemm")).lower()
+    if version != "gemm":
+        raise unsupported(f"AWQ in the {version!r} layout")
+    if (bits := config.get("bits", int, config.get("w_bit", int, 4))) != 4:
+        raise unsupported(f"AWQ with {bits} bits")
+    group = config.get("group_size", int, config.get("q_group_size", int, 128))
+    rule = Rule("awq", 4, checked_group(group, "AWQ"), symmetric=False)
+    return Scheme("awq", (rule,), _skipped(config))
+
+
+def _read_gptq(config: Config) -> Scheme:
+    """`dynamic` gives some modules other settings, or with "-:" leaves them unquantised."""
+    rules, skipped = [], list(_skipped(config))
+    for key, changes in config.get("dynamic", dict[str, dict[str, Any]], {}).items():
+        pattern = module_pattern(config, "re:" + key.removeprefix("+:").removeprefix("-:"))
+        if key.startswith("-:"):
+            skipped.append(pattern)
+        else:
+            rules.append(replace(_gptq_rule(config.changed(**changes)), targets=(pattern,)))
+    listed = config.get("modules_in_block_to_quantize", list[list[str] | str], [])
+    names = [name for entry in listed for name in ([entry] if isinstance(entry, str) else entry)]
+    targets = tuple(module_pattern(config, name) for name in names)
+    rules.append(replace(_gptq_rule(config), targets=targets))
+    return Scheme("gptq", tuple(rules), tuple(skipped), config.get("lm_head", bool, False))
+
+
+def _gptq_rule(config: Config) -> Rule:
+    layout = config.get("checkpoint_format", str, config.get("format", str, "gptq")).lower()
+    layout = "marlin" if config.get("is_marlin_format", bool, False) else layout
+    if layout not in ("gptq", "gptq_v2"):
+        raise unsupported(f"GPTQ in the {layout!r} layout")
+    return Rule(
+        layout,
+        checked_bits(config.get("bits", int), "GPTQ"),
+        checked_group(config.get("group_size", int, 128), "GPTQ"),
+        symmetric=config.get("sym", bool, True),
+        act_order=config.get("desc_act", bool, False),
+    )
+
+
+def _read_mxfp4(config: Config) -> Scheme:
+    rule = Rule("mxfp4", 4, 32, targets=(module_pattern(config, "experts"),))
+    return Scheme("mxfp4", (rule,), _skipped(config))
+
+
+_READERS: dict[str, Callable[[Config], Scheme]] = {
+    "fp8": _read_fp8,
+    "awq": _read_awq,
+    "gptq": _read_gptq,
+    "compressed-tensors": read_compressed_tensors,
+    "mxfp4": _read_mxfp4,
+}
