@@ -16,10 +16,10 @@ from inspan.kernels.online_softmax import (
     attend_to_tile,
     cache_arguments,
     empty_state,
+    product_dtype,
     scaled_and_gated,
     score_scale,
     sink_scores,
-    to_suit,
 )
 from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, Ints, LayerCache, Rows, spread
 from inspan.kernels.tiles import tunable
@@ -115,6 +115,7 @@ def decode_attention(
         TILE_HEADS=_TILE_HEADS,
         TILE_KEYS=tile.keys,
         WINDOWED=layout.window > 0,
+        TO_FLOAT16=product_dtype(queries, cache) is not queries.dtype,
         **shape,
         num_warps=target().warps(tile.threads),
         num_stages=tile.stages,
@@ -154,6 +155,7 @@ def _attend_to_piece(
     TILE_KEYS: tl.constexpr,
     TILE_DIMS: tl.constexpr,
     WINDOWED: tl.constexpr,
+    TO_FLOAT16: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -175,7 +177,9 @@ def _attend_to_piece(
     inside = (members < GROUP)[:, None] & (dims < HEAD_SIZE)
     offsets = heads[:, None] * HEAD_SIZE + dims
     sources = token * query_stride + (heads[:, None] * HEAD_STRIDE + dims)
-    query = to_suit(tl.load(queries + sources, inside, other=0.0), keys)
+    query = tl.load(queries + sources, inside, other=0.0)
+    if TO_FLOAT16:
+        query = query.to(tl.float32).to(tl.float16)
     scale = SCALE if key_scale is None else SCALE * key_scale
 
     cache = (keys, values, page_table + slot.to(tl.int64) * table_stride, kv_head)

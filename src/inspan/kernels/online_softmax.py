@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import torch
 from torch import Tensor
 
 from inspan.kernels.fp8 import for_reading, widen
@@ -23,12 +24,9 @@ def cache_arguments(cache: LayerCache) -> tuple[Tensor, Tensor, float | None, fl
     return for_reading(cache.keys), for_reading(cache.values), cache.key_scale, cache.value_scale
 
 
-@jit()
-def to_suit(query: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """Products on an fp8 cache are in float16, which takes far less work to reach than bfloat16."""
-    if keys.dtype.element_ty.primitive_bitwidth == 8 and query.dtype == tl.bfloat16:
-        query = query.to(tl.float32).to(tl.float16)
-    return query
+def product_dtype(queries: Tensor, cache: LayerCache) -> torch.dtype:
+    """From fp8, float16 takes far less work to reach than bfloat16."""
+    return torch.float16 if cache.is_fp8 and queries.dtype is torch.bfloat16 else queries.dtype
 
 
 @jit()

@@ -12,10 +12,10 @@ from inspan.kernels.online_softmax import (
     attend_to_tile,
     cache_arguments,
     empty_state,
+    product_dtype,
     scaled_and_gated,
     score_scale,
     sink_scores,
-    to_suit,
 )
 from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, Ints, LayerCache, Rows, spread
 from inspan.kernels.tiles import tunable
@@ -85,6 +85,11 @@ def prefill_attention(
     _, heads, head_size = queries.shape
     _, kv_heads, page_size, _ = cache.keys.shape
     tile = _tile(head_size, queries.dtype, cache.keys.dtype)
+    dtype = product_dtype(queries, cache)
+    if dtype is not queries.dtype:  # converted in the kernel, they would take up its registers
+        queries = queries.new_empty_strided(queries.shape, queries.stride(), dtype=dtype).copy_(
+            queries
+        )
     launch(
         _attend_causally,
         (heads, len(layout.tiles)),
@@ -146,7 +151,7 @@ def _attend_causally(
     dims = tl.arange(0, TILE_DIMS)[None, :]
     inside = (index < count)[:, None] & (dims < HEAD_SIZE)
     sources = tokens * query_stride + head * HEAD_STRIDE + dims
-    query = to_suit(tl.load(queries + sources, inside, other=0.0), keys)
+    query = tl.load(queries + sources, inside, other=0.0)
     scale = SCALE if key_scale is None else SCALE * key_scale
 
     cache = (keys, values, page_table + slot * table_stride, head // (HEADS // KV_HEADS))
