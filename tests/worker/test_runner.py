@@ -1,0 +1,168 @@
+"""A scheduler and a runner in one process, with recurrent state and images.
+
+tests/parity checks the plainest way to run a request. However else it is run, it must not change.
+"""
+
+import contextlib
+import zlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from inspan.core.messages import Capacity
+from inspan.core.request import Request, Sampling
+from inspan.core.spec import (
+    AttentionSpec,
+    DeltaNetSpec,
+    GatedMlpSpec,
+    LayerSpec,
+    ModelSpec,
+    RopeSpec,
+)
+from inspan.core.vision import VisionSpec
+from inspan.kernels.suite import REFERENCE, TRITON
+from inspan.model.decoder import Decoder
+from inspan.model.weights import Weights
+from inspan.scheduler.scheduler import Scheduler
+from inspan.worker import graphs
+from inspan.worker.device import Device
+from inspan.worker.runner import Runner
+from tests.kernels.support import DEVICE, HAS_GPU, runs_kernel
+from tests.kernels.test_decoder import RandomSource
+from tests.scheduler.simulation import make_image
+
+HIDDEN, VOCAB, LENGTH = 32, 32, 64
+LIMITS = Capacity(LENGTH, 4, LENGTH, page_size=16, pages=16, states=8)
+SIZES = "layers hidden_size heads width patch_size side merge most_tokens image_token"
+VISION = VisionSpec(
+    kind="qwen3_5", activation="gelu", norm_eps=1e-6, **dict.fromkeys(SIZES.split(), 1)
+)
+MIXERS = (
+    DeltaNetSpec(1, 1, 32, 32, taps=4),
+    AttentionSpec(1, 1, 32, RopeSpec(100.0, axis_pairs=(6, 5, 5))),
+)
+LAYERS = tuple(LayerSpec(mixer, GatedMlpSpec(HIDDEN)) for mixer in MIXERS)
+SPEC = ModelSpec("qwen3_5", VOCAB, HIDDEN, LAYERS, 1e-6, False, LENGTH, "float32", vision=VISION)
+
+
+def request_with(request_id, length, *grids):
+    images = (replace(make_image(start, side), rows=rows) for start, rows, side in grids)
+    prompt = [(position * 7 + request_id) % VOCAB for position in range(length)]
+    return Request(request_id, prompt, 3, Sampling(logprobs=0), images=tuple(images))
+
+
+REQUESTS = [
+    request_with(0, 30, (2, 3, 2), (12, 2, 5)),
+    request_with(1, 3),
+    request_with(2, 5, (1, 2, 2)),
+]
+
+
+class Rig:
+    def __init__(self, kernels=REFERENCE, cache_dtype="auto", **changes):
+        self.limits, self.towers_run = replace(LIMITS, **changes), 0
+        self.scheduler = Scheduler(self.limits)
+        self.cached_tokens = {}
+        weights = Weights(RandomSource(), torch.float32, DEVICE)
+        decoder = Decoder(SPEC, kernels, weights, LENGTH, torch.float32)
+        device = Device(DEVICE, "", 1, kernels, "float32", cache_dtype_name=cache_dtype)
+        self.runner = Runner(decoder, device, None, self.limits, self._tower)
+        self.runner.caches.allocate(self.limits)
+
+    def run(self, *requests, launching=contextlib.nullcontext):
+        """Each request's tokens, with their log-probabilities."""
+        made = {request.id: [] for request in requests}
+        for request in requests:
+            self.scheduler.add(request)
+        while plan := self.scheduler.plan():
+            with launching():
+                pending = self.runner.launch(plan)
+            for output in self.scheduler.complete(self.runner.collect(pending)):
+                made[output.request_id].append((*output.tokens, output.logprobs[0].logprob))
+                self.cached_tokens[output.request_id] = output.cached_tokens
+        return torch.tensor(list(made.values()))
+
+    def _tower(self, image):
+        self.towers_run += 1
+        values = torch.arange(image.rows * image.columns * HIDDEN, device=DEVICE).view(-1, HIDDEN)
+        return (values * 1.7 + zlib.crc32(image.digest) % 100).sin()
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    """Each alone, with its prompt in one step."""
+    rig = Rig()
+    rig.scheduler = Scheduler(LIMITS, reuses_pages=False)
+    return torch.cat([rig.run(request) for request in REQUESTS])
+
+
+@pytest.mark.parametrize("step_tokens", [1, 5, LENGTH])
+def test_chunks_change_nothing_and_each_image_meets_the_tower_once(step_tokens, expected):
+    rig = Rig(max_num_batched_tokens=step_tokens)
+    assert_same(rig.run(*REQUESTS), expected)
+    assert rig.towers_run == 3
+
+
+@pytest.mark.parametrize("states", [2, 8])
+def test_a_snapshot_within_an_image_is_resumed(states, expected):
+    rig = Rig(max_num_seqs=1, states=states)
+    rig.run(REQUESTS[0])
+    for _ in range(2):
+        assert_same(rig.run(REQUESTS[0]), expected[:1])
+    assert (rig.cached_tokens[0], rig.towers_run) == (16, 4)
+
+
+def test_a_request_goes_on_the_same_after_a_restart(expected):
+    resumed = replace(REQUESTS[0], output=[int(expected[0, 0, 0])])
+    assert_same(Rig().run(resumed), expected[:1, 1:])
+
+
+def test_an_abort_within_an_image_leaves_nothing_to_the_slots_next_request(expected):
+    rig = Rig(max_num_batched_tokens=4)
+    rig.scheduler.add(REQUESTS[0])
+    rig.scheduler.complete(rig.runner.collect(rig.runner.launch(rig.scheduler.plan())))
+    rig.scheduler.abort(0)
+    assert_same(rig.run(REQUESTS[1]), expected[1:2])
+
+
+@pytest.mark.parametrize("cache_dtype, value_bytes", [("auto", 4), ("fp8", 1)])
+def test_sizing_counts_what_is_allocated(cache_dtype, value_bytes):
+    caches = Rig(cache_dtype=cache_dtype).runner.caches
+    state, cache = caches.by_layer
+    assert caches.token_bytes == (2 * 32 * value_bytes, 0)
+    assert cache.keys.nbytes + cache.values.nbytes == 16 * LIMITS.pages * caches.token_bytes.full
+    assert sum(tensor.nbytes for tensor in state) == LIMITS.states * caches.cell_bytes
+
+
+@contextlib.contextmanager
+def refusing_to_wait():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@runs_kernel
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_padded_graph_changes_nothing_and_no_step_waits_for_the_device(expected, monkeypatch):
+    replays = []
+    if HAS_GPU:
+        stream, launching = torch.cuda.stream(torch.cuda.Stream()), refusing_to_wait
+    else:  # Triton's kernels read only tensors, so calling them again is a replay
+        stream, launching = contextlib.nullcontext(), contextlib.nullcontext
+        monkeypatch.setattr(graphs, "SegmentedGraph", lambda work, _: SimpleNamespace(replay=work))
+        monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    with stream:
+        rig = Rig(TRITON, max_num_batched_tokens=13)
+        rig.runner.capture(4)
+        replay = rig.runner.graphs.replay
+        rig.runner.graphs.replay = lambda *step: replays.append(replay(*step))
+        assert_same(rig.run(*REQUESTS, launching=launching), expected)
+    assert replays
