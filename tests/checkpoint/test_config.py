@@ -67,7 +67,8 @@ def test_null_counts_as_absent(tmp_path):
 def generation_defaults(folder, values):
     if values is not None:
         (folder / "generation_config.json").write_text(json.dumps(values))
-    return read_generation_defaults(Config(folder / "config.json", {"eos_token_id": 2}))
+    model = Config(folder / "config.json", {"eos_token_id": 2})
+    return read_generation_defaults(model, Config.of_generation(folder))
 
 
 def test_without_a_generation_config_only_the_end_token_is_set(tmp_path):

@@ -14,6 +14,7 @@ from inspan.core.errors import InspanError
 def download(tmp_path, monkeypatch):
     """Stands in for the hub's client, in an empty working folder."""
     (tmp_path / "commit").mkdir()
+    (tmp_path / "commit/config.json").touch()
     monkeypatch.chdir(tmp_path)
     stand_in = Mock(return_value=str(tmp_path / "commit"))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", stand_in)
@@ -79,7 +80,7 @@ def test_pickled_weights_are_fetched_only_where_there_are_no_others(download, of
 
     download.side_effect = hub
     fetch_weights("org/model", folder)
-    assert {path.name for path in folder.iterdir()} == fetched
+    assert {path.name for path in folder.iterdir()} == {"config.json", *fetched}
 
 
 @pytest.mark.parametrize(

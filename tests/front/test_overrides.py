@@ -36,7 +36,8 @@ def opened(tmp_path, monkeypatch):
 def test_another_tokenizer_brings_its_template(opened, name):
     model = opened(tokenizer=name)
     assert (
-        model.encode("Hello", 99) == Tokenizer.from_file("other/tokenizer.json").encode("Hello").ids
+        model.tokenizer.encode("Hello")
+        == Tokenizer.from_file("other/tokenizer.json").encode("Hello").ids
     )
     assert "<|im_start|>" in model.chat_template.source
 

@@ -8,6 +8,7 @@ import msgspec
 
 from inspan.checkpoint.files import damaged, read_json, read_optional_json
 
+GENERATION_FILE = "generation_config.json"
 Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 _REQUIRED: Any = object()
@@ -23,6 +24,10 @@ class Config:
     @classmethod
     def of_model(cls, folder: Path) -> "Config":
         return cls(folder / "config.json", read_json(folder / "config.json"))
+
+    @classmethod
+    def of_generation(cls, folder: Path) -> "Config":
+        return cls.if_present(folder / GENERATION_FILE)
 
     @classmethod
     def if_present(cls, path: Path) -> "Config":
@@ -47,7 +52,7 @@ class Config:
         """These fill only what the file leaves out: a null there turns a default off."""
         return Config(self.path, defaults | self._values)
 
-    def changed(self, **values: Any) -> "Config":
+    def changed(self, /, **values: Any) -> "Config":
         return Config(self.path, self._values | values)
 
     def section(self, key: str) -> "Config | None":
@@ -68,10 +73,9 @@ class GenerationDefaults(msgspec.Struct, frozen=True):
 
 
 def read_generation_defaults(
-    model_config: Config, sampling: Config | None = None
+    model_config: Config, config: Config, sampling: Config | None = None
 ) -> GenerationDefaults:
-    """`sampling` takes the place of generation_config.json, except for its end tokens."""
-    config = Config.if_present(model_config.path.with_name("generation_config.json"))
+    """`config` is the generation config. `sampling` takes its place, except for its end tokens."""
     eos_tokens: set[int] = set()
     for source in (model_config, model_config.section("text_config") or model_config, config):
         eos = source.get("eos_token_id", int | list[int], [])

@@ -28,6 +28,12 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
     return data
 
 
+def require_size(path: Path, needed: int) -> None:
+    size = path.stat().st_size
+    if size < needed:
+        raise damaged(path, f"is cut short: it has {size:,} of {needed:,} bytes")
+
+
 def read_text(path: Path) -> str:
     data = read_bytes(path)
     try:

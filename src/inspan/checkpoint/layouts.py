@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Protocol
 
 from inspan.checkpoint.config import Config
-from inspan.checkpoint.tensors import Tensors, check_pickled, entry_file, find_tensors, weight_files
+from inspan.checkpoint.gguf import GgufCheckpoint
+from inspan.checkpoint.gguf.sets import is_gguf
+from inspan.checkpoint.mistral import PARAMS_FILE, MistralCheckpoint
+from inspan.checkpoint.tensors import Tensors, check_pickled, entry_file, files_of, find_tensors
 
 
 class Checkpoint(Protocol):
@@ -18,6 +21,8 @@ class Checkpoint(Protocol):
 
     def config(self) -> Config:
         """In transformers' spelling."""
+
+    def generation_config(self) -> Config: ...
 
     def tensors(self, read_pickled: Callable[[Path], Tensors] = check_pickled) -> Tensors:
         """Under transformers' names. Only torch can list those of a pickled file."""
@@ -33,14 +38,19 @@ class HuggingFaceCheckpoint:
     def config(self) -> Config:
         return Config.of_model(self.folder)
 
+    def generation_config(self) -> Config:
+        return Config.of_generation(self.folder)
+
     def tensors(self, read_pickled: Callable[[Path], Tensors] = check_pickled) -> Tensors:
         return find_tensors(self.folder, read_pickled)
 
     def files(self, with_weights: bool = True) -> list[str]:
-        weights = [entry_file(self.folder), *weight_files(self.folder)] if with_weights else []
+        entry = self.folder / entry_file(self.folder)
+        weights = [entry.name, *files_of(entry)] if with_weights else []
         return sorted({"config.json", *weights})
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    """Reads nothing yet."""
-    return HuggingFaceCheckpoint(path)
+    if path.name == PARAMS_FILE:
+        return MistralCheckpoint(path)
+    return GgufCheckpoint(path) if is_gguf(path) else HuggingFaceCheckpoint(path)

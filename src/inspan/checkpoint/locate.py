@@ -1,132 +1,181 @@
-"""Turning what the user typed into a folder, downloading from the hub if need be."""
+"""Turning what the user typed into a checkpoint's path, downloading from the hub if need be."""
 
 import os
 from pathlib import Path
-from typing import Any
 
-from inspan.checkpoint.tensors import (
-    INDEX_FILE,
-    PICKLED_FILE,
-    PICKLED_INDEX_FILE,
-    entry_file,
-    weight_files,
-)
+from inspan.checkpoint import hub
+from inspan.checkpoint.config import GENERATION_FILE
+from inspan.checkpoint.gguf.sets import is_gguf, models_among, parts, pick
+from inspan.checkpoint.layouts import open_checkpoint
+from inspan.checkpoint.mistral import CONSOLIDATED_INDEX_FILE, PARAMS_FILE
+from inspan.checkpoint.tensors import INDEX_FILE, PICKLED_FILE, PICKLED_INDEX_FILE, entry_file
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings
 
+_CONFIG_FILE = "config.json"
 _SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
+    _CONFIG_FILE,
+    PARAMS_FILE,
+    GENERATION_FILE,
     "tokenizer.json",
+    "tekken.json",
     "vocab.json",
     "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     INDEX_FILE,
+    CONSOLIDATED_INDEX_FILE,
 ]
 
 
+def split_name(model: str) -> tuple[str, str]:
+    """The folder or repository, and the GGUF type or file in it that is asked for, if any."""
+    if _exists(model):
+        return model, ""
+    place, colon, wanted = model.rpartition(":")
+    if colon and place and wanted:
+        return place, wanted
+    owner, *rest = model.split("/", 2)
+    if len(rest) == 2 and owner and not _exists(owner) and model.lower().endswith(".gguf"):
+        return f"{owner}/{rest[0]}", rest[1]
+    return model, ""
+
+
 def is_from_hub(model: str) -> bool:
-    return not os.path.exists(os.path.expanduser(model))
+    return not _exists(split_name(model)[0])
+
+
+def is_hub_name(place: str) -> bool:
+    is_path = place.startswith(("/", ".", "~")) or place.lower().endswith(".gguf")
+    return bool(place) and not is_path and place.count("/") <= 1
 
 
 def locate_checkpoint(settings: Settings) -> Path:
     """What `open_checkpoint` takes, in the layout that the settings ask for."""
-    return locate(settings.model, settings.revision, settings.download_dir)
-
-
-def fetch_copy(settings: Settings, theirs: Path) -> Path:
-    """This machine's copy of the hub checkpoint that another machine has at `theirs`."""
-    own = locate(settings.model, theirs.name, settings.download_dir)
-    if settings.load_format != "dummy":
-        fetch_weights(settings.model, own, settings.download_dir)
-    return own
+    found = locate(settings.model, settings.revision, settings.download_dir)
+    flags = f"--config-format {settings.config_format} and --load-format {settings.load_format}"
+    asks_mistral = "mistral" in (settings.config_format, settings.load_format)
+    asks_hf = settings.config_format == "hf"
+    if asks_mistral and (asks_hf or settings.load_format in ("gguf", "pt")):
+        raise InspanError(Cause.BAD_SETTING, f"{flags} name two layouts.", "Leave one out.")
+    if not found.is_dir():
+        if asks_mistral or settings.load_format in ("safetensors", "pt"):
+            seen = f"{settings.model} is a GGUF model, and there is {flags}."
+            raise InspanError(Cause.BAD_SETTING, seen, "Leave them out.")
+        return found
+    has_config, has_params = ((found / name).exists() for name in (_CONFIG_FILE, PARAMS_FILE))
+    if asks_mistral or (has_params and not asks_hf and _is_better_as_mistral(found)):
+        return found / PARAMS_FILE
+    if settings.load_format == "gguf" or not (has_config or asks_hf):
+        return _only_gguf(settings, found)
+    return found
 
 
 def locate(model: str, revision: str | None, cache: str | None = None) -> Path:
-    """A folder with the model's small files, so that it can be refused before a long download."""
-    path = os.path.expanduser(model)  # os.path, since Path raises on names that cannot exist
-    if os.path.isdir(path):
-        if revision is not None:
-            raise InspanError(
-                Cause.BAD_SETTING,
-                f"--revision picks a version on the hub, but {model} is a folder.",
-                "Leave --revision out, or give the model's hub name.",
-            )
-        return Path(path).resolve()
-    exists = os.path.exists(path)
-    if exists or not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+    """A GGUF file, or a folder with a model's small files, which show whether to refuse it."""
+    place, wanted = split_name(model)
+    path = os.path.expanduser(place)  # os.path, since Path raises on names that cannot exist
+    if not os.path.exists(path):
+        if not is_hub_name(place):
+            kind = "file" if place.lower().endswith(".gguf") else "folder"
+            raise _not_a_model(f"There is no {kind} {place!r}.")
+        if wanted:
+            return _download_gguf(place, wanted, revision, cache)
+        return hub.download(place, revision, _SMALL_FILES, cache, shows_bars=False)
+    if revision is not None:
         raise InspanError(
-            Cause.MODEL_NOT_FOUND,
-            f"{model} is not a folder." if exists else f"There is no folder {model!r}.",
-            "Give the folder that holds config.json (in a container, mount it), or a hub name.",
+            Cause.BAD_SETTING,
+            f"--revision picks a version on the hub, but {place} is on this machine.",
+            "Leave --revision out, or give the model's hub name.",
         )
-    return _download(model, revision, _SMALL_FILES, cache, shows_bars=False)
+    if os.path.isdir(path):
+        folder = Path(path).resolve()
+        return folder / pick(_files_in(folder), wanted, place) if wanted else folder
+    if wanted or not os.path.isfile(path) or not is_gguf(Path(path)):
+        raise _not_a_model(f"{place} is not a folder{'' if wanted else ' or a GGUF file'}.")
+    # Not the file's own link, which in the hub's cache leads away from a set's other parts.
+    return Path(path).parent.resolve() / parts(os.path.basename(path))[0]
 
 
-def fetch_weights(model: str, folder: Path, cache: str | None = None) -> None:
-    """Complete a folder that `locate` returned."""
-    if os.path.isdir(os.path.expanduser(model)):
+def fetch_weights(model: str, path: Path, cache: str | None = None) -> None:
+    """Complete a checkpoint that was located."""
+    if not is_from_hub(model):
         return
+    checkpoint = open_checkpoint(path)
+    folder = checkpoint.folder
 
     def fetch(names: list[str]) -> None:
         if missing := [name for name in names if not (folder / name).exists()]:
             # A snapshot's folder is named after its commit, which pins weights to the config.
-            _download(model, folder.name, missing, cache, shows_bars=True)
+            hub.download(model, folder.name, missing, cache, shows_bars=True)
 
-    fetch(weight_files(folder))
-    if not (folder / entry_file(folder)).exists():  # the repository has no safetensors
+    fetch(checkpoint.files())
+    if path == folder and not (folder / entry_file(folder)).exists():  # it has no safetensors
         fetch([PICKLED_INDEX_FILE, PICKLED_FILE])
         if (folder / PICKLED_INDEX_FILE).exists():
-            fetch(weight_files(folder))
+            fetch(checkpoint.files())
 
 
-def _download(
-    repo: str, revision: str | None, files: list[str], cache: str | None, shows_bars: bool
-) -> Path:
-    # Slow to import, and folders need none of it.
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Hidden(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
-
-    try:
-        folder = snapshot_download(
-            repo,
-            revision=revision,
-            allow_patterns=files,
-            cache_dir=cache and os.path.abspath(os.path.expanduser(cache)),
-            tqdm_class=None if shows_bars else Hidden,
-        )
-        return Path(folder)
-    except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        raise _explain(repo, revision, error) from None
+def fetch_copy(settings: Settings, theirs: Path) -> Path:
+    """This machine's copy of the hub checkpoint that another machine has at `theirs`."""
+    snapshot = next(path for path in (theirs, *theirs.parents) if path.parent.name == "snapshots")
+    repo, within = split_name(settings.model)[0], theirs.relative_to(snapshot)
+    if within.suffix.lower() == ".gguf":
+        files = parts(str(within))
+        return hub.download(repo, snapshot.name, files, settings.download_dir, True) / within
+    own = locate(repo, snapshot.name, settings.download_dir) / within
+    if settings.load_format != "dummy":
+        fetch_weights(repo, own, settings.download_dir)
+    return own
 
 
-def _explain(repo: str, revision: str | None, error: Exception) -> InspanError:
-    name = f"{repo} at revision {revision}" if revision else repo
-    status = _http_status(error)
-    if status in (401, 403):
-        seen = f"{name} is not a folder, and the hub refused it (HTTP {status})."
-        fix = "Check the name. For a gated or private model, get access to it and set HF_TOKEN."
-    elif status == 404:
-        seen = f"{name} is not a folder, and the hub does not have it (HTTP 404)."
-        fix = "Check the spelling of the name and of --revision."
-    else:
-        reason = str(error).strip().partition("\n")[0]
-        seen = f"{name} is not a folder, and downloading it failed: {reason}"
-        fix = "Check the name, the network, HF_HUB_OFFLINE and the free disk space."
+def require_load_format(settings: Settings, path: Path) -> None:
+    """Once the weights are here."""
+    if path.is_dir() and settings.load_format in ("safetensors", "pt"):
+        entry = entry_file(path)
+        if entry.startswith(PICKLED_FILE) != (settings.load_format == "pt"):
+            seen = f"--load-format is {settings.load_format}, and {path} is read from {entry}."
+            raise InspanError(Cause.BAD_SETTING, seen, "Leave it out.")
+
+
+def is_complete(path: Path) -> bool:
+    checkpoint = open_checkpoint(path)
+    return all((checkpoint.folder / name).exists() for name in checkpoint.files())
+
+
+def _is_better_as_mistral(folder: Path) -> bool:
+    """Mistral publishes both layouts together, and people often download one set of weights."""
+    if not (folder / _CONFIG_FILE).exists():
+        return True
+    return is_complete(folder / PARAMS_FILE) and not is_complete(folder)
+
+
+def _only_gguf(settings: Settings, folder: Path) -> Path:
+    model, revision, cache = settings.model, settings.revision, settings.download_dir
+    names = hub.list_files(model, revision, cache) if is_from_hub(model) else _files_in(folder)
+    if not models_among(names) and settings.load_format != "gguf":
+        raise _not_a_model(f"{model} has no {_CONFIG_FILE}, {PARAMS_FILE} or GGUF file.")
+    return locate(f"{model}:{pick(names, '', model)}", revision, cache)
+
+
+def _download_gguf(repo: str, wanted: str, revision: str | None, cache: str | None) -> Path:
+    first = pick(hub.list_files(repo, revision, cache), wanted, repo)
+    return hub.download(repo, revision, parts(first), cache, shows_bars=True) / first
+
+
+def _files_in(folder: Path) -> list[str]:
+    """A split set often has a folder of its own."""
+    return [str(path.relative_to(folder)) for depth in ("*", "*/*") for path in folder.glob(depth)]
+
+
+def _exists(name: str) -> bool:
+    return os.path.exists(os.path.expanduser(name))
+
+
+def _not_a_model(seen: str) -> InspanError:
+    fix = "Give a model's folder or GGUF file (in a container, mount it), or a hub name."
     return InspanError(Cause.MODEL_NOT_FOUND, seen, fix)
-
-
-def _http_status(error: BaseException | None) -> int | None:
-    """The client reports a 403 as a connection problem, and keeps the status in the cause."""
-    while error is not None:
-        status: int | None = getattr(getattr(error, "response", None), "status_code", None)
-        if status:
-            return status
-        error = error.__cause__
-    return None

@@ -13,7 +13,7 @@ from typing import Annotated
 import msgspec
 
 from inspan.checkpoint.archive import CONVERT, storage_spans
-from inspan.checkpoint.files import damaged, read_bytes, read_json
+from inspan.checkpoint.files import damaged, read_bytes, read_json, require_size
 from inspan.checkpoint.ggml import BLOCKS, Block
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Dtype
@@ -115,12 +115,9 @@ def entry_file(folder: Path) -> str:
     return next((name for name in known if (folder / name).exists()), SINGLE_FILE)
 
 
-def weight_files(folder: Path) -> list[str]:
+def files_of(entry: Path) -> list[str]:
     """The names of the files that hold the weights, whether or not they are there yet."""
-    entry = entry_file(folder)
-    if not entry.endswith(".json"):
-        return [entry]
-    return sorted(set(_read_weight_map(folder / entry).values()))
+    return sorted(set(_read_weight_map(entry).values())) if _is_index(entry) else [entry.name]
 
 
 def check_pickled(path: Path) -> Tensors:
@@ -131,22 +128,27 @@ def check_pickled(path: Path) -> Tensors:
 def find_tensors(folder: Path, read_pickled: Callable[[Path], Tensors] = check_pickled) -> Tensors:
     """Only torch can list a pickled file's tensors, so by default such a file is just checked."""
     entry = folder / entry_file(folder)
-    read = read_pickled if entry.name.startswith(PICKLED_FILE) else read_header
-    if entry.suffix == ".json":
-        weight_map = _read_weight_map(entry)
-        return {
-            name: tensor
-            for file in sorted(set(weight_map.values()))
-            for name, tensor in read(folder / file).items()
-            if weight_map.get(name, file) == file  # a shard may still hold a tensor's old copy
-        }
     if not entry.exists():
         raise InspanError(
             Cause.MODEL_NOT_FOUND,
             f"{folder} has no {SINGLE_FILE}, {INDEX_FILE} or {PICKLED_FILE}.",
-            "Use a safetensors copy of the model, or --load-format dummy for random weights.",
+            "Use a safetensors copy of the model, MODEL:Q4_K_M for one of its GGUF files, "
+            "or --load-format dummy for random weights.",
         )
-    return read(entry)
+    return read_tensors(entry, read_pickled if entry.name.startswith(PICKLED_FILE) else read_header)
+
+
+def read_tensors(entry: Path, read: Callable[[Path], Tensors]) -> Tensors:
+    """Those of one file, or of all that an index lists."""
+    if not _is_index(entry):
+        return read(entry)
+    weight_map = _read_weight_map(entry)
+    return {
+        name: tensor
+        for file in sorted(set(weight_map.values()))
+        for name, tensor in read(entry.parent / file).items()
+        if weight_map.get(name, file) == file  # a shard may still hold a tensor's old copy
+    }
 
 
 def read_header(path: Path) -> Tensors:
@@ -154,7 +156,7 @@ def read_header(path: Path) -> Tensors:
     data_start = _LENGTH_BYTES + header_size
     if header_size > _MAX_HEADER_BYTES:
         raise damaged(path, "is not a safetensors file")
-    _require_size(path, data_start)
+    require_size(path, data_start)
     try:
         header = msgspec.json.decode(read_bytes(path, data_start)[_LENGTH_BYTES:], type=dict)
         header.pop("__metadata__", None)
@@ -176,10 +178,14 @@ def read_header(path: Path) -> Tensors:
             path, entry.dtype, entry.shape, data_start + begin, end - begin
         )
         position = end
-    _require_size(path, data_start + position)
+    require_size(path, data_start + position)
     if spare := path.stat().st_size - data_start - position:
         raise damaged(path, f"has {spare:,} bytes after its last tensor")
     return tensors
+
+
+def _is_index(entry: Path) -> bool:
+    return entry.suffix == ".json"
 
 
 def _read_weight_map(index: Path) -> dict[str, str]:
@@ -191,9 +197,3 @@ def _read_weight_map(index: Path) -> dict[str, str]:
         if Path(file).is_absolute() or ".." in Path(file).parts:
             raise damaged(index, f"names a file outside its folder, {file}")
     return dict(weight_map)
-
-
-def _require_size(path: Path, needed: int) -> None:
-    size = path.stat().st_size
-    if size < needed:
-        raise damaged(path, f"is cut short: it has {size:,} of {needed:,} bytes")

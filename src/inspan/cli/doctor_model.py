@@ -1,12 +1,19 @@
 """`doctor`'s look at a model: the checks of a start, with nothing kept from the hub."""
 
 import contextlib
-import os
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
-from inspan.checkpoint.tensors import weight_files
+from inspan.checkpoint import hub
+from inspan.checkpoint.gguf.sets import models_among, pick
+from inspan.checkpoint.layouts import open_checkpoint
+from inspan.checkpoint.locate import (
+    is_complete,
+    is_from_hub,
+    is_hub_name,
+    locate_checkpoint,
+    split_name,
+)
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings
 from inspan.diagnosis.checks.notes import Notes, size
@@ -16,11 +23,13 @@ from inspan.front.served_model import open_model
 def check_model(model: str, notes: Notes) -> int | None:
     """The size of its weight files, if they are here and sound."""
     try:
-        if local := _complete_folder(model):
-            folder = open_model(Settings(model=local), lambda _: None).folder
-            return sum((folder / name).stat().st_size for name in weight_files(folder))
-        with _throwaway_hub_cache():
-            open_model(Settings(model=model, load_format="dummy"), lambda _: None)
+        if local := _complete_copy(model):
+            checkpoint = open_checkpoint(open_model(Settings(model=local), lambda _: None).folder)
+            weights = [name for name in checkpoint.files() if not name.endswith(".json")]
+            return sum((checkpoint.folder / name).stat().st_size for name in weights)
+        if not _is_gguf_on_hub(model):  # whose config comes only with its weights
+            with _throwaway_hub_cache():
+                open_model(Settings(model=model, load_format="dummy"), lambda _: None)
         notes.unchecked.append(f"The weights of {model}, which are not downloaded yet.")
     except InspanError as error:
         notes.fault(Cause(error.cause), error.seen, error.fix)
@@ -40,17 +49,26 @@ def check_fit(weights: int, memories: list[int], notes: Notes) -> None:
         notes.advise(Cause.GPU_OUT_OF_MEMORY, seen, fix)
 
 
-def _complete_folder(model: str) -> str | None:
-    if os.path.exists(os.path.expanduser(model)):
+def _complete_copy(model: str) -> str | None:
+    repo, wanted = split_name(model)
+    if not is_from_hub(model):
         return model
-    from huggingface_hub import try_to_load_from_cache  # slow to import
-
-    with contextlib.suppress(ValueError):  # not a hub name, which `open_model` will say
-        if isinstance(config := try_to_load_from_cache(model, "config.json"), str):
-            folder = Path(config).parent
-            if all((folder / name).exists() for name in weight_files(folder)):
-                return str(folder)
+    if snapshot := hub.cached_snapshot(repo, None, None):
+        local = f"{snapshot}:{wanted}" if wanted else str(snapshot)
+        with contextlib.suppress(InspanError):
+            if is_complete(locate_checkpoint(Settings(model=local))):
+                return local
     return None
+
+
+def _is_gguf_on_hub(model: str) -> bool:
+    repo, wanted = split_name(model)
+    if not is_hub_name(repo):  # which `open_model` will say
+        return False
+    names = hub.list_files(repo, None, None)
+    if not wanted and ({"config.json", "params.json"} & set(names) or not models_among(names)):
+        return False
+    return bool(pick(names, wanted, repo))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The parts of a model that flags can replace: tokenizer, chat template and sampling defaults."""
+"""The parts of a model that flags can replace: config, tokenizer, template and sampling."""
 
 import os
 from collections.abc import Callable
@@ -6,39 +6,82 @@ from pathlib import Path
 
 import jinja2
 
-from inspan.checkpoint.config import Config, GenerationDefaults, read_generation_defaults
-from inspan.checkpoint.files import read_optional_json, read_text
+from inspan.checkpoint.config import (
+    GENERATION_FILE,
+    Config,
+    GenerationDefaults,
+    read_generation_defaults,
+)
+from inspan.checkpoint.files import damaged, read_text
+from inspan.checkpoint.gguf import GgufCheckpoint
+from inspan.checkpoint.gguf.sets import is_gguf
+from inspan.checkpoint.layouts import Checkpoint
 from inspan.checkpoint.locate import locate
+from inspan.checkpoint.mistral import PARAMS_FILE
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings
+from inspan.text import mistral_chat
 from inspan.text.chat_template import ChatTemplate
-from inspan.text.tokenizer import TOKENIZER_FILE, has_tokenizer, named_special_tokens
+from inspan.text.tekken import TEKKEN_FILE
+from inspan.text.tokenizer import TOKENIZER_FILE, Tokenizer, has_tokenizer
 
-_GENERATION_FILE = "generation_config.json"
 _SAMPLING_KEYS = set(GenerationDefaults.__struct_fields__) - {"eos_tokens"}
 
 
-def tokenizer_folder(settings: Settings, model_folder: Path) -> Path:
-    name = settings.tokenizer or settings.model
-    if name == settings.model and not settings.tokenizer_revision:
-        return model_folder
-    if os.path.basename(name) == TOKENIZER_FILE:
+def model_config(settings: Settings, checkpoint: Checkpoint) -> Config:
+    own = checkpoint.config()
+    if not (name := settings.hf_config_path):
+        return own
+    given = Config.of_model(_locate_part("config", name, None, settings))
+    if not isinstance(checkpoint, GgufCheckpoint):
+        return given
+    # A GGUF file holds the text model alone, and knows best how its weights are stored.
+    return (given.section("text_config") or given).changed(
+        architectures=None,
+        quantization_config=None,
+        tie_word_embeddings=own.get("tie_word_embeddings", bool),
+        eos_token_id=own.get("eos_token_id", list[int]),
+    )
+
+
+def tokenizer_path(settings: Settings, model_path: Path) -> Path | None:
+    """What `Tokenizer` takes, unless the model has no tokenizer and none was asked for."""
+    name, mode = settings.tokenizer or settings.model, settings.tokenizer_mode
+    is_own = name == settings.model and not settings.tokenizer_revision
+    path = model_path
+    if not is_own:
+        path = _locate_part("tokenizer", name, settings.tokenizer_revision, settings)
+    if is_gguf(path):
+        choices = {"auto": [path], "hf": [path], "mistral": []}[mode]
+    else:
+        is_native = path.name == PARAMS_FILE or os.path.basename(name) == TEKKEN_FILE
+        folder = path.parent if path.name == PARAMS_FILE else path
+        both = [folder, folder / TEKKEN_FILE]
+        choices = {"auto": both[::-1] if is_native else both, "hf": both[:1], "mistral": both[1:]}[
+            mode
+        ]
+    found = next(filter(has_tokenizer, choices), None)
+    if not found and mode == "mistral":
+        fix = "Leave it out, or give --tokenizer a model that has one."
+        raise _bad(f"--tokenizer-mode is mistral, and {name} has no {TEKKEN_FILE}.", fix)
+    if not found and not is_own:
+        raise _bad(f"--tokenizer {name} has no {TOKENIZER_FILE}.", "Name a model that has one.")
+    return found
+
+
+def _locate_part(part: str, name: str, revision: str | None, settings: Settings) -> Path:
+    if os.path.basename(name) in (TOKENIZER_FILE, TEKKEN_FILE, "config.json"):
         name = os.path.dirname(os.path.abspath(os.path.expanduser(name)))
     try:
-        folder = locate(name, settings.tokenizer_revision, settings.download_dir)
+        return locate(name, revision, settings.download_dir)
     except InspanError as error:
-        seen, fix = (
-            t.replace("--revision", "--tokenizer-revision") for t in (error.seen, error.fix)
-        )
-        raise InspanError(error.cause, f"For the tokenizer: {seen}", fix) from None
-    if not has_tokenizer(folder):
-        raise _bad(f"--tokenizer {name} has no {TOKENIZER_FILE}.", "Name a model that has one.")
-    return folder
+        seen, fix = (t.replace("--revision", f"--{part}-revision") for t in (error.seen, error.fix))
+        raise InspanError(error.cause, f"For the {part}: {seen}", fix) from None
 
 
-def chat_template(settings: Settings, folder: Path) -> ChatTemplate | None:
+def chat_template(settings: Settings, tokenizer: Tokenizer) -> ChatTemplate | None:
     if not (source := settings.chat_template):
-        return ChatTemplate.of_model(folder)
+        return _own_template(tokenizer)
     path = os.path.expanduser(source)
     if os.path.exists(path):
         source = read_text(Path(path))
@@ -47,34 +90,52 @@ def chat_template(settings: Settings, folder: Path) -> ChatTemplate | None:
     if "{{" not in source and "{%" not in source:
         raise _bad("--chat-template has no Jinja in it.", "Give a file like chat_template.jinja.")
     try:
-        return ChatTemplate(source, named_special_tokens(folder))
+        return ChatTemplate(source, tokenizer.named_tokens)
     except jinja2.TemplateSyntaxError as error:
         seen = f"--chat-template is broken at line {error.lineno}: {error.message}"
         raise _bad(seen, "Correct the template.") from None
 
 
+def _own_template(tokenizer: Tokenizer) -> ChatTemplate | None:
+    source = tokenizer.own_template
+    if source in mistral_chat.VERSIONS:
+        return mistral_chat.MistralTemplate(mistral_chat.VERSIONS[source], tokenizer)
+    if "{" not in source:  # nothing, or the name of a format that is not known here
+        return ChatTemplate.of_model(tokenizer.path) if tokenizer.path.is_dir() else None
+    try:
+        return ChatTemplate(source, tokenizer.named_tokens)
+    except jinja2.TemplateSyntaxError as error:
+        problem = f"has a broken chat template (its line {error.lineno}: {error.message})"
+        raise damaged(tokenizer.path, problem, "Pass --chat-template.") from None
+
+
 def generation_defaults(
-    settings: Settings, config: Config, notify: Callable[[str], None]
+    settings: Settings, config: Config, own: Config, notify: Callable[[str], None]
 ) -> GenerationDefaults:
-    """The tokens that end an output are always the model's own."""
+    """The tokens that end an output are always those of `config` and `own`, the model's."""
     source, overrides = settings.generation_config, settings.override_generation_config or {}
-    if source == "auto" and not overrides:
-        return read_generation_defaults(config)
-    folder = config.path.parent if source == "auto" else Path(os.path.expanduser(source))
-    path = folder if folder.suffix == ".json" else folder / _GENERATION_FILE
-    if source not in ("auto", "vllm") and not os.path.isfile(path):
-        raise _bad(
-            f"--generation-config names no file: there is no {path}.",
-            f"Use auto, vllm, or a folder with a {_GENERATION_FILE}.",
-        )
+    chosen = own if source == "auto" else _given_generation_config(source)
     if unused := sorted(overrides.keys() - _SAMPLING_KEYS):
         notify(f"As in vLLM, --override-generation-config cannot set {', '.join(unused)}.")
+    flag = Config(Path("--override-generation-config"), overrides)
     try:
-        read_generation_defaults(config, Config(Path("--override-generation-config"), overrides))
+        read_generation_defaults(flag, flag)
     except InspanError as error:
         raise _bad(error.seen, error.fix) from None
-    values = {} if source == "vllm" else read_optional_json(path)
-    return read_generation_defaults(config, Config(path, values | overrides))
+    return read_generation_defaults(config, own, chosen.changed(**overrides))
+
+
+def _given_generation_config(source: str) -> Config:
+    folder = Path(os.path.expanduser(source))
+    path = folder if folder.suffix == ".json" else folder / GENERATION_FILE
+    if source == "vllm":
+        return Config(path, {})
+    if not os.path.isfile(path):
+        raise _bad(
+            f"--generation-config names no file: there is no {path}.",
+            f"Use auto, vllm, or a folder with a {GENERATION_FILE}.",
+        )
+    return Config.if_present(path)
 
 
 def _bad(seen: str, fix: str) -> InspanError:

@@ -6,30 +6,34 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from inspan.checkpoint.config import Config, GenerationDefaults
-from inspan.checkpoint.locate import fetch_weights, locate
-from inspan.checkpoint.tensors import find_tensors
+from msgspec.structs import replace
+
+from inspan.checkpoint.config import GenerationDefaults
+from inspan.checkpoint.gguf.sets import is_gguf
+from inspan.checkpoint.layouts import open_checkpoint
+from inspan.checkpoint.locate import fetch_weights, locate_checkpoint, require_load_format
+from inspan.checkpoint.quantisation import check_matrices, read_scheme
 from inspan.core.errors import Cause, InspanError, RequestError
 from inspan.core.settings import Settings
 from inspan.core.spec import ModelSpec
-from inspan.families import read_spec
+from inspan.families import FAMILIES, read_spec
 from inspan.front import overrides
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.conversation import plain_messages
 from inspan.text.habits import Habits
-from inspan.text.tokenizer import TOKENIZER_FILE, Tokenizer, has_tokenizer
+from inspan.text.images import ImageProcessor
+from inspan.text.tokenizer import TOKENIZER_FILE, Tokenizer
 from inspan.text.tools import Tool
-
-_MOST_SHRINKING = 4  # normalising can join a few characters into one
 
 
 @dataclass(frozen=True)
 class ServedModel:
-    folder: Path
+    folder: Path  # or the file that stands for the checkpoint
     spec: ModelSpec
     defaults: GenerationDefaults
     tokenizer: Tokenizer | None
     chat_template: ChatTemplate | None
+    images: ImageProcessor | None = None
 
     def require_tokenizer(self, param: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -39,18 +43,6 @@ class ServedModel:
                 param,
             )
         return self.tokenizer
-
-    def encode(self, text: str, max_length: int, add_special_tokens: bool = True) -> list[int]:
-        tokenizer = self.require_tokenizer("prompt")
-        # Tokenising takes a hundred bytes a character, so a hopeless prompt is refused first.
-        least_characters = max_length * _MOST_SHRINKING
-        if len(text) > least_characters and len(text) > least_characters * tokenizer.longest_token:
-            raise RequestError(
-                f"This model's maximum context length is {max_length} tokens, "
-                f"and the prompt has {len(text):,} characters. Shorten it.",
-                "prompt",
-            )
-        return tokenizer.encode(text, add_special_tokens)
 
     @functools.cached_property
     def habits(self) -> Habits:
@@ -87,9 +79,46 @@ class ServedModel:
 
 def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel:
     """Whatever can be refused is refused before the weights are downloaded."""
-    folder = locate(settings.model, settings.revision, settings.download_dir)
-    config = Config.of_model(folder)
+    path = locate_checkpoint(settings)
+    checkpoint = open_checkpoint(path)
+    config = overrides.model_config(settings, checkpoint)
+    if not settings.max_images:
+        config = config.changed(vision_config=None)
     spec = read_spec(config)
+    if scheme := read_scheme(config, settings.quantization, is_gguf(path)):
+        spec = replace(spec, quantisation=scheme)
+    _check_fit(settings, spec)
+    generation = checkpoint.generation_config()
+    defaults = overrides.generation_defaults(settings, config, generation, notify)
+    tokenizer = _open_tokenizer(settings, path, notify)
+    chat_template = tokenizer and overrides.chat_template(settings, tokenizer)
+    images = None
+    if spec.vision and tokenizer:
+        options = settings.mm_processor_kwargs
+        images = ImageProcessor(spec.vision, checkpoint.folder, tokenizer, options)
+    elif settings.mm_processor_kwargs:
+        notify("--mm-processor-kwargs has no effect: no images are served.")
+    spec = replace(spec, vision=images.spec if images else None)
+    if settings.load_format != "dummy":
+        fetch_weights(settings.model, path, settings.download_dir)
+        require_load_format(settings, path)
+        check_matrices(scheme, FAMILIES[spec.family].arrange(checkpoint.tensors()))
+    return ServedModel(path, spec, defaults, tokenizer, chat_template, images)
+
+
+def _open_tokenizer(
+    settings: Settings, model_path: Path, notify: Callable[[str], None]
+) -> Tokenizer | None:
+    if settings.skip_tokenizer_init:
+        return None
+    if path := overrides.tokenizer_path(settings, model_path):
+        return Tokenizer(path)
+    missing = TOKENIZER_FILE if model_path.is_dir() else "tokenizer"
+    notify(f"{model_path} has no {missing}, so prompts and outputs are token ids only.")
+    return None
+
+
+def _check_fit(settings: Settings, spec: ModelSpec) -> None:
     if settings.max_model_len and settings.max_model_len > spec.max_length:
         raise InspanError(
             Cause.BAD_SETTING,
@@ -104,17 +133,3 @@ def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel
             f"and the model has {len(spec.layers)} layers.",
             "Give each stage at least one layer.",
         )
-    if config.has("vision_config"):
-        notify("Serving this model's text part only: images are not served.")
-    defaults = overrides.generation_defaults(settings, config, notify)
-    tokenizer = chat_template = None
-    if not settings.skip_tokenizer_init:
-        own = overrides.tokenizer_folder(settings, folder)
-        if has_tokenizer(own):
-            tokenizer, chat_template = Tokenizer(own), overrides.chat_template(settings, own)
-        else:
-            notify(f"{folder} has no {TOKENIZER_FILE}, so prompts and outputs are token ids only.")
-    if settings.load_format != "dummy":
-        fetch_weights(settings.model, folder, settings.download_dir)
-        find_tensors(folder)
-    return ServedModel(folder, spec, defaults, tokenizer, chat_template)

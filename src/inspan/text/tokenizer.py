@@ -1,6 +1,5 @@
 """A model's tokenizer: text to token ids, and each token's bytes."""
 
-import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -9,24 +8,16 @@ import tokenizers
 
 from inspan.checkpoint.config import Config
 from inspan.checkpoint.files import damaged, read_text
+from inspan.checkpoint.gguf.sets import is_gguf
 from inspan.core.errors import RequestError
+from inspan.text.bpe import BYTE_OF_CHARACTER, Vocabulary
+from inspan.text.gguf_tokenizer import has_gguf_tokenizer, read_gguf_tokenizer
+from inspan.text.tekken import TEKKEN_FILE, read_tekken
 from inspan.text.vocab_and_merges import VOCAB_AND_MERGES, read_vocab_and_merges
 
 TOKENIZER_FILE = "tokenizer.json"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies spell unprintable bytes with the characters from U+0100 on."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {
-        chr(0x100 + index): byte for index, byte in enumerate(others)
-    }
-
-
-_BYTE_OF_CHARACTER = _byte_level_alphabet()
 
 
 def named_special_tokens(folder: Path) -> dict[str, str]:
@@ -41,16 +32,31 @@ def named_special_tokens(folder: Path) -> dict[str, str]:
     return {name: token for name, token in named.items() if isinstance(token, str)}
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return (folder / TOKENIZER_FILE).exists() or all(
-        (folder / name).exists() for name in VOCAB_AND_MERGES
+def has_tokenizer(path: Path) -> bool:
+    if is_gguf(path):
+        return has_gguf_tokenizer(path)
+    if path.name == TEKKEN_FILE:
+        return path.exists()
+    return (path / TOKENIZER_FILE).exists() or all(
+        (path / name).exists() for name in VOCAB_AND_MERGES
     )
 
 
-def _read_backend(folder: Path) -> tokenizers.Tokenizer:
-    path = folder / TOKENIZER_FILE
-    if not path.exists() and has_tokenizer(folder):
-        return read_vocab_and_merges(folder, named_special_tokens(folder))
+def _read_vocabulary(path: Path) -> Vocabulary:
+    if is_gguf(path):
+        return read_gguf_tokenizer(path)
+    if path.name == TEKKEN_FILE:
+        return read_tekken(path)
+    named = named_special_tokens(path)
+    if not (path / TOKENIZER_FILE).exists() and has_tokenizer(path):
+        backend = read_vocab_and_merges(path, named)
+    else:
+        backend = _read_json_backend(path / TOKENIZER_FILE)
+    _add_configured_tokens(backend, Config.if_present(path / "tokenizer_config.json"))
+    return Vocabulary(backend, named)
+
+
+def _read_json_backend(path: Path) -> tokenizers.Tokenizer:
     source = read_text(path)
     try:
         return tokenizers.Tokenizer.from_str(source)
@@ -58,17 +64,27 @@ def _read_backend(folder: Path) -> tokenizers.Tokenizer:
         raise damaged(path, f"is not a tokenizer: {error}") from None
 
 
+def _add_configured_tokens(backend: tokenizers.Tokenizer, config: Config) -> None:
+    """Some models list their newest special tokens in tokenizer_config.json alone."""
+    entries = config.get("added_tokens_decoder", dict[str, dict[str, Any]], {})
+    for key in sorted(entries, key=lambda key: (len(key), key)):
+        content = entries[key].get("content")
+        if isinstance(content, str) and backend.token_to_id(content) is None:
+            flags = {flag: bool(entries[key].get(flag)) for flag in _ADDED_TOKEN_FLAGS}
+            backend.add_tokens([tokenizers.AddedToken(content, **flags)])
+
+
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._backend = _read_backend(folder)
+    def __init__(self, path: Path) -> None:
+        """From a folder in Hugging Face's layout, a GGUF file or a tekken.json."""
+        self.path = self.folder = path
+        self._backend, self.named_tokens, self.own_template = _read_vocabulary(path)
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._add_configured_tokens(Config.if_present(folder / "tokenizer_config.json"))
         added = self._backend.get_added_tokens_decoder()
         self._bytes: dict[int, bytes] = {id: token.content.encode() for id, token in added.items()}
         self.special_tokens = frozenset(id for id, token in added.items() if token.special)
-        eos = named_special_tokens(folder).get("eos_token")
+        eos = self.named_tokens.get("eos_token")
         self.eos_token: int | None = self._backend.token_to_id(eos) if eos else None
         decoder = self._backend.decoder
         self._is_byte_level = decoder is not None and decoder.decode(["aĠb"]) == "a b"
@@ -95,10 +111,6 @@ class Tokenizer:
         self._backend.add_special_tokens([name])
         return self.encode(name, add_special_tokens=False)[-1]
 
-    @functools.cached_property
-    def longest_token(self) -> int:
-        return max(map(len, self._backend.get_vocab()))
-
     def token_id(self, spelling: str) -> int | None:
         token: int | None = self._backend.token_to_id(spelling)
         return token
@@ -122,20 +134,11 @@ class Tokenizer:
         return self.token_bytes(token).decode(errors="replace")
 
     def _spell(self, piece: str) -> bytes:
-        if self._is_byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
-            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        if self._is_byte_level and all(character in BYTE_OF_CHARACTER for character in piece):
+            return bytes(BYTE_OF_CHARACTER[character] for character in piece)
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         decoder = self._backend.decoder
         # Decoders strip the space from a text's first token, so another goes before it.
         text: str = decoder.decode(["a", piece])[1:] if decoder else f" {piece}"
         return text.encode() if piece else b""
-
-    def _add_configured_tokens(self, config: Config) -> None:
-        """Some models list their newest special tokens in tokenizer_config.json alone."""
-        entries = config.get("added_tokens_decoder", dict[str, dict[str, Any]], {})
-        for key in sorted(entries, key=lambda key: (len(key), key)):
-            content = entries[key].get("content")
-            if isinstance(content, str) and self._backend.token_to_id(content) is None:
-                flags = {flag: bool(entries[key].get(flag)) for flag in _ADDED_TOKEN_FLAGS}
-                self._backend.add_tokens([tokenizers.AddedToken(content, **flags)])

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from inspan.checkpoint.config import Config
 from inspan.checkpoint.files import damaged
+from inspan.text.bpe import surround_texts
 
 VOCAB_AND_MERGES = ("vocab.json", "merges.txt")
 _END = "<|endoftext|>"
@@ -27,10 +28,5 @@ def read_vocab_and_merges(folder: Path, special_tokens: Mapping[str, str]) -> To
     named = {"bos_token": _END, "eos_token": _END, "unk_token": _END, **special_tokens}
     tokenizer.add_special_tokens(list(named.values()))
     if config.get("add_bos_token", bool, False):
-        bos = {
-            "id": "bos",
-            "ids": [tokenizer.token_to_id(named["bos_token"])],
-            "tokens": [named["bos_token"]],
-        }
-        tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[bos])
+        surround_texts(tokenizer, {"bos": named["bos_token"]})
     return tokenizer

@@ -1,0 +1,133 @@
+"""The tokenizer that a GGUF file's metadata describes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from inspan.checkpoint.config import Config
+from inspan.checkpoint.files import damaged
+from inspan.checkpoint.gguf.header import read_header
+from inspan.core.errors import Cause, InspanError
+from inspan.text import bpe, tekken
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_SPACE = "▁"
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA3 = _WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
+_QWEN2 = _WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
+_TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
+)
+_LLAMA3_NAMES, _TEKKEN_NAMES = ("llama-bpe", "llama3", "llama-v3"), ("tekken", "pixtral")
+# By the file's `tokenizer.ggml.pre`.
+_SPLITTINGS = {
+    **dict.fromkeys(_LLAMA3_NAMES, bpe.Splitting((_LLAMA3,), whole_words=True)),
+    **dict.fromkeys(_TEKKEN_NAMES, tekken.splitting(_TEKKEN)),
+    **dict.fromkeys(
+        ("qwen2", "deepseek-r1-qwen"), bpe.Splitting((_QWEN2,), normalizer=normalizers.NFC())
+    ),
+    "smaug-bpe": bpe.Splitting((_LLAMA3,)),
+    "smollm": bpe.Splitting((r"\p{N}", _GPT2)),
+    "gpt-2": bpe.Splitting((_GPT2,)),
+}
+
+
+def has_gguf_tokenizer(path: Path) -> bool:
+    return read_header(path).metadata.has("tokenizer.ggml.tokens")
+
+
+def read_gguf_tokenizer(path: Path) -> bpe.Vocabulary:
+    metadata = read_header(path).metadata
+    kind = metadata.get("tokenizer.ggml.model", str)
+    if kind not in ("gpt2", "llama"):
+        raise _unknown(path, f"a tokenizer of the kind {kind[:80]!r}")
+    ids, kinds = _read_tokens(metadata)
+    spellings = list(ids)
+    pre = metadata.get("tokenizer.ggml.pre", str, "default")
+    named = _named_tokens(metadata, spellings)
+    if kind == "gpt2":
+        backend = _byte_level(metadata, ids, pre)
+    else:
+        backend = _sentence_piece(metadata, ids, kinds, named.get("unk_token"))
+    for wanted, special in (((_CONTROL, _UNKNOWN), True), ((_USER_DEFINED,), False)):
+        whole = (text for text, own in zip(spellings, kinds, strict=True) if own in wanted)
+        bpe.add_whole_tokens(backend, whole, special)
+    usually = {"bos": kind == "llama" or pre in (*_LLAMA3_NAMES, *_TEKKEN_NAMES), "eos": False}
+    ends = {
+        role: named[f"{role}_token"]
+        for role, default in usually.items()
+        if metadata.get(f"tokenizer.ggml.add_{role}_token", bool, default)
+        and f"{role}_token" in named
+    }
+    bpe.surround_texts(backend, ends)
+    return bpe.Vocabulary(backend, named, metadata.get("tokenizer.chat_template", str, ""))
+
+
+def _read_tokens(metadata: Config) -> tuple[dict[str, int], list[int]]:
+    spellings = metadata.get("tokenizer.ggml.tokens", list[str])
+    kinds = metadata.get("tokenizer.ggml.token_type", list[int], [_NORMAL] * len(spellings))
+    if len(kinds) != len(spellings):
+        raise damaged(metadata.path, f"has {len(kinds)} token types for {len(spellings)} tokens")
+    count = len(kinds)
+    while count and kinds[count - 1] == _UNUSED:  # these pad the model, and spell nothing
+        count -= 1
+    ids = bpe.token_ids(spellings[:count])
+    if not ids or len(ids) != count:
+        raise damaged(metadata.path, "has a broken vocabulary")
+    return ids, kinds[:count]
+
+
+def _named_tokens(metadata: Config, spellings: Sequence[str]) -> dict[str, str]:
+    tokens = {
+        f"{role}_token": metadata.get(f"tokenizer.ggml.{key}_token_id", int, -1)
+        for role, key in _ROLES.items()
+    }
+    return {name: spellings[id] for name, id in tokens.items() if 0 <= id < len(spellings)}
+
+
+def _byte_level(metadata: Config, ids: dict[str, int], pre: str) -> Tokenizer:
+    if pre not in _SPLITTINGS:
+        raise _unknown(metadata.path, f"the pre-tokenizer {pre[:80]!r}")
+    merges = []
+    for merge in metadata.get("tokenizer.ggml.merges", list[str]):
+        left, _, right = merge.partition(" ")
+        if left not in ids or right not in ids or left + right not in ids:
+            raise damaged(metadata.path, f"has the merge {merge[:80]!r}, of tokens that it lacks")
+        merges.append((left, right))
+    return bpe.byte_level(ids, merges, _SPLITTINGS[pre])
+
+
+def _sentence_piece(
+    metadata: Config, ids: dict[str, int], kinds: list[int], unknown: str | None
+) -> Tokenizer:
+    scores = metadata.get("tokenizer.ggml.scores", list[float])
+    if len(scores) < len(ids):
+        raise damaged(metadata.path, f"has {len(scores)} scores for {len(ids)} tokens")
+    normal = (spelling for spelling, token in ids.items() if kinds[token] == _NORMAL)
+    merges = bpe.ways_to_make(normal, ids)
+    # Runs of spaces have equal scores, and then the leftmost, which has grown the longest, goes on.
+    merges.sort(key=lambda merge: (-scores[ids[merge[0] + merge[1]]], -len(merge[0])))
+    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
+    before: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
+    after = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if metadata.get("tokenizer.ggml.add_space_prefix", bool, True):
+        before.insert(0, normalizers.Prepend(_SPACE))
+        after.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer = normalizers.Sequence(before)
+    tokenizer.decoder = decoders.Sequence(after)
+    return tokenizer
+
+
+def _unknown(path: Path, what: str) -> InspanError:
+    return InspanError(
+        Cause.MODEL_UNSUPPORTED,
+        f"{path} has {what}, which Inspan does not know.",
+        "Pass --tokenizer with the folder or hub name of the model that it was made from.",
+    )
