@@ -14,6 +14,7 @@ from inspan.core.settings import Settings
 from inspan.front import replica
 from inspan.front.front import Front
 from inspan.front.params import SamplingParams
+from inspan.front.prompts import Job, Prompt
 from tests.serving import write_tiny_model
 
 DEATH = Incident(cause="worker-died", seen="It died.", fix="")
@@ -87,7 +88,8 @@ async def until(condition):
 
 
 def ask(front):
-    return front.generate([([1] * 10, SamplingParams(max_tokens=None))], streams=False)
+    job = Job([Prompt([1] * 10)], SamplingParams(max_tokens=None))
+    return front.generate(front.admit([job]), streams=False)
 
 
 def test_a_start_ends_only_with_a_token(run):

@@ -1,7 +1,6 @@
 import openai
 import pytest
 
-from inspan.server.exchange import MAX_BODY_BYTES
 from inspan.server.openai.chat_body import ChatBody
 from inspan.server.openai.completions import CompletionBody
 from tests.server.support import CHAT, COMPLETIONS, COUNTING, USER, complete
@@ -16,7 +15,8 @@ BAD_ANYWHERE = [
     ("temperature", -1),
     ("temperature", "hot"),
     ("temperature", 1e308),
-    ("top_p", 0),
+    ("top_p", -0.1),
+    ("cache_salt", 5),
     ("top_p", 1.5),
     ("top_k", -2),
     ("top_k", 10**30),
@@ -37,6 +37,8 @@ BAD_ANYWHERE = [
     ("logit_bias", {"word": 1}),
     ("logit_bias", {"-1": 1}),
     ("logit_bias", {"5": "much"}),
+    ("allowed_token_ids", []),
+    ("allowed_token_ids", [10**6]),
     ("best_of", 3),
     ("response_format", {"type": "json_schema"}),
     ("structured_outputs", {"regex": "a", "choice": ["a"]}),
@@ -88,7 +90,6 @@ MALFORMED = {
     "not UTF-8": b'{"prompt": "\xff"}',
     "half a surrogate pair": b'{"prompt": "\\ud800"}',
     "deep": b'{"prompt": ' + b"[" * 100_000 + b"]" * 100_000 + b"}",
-    "huge": b'{"prompt": "a", "user": "' + b"a" * MAX_BODY_BYTES + b'"}',
 }
 
 

@@ -21,7 +21,7 @@ def test_a_seed_repeats_and_choices_differ(server):
     assert len({*first, *texts(1000), *texts(None)}) == 9
 
 
-@pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}])
+@pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 1e-6}, {"top_p": 0}, {"min_p": 1.0}])
 def test_the_tightest_cut_leaves_the_likeliest_token(server, cut):
     assert tokens(server, STORY, temperature=2, **cut) == tokens(server, STORY)
 

@@ -4,6 +4,8 @@ Nothing here blocks, so two processes that both have much to say cannot deadlock
 death shows at once as the end of the stream.
 """
 
+import contextlib
+import logging
 import select
 import socket
 import struct
@@ -16,6 +18,7 @@ import msgspec
 Incoming = TypeVar("Incoming")
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
+_log = logging.getLogger(__name__)
 
 
 class ChannelClosed(Exception):
@@ -29,6 +32,7 @@ class Channel(Generic[Incoming]):
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming_type)
         self._inbox = bytearray()
         self._outbox = bytearray()
+        self._is_broken = False
         self._sending = threading.Lock()  # a process's heart beats from another thread
 
     def fileno(self) -> int:
@@ -64,7 +68,11 @@ class Channel(Generic[Incoming]):
             end = _LENGTH.size + _LENGTH.unpack_from(self._inbox)[0]
             if len(self._inbox) < end:
                 break
-            messages.append(self._decoder.decode(self._inbox[_LENGTH.size : end]))
+            try:
+                messages.append(self._decoder.decode(self._inbox[_LENGTH.size : end]))
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                self._break_off(error)
+                is_open = False
             del self._inbox[:end]
         if not is_open and not messages:
             raise ChannelClosed
@@ -73,7 +81,17 @@ class Channel(Generic[Incoming]):
     def close(self) -> None:
         self._socket.close()
 
+    def _break_off(self, error: Exception) -> None:
+        """Nothing after a damaged frame can be trusted, so both ends see the other as gone."""
+        _log.error("A message from another process cannot be read: %.300s", error)
+        self._is_broken = True
+        self._inbox.clear()
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
     def _fill_inbox(self) -> bool:
+        if self._is_broken:
+            return False
         try:
             while data := self._socket.recv(_READ_BYTES):
                 self._inbox += data

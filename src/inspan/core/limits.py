@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-_Count = Annotated[int, msgspec.Meta(ge=1, lt=2**63)]
+_Count = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -23,3 +23,13 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     queued_bytes: _Count = 4 << 30
     client_seconds: Annotated[float, msgspec.Meta(gt=0, le=86400)] = 300.0
     fetch_seconds: Annotated[float, msgspec.Meta(gt=0, le=86400)] = 20.0
+
+    @property
+    def request_bytes(self) -> int:
+        """The most that one request may take of the queue."""
+        return self.queued_bytes // 8
+
+
+def which_limit(name: str) -> str:
+    """The last sentence of a refusal."""
+    return f"The limit is `{name}` of --request-limits."

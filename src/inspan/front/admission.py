@@ -3,14 +3,16 @@
 import itertools
 import operator
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TypeVar
 
 import msgspec
 
 from inspan.core.errors import RequestError
 from inspan.core.request import Request, Sampling
-from inspan.front.params import SamplingParams, check_params
+from inspan.core.settings import Settings
+from inspan.front.params import SamplingParams, check_limits, check_params
+from inspan.front.prompts import Job
 from inspan.front.served_model import ServedModel
 from inspan.front.structured import constraint_of
 
@@ -20,9 +22,10 @@ _Number = TypeVar("_Number", int, float)
 
 
 class Admitter:
-    def __init__(self, model: ServedModel, seed: int | None) -> None:
+    def __init__(self, model: ServedModel, settings: Settings) -> None:
+        self._limits = settings.request_limits
         self._model = model
-        self._seeds = random.Random(seed)
+        self._seeds = random.Random(settings.seed)
         self._ids = itertools.count()
         eos_tokens = {*model.defaults.eos_tokens, model.tokenizer and model.tokenizer.eos_token}
         self._eos_tokens = frozenset(
@@ -33,33 +36,38 @@ class Admitter:
         """The least work that makes a token. It draws no seed, so it changes no later text."""
         return Request(next(self._ids), [0], 1, Sampling())
 
-    def admit(
-        self, prompt: Sequence[int], params: SamplingParams, max_length: int
-    ) -> list[Request]:
-        """One request for each of the `n` choices."""
+    def admit(self, job: Job, max_length: int) -> list[Request]:
+        """One request for each of the `n` choices of each prompt."""
+        params = job.params
         check_params(params)  # again, since they are mutable
+        check_limits(params, self._limits)
         if params.stop:
             self._model.require_tokenizer("stop")
         constraint = None
         if structured := params.structured_outputs:
             self._model.require_tokenizer(structured._param)
             constraint = constraint_of(structured)
-        tokens = self._checked_tokens(prompt, "prompt")
-        if not tokens:
-            raise RequestError("The prompt is empty. Give it at least one token.", "prompt")
-        max_tokens = self._max_tokens(len(tokens), params, max_length)
         sampling = self._sampling(params)
-        seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
-        return [
-            Request(
-                next(self._ids),
-                tokens,
-                max_tokens,
-                msgspec.structs.replace(sampling, seed=(int(seed or 0) + choice) % 2**64),
-                constraint=constraint,
+        requests: list[Request] = []
+        for prompt in job.prompts:
+            tokens = self._checked_tokens(prompt.tokens, "prompt")
+            if not tokens:
+                raise RequestError("The prompt is empty. Give it at least one token.", "prompt")
+            max_tokens = self._max_tokens(len(tokens), params, max_length)
+            seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
+            requests += (
+                Request(
+                    next(self._ids),
+                    tokens,
+                    max_tokens,
+                    msgspec.structs.replace(sampling, seed=(int(seed or 0) + choice) % 2**64),
+                    constraint=constraint,
+                    images=prompt.images,
+                    cache_salt=params._cache_salt,
+                )
+                for choice in range(params.n)
             )
-            for choice in range(params.n)
-        ]
+        return requests
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams, max_length: int) -> int:
         room = max_length - prompt_length
@@ -79,13 +87,20 @@ class Admitter:
         defaults = self._model.defaults
         temperature = _or_default(params.temperature, defaults.temperature)
         stop_tokens = frozenset(self._checked_tokens(params.stop_token_ids or (), "stop_token_ids"))
+        if not params.ignore_eos:
+            stop_tokens |= self._eos_tokens
+        name = "allowed_token_ids"
+        allowed = frozenset(self._checked_tokens(params.allowed_token_ids or (), name))
+        if allowed and params.min_tokens and allowed <= stop_tokens:
+            raise RequestError(f"`{name}` has only stop tokens, which `min_tokens` forbids.", name)
         bias = params.logit_bias or {}
         amounts = (float(max(-_MAX_BIAS, min(amount, _MAX_BIAS))) for amount in bias.values())
         vocab_size = self._model.spec.vocab_size
+        top_p = float(_or_default(params.top_p, defaults.top_p))
         return Sampling(
-            temperature=float(temperature) if temperature >= _GREEDY_BELOW else 0.0,
+            temperature=float(temperature) if temperature >= _GREEDY_BELOW and top_p else 0.0,
             top_k=max(0, min(int(_or_default(params.top_k, defaults.top_k)), vocab_size)),
-            top_p=float(_or_default(params.top_p, defaults.top_p)),
+            top_p=top_p or 1.0,  # 0 keeps only the likeliest token, which is to be greedy
             min_p=float(_or_default(params.min_p, defaults.min_p)),
             repetition_penalty=float(
                 _or_default(params.repetition_penalty, defaults.repetition_penalty)
@@ -94,7 +109,8 @@ class Admitter:
             presence_penalty=float(params.presence_penalty),
             logit_bias=dict(zip(self._checked_tokens(bias, "logit_bias"), amounts, strict=True)),
             min_tokens=int(params.min_tokens),
-            stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | self._eos_tokens,
+            stop_tokens=stop_tokens,
+            allowed_tokens=allowed,
             logprobs=_top_count(params.logprobs, vocab_size),
             prompt_logprobs=_top_count(params.prompt_logprobs, vocab_size),
         )

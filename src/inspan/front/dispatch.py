@@ -175,7 +175,7 @@ class Dispatcher:
                 )
             length = len(request.prompt) + request.max_tokens
             lanes = [lane for lane in lanes if lane.capacity.max_model_len >= length]
-            lane = ticket.lane = _best_lane(lanes, request.prompt)
+            lane = ticket.lane = _best_lane(lanes, request)
             lane.held.add(request_id)
             if ticket.strikes >= _SUSPECT_STRIKES:
                 lane.on_trial = ticket
@@ -187,10 +187,10 @@ class Dispatcher:
         return [lane for lane in self._lanes.values() if lane.on_trial is None]
 
 
-def _best_lane(lanes: list[_Lane], prompt: list[int]) -> _Lane:
+def _best_lane(lanes: list[_Lane], request: Request) -> _Lane:
     if len(lanes) == 1:
         return lanes[0]
-    hashes = block_hashes(prompt)
+    hashes = block_hashes(request)
 
     def cost(lane: _Lane) -> int:
         return len(lane.held) * _TOKENS_AN_OPEN_REQUEST - lane.prefixes.cached_tokens(hashes)

@@ -27,12 +27,13 @@ from inspan.front.dispatch import Dispatcher
 from inspan.front.display import StartupDisplay, tell
 from inspan.front.generation import Generation
 from inspan.front.incidents import Incidents
-from inspan.front.params import SamplingParams
+from inspan.front.pictures import PictureLoader
+from inspan.front.prompts import Job, Prompt, encode_prompt
 from inspan.front.replica import Replica, State
 from inspan.front.served_model import ServedModel, open_model
 from inspan.front.statistics import Statistics
+from inspan.text.content import Part
 
-Job = tuple[Sequence[int], SamplingParams]
 _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.05
 _SOUNDEST_FIRST: tuple[State, ...] = ("ready", "recovering", "starting", "failed")
@@ -54,6 +55,7 @@ class Front:
         self._has_started = False
         self._is_draining = False
         self._starts: dict[Replica, asyncio.Future[Fault | None]] = {}
+        self._pictures = PictureLoader(settings)
         self._dispatcher = Dispatcher()
         self._display = StartupDisplay()
         self._add_replicas(settings)  # their imports overlap with finding the model
@@ -76,7 +78,7 @@ class Front:
             self.model = await self._unless_failed(
                 _in_daemon_thread(lambda: open_model(self.settings, tell))
             )
-            self._admitter = Admitter(self.model, self.settings.seed)
+            self._admitter = Admitter(self.model, self.settings)
             await self._load(self.replicas)
             await self._unless_failed(asyncio.gather(*map(self._first_token, self.replicas)))
         finally:
@@ -143,15 +145,29 @@ class Front:
         self.require_ready()
         raise InspanError(Cause.NOT_READY, "The workers are restarting.", "See /status for why.")
 
-    @contextlib.contextmanager
-    def generate(self, jobs: Sequence[Job], streams: bool) -> Iterator[Generation]:
-        """Starts all the jobs or none. Leaving the block aborts whatever has not ended."""
+    async def load_pictures(self, prompts: Sequence[list[Part]]) -> None:
+        """Each prompt's image parts get their pictures, for `encode`."""
+        await self._pictures.load(self.model, self.capacity.max_model_len, prompts)
+
+    def encode(self, text: str, add_special_tokens: bool, images: Sequence[Part] = ()) -> Prompt:
+        """Safe in any thread."""
+        pictures = [part["image"] for part in images]
+        context, limits = self.capacity.max_model_len, self.settings.request_limits
+        return encode_prompt(self.model, text, pictures, add_special_tokens, context, limits)
+
+    def admit(self, jobs: Sequence[Job]) -> list[Completion]:
+        """Checks the jobs, and starts nothing."""
         self.require_ready()
         completions: list[Completion] = []
-        for prompt, params in jobs:
-            for request in self._admitter.admit(prompt, params, self.capacity.max_model_len):
-                completion = Completion(len(completions), request, params, self.model.tokenizer)
+        for job in jobs:
+            for request in self._admitter.admit(job, self.capacity.max_model_len):
+                completion = Completion(len(completions), request, job.params, self.model.tokenizer)
                 completions.append(completion)
+        return completions
+
+    @contextlib.contextmanager
+    def generate(self, completions: list[Completion], streams: bool) -> Iterator[Generation]:
+        """Starts what has just been admitted. Leaving the block aborts whatever has not ended."""
         generation = Generation(completions, streams)
         self.statistics.note_arrival(completions)
         self._dispatcher.add(generation)

@@ -12,16 +12,20 @@ from inspan.front.background import BackgroundFront
 from inspan.front.completion import Delta
 from inspan.front.display import progress_bars
 from inspan.front.params import SamplingParams
+from inspan.front.prompts import Job, Prompt
 from inspan.front.results import RequestOutput, completion_output, prompt_logprobs
 from inspan.front.vllm_settings import RULES, honoured_part
 from inspan.front.vllm_settings.rule import needless, unsupported
+from inspan.text.content import Part, images_in, plain_content
+from inspan.text.conversation import image_parts, plain_messages
 from inspan.text.tools import chat_tools
 
-Prompt = str | Sequence[int] | Mapping[str, Any]
+GivenPrompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 _SERVER_FLAGS = [
     *needless("served-model-name=... reasoning-parser=", "Only the HTTP server uses it."),
+    *needless("max-num-queued-reqs=", "LLM turns no prompt away."),
     *unsupported("hf-token=true", "LLM takes no token.", "Set HF_TOKEN."),
 ]
 _KEYWORD_RULES = RULES | {rule.name: rule for rule in _SERVER_FLAGS}
@@ -29,7 +33,7 @@ _KEYWORD_RULES = RULES | {rule.name: rule for rule in _SERVER_FLAGS}
 
 class _Tokenized(NamedTuple):
     text: str | None
-    tokens: Sequence[int]
+    prompt: Prompt
 
 
 class LLM:
@@ -47,12 +51,15 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: GivenPrompt | Sequence[GivenPrompt],
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """A prompt is text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+        """A prompt is text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`.
+
+        Beside `prompt`, `"multi_modal_data": {"image": images}` fills the text's placeholders.
+        """
         batch: Any = [prompts] if _is_one_prompt(prompts) else prompts
         return self._run([self._tokenize(prompt) for prompt in batch], sampling_params, use_tqdm)
 
@@ -69,19 +76,16 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list."""
         is_batch = isinstance(messages, Sequence) and messages and isinstance(messages[0], list)
-        prompts = [
-            self._encode(
-                self._front.model.render_chat(
-                    conversation,
-                    add_generation_prompt,
-                    chat_template_kwargs or {},
-                    chat_tools(tools or ()),
-                    continue_final_message,
-                ),
-                add_special_tokens=False,
+        prompts = []
+        for conversation in map(plain_messages, messages if is_batch else [messages]):
+            text = self._front.model.render_chat(
+                conversation,
+                add_generation_prompt,
+                chat_template_kwargs or {},
+                chat_tools(tools or ()),
+                continue_final_message,
             )
-            for conversation in (messages if is_batch else [messages])
-        ]
+            prompts.append(self._encode(text, False, image_parts(conversation)))
         return self._run(prompts, sampling_params, use_tqdm)
 
     def shutdown(self) -> None:
@@ -94,19 +98,27 @@ class LLM:
         self.shutdown()
 
     def _tokenize(self, prompt: Any) -> _Tokenized:
-        if isinstance(prompt, Mapping):
-            if not prompt or set(prompt) - {"prompt", "prompt_token_ids"}:
+        match prompt:
+            case str(text):
+                return self._encode(text, True, [])
+            case {"prompt_token_ids": tokens, **rest} if set(rest) <= {"prompt"}:
+                return _Tokenized(rest.get("prompt"), Prompt(tokens))
+            case {"prompt": text, **rest} if not rest:
+                return self._tokenize(text)
+            case {"prompt": str(text), "multi_modal_data": data, **rest} if not rest:
+                return self._encode(text, True, _image_parts(data))
+            case Mapping():
                 raise RequestError(
-                    f"A prompt takes `prompt` or `prompt_token_ids`, not {list(prompt)}.", "prompt"
+                    "A prompt takes `prompt_token_ids`, or `prompt` and perhaps "
+                    f"`multi_modal_data`, not {list(prompt)}.",
+                    "prompt",
                 )
-            if "prompt_token_ids" in prompt:
-                return _Tokenized(prompt.get("prompt"), prompt["prompt_token_ids"])
-            prompt = prompt["prompt"]
-        return self._encode(prompt) if isinstance(prompt, str) else _Tokenized(None, prompt)
+        return _Tokenized(None, Prompt(prompt))
 
-    def _encode(self, text: str, add_special_tokens: bool = True) -> _Tokenized:
-        max_length = self._front.capacity.max_model_len
-        return _Tokenized(text, self._front.model.encode(text, max_length, add_special_tokens))
+    def _encode(self, text: str, add_special_tokens: bool, images: list[Part]) -> _Tokenized:
+        if images:
+            self._background.run(self._front.load_pictures([images]))
+        return _Tokenized(text, self._front.encode(text, add_special_tokens, images))
 
     def _run(self, prompts: list[_Tokenized], given: Params, show: bool) -> list[RequestOutput]:
         if given is None or isinstance(given, SamplingParams):
@@ -123,10 +135,11 @@ class LLM:
     async def _complete(
         self, prompts: list[_Tokenized], params: Sequence[SamplingParams], show_progress: bool
     ) -> list[RequestOutput]:
-        jobs = [(prompt.tokens, own) for prompt, own in zip(prompts, params, strict=True)]
+        jobs = [Job([one.prompt], own) for one, own in zip(prompts, params, strict=True)]
+        completions = self._front.admit(jobs)
         wholes: dict[int, Delta] = {}
         with contextlib.ExitStack() as stack:
-            generation = stack.enter_context(self._front.generate(jobs, streams=False))
+            generation = stack.enter_context(self._front.generate(completions, streams=False))
             bars = progress_bars()
             if show_progress and bars.console.is_terminal:
                 stack.enter_context(bars)
@@ -150,6 +163,15 @@ class LLM:
             results.append(result)
             first += own.n
         return results
+
+
+def _image_parts(data: object) -> list[Part]:
+    if not isinstance(data, Mapping) or set(data) - {"image"}:
+        raise RequestError("`multi_modal_data` takes only `image`.", "multi_modal_data")
+    given = data.get("image", [])
+    images = given if isinstance(given, list | tuple) else [given]
+    parts = [{"type": "image", "image": image} for image in images]
+    return list(images_in(plain_content(parts, "multi_modal_data.image")))
 
 
 def _plain(setting: object) -> object:

@@ -8,11 +8,10 @@ from numbers import Integral, Real
 from typing import NamedTuple
 
 from inspan.core.errors import RequestError
-from inspan.front.structured import StructuredOutputsParams
+from inspan.core.limits import Limits, which_limit
+from inspan.front.structured import StructuredOutputsParams, constraint_of, size_of
 
 MAX_LOGPROBS = 20
-MAX_CHOICES = 1024
-_MAX_STOPS = 256
 _MAX_COUNT = 2**31 - 1
 
 
@@ -24,7 +23,7 @@ class _Range(NamedTuple):
 
 
 _RANGES = {
-    "n": _Range(Integral, 1, MAX_CHOICES, optional=False),
+    "n": _Range(Integral, 1, _MAX_COUNT, optional=False),
     "temperature": _Range(Real, 0, 1e6),
     "top_p": _Range(Real, 0, 1),
     "top_k": _Range(Integral, -1, _MAX_COUNT),
@@ -54,6 +53,7 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
     seed: int | None = None
     max_tokens: int | None = 16
     min_tokens: int = 0
@@ -68,6 +68,7 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     # Special tokens that stay in the text, for a parser to find.
     _markers: frozenset[int] = field(default=frozenset(), repr=False)
+    _cache_salt: str = field(default="", repr=False)
 
     def __post_init__(self) -> None:
         check_params(self)
@@ -78,7 +79,7 @@ def stop_strings(params: SamplingParams) -> list[str]:
 
 
 def given_fields(params: SamplingParams | StructuredOutputsParams) -> dict[str, object]:
-    """The public fields that are not None, and where a constraint starts, as plain data."""
+    """The fields that a request can give and that are not None, as plain data."""
     fields: dict[str, object] = {
         name: value
         for name, value in vars(params).items()
@@ -88,6 +89,8 @@ def given_fields(params: SamplingParams | StructuredOutputsParams) -> dict[str, 
         fields["structured_outputs"] = given_fields(structured)
         if structured._starts_after:
             fields["structured_outputs_after"] = structured._starts_after
+    if isinstance(params, SamplingParams) and params._cache_salt:
+        fields["cache_salt"] = params._cache_salt
     return fields
 
 
@@ -103,13 +106,12 @@ def check_params(params: SamplingParams) -> None:
     for name in _SWITCHES:
         if getattr(params, name) not in (True, False):
             raise _bad(name, "true or false", getattr(params, name))
-    if params.top_p == 0:
-        raise _bad("top_p", "above 0 (for the likeliest token, use temperature 0)", 0)
     if params.max_tokens is not None and params.min_tokens > params.max_tokens:
         raise _bad("min_tokens", f"at most `max_tokens`, {params.max_tokens}", params.min_tokens)
     if not isinstance(params.structured_outputs, StructuredOutputsParams | None):
         raise _bad("structured_outputs", "a StructuredOutputsParams", params.structured_outputs)
     _check_stops(params)
+    _check_allowed_tokens(params)
     bias = params.logit_bias or {}
     if not isinstance(bias, Mapping) or not all(
         _is(token, Integral) and _is(amount, Real) and -math.inf <= amount <= math.inf
@@ -118,22 +120,48 @@ def check_params(params: SamplingParams) -> None:
         raise _bad("logit_bias", "a map from token ids to numbers", bias)
 
 
+def check_limits(params: SamplingParams, limits: Limits) -> None:
+    stops = stop_strings(params)
+    sizes = [
+        ("n", params.n, "choices"),
+        ("stop", len(stops), "stop_strings"),
+        ("stop", max(map(len, stops), default=0), "stop_characters"),
+    ]
+    if structured := params.structured_outputs:
+        sizes.append((structured._param, size_of(constraint_of(structured)), "schema_bytes"))
+    for param, size, limit in sizes:
+        if size > (most := getattr(limits, limit)):
+            unit = limit.rpartition("_")[2]
+            message = f"`{param}` has {size:,} {unit}, and may have {most:,}. {which_limit(limit)}"
+            raise RequestError(message, param)
+
+
 def _check_stops(params: SamplingParams) -> None:
     if not isinstance(params.stop, str | Sequence | None) or not all(
         isinstance(stop, str) and stop for stop in stop_strings(params)
     ):
         raise _bad("stop", "a string or a list of strings, none of them empty", params.stop)
-    if len(stop_strings(params)) > _MAX_STOPS:
-        raise _bad("stop", f"at most {_MAX_STOPS} strings", len(stop_strings(params)))
     if params.stop and not params.detokenize:
         raise RequestError("`stop` needs text. Leave `detokenize` on, or use `stop_token_ids`.")
-    tokens = params.stop_token_ids
-    if not isinstance(tokens, Sequence | None) or not all(_is(t, Integral) for t in tokens or ()):
-        raise _bad("stop_token_ids", "a list of token ids", tokens)
+    if params.stop_token_ids is not None and not _are_tokens(params.stop_token_ids):
+        raise _bad("stop_token_ids", "a list of token ids", params.stop_token_ids)
+
+
+def _check_allowed_tokens(params: SamplingParams) -> None:
+    name, tokens = "allowed_token_ids", params.allowed_token_ids
+    if tokens is not None and not (_are_tokens(tokens) and tokens):
+        raise _bad(name, "a list of one or more token ids", tokens)
+    if tokens and params.structured_outputs:
+        other = params.structured_outputs._param
+        raise RequestError(f"`{name}` and `{other}` each constrain the output. Give one.", name)
+
+
+def _are_tokens(values: object) -> bool:
+    return isinstance(values, Sequence) and all(_is(value, Integral) for value in values)
 
 
 def _is(value: object, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
+    return type(value) is int or (isinstance(value, kind) and not isinstance(value, bool))
 
 
 def _bad(name: str, expected: str, value: object) -> RequestError:

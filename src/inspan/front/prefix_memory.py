@@ -1,14 +1,18 @@
 """A guess at which prompt prefixes a replica still has in its cache."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+
+from inspan.core.request import Request
 
 _BLOCK_TOKENS = 32
 
 
-def block_hashes(tokens: Sequence[int]) -> list[int]:
+def block_hashes(request: Request) -> list[int]:
     """Each names all tokens up to its block's end. A collision only picks a worse replica."""
-    hashes = [0]
+    tokens = list(request.prompt)
+    for image in request.images:  # whose tokens are the same whatever it shows
+        tokens[image.start] = hash(image.digest)
+    hashes = [hash(request.cache_salt)]
     for end in range(_BLOCK_TOKENS, len(tokens) + 1, _BLOCK_TOKENS):
         hashes.append(hash((hashes[-1], *tokens[end - _BLOCK_TOKENS : end])))
     return hashes[1:]

@@ -12,6 +12,7 @@ from inspan.core.messages import (
     Incident,
     Model,
     Occupancy,
+    Progress,
     Ready,
     Report,
     Start,
@@ -20,8 +21,10 @@ from inspan.core.messages import (
 from inspan.core.request import Request
 from inspan.core.settings import Settings
 from inspan.front.engine_link import EngineLink
+from inspan.front.footprint import footprint
 
 State = Literal["starting", "ready", "recovering", "failed"]
+_BATCH_BYTES = 32 << 20
 _START_SILENCE = 100.0  # importing a cluster's client holds the GIL
 _CALM_SECONDS = 600.0  # an incident this long ago no longer counts against the budget
 
@@ -39,6 +42,7 @@ class Replica:
         self.state: State = "starting"
         self.ready: Ready | None = None  # the latest, even if it has since broken down
         self.occupancy = Occupancy()
+        self.progress: dict[str, Progress] = {}  # of the start under way, by phase
         self._settings = settings
         self._on_message = on_message
         self._model: Model | None = None
@@ -51,13 +55,34 @@ class Replica:
     def engine_pid(self) -> int:
         return self._engine.pid
 
+    @property
+    def cache_share(self) -> float:
+        """How much is in use of the fullest pool, which is the one that limits."""
+        if self.state != "ready" or self.ready is None:
+            return 0.0
+        capacity, now = self.ready.capacity, self.occupancy
+        pools = [
+            (now.pages_used, capacity.pages),
+            (now.window_pages_used, capacity.window_pages),
+            (now.states_used, capacity.states),
+        ]
+        return max(used / size for used, size in pools if size)
+
     def load(self, model: Model) -> None:
         self._model = model
         self._engine.send(model)
 
     def submit(self, requests: list[Request]) -> None:
+        """After a restart these are all that were open, which one message might not hold."""
         assert self.ready
-        self._engine.send(Submit(requests, self.ready.life))
+        batch: list[Request] = []
+        size = 0
+        for request in requests:
+            batch.append(request)
+            size += footprint(request)
+            if size >= _BATCH_BYTES or request is requests[-1]:
+                self._engine.send(Submit(batch, self.ready.life))
+                batch, size = [], 0
 
     def abort(self, request_ids: list[int]) -> None:
         self._engine.send(Abort(request_ids))
@@ -99,6 +124,8 @@ class Replica:
             self.occupancy = message.occupancy
             if message.stepped:
                 self._end_probe(True)
+        elif isinstance(message, Progress):
+            self.progress[message.phase] = message
         elif isinstance(message, Ready):
             self.state, self.ready = "ready", message
             self._engine.patience = self._settings.stall_timeout
@@ -130,7 +157,7 @@ class Replica:
             self._restarts_in_a_row = 0
         self._last_incident = time.monotonic()
         self.state = "recovering" if self.ready else "starting"
-        self.occupancy = Occupancy()
+        self.occupancy, self.progress = Occupancy(), {}
         self._engine.patience = self._start_patience
         self._end_probe(False)
         restarts = self._restarts_in_a_row

@@ -9,7 +9,6 @@ from inspan.core.errors import RequestError
 from inspan.core.request import Constraint
 
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
-_MOST_BYTES = 1 << 20
 
 
 @dataclass(kw_only=True)
@@ -48,12 +47,14 @@ def constraint_of(params: StructuredOutputsParams) -> Constraint:
     whitespace = "" if params.disable_any_whitespace else params.whitespace_pattern
     try:
         constraint = Constraint(*_source(params), whitespace, params._starts_after)
-        size = len((constraint.source + (whitespace or "")).encode())
+        size_of(constraint)  # which finds half of a surrogate pair
     except (TypeError, ValueError, RecursionError) as error:
         raise bad(f"has a bad `{given[0]}`: {error}") from None
-    if size > _MOST_BYTES:
-        raise bad(f"has {size:,} bytes, and the limit is {_MOST_BYTES:,}")
     return constraint
+
+
+def size_of(constraint: Constraint) -> int:
+    return len((constraint.source + (constraint.whitespace or "")).encode())
 
 
 def _source(params: StructuredOutputsParams) -> tuple[Any, str]:

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp
 
 from inspan.front.front import Front
-from inspan.server import inference, invocations, metrics, scaling, status, tokenizing
+from inspan.server import inference, invocations, metrics, page, scaling, status, tokenizing
 from inspan.server.anthropic import errors as anthropic_errors
 from inspan.server.anthropic import messages
 from inspan.server.endpoint import Endpoint, ErrorSender, Route
@@ -43,6 +43,7 @@ def create_app(front: Front, options: ServerOptions) -> ASGIApp:
         for routes, send_error in _PROTOCOLS
         for route in routes
     ]
+    api.router.routes += page.routes(options.root_path)
     app: ASGIApp = CORSMiddleware(
         api,
         allow_origins=[origin.rstrip("/") for origin in options.allowed_origins],

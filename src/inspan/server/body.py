@@ -8,7 +8,10 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 
 from inspan.core.errors import RequestError
+from inspan.core.limits import Limits, which_limit
+from inspan.server.errors import HttpError
 
+_VALUES_A_CONTAINER = 8
 _MOST_NAMES_LOGGED = 256
 _LONGEST_NAME_LOGGED = 80
 _FIELD_AT_FAULT = re.compile(r"(?:`\$\.|missing required field `)([\w.]+)")
@@ -30,9 +33,9 @@ class Body(msgspec.Struct, kw_only=True):
 _Body = TypeVar("_Body", bound=Body)
 
 
-def parse_body(raw: bytes | bytearray, body_type: type[_Body]) -> _Body:
+def parse_body(fields: Mapping[str, Any], body_type: type[_Body]) -> _Body:
     honoured = {}
-    for name, value in _json_object(raw).items():
+    for name, value in fields.items():
         if value is None or name in body_type.harmless:
             continue
         if name in body_type.__struct_fields__:
@@ -46,16 +49,38 @@ def parse_body(raw: bytes | bytearray, body_type: type[_Body]) -> _Body:
         return msgspec.convert(honoured, body_type, str_keys=True)
     except msgspec.ValidationError as error:
         field = _FIELD_AT_FAULT.search(str(error))
-        raise RequestError(f"{error}.".replace("`$.", "`"), field[1] if field else None) from None
+        param = field[1] if field else None
+        raise RequestError(f"{error!s:.300}.".replace("`$.", "`"), param) from None
 
 
-def _json_object(raw: bytes | bytearray) -> dict[str, Any]:
+def decode_body(raw: bytes | bytearray, limits: Limits) -> dict[str, Any]:
+    """Values are counted first, since each takes up to thirty times its bytes once decoded.
+
+    Those inside strings count too: a tool call's arguments are JSON in a string.
+    """
+    containers = raw.count(b"[") + raw.count(b"{")
+    if raw.count(b",") + containers * _VALUES_A_CONTAINER > limits.json_values:
+        message = f"The body has too many commas and brackets. {which_limit('json_values')}"
+        raise HttpError(413, message)
     try:
-        return msgspec.json.decode(raw, type=dict[str, Any])
+        fields = msgspec.json.decode(raw, type=dict[str, Any])
+        if containers <= limits.json_depth or _is_within(fields, limits.json_depth):
+            return fields
     except RecursionError:
-        raise RequestError("The body is nested too deeply.") from None
+        pass
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"The body must be a JSON object. {error}.") from None
+    depth = limits.json_depth
+    raise RequestError(f"The body is nested over {depth} deep. {which_limit('json_depth')}")
+
+
+def _is_within(fields: dict[str, Any], depth: int) -> bool:
+    level: list[Any] = [fields]
+    for _ in range(depth):
+        values = (v for one in level for v in (one.values() if type(one) is dict else one))
+        if not (level := [value for value in values if type(value) in (dict, list)]):
+            return True
+    return False
 
 
 def _log_once(name: str) -> None:

@@ -35,16 +35,18 @@ class Endpoint:
         self._send_error = send_error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
+        exchange = Exchange(scope, receive, send, self._service.limits)
         try:
             if self._guard:
                 self._guard.check(scope)
-            await exchange.read_body()
+            await exchange.read_body(self._service.backlog)
             await self._handle_while_connected(exchange)
         except ClientGone:
             pass
         except Exception as error:
             await self._send_error(exchange, as_http_error(error))
+        finally:
+            self._service.backlog.release(exchange.body_bytes)
 
     async def _handle_while_connected(self, exchange: Exchange) -> None:
         work = asyncio.create_task(self._handler(self._service, exchange))

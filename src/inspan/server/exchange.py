@@ -8,17 +8,23 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.types import Receive, Scope, Send
 
+from inspan.core.limits import Limits, which_limit
+from inspan.server.backlog import Backlog
+from inspan.server.body import Body, decode_body, parse_body
 from inspan.server.errors import HttpError
 
-MAX_BODY_BYTES = 32 << 20
-_BODY_SECONDS = 300.0
 _INLINE_BODY_BYTES = 2048  # about a millisecond of tokenising
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
+_STATUS_HEADERS: dict[int, list[tuple[bytes, bytes]]] = {
+    HTTPStatus.UNAUTHORIZED: [(b"www-authenticate", b"Bearer")],
+    HTTPStatus.TOO_MANY_REQUESTS: [(b"retry-after", b"1")],
+}
 _Result = TypeVar("_Result")
+_Body = TypeVar("_Body", bound=Body)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -36,35 +42,52 @@ def named_event(value: Mapping[str, Any]) -> bytes:
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, limits: Limits) -> None:
         self.scope = scope
-        self.body = bytearray()
+        self.body_bytes = 0
         self.is_streaming = False
         self._is_silent = self._has_ended = False
+        self._body = bytearray()
+        self._fields: dict[str, Any] | None = None
         self._receive = receive
         self._send = send
+        self._limits = limits
 
-    async def read_body(self) -> None:
+    async def read_body(self, backlog: Backlog) -> None:
+        """The backlog holds `body_bytes` for it, even if this fails."""
+        seconds = self._limits.client_seconds
+        self._require_size(int(dict(self.scope["headers"]).get(b"content-length", 0)))
         try:
-            await asyncio.wait_for(self._read_body(), _BODY_SECONDS)
+            await asyncio.wait_for(self._read_body(backlog), seconds)
         except asyncio.TimeoutError:
-            raise HttpError(408, f"The body did not arrive in {_BODY_SECONDS:g} s.") from None
+            message = f"The body did not arrive in {seconds:g} s. {which_limit('client_seconds')}"
+            raise HttpError(408, message) from None
+
+    async def fields(self) -> dict[str, Any]:
+        if self._fields is None:
+            self._fields = await self.prepare(lambda: decode_body(self._body, self._limits))
+            self._body = bytearray()
+        return self._fields
+
+    async def parse(self, body_type: type[_Body]) -> _Body:
+        fields = await self.fields()
+        return await self.prepare(lambda: parse_body(fields, body_type))
 
     async def disconnected(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
 
-    async def prepare(self, work: Callable[[], _Result]) -> _Result:
+    async def prepare(self, work: Callable[[], _Result], is_large: bool = False) -> _Result:
         """Run work that grows with the body: in a thread, if it could hold up other streams."""
-        return work() if len(self.body) <= _INLINE_BODY_BYTES else await asyncio.to_thread(work)
+        is_large |= self.body_bytes > _INLINE_BODY_BYTES
+        return await asyncio.to_thread(work) if is_large else work()
 
     async def send_json(self, value: object, status: int = 200) -> None:
         await self.send_bytes(_encode(value), b"application/json", status)
 
     async def send_bytes(self, body: bytes, content_type: bytes, status: int = 200) -> None:
         headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
-        if status == HTTPStatus.UNAUTHORIZED:
-            headers.append((b"www-authenticate", b"Bearer"))
+        headers += _STATUS_HEADERS.get(status, [])
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 
@@ -83,13 +106,19 @@ class Exchange:
         self._is_silent, self._has_ended = False, is_last
         await self._send({"type": "http.response.body", "body": events, "more_body": not is_last})
 
-    async def _read_body(self) -> None:
+    async def _read_body(self, backlog: Backlog) -> None:
         while True:
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 raise ClientGone
-            self.body += message.get("body", b"")
-            if len(self.body) > MAX_BODY_BYTES:
-                raise HttpError(400, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+            if piece := message.get("body"):
+                self._require_size(self.body_bytes + len(piece))
+                backlog.hold(len(piece))
+                self.body_bytes += len(piece)
+                self._body += piece
             if not message.get("more_body"):
                 return
+
+    def _require_size(self, size: int) -> None:
+        if size > (most := self._limits.body_bytes):
+            raise HttpError(413, f"The body has over {most:,} bytes. {which_limit('body_bytes')}")

@@ -2,29 +2,21 @@
 
 import asyncio
 import contextlib
-import re
+import functools
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from inspan.server.connection import Connection
 from inspan.server.listener import BACKLOG
 
 # Longer than clients keep an idle connection, so that none reuses one just as it closes.
 _KEEP_ALIVE_SECONDS = 120
 _LAST_REPLIES_SECONDS = 1.0
 _SHUTDOWN_SECONDS = 5
-_HTTP2_OFFER = re.compile(rb"\r\nupgrade(?=: *h2c\r\n)", re.IGNORECASE)  # never part of valid JSON
-
-
-class _Protocol(HttpToolsProtocol):
-    """Java's client offers HTTP/2 with each request, and httptools would then drop the body."""
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(_HTTP2_OFFER.sub(b"\r\nignored", data))
 
 
 class _Server(uvicorn.Server):
@@ -42,11 +34,11 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serving(
-    app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None
+    app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None, client_seconds: float
 ) -> AsyncIterator[None]:
     config = uvicorn.Config(
         app,
-        http=_Protocol,
+        http=functools.partial(Connection, client_seconds),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         backlog=BACKLOG,

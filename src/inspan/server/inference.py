@@ -11,6 +11,7 @@ from inspan.core.errors import RequestError
 from inspan.core.request import FinishReason
 from inspan.front.completion import Delta
 from inspan.front.params import MAX_LOGPROBS
+from inspan.front.prompts import Prompt
 from inspan.front.structured import StructuredOutputsParams
 from inspan.server.body import Body, parse_body
 from inspan.server.endpoint import Route
@@ -18,6 +19,7 @@ from inspan.server.exchange import Exchange
 from inspan.server.openai.generation_body import GenerationBody, StreamOptions
 from inspan.server.openai.logprobs import TokenNames, chat_logprobs, vllm_prompt_logprobs
 from inspan.server.openai.reply import Envelope, Reply
+from inspan.server.openai.sampling_fields import CacheSalt
 from inspan.server.service import Service
 
 _LONGEST_MARKER = 256
@@ -28,7 +30,6 @@ class GenerateBody(Body, kw_only=True):
     """What the `/render` routes return. `sampling_params` has the fields of SamplingParams."""
 
     unsupported: ClassVar[Mapping[str, Collection[object]]] = {
-        "cache_salt": (),
         "features": (),
         "kv_transfer_params": ({},),
         "priority": (0,),
@@ -38,6 +39,7 @@ class GenerateBody(Body, kw_only=True):
     sampling_params: dict[str, Any] = msgspec.field(default_factory=dict)
     model: str = ""
     request_id: str = ""
+    cache_salt: CacheSalt = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -78,16 +80,17 @@ class _TokenReply(Reply):
 
     def __init__(self, service: Service, body: GenerateBody) -> None:
         sampling = replace(
-            parse_body(msgspec.json.encode(body.sampling_params), _Sampling),
+            parse_body(body.sampling_params, _Sampling),
             request_id=body.request_id,
             stream=body.stream,
             stream_options=body.stream_options,
         )
         params = sampling.sampling_params(sampling.logprobs, None)
+        params._cache_salt = body.cache_salt or sampling.cache_salt
         params.prompt_logprobs = sampling.prompt_logprobs
         params.detokenize = sampling.detokenize and bool(params.stop)  # nothing else needs text
         service.require_room(body.token_ids, "token_ids", sampling.token_limit, "max_tokens")
-        super().__init__(service, sampling, [body.token_ids], params)
+        super().__init__(service, sampling, [Prompt(body.token_ids)], params)
         self._names = TokenNames(service.front.model.tokenizer, as_ids=True)
 
     def _whole(self, choices: list[Delta]) -> Envelope:
@@ -114,13 +117,9 @@ class _TokenReply(Reply):
 
 async def generate(service: Service, exchange: Exchange) -> None:
     """Continues a prompt of token ids, and answers with token ids."""
-
-    def prepare() -> Reply:
-        body = parse_body(exchange.body, GenerateBody)
-        service.require_model(body.model)
-        return _TokenReply(service, body)
-
-    reply = await exchange.prepare(prepare)
+    body = await exchange.parse(GenerateBody)
+    service.require_model(body.model)
+    reply = await exchange.prepare(lambda: _TokenReply(service, body))
     await reply.send(exchange)
 
 

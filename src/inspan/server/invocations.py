@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import msgspec
-
 from inspan.server.body import Body
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
@@ -18,16 +16,9 @@ class InvocationBody(Body, kw_only=True):
     prompt: str | list[Any] | None = None
 
 
-class _Kind(msgspec.Struct):
-    messages: msgspec.Raw = msgspec.Raw(b"null")
-
-
 async def invoke(service: Service, exchange: Exchange) -> None:
     """A chat completion if the body has `messages`, and otherwise a completion."""
-    try:
-        is_chat = bytes(msgspec.json.decode(exchange.body, type=_Kind).messages) != b"null"
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        is_chat = False  # either handler says what is wrong
+    is_chat = (await exchange.fields()).get("messages") is not None
     await (chat.chat if is_chat else completions.complete)(service, exchange)
 
 

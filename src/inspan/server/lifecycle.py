@@ -43,7 +43,8 @@ async def _serve(settings: Settings, options: ServerOptions, listener: socket.so
             tell(_ready_lines(front, options, listener, seconds))
             raise await asyncio.shield(front.failure)
 
-        async with serving(create_app(front, options), listener, options.tls):
+        app, patience = create_app(front, options), settings.request_limits.client_seconds
+        async with serving(app, listener, options.tls, patience):
             engine = asyncio.create_task(run_engine())
             stop = asyncio.create_task(_wait_for_stop(front, signals, options.shutdown_timeout))
             await asyncio.wait([engine, stop], return_when=asyncio.FIRST_COMPLETED)
@@ -73,10 +74,11 @@ def _ready_lines(
         devices = f"{len(workers)} ranks ({devices}{joined})"
     window_tokens = capacity.window_pages * capacity.page_size
     windows = f" ({window_tokens:,} in window layers)" if capacity.window else ""
+    states = f", with {capacity.states:,} recurrent states" if capacity.states else ""
     return (
         f"{options.model_names[0]} is on {devices} in {workers[0].dtype}, with a context "
         f"of {capacity.max_model_len:,} tokens and a cache of "
-        f"{capacity.pages * capacity.page_size:,}{windows}."
+        f"{capacity.pages * capacity.page_size:,}{windows}{states}."
         f"\nReady in {seconds:.1f} s at {describe(listener, options)}"
     )
 

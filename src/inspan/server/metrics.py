@@ -72,9 +72,7 @@ def _add_state(snapshot: _Snapshot, replica: Replica, reuses_prefixes: bool) -> 
     gauge("vllm:num_requests_running", "Choices that are being computed.", now.running)
     gauge("vllm:num_requests_waiting", "Choices that wait for room.", now.waiting)
     gauge("vllm:num_requests_waiting_by_reason", "The same.", now.waiting, reason="capacity")
-    used = now.pages_used / ready.capacity.pages if ready else 0
-    if ready and ready.capacity.window:  # the fuller pool is the one that limits
-        used = max(used, now.window_pages_used / ready.capacity.window_pages)
+    used = replica.cache_share
     gauge("vllm:kv_cache_usage_perc", "The share of the cache in use, from 0 to 1.", used)
     gauge("inspan:replica_ready", "1 unless it is starting, recovering or failed.", is_ready)
     if ready:

@@ -16,7 +16,8 @@ def with_root_path(app: ASGIApp, root: str) -> ASGIApp:
     """A proxy may strip the prefix or keep it, but static files are found only under it."""
 
     async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"] if scope["path"].startswith(f"{root}/") else root + scope["path"]
+        path = "/" if scope["path"] == root else scope["path"]
+        path = path if path.startswith(f"{root}/") else root + path
         await app({**scope, "root_path": root, "path": path}, receive, send)
 
     return wrapped

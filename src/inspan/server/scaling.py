@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 
 from inspan.core.errors import Cause, InspanError
-from inspan.server.body import Body, parse_body
+from inspan.server.body import Body
 from inspan.server.endpoint import Route
 from inspan.server.errors import HttpError
 from inspan.server.exchange import Exchange
@@ -22,7 +22,7 @@ class ScaleBody(Body, kw_only=True):
 
 
 async def scale(service: Service, exchange: Exchange) -> None:
-    count = parse_body(exchange.body, ScaleBody).new_data_parallel_size
+    count = (await exchange.parse(ScaleBody)).new_data_parallel_size
     try:
         await asyncio.shield(service.front.scale(count))  # a disconnect must not leave it half done
     except InspanError as error:

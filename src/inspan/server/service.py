@@ -4,7 +4,9 @@ import time
 from collections.abc import Sized
 
 from inspan.core.errors import RequestError
+from inspan.core.limits import which_limit
 from inspan.front.front import Front
+from inspan.server.backlog import Backlog
 from inspan.server.errors import HttpError
 from inspan.server.options import ServerOptions
 
@@ -13,6 +15,8 @@ class Service:
     def __init__(self, front: Front, options: ServerOptions) -> None:
         self.front = front
         self.options = options
+        self.limits = front.settings.request_limits
+        self.backlog = Backlog(front, options.max_num_queued_reqs)
         self.model_name = options.model_names[0]
         self.created = int(time.time())
 
@@ -24,8 +28,13 @@ class Service:
             raise HttpError(404, message, param="model", code="model_not_found")
         self.front.require_ready()
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self.front.model.encode(text, self.front.capacity.max_model_len, add_special_tokens)
+    def require_choices(self, prompts: int, n: int, prompt_field: str) -> None:
+        if prompts * n > self.limits.choices:
+            raise RequestError(
+                f"A request may ask for {self.limits.choices} choices in all, and this one has "
+                f"{prompts} prompts with {n} each. Split it. {which_limit('choices')}",
+                "n" if n > self.limits.choices else prompt_field,
+            )
 
     def require_room(
         self, prompt: Sized, prompt_field: str, max_tokens: int | None, max_field: str

@@ -15,6 +15,7 @@ import jinja2.sandbox
 from inspan.checkpoint.config import Config
 from inspan.checkpoint.files import damaged, read_text
 from inspan.core.errors import RequestError
+from inspan.text.content import as_parts, joined
 from inspan.text.tokenizer import named_special_tokens
 
 _CUT = "END_OF_THE_UNFINISHED_MESSAGE"
@@ -61,7 +62,8 @@ class ChatTemplate:
         if path.exists():
             source = read_text(path)
         else:
-            path = folder / "tokenizer_config.json"
+            path = folder / "chat_template.json"  # a vision model's, which knows images
+            path = path if path.exists() else folder / "tokenizer_config.json"
             source = _configured_source(Config.if_present(path))
         try:
             return cls(source, named_special_tokens(folder)) if source else None
@@ -95,7 +97,9 @@ class ChatTemplate:
     ) -> str:
         """The prompt up to the end of the final message's text, for the model to go on with."""
         *earlier, final = messages
-        marked = {**final, "content": f"{final['content']}{_CUT} "}
+        content = joined([final["content"], f"{_CUT} "], gap="")
+        is_text = isinstance(final["content"], str)
+        marked = {**final, "content": content if is_text else as_parts(content)}
         text, cut, rest = self.render([*earlier, marked], False, variables).rpartition(_CUT)
         if not cut:
             raise RequestError(

@@ -1,53 +1,30 @@
 """Checking chat messages, and bringing them into the form that templates expect."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
 from inspan.core.errors import RequestError
+from inspan.text.content import Part, images_in, plain_content, string_field
 
 Message = dict[str, Any]
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _REASONING_PARTS = ("thinking", "reasoning")
 _LEGACY_CALL_ID = "call00000"
 
 
 def plain_messages(messages: object) -> list[Message]:
-    """Each message with its content as one string, and without its null fields."""
+    """A copy of each message, with plain content and no null fields."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("`messages` must be a list of at least one message.", "messages")
     return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
-def content_text(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list | tuple):
-        raise RequestError(f"`{where}` must be a string or a list of parts.", where)
-    return "\n".join(part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
-
-
-def part_text(part: object, where: str) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type") if isinstance(part, Mapping) else None
-    if not isinstance(part, Mapping) or not isinstance(kind, str):
-        raise RequestError(f"`{where}` must be an object with a `type`.", where)
-    if kind not in _TEXT_PARTS:
-        raise RequestError(
-            f"`{where}` is of type {kind[:80]!r}, but the model takes only text.", where
-        )
-    return string_field(part, _TEXT_PARTS[kind], where)
-
-
-def string_field(owner: Mapping[str, Any], name: str, where: str) -> str:
-    value = owner.get(name)
-    if not isinstance(value, str):
-        raise RequestError(f"`{where}.{name}` must be a string.", f"{where}.{name}")
-    return value
+def image_parts(messages: Iterable[Message]) -> list[Part]:
+    """Those of plain messages, in order."""
+    return [part for message in messages for part in images_in(message["content"])]
 
 
 def tool_call(call_id: str, name: str, arguments: object) -> Message:
@@ -84,7 +61,7 @@ def _plain_message(message: object, where: str) -> Message:
         plain.setdefault("tool_calls", [{"id": _LEGACY_CALL_ID, "function": legacy}])
     if calls := plain.pop("tool_calls", None):  # templates test for the key
         plain["tool_calls"] = _plain_calls(calls, f"{where}.tool_calls")
-    plain["content"] = content_text(plain.get("content", ""), f"{where}.content")
+    plain["content"] = plain_content(plain.get("content", ""), f"{where}.content")
     return plain
 
 
@@ -92,16 +69,17 @@ def _gather_reasoning(message: Message) -> None:
     """Clients send it under three names or as a part, and templates read two of those names."""
     found = [message.get(name) for name in _REASONING_FIELDS]
     if isinstance(parts := message.get("content"), list):
-        thoughts = [
-            p for p in parts if isinstance(p, Mapping) and p.get("type") in _REASONING_PARTS
-        ]
-        found += [part.get(part["type"], part.get("text")) for part in thoughts]
-        message["content"] = [part for part in parts if part not in thoughts]
+        found += [part.get(part["type"], part.get("text")) for part in filter(_is_thought, parts)]
+        message["content"] = [part for part in parts if not _is_thought(part)]
     for name in _REASONING_FIELDS:
         if not isinstance(message.get(name), str):
             message.pop(name, None)
     if texts := [text for text in found if isinstance(text, str)]:
         message |= {"reasoning_content": texts[0], "thinking": message.get("thinking", texts[0])}
+
+
+def _is_thought(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _REASONING_PARTS
 
 
 def _plain_calls(calls: object, where: str) -> list[Message]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from inspan.core.errors import RequestError
 from inspan.text.chat_template import ChatTemplate
+from inspan.text.content import Content, as_parts, joined
 from inspan.text.conversation import Message, tool_call
 from inspan.text.tools import MISTRAL_ID_LENGTH, Tool
 
@@ -18,6 +19,7 @@ _SIGN = "Zq7probe"
 _SYSTEM_ROLES = ("system", "developer")
 _USER: Message = {"role": "user", "content": "Hello"}
 _ASKING: Message = {"role": "user", "content": _SIGN}
+_AROUND_AN_IMAGE: Content = [*as_parts(_SIGN), {"type": "image"}, *as_parts(_SIGN)]
 
 
 def _tool(name: str, **more: str) -> Message:
@@ -36,6 +38,7 @@ class Habits:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self._keeps_system_after = functools.cache(self._try_system_after)
+        self._shows_images_of = functools.cache(self._try_images_of)
         self._takes_effort = functools.cache(self._try_effort)
 
     @functools.cached_property
@@ -61,8 +64,26 @@ class Habits:
         if any(map(_is_silent, messages[:-1])) and self._refuses_silence:
             messages = [*(m for m in messages[:-1] if not _is_silent(m)), messages[-1]]
         messages = self._place_system_messages(messages)
-        if not any("tool_calls" in message for message in messages):
-            return messages
+        if any("tool_calls" in message for message in messages):
+            messages = self._fit_calls(messages)
+        return [message | {"content": self._fit_content(message)} for message in messages]
+
+    def _fit_content(self, message: Message) -> Content:
+        content: Content = message["content"]
+        if isinstance(content, list):
+            mark = self._image_mark
+            if not mark:
+                raise RequestError(
+                    "The chat template has no place for images. "
+                    "Start the server with a --chat-template that has.",
+                    "messages",
+                )
+            if self._shows_images_of(message["role"]):
+                return [part if "text" in part else {"type": "image"} for part in content]
+            content = "".join(part.get("text", mark) for part in content)
+        return as_parts(content) if self._needs_parts else content
+
+    def _fit_calls(self, messages: list[Message]) -> list[Message]:
         if self._needs_short_ids:
             messages = list(map(_with_short_ids, messages))
         if self._refuses_text_with_reasoning:
@@ -88,6 +109,17 @@ class Habits:
                 placed.append(message)
             last_was_moved = bool(is_moved)
         return placed
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        in_parts = _USER | {"content": as_parts(_SIGN)}
+        return _SIGN not in self._render([_ASKING]) and _SIGN in self._render([in_parts])
+
+    @functools.cached_property
+    def _image_mark(self) -> str:
+        """What the template writes for an image from the user."""
+        mark = _between_signs(self._render([_USER | {"content": _AROUND_AN_IMAGE}]))
+        return "" if "type" in mark else mark  # some print a list as Python or JSON does
 
     @functools.cached_property
     def _knows_developer(self) -> bool:
@@ -128,14 +160,33 @@ class Habits:
         after = [] if role in ("user", "tool") else [_USER]
         return self._shows([*before, {"role": "system", "content": _SIGN}, *after])
 
+    def _try_images_of(self, role: str) -> bool:
+        before = {"assistant": [_USER], "tool": _tool_turn("a")[:-1]}.get(role, [])
+        after = [] if role in ("user", "tool") else [_USER]
+        own = {"role": role, "tool_call_id": "abcdefghi", "content": _AROUND_AN_IMAGE}
+        prompt = self._render(self._in_its_form([*before, own, *after]))
+        return _between_signs(prompt) == self._image_mark
+
     def _try_effort(self, effort: str) -> bool:
         return self._shows([_ASKING], reasoning_effort=effort)
 
     def _shows(self, messages: list[Message], **variables: object) -> bool:
+        return _SIGN in self._render(self._in_its_form(messages), **variables)
+
+    def _in_its_form(self, messages: list[Message]) -> list[Message]:
+        if not self._needs_parts:
+            return messages
+        return [message | {"content": as_parts(message["content"])} for message in messages]
+
+    def _render(self, messages: list[Message], **variables: object) -> str:
         try:
-            return _SIGN in self.template.render(messages, True, variables)
+            return self.template.render(messages, True, variables)
         except RequestError:
-            return False
+            return ""
+
+
+def _between_signs(prompt: str) -> str:
+    return "".join(prompt.split(_SIGN)[1:-1]).strip()
 
 
 def _is_silent(message: Message) -> bool:
@@ -143,7 +194,7 @@ def _is_silent(message: Message) -> bool:
 
 
 def _joined(first: Message, second: Message) -> Message:
-    return first | {"content": f"{first['content']}\n\n{second['content']}"}
+    return first | {"content": joined([first["content"], second["content"]], gap="\n\n")}
 
 
 def _with_short_ids(message: Message) -> Message:
@@ -161,11 +212,9 @@ def _with_short_ids(message: Message) -> Message:
 
 
 def _with_text_in_reasoning(message: Message) -> Message:
-    if "tool_calls" in message and message["content"] and message.get("thinking"):
-        return message | {
-            "thinking": f"{message['thinking']}\n\n{message['content']}",
-            "content": "",
-        }
+    text = message["content"]
+    if "tool_calls" in message and text and isinstance(text, str) and message.get("thinking"):
+        return message | {"thinking": f"{message['thinking']}\n\n{text}", "content": ""}
     return message
 
 

@@ -8,9 +8,10 @@ from typing import Any, Literal
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.text.conversation import Message, part_text, string_field, tool_call
+from inspan.text.content import Content, joined, plain_part, string_field
+from inspan.text.conversation import Message, tool_call
 
-Content = str | list[dict[str, Any]]
+Blocks = str | list[dict[str, Any]]
 _Located = tuple[dict[str, Any], str]  # a block, and its place in the body
 # Claude Code starts its system prompt with this line, whose changes would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -18,10 +19,10 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 class InputMessage(msgspec.Struct, frozen=True):
     role: Literal["user", "assistant", "system"]
-    content: Content
+    content: Blocks
 
 
-def chat_messages(system: Content, messages: Sequence[InputMessage]) -> list[Message]:
+def chat_messages(system: Blocks, messages: Sequence[InputMessage]) -> list[Message]:
     """Neighbours that have the same role are one turn, as they are for Anthropic."""
     chat = _system(list(_blocks(system, "system")))
     for role, run in itertools.groupby(enumerate(messages), key=lambda pair: pair[1].role):
@@ -40,27 +41,28 @@ def _blocks(content: object, where: str) -> Iterator[_Located]:
 
 
 def _system(blocks: list[_Located]) -> list[Message]:
-    texts = (_BILLING_LINE.sub("", part_text(*block)) for block in blocks)
-    text = "\n".join(filter(None, texts))
-    return [{"role": "system", "content": text}] if text else []
+    parts = itertools.starmap(plain_part, blocks)
+    kept = (_BILLING_LINE.sub("", part) if isinstance(part, str) else part for part in parts)
+    content = joined(filter(None, kept))
+    return [{"role": "system", "content": content}] if content else []
 
 
 def _user(blocks: list[_Located]) -> list[Message]:
-    results, texts = [], []
+    results, own = [], []
     for block, where in blocks:
         if block.get("type") == "tool_result":
             inner = _blocks(block.get("content") or "", f"{where}.content")
-            text = "\n".join(itertools.starmap(_text, inner))
+            content = joined(itertools.starmap(_content, inner))
             results.append(
                 {
                     "role": "tool",
                     "tool_call_id": string_field(block, "tool_use_id", where),
-                    "content": text or ("Error" if block.get("is_error") else ""),
+                    "content": content or ("Error" if block.get("is_error") else ""),
                 }
             )
         else:
-            texts.append(_text(block, where))
-    said = [{"role": "user", "content": "\n".join(texts)}] if texts or not results else []
+            own.append(_content(block, where))
+    said = [{"role": "user", "content": joined(own)}] if own or not results else []
     return results + said
 
 
@@ -74,31 +76,31 @@ def _assistant(blocks: list[_Located]) -> list[Message]:
             call_id, name = (string_field(block, key, where) for key in ("id", "name"))
             calls.append(tool_call(call_id, name, block.get("input")))
         elif kind != "redacted_thinking":
-            texts.append(_text(block, where))
+            texts.append(_content(block, where))
     reasoning = "\n".join(thoughts) or None
-    text = "\n".join(texts)
+    text = joined(texts)
     return [{"role": "assistant", "content": text, "reasoning": reasoning, "tool_calls": calls}]
 
 
-def _text(block: dict[str, Any], where: str) -> str:
+def _content(block: dict[str, Any], where: str) -> Content:
     if block.get("type") == "tool_reference":
         return string_field(block, "tool_name", where)
     if block.get("type") == "search_result":
         heading = [string_field(block, key, where) for key in ("title", "source")]
         inner = _blocks(block.get("content"), f"{where}.content")
-        return "\n".join([*heading, *itertools.starmap(part_text, inner)])
+        return joined([*heading, *itertools.starmap(plain_part, inner)])
     if block.get("type") == "document":
         heading = [string_field(block, k, where) for k in ("title", "context") if block.get(k)]
-        return "\n".join([*heading, *_document(block.get("source"), f"{where}.source")])
-    return part_text(block, where)
+        return joined([*heading, *_document(block.get("source"), f"{where}.source")])
+    return plain_part(block, where)
 
 
-def _document(source: object, where: str) -> list[str]:
+def _document(source: object, where: str) -> list[Content]:
     match source:
         case {"type": "text", "data": str(text)}:
             return [text]
         case {"type": "content", "content": content}:
-            return list(itertools.starmap(part_text, _blocks(content, f"{where}.content")))
+            return list(itertools.starmap(plain_part, _blocks(content, f"{where}.content")))
     raise RequestError(
-        f'`{where}` must be of type "text" or "content", since the model takes only text.', where
+        f'`{where}` must be of type "text" or "content", since Inspan reads no PDFs.', where
     )

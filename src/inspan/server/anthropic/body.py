@@ -8,9 +8,10 @@ import msgspec
 from inspan.core.errors import RequestError
 from inspan.front.params import SamplingParams
 from inspan.front.structured import StructuredOutputsParams
-from inspan.server.anthropic.blocks import Content, InputMessage, chat_messages
+from inspan.server.anthropic.blocks import Blocks, InputMessage, chat_messages
 from inspan.server.body import Body
 from inspan.server.chat.request import Chat, ToolChoice, pass_over_hosted_tool
+from inspan.server.openai.sampling_fields import CacheSalt
 from inspan.text.tools import Tool, function_tool
 
 _FUNCTION_KEYS = {
@@ -59,7 +60,7 @@ class CountTokensBody(Body, kw_only=True):
 
     model: str = ""
     messages: Annotated[list[InputMessage], msgspec.Meta(min_length=1)]
-    system: Content = ""
+    system: Blocks = ""
     tools: list[dict[str, Any]] = msgspec.field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking | None = None
@@ -113,6 +114,7 @@ class MessagesBody(CountTokensBody, kw_only=True):
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    cache_salt: CacheSalt = ""
 
     def sampling_params(self) -> SamplingParams:
         wanted = self.output_config.format or self.output_format
@@ -122,6 +124,7 @@ class MessagesBody(CountTokensBody, kw_only=True):
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=self.top_k,
+            _cache_salt=self.cache_salt,
             structured_outputs=(
                 StructuredOutputsParams(json=wanted.schema, _param="output_config")
                 if wanted

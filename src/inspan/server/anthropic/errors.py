@@ -3,7 +3,13 @@
 from inspan.server.errors import HttpError
 from inspan.server.exchange import Exchange, named_event
 
-_KINDS = {401: "authentication_error", 404: "not_found_error", 503: "overloaded_error"}
+_KINDS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 def error_body(error: HttpError) -> dict[str, object]:

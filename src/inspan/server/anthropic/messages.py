@@ -9,10 +9,10 @@ import msgspec
 from inspan.core.errors import RequestError
 from inspan.front.completion import Completion, Delta
 from inspan.front.generation import Generation
+from inspan.front.prompts import Job
 from inspan.server.anthropic.body import CountTokensBody, MessagesBody
-from inspan.server.body import parse_body
 from inspan.server.chat.answer import Answer, Part, Step
-from inspan.server.chat.turn import Turn
+from inspan.server.chat.turn import Turn, open_turns
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange, named_event
 from inspan.server.service import Service
@@ -27,21 +27,19 @@ _DELTAS = {
 
 
 class _Reply:
-    def __init__(self, service: Service, body: MessagesBody) -> None:
+    def __init__(self, service: Service, body: MessagesBody, turn: Turn) -> None:
         self._service = service
         self._body = body
-        params = body.sampling_params()
-        turn = Turn(service, body.chat())
-        limit = service.front.capacity.max_model_len
-        if len(turn.prompt) >= limit:  # in the words that make Claude Code compact its history
-            raise RequestError(
-                f"prompt is too long: {len(turn.prompt)} tokens > {limit - 1} maximum", "messages"
-            )
-        self._job = (turn.prompt, turn.steer(params))
+        length, limit = len(turn.prompt.tokens), service.front.capacity.max_model_len
+        if length >= limit:  # in the words that make Claude Code compact its history
+            message = f"prompt is too long: {length} tokens > {limit - 1} maximum"
+            raise RequestError(message, "messages")
+        self._room = limit - length
+        self._job = Job([turn.prompt], turn.steer(body.sampling_params()))
         self._answer = Answer(turn, call_id_prefix="toolu")
 
     async def send(self, exchange: Exchange) -> None:
-        with self._service.front.generate([self._job], self._body.stream) as generation:
+        with self._service.backlog.generate(self._job, self._body.stream) as generation:
             if self._body.stream:
                 await self._stream(exchange, generation)
                 return
@@ -87,13 +85,12 @@ class _Reply:
     def _ending(self, last: Delta) -> Json:
         if isinstance(last.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
-        room = self._service.front.capacity.max_model_len - len(self._job[0])
         if last.finish_reason == "stop":
             reason = "tool_use" if self._answer.calls else "end_turn"
+        elif self._body.max_tokens <= self._room:
+            reason = "max_tokens"
         else:
-            reason = (
-                "max_tokens" if self._body.max_tokens <= room else "model_context_window_exceeded"
-            )
+            reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
 
 
@@ -138,25 +135,22 @@ def _usage(completion: Completion) -> Json:
 
 async def create_message(service: Service, exchange: Exchange) -> None:
     """Answers a conversation, in the form of Anthropic's Messages API."""
-
-    def prepare() -> _Reply:
-        body = parse_body(exchange.body, MessagesBody)
-        service.require_model(body.model)
-        return _Reply(service, body)
-
-    reply = await exchange.prepare(prepare)
+    body = await exchange.parse(MessagesBody)
+    turn = await _turn(service, exchange, body)
+    reply = await exchange.prepare(lambda: _Reply(service, body, turn))
     await reply.send(exchange)
 
 
 async def count_tokens(service: Service, exchange: Exchange) -> None:
     """How many tokens the conversation's prompt has."""
+    turn = await _turn(service, exchange, await exchange.parse(CountTokensBody))
+    await exchange.send_json({"input_tokens": len(turn.prompt.tokens)})
 
-    def count() -> int:
-        body = parse_body(exchange.body, CountTokensBody)
-        service.require_model(body.model)
-        return len(Turn(service, body.chat()).prompt)
 
-    await exchange.send_json({"input_tokens": await exchange.prepare(count)})
+async def _turn(service: Service, exchange: Exchange, body: CountTokensBody) -> Turn:
+    service.require_model(body.model)
+    (turn,) = await open_turns(service, exchange, lambda: [body.chat()])
+    return turn
 
 
 ROUTES = [

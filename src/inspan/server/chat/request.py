@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from inspan.core.errors import RequestError
+from inspan.text.conversation import plain_messages
 from inspan.text.tools import Tool
 
 _log = logging.getLogger(__name__)
@@ -30,6 +31,9 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
+
+    def __post_init__(self) -> None:
+        self.messages = plain_messages(self.messages)
 
     def callable_tools(self) -> dict[str, Tool]:
         """The template is shown every tool, so that `tool_choice` does not change the prompt."""

@@ -2,20 +2,24 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from inspan.core.errors import RequestError
-from inspan.front.params import SamplingParams
+from inspan.front.params import SamplingParams, check_limits
 from inspan.front.structured import StructuredOutputsParams, constraint_of
 from inspan.server.chat.request import Chat, warn_once
+from inspan.server.exchange import Exchange
 from inspan.server.service import Service
-from inspan.text.conversation import plain_messages
+from inspan.text.content import final_text
+from inspan.text.conversation import image_parts
 from inspan.text.replies.dialect import Grammar, ReplyReader
 from inspan.text.replies.lark import Lark, embedded
 from inspan.text.replies.parsers import pick_dialect
 
 
 class Turn:
+    """The chat's pictures must have been loaded."""
+
     def __init__(self, service: Service, chat: Chat) -> None:
         model, options = service.front.model, service.options
         self.chat = chat
@@ -29,17 +33,21 @@ class Turn:
             chat.tools,
             chat.continue_final_message,
         )
-        self.prompt = service.encode(text, chat.add_special_tokens)
+        self.prompt = service.front.encode(
+            text, chat.add_special_tokens, image_parts(chat.messages)
+        )
         self.dialect = pick_dialect(
             model.habits.template.source, options.tool_call_parser, options.reasoning_parser
         )
-        final = plain_messages(chat.messages[-1:]) if chat.continue_final_message else None
-        self._stage = self.dialect.stage(text, final[0]["content"] if final else None)
+        begun = final_text(chat.messages[-1]["content"]) if chat.continue_final_message else None
+        self._stage = self.dialect.stage(text, begun)
+        self._limits = service.limits
         self._tokenizer = model.require_tokenizer("messages")
         self.is_plain = not self.dialect.needs_reading(self._stage, self.tools)
 
     def steer(self, params: SamplingParams) -> SamplingParams:
         """The caller's parameters, with what tools and reasoning need."""
+        check_limits(params, self._limits)
         if self.is_plain:
             return params
         ends = self._tokens(self.dialect.ends_of_turn if self.tools else ())
@@ -98,6 +106,15 @@ class Turn:
 
     def _tokens(self, markers: Sequence[str]) -> list[int]:
         return [token for token in map(self._tokenizer.token_id, markers) if token is not None]
+
+
+async def open_turns(
+    service: Service, exchange: Exchange, make_chats: Callable[[], list[Chat]]
+) -> list[Turn]:
+    chats = await exchange.prepare(make_chats)
+    images = [image_parts(chat.messages) for chat in chats]
+    await service.front.load_pictures(images)
+    return await exchange.prepare(lambda: [Turn(service, chat) for chat in chats], any(images))
 
 
 def _variables(service: Service, chat: Chat) -> dict[str, object]:

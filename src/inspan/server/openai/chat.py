@@ -1,8 +1,7 @@
 """`/v1/chat/completions`, with `/batch` and `/render`."""
 
 from inspan.core.errors import RequestError
-from inspan.front.params import MAX_CHOICES
-from inspan.server.body import parse_body
+from inspan.server.chat.turn import open_turns
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
 from inspan.server.openai.chat_body import ChatBody
@@ -12,31 +11,32 @@ from inspan.server.service import Service
 
 async def chat(service: Service, exchange: Exchange) -> None:
     """Answers a conversation, which the model's chat template turns into a prompt."""
-    reply = await exchange.prepare(lambda: _reply(service, exchange, is_batch=False))
+    reply = await _reply(service, exchange, is_batch=False)
     await reply.send(exchange)
 
 
 async def batch(service: Service, exchange: Exchange) -> None:
     """Answers each conversation in `messages`. Choices are numbered in their order."""
-    reply = await exchange.prepare(lambda: _reply(service, exchange, is_batch=True))
+    reply = await _reply(service, exchange, is_batch=True)
     await reply.send(exchange)
 
 
 async def render(service: Service, exchange: Exchange) -> None:
     """The tokens of the conversation and the sampling that it would get, without running it."""
-    (one,) = await exchange.prepare(lambda: _reply(service, exchange, is_batch=False).rendered())
+    reply = await _reply(service, exchange, is_batch=False)
+    (one,) = await exchange.prepare(reply.rendered)
     await exchange.send_json(one)
 
 
-def _reply(service: Service, exchange: Exchange, is_batch: bool) -> ChatReply:
-    body = parse_body(exchange.body, ChatBody)
+async def _reply(service: Service, exchange: Exchange, is_batch: bool) -> ChatReply:
+    body = await exchange.parse(ChatBody)
     service.require_model(body.model)
     conversations = body.messages if is_batch else [body.messages]
     if not conversations or not all(isinstance(one, list) for one in conversations):
         raise RequestError("`messages` must be a list of one or more conversations.", "messages")
-    if is_batch and len(conversations) * body.n > MAX_CHOICES:
-        raise RequestError(f"A batch may ask for {MAX_CHOICES} choices in all.", "messages")
-    return ChatReply(service, body, conversations)
+    service.require_choices(len(conversations), body.n, "messages")
+    turns = await open_turns(service, exchange, lambda: list(map(body.chat, conversations)))
+    return await exchange.prepare(lambda: ChatReply(service, body, turns))
 
 
 ROUTES = [

@@ -49,11 +49,13 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Service, body: ChatBody, conversations: Sequence[Any]) -> None:
+    def __init__(self, service: Service, body: ChatBody, turns: Sequence[Turn]) -> None:
         params = body.sampling_params(body.top_logprobs if body.logprobs else None, None)
-        self._turns = [Turn(service, body.chat(messages)) for messages in conversations]
+        self._turns = turns
         for turn in self._turns:
-            service.require_room(turn.prompt, "messages", body.token_limit, body.token_limit_field)
+            service.require_room(
+                turn.prompt.tokens, "messages", body.token_limit, body.token_limit_field
+            )
         params, *others = (turn.steer(params) for turn in self._turns)
         if any(other != params for other in others):
             raise RequestError(

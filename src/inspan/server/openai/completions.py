@@ -9,8 +9,8 @@ from msgspec import UNSET, UnsetType
 from inspan.core.errors import RequestError
 from inspan.core.request import FinishReason, TokenLogprobs
 from inspan.front.completion import Delta
-from inspan.front.params import MAX_CHOICES, MAX_LOGPROBS, SamplingParams
-from inspan.server.body import parse_body
+from inspan.front.params import MAX_LOGPROBS, SamplingParams
+from inspan.front.prompts import Prompt
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
 from inspan.server.openai.generation_body import GenerationBody
@@ -100,19 +100,20 @@ class _CompletionReply(Reply):
 
 
 async def complete(service: Service, exchange: Exchange) -> None:
-    reply = await exchange.prepare(lambda: _reply(service, exchange))
+    reply = await _reply(service, exchange)
     await reply.send(exchange)
 
 
 async def render(service: Service, exchange: Exchange) -> None:
     """The tokens of each prompt and the sampling that it would get, without running it."""
-    await exchange.send_json(await exchange.prepare(lambda: _reply(service, exchange).rendered()))
+    reply = await _reply(service, exchange)
+    await exchange.send_json(await exchange.prepare(reply.rendered))
 
 
-def _reply(service: Service, exchange: Exchange) -> Reply:
-    body = parse_body(exchange.body, CompletionBody)
+async def _reply(service: Service, exchange: Exchange) -> Reply:
+    body = await exchange.parse(CompletionBody)
     service.require_model(body.model)
-    return _CompletionReply(service, body)
+    return await exchange.prepare(lambda: _CompletionReply(service, body))
 
 
 def _params(body: CompletionBody) -> SamplingParams:
@@ -124,18 +125,13 @@ def _params(body: CompletionBody) -> SamplingParams:
 
 def _tokenized_prompts(
     service: Service, body: CompletionBody, given: list[str | list[int]]
-) -> list[list[int]]:
-    if len(given) * body.n > MAX_CHOICES:
-        raise RequestError(
-            f"A request may ask for {MAX_CHOICES} choices in all, and this one has "
-            f"{len(given)} prompts with {body.n} each. Split it.",
-            "prompt",
-        )
-    prompts = []
+) -> list[Prompt]:
+    service.require_choices(len(given), body.n, "prompt")
+    encode, prompts = service.front.encode, []
     for one in given:
-        tokens = service.encode(one, body.add_special_tokens) if isinstance(one, str) else one
-        service.require_room(tokens, "prompt", body.token_limit, body.token_limit_field)
-        prompts.append(tokens)
+        prompt = encode(one, body.add_special_tokens) if isinstance(one, str) else Prompt(one)
+        service.require_room(prompt.tokens, "prompt", body.token_limit, body.token_limit_field)
+        prompts.append(prompt)
     return prompts
 
 

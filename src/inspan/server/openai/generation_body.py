@@ -17,9 +17,7 @@ class StreamOptions(msgspec.Struct, frozen=True):
 
 class GenerationBody(StructuredFields, kw_only=True):
     unsupported: ClassVar[Mapping[str, Collection[object]]] = {
-        "allowed_token_ids": (),
         "bad_words": ([],),
-        "cache_salt": (),
         "echo": (False,),
         "kv_transfer_params": ({},),
         "length_penalty": (1,),

@@ -9,10 +9,12 @@ from typing import ClassVar
 import msgspec
 from msgspec import UNSET, UnsetType
 
+from inspan.core.errors import RequestError
 from inspan.front.admission import Admitter
 from inspan.front.completion import Completion, Delta
 from inspan.front.generation import Generation
 from inspan.front.params import SamplingParams, given_fields
+from inspan.front.prompts import Job, Prompt
 from inspan.server.exchange import Exchange, data_event
 from inspan.server.openai.errors import END_OF_STREAM
 from inspan.server.openai.generation_body import GenerationBody
@@ -40,12 +42,13 @@ class Reply(ABC):
         self,
         service: Service,
         body: GenerationBody,
-        prompts: Sequence[Sequence[int]],
+        prompts: Sequence[Prompt],
         params: SamplingParams,
     ) -> None:
         self._service = service
         self._body = body
-        self._prompts = prompts
+        self._job = Job(prompts, params)
+        self._prompts = [prompt.tokens for prompt in prompts]
         self._params = params
         self._id = f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}"
         self._created = int(time.time())
@@ -57,8 +60,7 @@ class Reply(ABC):
     def _chunks(self, delta: Delta) -> list[Envelope]: ...
 
     async def send(self, exchange: Exchange) -> None:
-        jobs = [(prompt, self._params) for prompt in self._prompts]
-        with self._service.front.generate(jobs, self._body.stream) as generation:
+        with self._service.backlog.generate(self._job, self._body.stream) as generation:
             if self._body.stream:
                 await self._stream(exchange, generation)
             else:
@@ -69,9 +71,10 @@ class Reply(ABC):
     def rendered(self) -> list[dict[str, object]]:
         """What would run, in place of running it."""
         front = self._service.front
-        admitter = Admitter(front.model, seed=None)  # the front's own would use up its seeds
-        for prompt in self._prompts:
-            admitter.admit(prompt, self._params, front.capacity.max_model_len)
+        if any(prompt.images for prompt in self._job.prompts):
+            raise RequestError("Token ids cannot carry images. /tokenize counts them.", "messages")
+        admitter = Admitter(front.model, front.settings)  # the front's own would use up its seeds
+        admitter.admit(self._job, front.capacity.max_model_len)
         model, params = self._service.model_name, given_fields(self._params)
         return [{"model": model, "token_ids": p, "sampling_params": params} for p in self._prompts]
 

@@ -1,8 +1,12 @@
 """The sampling fields that completions, chat completions and Responses all take."""
 
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from inspan.server.body import Body
+
+CacheSalt = Annotated[str, msgspec.Meta(max_length=1024)]
 
 
 class SamplingFields(Body, kw_only=True):
@@ -16,11 +20,15 @@ class SamplingFields(Body, kw_only=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
     seed: int | None = None
     stop: str | list[str] | None = None
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    cache_salt: CacheSalt = ""
 
     def shared_sampling(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in SamplingFields.__struct_fields__}
+        fields = {name: getattr(self, name) for name in SamplingFields.__struct_fields__}
+        fields["_cache_salt"] = fields.pop("cache_salt")  # vLLM's SamplingParams has no such field
+        return fields

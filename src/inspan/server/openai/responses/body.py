@@ -27,7 +27,6 @@ class _Text(msgspec.Struct):
 
 class ResponsesBody(SamplingFields, kw_only=True):
     unsupported: ClassVar[Mapping[str, Collection[object]]] = {
-        "cache_salt": (),
         "context_management": ([],),
         "conversation": (),
         "moderation": (),
@@ -75,8 +74,6 @@ class ResponsesBody(SamplingFields, kw_only=True):
 
     def chat(self, history: Sequence[Message], tools: Sequence[Tool]) -> Chat:
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        if not history:
-            raise RequestError("`input` must be text, or a list of at least one item.", "input")
         return Chat(
             messages=[*system, *history],
             tools=tools,

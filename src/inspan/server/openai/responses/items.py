@@ -6,7 +6,8 @@ from typing import Any
 from inspan.core.errors import RequestError
 from inspan.server.openai.responses.tools import CUSTOM_INPUT
 from inspan.server.openai.tool_choice import qualified_name
-from inspan.text.conversation import Message, content_text, string_field, tool_call
+from inspan.text.content import Content, joined, plain_content, string_field
+from inspan.text.conversation import Message, tool_call
 
 Item = dict[str, Any]
 _ROLES = ("system", "developer", "user", "assistant")
@@ -30,7 +31,7 @@ def add_items(
             _assistant(messages).setdefault("tool_calls", []).append(_call(item, where))
         elif kind in ("function_call_output", "custom_tool_call_output"):
             call_id = string_field(item, "call_id", where)
-            output = content_text(item.get("output"), f"{where}.output")
+            output = plain_content(item.get("output"), f"{where}.output")
             messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
         else:
             message = f"`{where}` is of type {str(kind)[:80]!r}, which this server does not take."
@@ -40,11 +41,11 @@ def add_items(
 def _add_message(messages: list[Message], item: Item, where: str) -> None:
     if item.get("role") not in _ROLES:
         raise RequestError(f"`{where}.role` must be one of: {', '.join(_ROLES)}.", f"{where}.role")
-    text = content_text(item.get("content"), f"{where}.content")
+    content = plain_content(item.get("content"), f"{where}.content")
     if item["role"] == "assistant":
-        _extend(_assistant(messages), "content", text)
+        _extend(_assistant(messages), "content", content)
     else:
-        messages.append({"role": item["role"], "content": text})
+        messages.append({"role": item["role"], "content": content})
 
 
 def _add_reasoning(messages: list[Message], item: Item, where: str) -> None:
@@ -69,5 +70,5 @@ def _assistant(messages: list[Message]) -> Message:
     return messages[-1]
 
 
-def _extend(message: Message, key: str, text: str) -> None:
-    message[key] = "\n".join(filter(None, (message.get(key), text)))
+def _extend(message: Message, key: str, more: Content) -> None:
+    message[key] = joined(filter(None, (message.get(key), more)))

@@ -6,11 +6,11 @@ import msgspec
 from starlette.datastructures import QueryParams
 
 from inspan.core.errors import RequestError
-from inspan.server.body import parse_body
 from inspan.server.endpoint import Route
 from inspan.server.errors import HttpError
 from inspan.server.exchange import Exchange
 from inspan.server.openai.responses.body import ResponsesBody
+from inspan.server.openai.responses.history import load_history
 from inspan.server.openai.responses.run import BackgroundRun, Run
 from inspan.server.openai.responses.store import Store
 from inspan.server.service import Service
@@ -27,15 +27,12 @@ class _Query(msgspec.Struct):
 
 async def create(service: Service, exchange: Exchange) -> None:
     """Answers a conversation, in the form of OpenAI's Responses API."""
-
-    def prepare() -> Run:
-        body = parse_body(exchange.body, ResponsesBody)
-        service.require_model(body.model)
-        if body.previous_response_id in _in_background:
-            raise RequestError("The previous response has not ended yet.", "previous_response_id")
-        return Run(service, body, _store)
-
-    run = await exchange.prepare(prepare)
+    body = await exchange.parse(ResponsesBody)
+    service.require_model(body.model)
+    if body.previous_response_id in _in_background:
+        raise RequestError("The previous response has not ended yet.", "previous_response_id")
+    history = await load_history(service, exchange, body, _store)
+    run = await exchange.prepare(lambda: Run(service, body, _store, history), history.is_large)
     await (_start_in_background(run, exchange) if run.body.background else run.send(exchange))
 
 

@@ -3,18 +3,21 @@
 import asyncio
 import bisect
 import contextlib
+import functools
 from collections.abc import AsyncIterator
 
 import msgspec
 
 from inspan.core.errors import RequestError
 from inspan.front.generation import Generation
+from inspan.front.prompts import Job, PromptTooLong
 from inspan.server.chat.turn import Turn
 from inspan.server.errors import as_http_error
 from inspan.server.exchange import Exchange, named_event
 from inspan.server.openai.responses.body import ResponsesBody
-from inspan.server.openai.responses.items import Item, add_items
-from inspan.server.openai.responses.response import Json, Response, response_of_item
+from inspan.server.openai.responses.history import History
+from inspan.server.openai.responses.items import add_items
+from inspan.server.openai.responses.response import Json, Response
 from inspan.server.openai.responses.store import Store, Stored
 from inspan.server.openai.responses.tools import offers
 from inspan.server.service import Service
@@ -22,26 +25,24 @@ from inspan.text.conversation import Message
 
 
 class Run:
-    def __init__(self, service: Service, body: ResponsesBody, store: Store) -> None:
+    def __init__(
+        self, service: Service, body: ResponsesBody, store: Store, history: History
+    ) -> None:
         if body.background and not body.store:
             raise RequestError("`background` needs `store` to be true.", "background")
         self.body = body
         self._service = service
         self._store = store
         params = body.sampling_params()
-        self._history: list[Message] = []
-        if body.previous_response_id:
-            previous = store.get(body.previous_response_id, "previous_response_id")
-            self._history = msgspec.json.decode(previous.history)
-        add_items(self._history, body.items, self._stored_item)
+        self._history = history.given
         self._offers = {offer.tool.name: offer for offer in offers(body.tools)}
-        turn = self._turn_that_fits()
-        service.require_room(turn.prompt, "input", None, "")
-        self._job = (turn.prompt, turn.steer(params))
+        turn = self._turn_that_fits(history.loaded)
+        service.require_room(turn.prompt.tokens, "input", None, "")
+        self._job = Job([turn.prompt], turn.steer(params))
         self.response = Response(service, body, turn, self._offers)
 
     def generate(self) -> contextlib.AbstractContextManager[Generation]:
-        return self._service.front.generate([self._job], self.body.stream or self.body.background)
+        return self._service.backlog.generate(self._job, self.body.stream or self.body.background)
 
     async def send(self, exchange: Exchange) -> None:
         with self.generate() as generation:
@@ -76,32 +77,27 @@ class Run:
             response, history = map(msgspec.json.encode, (self.response.object, self._history))
             self._store.add(self.response.id, Stored(response, history, events or ()))
 
-    def _turn_that_fits(self) -> Turn:
+    def _turn_that_fits(self, history: list[Message]) -> Turn:
         """With `truncation`, the oldest exchanges are left out until there is room to answer."""
-        history, limit = self._history, self._service.front.capacity.max_model_len
+        limit = self._service.front.capacity.max_model_len
+        longest = limit - min(self.body.max_output_tokens or limit, limit // 4)
         tools = [offer.tool for offer in self._offers.values()]
 
+        @functools.cache
         def turn_from(start: int) -> Turn:
             rules = [m for m in history[:start] if m["role"] in ("system", "developer")]
             return Turn(self._service, self.body.chat([*rules, *history[start:]], tools))
 
-        def has_room(turn: Turn) -> bool:
-            return len(turn.prompt) + min(self.body.max_output_tokens or limit, limit // 4) <= limit
+        def has_room(start: int) -> bool:
+            try:
+                return len(turn_from(start).prompt.tokens) <= longest
+            except PromptTooLong:
+                return False
 
-        turn = turn_from(0)
-        if self.body.truncation == "disabled" or has_room(turn):
-            return turn
         starts = [index for index, message in enumerate(history) if message["role"] == "user"]
-        first = bisect.bisect_left(starts[:-1], True, key=lambda start: has_room(turn_from(start)))
-        return turn_from(starts[first]) if starts else turn
-
-    def _stored_item(self, item_id: str) -> Item:
-        stored = self._store.get(response_of_item(item_id), "input")
-        items: list[Item] = msgspec.json.decode(stored.response)["output"]
-        for item in items:
-            if item["id"] == item_id:
-                return item
-        raise RequestError(f"No stored item has the id {item_id[:80]!r}.", "input")
+        if self.body.truncation == "disabled" or not starts or has_room(0):
+            return turn_from(0)
+        return turn_from(starts[bisect.bisect_left(starts[:-1], True, key=has_room)])
 
 
 class BackgroundRun:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from inspan.core.errors import RequestError
 from inspan.server.chat.request import pass_over_hosted_tool
 from inspan.server.openai.tool_choice import qualified_name
-from inspan.text.conversation import string_field
+from inspan.text.content import string_field
 from inspan.text.tools import Tool, function_tool
 
 CUSTOM_INPUT = "input"  # a custom tool takes free text, which becomes this one parameter

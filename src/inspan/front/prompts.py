@@ -1,0 +1,66 @@
+"""From a prompt's text and pictures to what the model is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from inspan.core.errors import RequestError
+from inspan.core.limits import Limits, which_limit
+from inspan.core.vision import Image
+from inspan.front.params import SamplingParams
+from inspan.front.served_model import ServedModel
+from inspan.text.images import Picture
+
+_BYTES_A_TOKEN = 16  # four times what English or code comes to
+_LEAST_CONTEXT = 1 << 16
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Sequence[int]
+    images: tuple[Image, ...] = ()
+
+
+class Job(NamedTuple):
+    prompts: Sequence[Prompt]
+    params: SamplingParams
+
+
+class PromptTooLong(RequestError):
+    """Far beyond the context, so not worth counting. Claude Code knows the first words."""
+
+    def __init__(self, context: int, size: str, advice: str = "") -> None:
+        super().__init__(
+            f"The prompt is too long. This model's maximum context length is {context} tokens, "
+            f"and {size}. Shorten it. {advice}".rstrip(),
+            "prompt",
+        )
+
+
+def countable_tokens(context: int) -> int:
+    """A short context does not stop a client from counting the tokens of a long prompt."""
+    return max(context, _LEAST_CONTEXT)
+
+
+def encode_prompt(
+    model: ServedModel,
+    text: str,
+    pictures: Sequence[Picture],
+    add_special_tokens: bool,
+    context: int,
+    limits: Limits,
+) -> Prompt:
+    tokenizer = model.require_tokenizer("prompt")
+    # Tokenising takes a hundred bytes of memory for each of the text's.
+    most = limits.prompt_bytes or countable_tokens(context) * _BYTES_A_TOKEN
+    if len(text) > most or len(text.encode(errors="replace")) > most:
+        raise PromptTooLong(
+            context, f"the prompt has over {most:,} bytes", which_limit("prompt_bytes")
+        )
+
+    def encode(whole: str) -> list[int]:
+        return tokenizer.encode(whole, add_special_tokens)
+
+    if pictures and model.images:
+        return Prompt(*model.images.encode(text, pictures, encode))
+    return Prompt(encode(text))

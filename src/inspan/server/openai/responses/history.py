@@ -1,0 +1,49 @@
+"""The conversation that a response answers: the stored part, and then the request's own."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from inspan.core.errors import RequestError
+from inspan.server.exchange import Exchange
+from inspan.server.openai.responses.body import ResponsesBody
+from inspan.server.openai.responses.items import Item, add_items
+from inspan.server.openai.responses.response import response_of_item
+from inspan.server.openai.responses.store import Store
+from inspan.server.service import Service
+from inspan.text.conversation import Message, image_parts, plain_messages
+
+
+class History(NamedTuple):
+    given: list[Message]  # to be stored, where an image is its URL
+    loaded: list[Message]  # the same, where an image is its picture
+    is_large: bool  # perhaps, however small the body was
+
+
+async def load_history(
+    service: Service, exchange: Exchange, body: ResponsesBody, store: Store
+) -> History:
+    def read() -> tuple[list[Message], list[Message]]:
+        messages: list[Message] = []
+        if body.previous_response_id:
+            previous = store.get(body.previous_response_id, "previous_response_id")
+            messages = msgspec.json.decode(previous.history)
+        add_items(messages, body.items, lambda item_id: _stored_item(store, item_id))
+        if not messages:
+            raise RequestError("`input` must be text, or a list of at least one item.", "input")
+        return messages, plain_messages(messages)
+
+    goes_on = bool(body.previous_response_id)
+    given, loaded = await exchange.prepare(read, goes_on)
+    images = image_parts(loaded)
+    await service.front.load_pictures([images])
+    return History(given, loaded, goes_on or bool(images))
+
+
+def _stored_item(store: Store, item_id: str) -> Item:
+    stored = store.get(response_of_item(item_id), "input")
+    items: list[Item] = msgspec.json.decode(stored.response)["output"]
+    for item in items:
+        if item["id"] == item_id:
+            return item
+    raise RequestError(f"No stored item has the id {item_id[:80]!r}.", "input")
