@@ -4,10 +4,12 @@ from typing import Literal
 
 import msgspec
 
+from inspan.core.quantisation import Scheme
 from inspan.core.settings import Dtype
 from inspan.core.vision import VisionSpec
 
-Activation = Literal["silu", "gelu_tanh", "relu"]
+# The last makes g × sigmoid(1.702 g) × (u + 1) of a gate g ≤ 7 and its partner |u| ≤ 7.
+Activation = Literal["silu", "gelu_tanh", "relu", "clamped_silu"]
 
 
 class RopeSpec(msgspec.Struct, frozen=True):
@@ -77,8 +79,7 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
     width: int
     renormalise: bool
     bias: bool = False  # on the router, and on each expert's products
-    # If any, an expert makes g × sigmoid(1.702 g) × (u + 1), with g ≤ limit and |u| ≤ limit.
-    limit: float = 0.0
+    activation: Activation = "silu"
     shared_width: int = 0  # of one more, which every token takes times the sigmoid of a gate
 
 
@@ -100,6 +101,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     post_norms: bool = False  # whether each block's output has a norm too
     embedding_scale: float = 1.0
     first_learned_position: int | None = None  # position 0's row, if positions have a table
+    quantisation: Scheme | None = None
     vision: VisionSpec | None = None
 
     @property

@@ -5,6 +5,8 @@ from inspan.core.spec import ModelSpec
 from inspan.families import (
     gemma3,
     gpt2,
+    gpt_oss,
+    idefics3,
     llama,
     ministral3,
     mistral,
@@ -13,6 +15,8 @@ from inspan.families import (
     opt,
     qwen2,
     qwen3,
+    qwen3_5,
+    qwen3_5_moe,
     qwen3_moe,
 )
 from inspan.families.common import Family, unsupported
@@ -32,6 +36,12 @@ FAMILIES: dict[str, Family] = {
         opt.FAMILY,
         mixtral.FAMILY,
         qwen3_moe.FAMILY,
+        qwen3_5.FAMILY,
+        qwen3_5.WITH_IMAGES,
+        qwen3_5_moe.FAMILY,
+        qwen3_5_moe.WITH_IMAGES,
+        gpt_oss.FAMILY,
+        idefics3.FAMILY,
     )
 }
 
@@ -45,6 +55,4 @@ def read_spec(config: Config) -> ModelSpec:
             f"the architecture {(architectures or [model_type])[0]}",
             f"Use one of: {', '.join(known.architecture for known in FAMILIES.values())}.",
         )
-    if config.section("quantization_config"):
-        raise unsupported("quantised weights", "Use the model's 16-bit checkpoint.")
     return family.read_spec(config)

@@ -1,5 +1,7 @@
 """What a delta net keeps of each sequence, and how a step's rows find it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from inspan.kernels.paged_cache import Ints, Rows, spread
+from inspan.kernels.toolchain import jit, tl
 
 SPAN = 64  # tokens
 
@@ -19,7 +22,7 @@ class LayerState(NamedTuple):
     """
 
     recent: Tensor  # [cells, taps, channels]
-    memory: Tensor  # [cells, value heads, value size, key size], in float32
+    memory: Tensor  # [cells, value heads, key size, value size], in float32
 
 
 class StateLayout(NamedTuple):
@@ -49,3 +52,11 @@ def plan_states(rows: Rows, cells: Ints, decoding_room: int) -> list[Ints]:
     skipped = index * SPAN
     spans = firsts + skipped, np.minimum(counts - skipped, SPAN), owners, starts + skipped
     return [decoding, prompts, np.stack(spans, axis=1, dtype=np.int32)]
+
+
+@jit()
+def read_entry(entries: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Of a StateLayout's list. The numbers that lead to addresses come in 64 bits."""
+    entry = entries + index * 4
+    first, cell = tl.load(entry).to(tl.int64), tl.load(entry + 2).to(tl.int64)
+    return first, tl.load(entry + 1), cell, tl.load(entry + 3)

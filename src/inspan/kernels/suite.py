@@ -21,15 +21,19 @@ from inspan.kernels import (
     sample,
     token_mask,
 )
+from inspan.kernels.delta import net
+from inspan.kernels.delta.weights import DeltaWeights
 from inspan.kernels.norm import Norm
-from inspan.kernels.paged_cache import AttentionLayout, LayerCache
+from inspan.kernels.packed.layout import Matrix
+from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache
+from inspan.kernels.recurrent_state import LayerState, StateLayout
 
 
 class Product(Protocol):
     def __call__(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None,
         gated: bool = False,
         in_parts: bool = False,
@@ -41,7 +45,7 @@ class FusedProduct(Protocol):
     def __call__(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None,
         norm: Norm | None = None,
         gated: bool = False,
@@ -54,14 +58,15 @@ class FusedProduct(Protocol):
 class Kernels:
     name: str
     fused_rows: int  # the most rows that `fused_product` takes
-    embed: Callable[[Tensor, Tensor, Tensor, torch.dtype, int, embed.Extras], Tensor]
+    embed: Callable[[Tensor, Tensor, Matrix, torch.dtype, int, embed.Extras], Tensor]
     add_norm: Callable[[Tensor, Tensor | None, Norm], Tensor]
     norm_and_add: Callable[[Tensor, Tensor, Norm], None]
     product: Product
     fused_product: FusedProduct
     mix_experts: Callable[[Tensor, Tensor, experts.Experts, Tensor | None, Tensor | None], Tensor]
     rope_and_cache: Callable[[Tensor, Tensor, Tensor, rope.Rope, LayerCache], Tensor]
-    attention: Callable[[Tensor, LayerCache, AttentionLayout], Tensor]
+    attention: Callable[[Tensor, LayerCache, AttentionLayout, HeadExtras], Tensor]
+    delta_net: Callable[[Tensor, DeltaWeights, LayerState, StateLayout], Tensor]
     apply_penalties: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
     apply_masks: Callable[[Tensor, Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, sample.Draws, Tensor], Tensor]
@@ -79,6 +84,7 @@ REFERENCE = Kernels(
     mix_experts=experts.reference,
     rope_and_cache=rope.reference,
     attention=attention.reference,
+    delta_net=net.reference,
     apply_penalties=penalties.reference,
     apply_masks=token_mask.reference,
     sample=sample.reference,
@@ -95,6 +101,7 @@ TRITON = Kernels(
     mix_experts=experts.mix_experts,
     rope_and_cache=rope.rope_and_cache,
     attention=attention.paged_attention,
+    delta_net=net.delta_net,
     apply_penalties=penalties.apply_penalties,
     apply_masks=token_mask.apply_masks,
     sample=sample.sample,

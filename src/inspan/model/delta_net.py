@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from inspan.core.spec import DeltaNetSpec, ModelSpec
-from inspan.kernels.delta_weights import DeltaWeights
-from inspan.kernels.norm import Norm
+from inspan.kernels.delta.weights import DeltaWeights
 from inspan.kernels.recurrent_state import LayerState
 from inspan.kernels.suite import Kernels
 from inspan.model.batch import Batch
@@ -48,11 +47,12 @@ class DeltaNet:
             exact.stacked(filters, spec.taps).T.contiguous(),
             exact.stacked({"log_rates": value_heads}),
             exact.stacked({"decay_bias": value_heads}),
-            Norm(exact.stacked({"delta_norm": spec.value_size}), model.norm_eps),
+            exact.stacked({"delta_norm": spec.value_size}),
+            model.norm_eps,
         )
         self.state_shapes = (
             (tuple(self._weights.filters.shape), torch.float32),
-            ((value_heads.size, spec.value_size, spec.key_size), torch.float32),
+            ((value_heads.size, spec.key_size, spec.value_size), torch.float32),
         )
 
     def __call__(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from inspan.core.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec
 from inspan.kernels.toolchain import ceil_div
 
-_WIDTH_UNITS = (256, 128, 16, 1)  # the widest that serves: kernels are fastest on whole tiles
+_WIDTH_UNITS = (256, 128, 64, 32, 16, 1)  # the widest that serves: tiles and blocks stay whole
 _LEAST_UNITS_A_RANK = 4  # with fewer, shares would be too uneven
 
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from inspan.kernels import experts
 from inspan.kernels.cpu.attention import Attention
+from inspan.kernels.cpu.delta_net import DeltaNet
 from inspan.kernels.cpu.library import Library
 from inspan.kernels.cpu.post_norm import NormAndAdd
 from inspan.kernels.cpu.product import Product
@@ -27,6 +28,7 @@ def c_kernels(threads: int) -> Kernels:
         mix_experts=partial(experts.reference, project=product),
         rope_and_cache=RopeAndCache(library),
         attention=Attention(library),
+        delta_net=DeltaNet(library),
         sample=Sample(library),
         threads=threads,
     )

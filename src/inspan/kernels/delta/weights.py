@@ -4,21 +4,21 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from inspan.kernels.norm import Norm
-
 
 class DeltaWeights(NamedTuple):
     """A token's input is [queries, keys, values, output gates, write gates, decay gates].
 
     The first three are the convolution's channels. The last two have one number a value head.
+    Every tensor here is in float32.
     """
 
     key_heads: int
     key_size: int
     filters: Tensor  # [taps, channels], with the newest token's last
-    log_rates: Tensor  # [value heads], in float32
-    decay_bias: Tensor  # likewise
-    norm: Norm  # of each value head's output
+    log_rates: Tensor  # of each value head's decay
+    decay_bias: Tensor
+    gain: Tensor  # of the norm on each value head's output
+    eps: float
 
     @property
     def value_heads(self) -> int:
@@ -26,14 +26,22 @@ class DeltaWeights(NamedTuple):
 
     @property
     def value_size(self) -> int:
-        return len(self.norm.weight)
+        return len(self.gain)
+
+    @property
+    def output_eps(self) -> float:
+        """Queries are not divided by √(key size): this has the same effect, with no underflow."""
+        return self.eps * self.key_size
 
     @property
     def sizes(self) -> dict[str, int]:
         """As the Triton kernels name them."""
+        channels = self.filters.shape[1]
         return {
             "KEY_HEADS": self.key_heads,
             "VALUE_HEADS": self.value_heads,
             "KEY_SIZE": self.key_size,
             "VALUE_SIZE": self.value_size,
+            "CHANNELS": channels,
+            "WIDTH": channels + self.value_heads * (self.value_size + 2),
         }

@@ -1,0 +1,113 @@
+"""Qwen3.5: three gated delta nets to each layer of gated attention."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+from msgspec.structs import replace
+
+from inspan.checkpoint.config import Config, Size
+from inspan.checkpoint.files import damaged
+from inspan.checkpoint.tensors import Tensors
+from inspan.core.spec import AttentionSpec, DeltaNetSpec, ModelSpec
+from inspan.families import qwen3, qwen_vision
+from inspan.families.common import Family, dense_decoder, require, unsupported
+from inspan.families.text_part import text_config
+from inspan.families.towers import tower_tensors
+
+_DELTA_NET = "model.layers.{layer}.linear_attn"
+WEIGHT_NAMES = {
+    **qwen3.WEIGHT_NAMES,
+    **qwen_vision.WEIGHT_NAMES,
+    **dict.fromkeys(["delta_query", "delta_key", "delta_value"], f"{_DELTA_NET}.in_proj_qkv"),
+    **dict.fromkeys(["query_filter", "key_filter", "value_filter"], f"{_DELTA_NET}.conv1d"),
+    "output_gate": f"{_DELTA_NET}.in_proj_z",
+    "write_gate": f"{_DELTA_NET}.in_proj_b",
+    "decay_gate": f"{_DELTA_NET}.in_proj_a",
+    "log_rates": f"{_DELTA_NET}.A_log",
+    "decay_bias": f"{_DELTA_NET}.dt_bias",
+    "delta_norm": f"{_DELTA_NET}.norm",
+    "delta_output": f"{_DELTA_NET}.out_proj",
+}
+_MOST_DELTA_HEAD_SIZE = 128  # the kernels hold a head's whole memory in registers
+_MOST_TAPS = 16
+
+
+def read_spec(config: Config) -> ModelSpec:
+    config = config.with_defaults(head_dim=256, partial_rotary_factor=0.25)
+    require(config, attn_output_gate=True)
+    require(config.section("rope_parameters") or config, mrope_interleaved=True)
+    bias = config.get("attention_bias", bool, False)
+    spec = dense_decoder(
+        config,
+        default_length=32768,
+        qkv_bias=bias,
+        output_bias=bias,
+        qk_norm=True,
+        partial_rope=True,
+    )
+    layer = spec.layers[0]
+    assert isinstance(layer.mixer, AttentionSpec) and layer.mixer.rope
+    rope = replace(layer.mixer.rope, axis_pairs=layer.mixer.rope.axis_pairs or (11, 11, 10))
+    full = replace(layer, mixer=replace(layer.mixer, rope=rope, output_gate=True))
+    linear = replace(layer, mixer=_read_delta_net(config))
+    attends = _which_attend(config, len(spec.layers))
+    return replace(
+        spec, layers=tuple(full if one else linear for one in attends), norm="rms_plus_one"
+    )
+
+
+def _read_delta_net(config: Config) -> DeltaNetSpec:
+    net = DeltaNetSpec(
+        key_heads=config.get("linear_num_key_heads", Size, 16),
+        value_heads=config.get("linear_num_value_heads", Size, 32),
+        key_size=config.get("linear_key_head_dim", Size, 128),
+        value_size=config.get("linear_value_head_dim", Size, 128),
+        taps=config.get("linear_conv_kernel_dim", Size, 4),
+    )
+    if net.value_heads % net.key_heads:
+        problem = f"shares {net.key_heads} key heads unevenly among {net.value_heads} value heads"
+        raise damaged(config.path, problem)
+    if (size := max(net.key_size, net.value_size)) > _MOST_DELTA_HEAD_SIZE:
+        raise unsupported(f"delta-net heads of size {size}, only up to {_MOST_DELTA_HEAD_SIZE}")
+    if net.taps > _MOST_TAPS:
+        raise unsupported(f"a convolution over {net.taps} tokens, only up to {_MOST_TAPS}")
+    if (gate := config.get("output_gate_type", str, "silu")) not in ("silu", "swish"):
+        raise unsupported(f"a delta net with the output gate {gate!r}")
+    return net
+
+
+def _which_attend(config: Config, count: int) -> list[bool]:
+    types = config.get("layer_types", list[Literal["linear_attention", "full_attention"]], None)
+    if types is None:
+        period = config.get("full_attention_interval", Size, 4)
+        return [(index + 1) % period == 0 for index in range(count)]
+    if len(types) != count:
+        raise damaged(config.path, f"has {len(types)} layer_types for {count} layers")
+    return [kind == "full_attention" for kind in types]
+
+
+def read_with_images(read_text: Callable[[Config], ModelSpec], config: Config) -> ModelSpec:
+    spec = read_text(text_config(config))
+    tied = config.get("tie_word_embeddings", bool, spec.tied_embeddings)
+    return replace(spec, tied_embeddings=tied, vision=qwen_vision.read_vision(config))
+
+
+def arrange(tensors: Tensors) -> Tensors:
+    """Either class may be saved with either prefix. `mtp` is a layer that drafts tokens."""
+    arranged = tower_tensors(tensors)
+    for name, tensor in tensors.items():
+        if not name.startswith(("mtp.", "model.visual.")):
+            suffix = ".weight" if name.endswith((".A_log", ".dt_bias")) else ""
+            arranged[name.replace("model.language_model.", "model.") + suffix] = tensor
+    return arranged
+
+
+FAMILY = Family("qwen3_5_text", "Qwen3_5ForCausalLM", read_spec, WEIGHT_NAMES, arrange)
+WITH_IMAGES = Family(
+    "qwen3_5",
+    "Qwen3_5ForConditionalGeneration",
+    partial(read_with_images, read_spec),
+    WEIGHT_NAMES,
+    arrange,
+)

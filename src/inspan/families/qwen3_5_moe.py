@@ -1,0 +1,58 @@
+"""Qwen3.5 with experts in every layer, and beside them one that all tokens share."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from inspan.checkpoint.config import Config, Size
+from inspan.checkpoint.tensors import Tensors
+from inspan.core.spec import ModelSpec
+from inspan.families import qwen3_5, qwen3_moe
+from inspan.families.common import Family, read_experts, require, unsupported
+
+WEIGHT_NAMES = {
+    **qwen3_moe.WEIGHT_NAMES,
+    **qwen3_5.WEIGHT_NAMES,
+    "shared_router": "model.layers.{layer}.mlp.shared_expert_gate",
+    "shared_gate": "model.layers.{layer}.mlp.shared_expert.gate_proj",
+    "shared_up": "model.layers.{layer}.mlp.shared_expert.up_proj",
+    "shared_down": "model.layers.{layer}.mlp.shared_expert.down_proj",
+}
+_FUSED = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
+
+
+def read_spec(config: Config) -> ModelSpec:
+    require(config, norm_topk_prob=True)
+    if config.get("mlp_only_layers", list[int], []):
+        raise unsupported("layers without experts in this family")
+    width = config.get("moe_intermediate_size", Size)
+    experts = replace(
+        read_experts(config, width, renormalise=True),
+        shared_width=config.get("shared_expert_intermediate_size", Size),
+    )
+    spec = qwen3_5.read_spec(config.changed(intermediate_size=width))
+    return replace(spec, layers=tuple(replace(one, feed_forward=experts) for one in spec.layers))
+
+
+def arrange(tensors: Tensors) -> Tensors:
+    """Qwen's 16-bit files hold each layer's experts in two tensors, and other files apart."""
+    arranged = {}
+    for name, tensor in qwen3_5.arrange(tensors).items():
+        experts, _, last = name.rpartition(".")
+        if last not in _FUSED or len(tensor.shape) != 3:
+            arranged[name] = tensor
+            continue
+        for index in range(tensor.shape[0]):
+            names = [f"{experts}.{index}.{part}.weight" for part in _FUSED[last]]
+            arranged.update(zip(names, tensor.at(index).split(len(names)), strict=True))
+    return arranged
+
+
+FAMILY = Family("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", read_spec, WEIGHT_NAMES, arrange)
+WITH_IMAGES = Family(
+    "qwen3_5_moe",
+    "Qwen3_5MoeForConditionalGeneration",
+    partial(qwen3_5.read_with_images, read_spec),
+    WEIGHT_NAMES,
+    arrange,
+)

@@ -1,0 +1,28 @@
+"""The gated delta net. `kernels.delta.net` has the contract."""
+
+from torch import Tensor, float32, int32
+
+from inspan.kernels.cpu.library import Library, address
+from inspan.kernels.delta.weights import DeltaWeights
+from inspan.kernels.recurrent_state import LayerState, StateLayout
+
+
+class DeltaNet:
+    def __init__(self, library: Library) -> None:
+        self._run = library.function("delta_net", pointers=9, integers=7, floats=1)
+
+    def __call__(
+        self, inputs: Tensor, weights: DeltaWeights, state: LayerState, layout: StateLayout
+    ) -> Tensor:
+        out = inputs.new_zeros(len(inputs), weights.value_heads * weights.value_size)
+        small = weights.filters, weights.log_rates, weights.decay_bias, weights.gain
+        tensors = [address(tensor, float32) for tensor in (inputs, *small, *state, out)]
+        for rows in filter(len, (layout.decoding, layout.prompts)):
+            self._run(
+                *tensors,
+                address(rows, int32),
+                *(len(rows), len(inputs), len(weights.filters)),
+                *(weights.key_heads, weights.value_heads, weights.key_size, weights.value_size),
+                weights.output_eps,
+            )
+        return out

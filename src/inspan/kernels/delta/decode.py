@@ -1,0 +1,115 @@
+"""The whole delta net for rows of one token, in one launch. See net.reference."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from inspan.kernels.activation import activate
+from inspan.kernels.delta.convolution import unit_length
+from inspan.kernels.delta.gated_norm import gated
+from inspan.kernels.delta.gates import read_gates
+from inspan.kernels.delta.weights import DeltaWeights
+from inspan.kernels.recurrent_state import LayerState, StateLayout, read_entry
+from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl
+
+
+def decode(
+    inputs: Tensor, weights: DeltaWeights, state: LayerState, layout: StateLayout, out: Tensor
+) -> None:
+    """Padding rows get zeros."""
+    taps = len(weights.filters)
+    launch(
+        _decode_token,
+        (weights.value_heads, len(layout.decoding)),
+        *(inputs, weights.filters, weights.log_rates, weights.decay_bias, weights.gain),
+        *(*state, layout.decoding, out, weights.output_eps),
+        **weights.sizes,
+        TAPS=taps,
+        TILE_TAPS=padded(taps),
+        TILE_KEYS=padded(weights.key_size),
+        TILE_VALUES=padded(weights.value_size),
+        num_warps=target().warps(256),
+    )
+
+
+@jit()
+def _convolve_token(
+    sources: tl.tensor,
+    channels: tl.tensor,
+    inside: tl.tensor,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    TILE_TAPS: tl.constexpr,
+) -> tl.tensor:
+    """The result, and the token's own input."""
+    inputs, filters, ring, position = sources
+    newest = tl.load(inputs + channels, inside, other=0.0).to(tl.float32)
+    taps, channels, inside = tl.arange(0, TILE_TAPS)[:, None], channels[None, :], inside[None, :]
+    places = (position + 1 + taps) % TAPS
+    older = tl.load(ring + places * CHANNELS + channels, inside & (taps < TAPS - 1), other=0.0)
+    weight = tl.load(filters + taps * CHANNELS + channels, inside & (taps < TAPS), other=0.0)
+    total = tl.sum(tl.where(taps < TAPS - 1, older, newest[None, :]) * weight, 0)
+    return activate(total, "silu"), newest
+
+
+@jit()
+def _decode_token(
+    inputs: tl.tensor,
+    filters: tl.tensor,
+    log_rates: tl.tensor,
+    decay_bias: tl.tensor,
+    gain: tl.tensor,
+    recent: tl.tensor,
+    memories: tl.tensor,
+    rows: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    TILE_TAPS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    TILE_VALUES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    head, token = tl.program_id(0), tl.program_id(1)
+    _, _, cell, position = read_entry(rows, token)
+    real = cell >= 0
+    key_dims, value_dims = tl.arange(0, TILE_KEYS), tl.arange(0, TILE_VALUES)
+    in_keys, in_values = real & (key_dims < KEY_SIZE), real & (value_dims < VALUE_SIZE)
+    queries = head // (VALUE_HEADS // KEY_HEADS) * KEY_SIZE + key_dims
+    keys = KEY_HEADS * KEY_SIZE + queries
+    columns = head * VALUE_SIZE + value_dims
+    values = 2 * KEY_HEADS * KEY_SIZE + columns
+    inputs += token * WIDTH
+    ring = recent + cell * TAPS * CHANNELS
+    memories += (cell * VALUE_HEADS + head) * KEY_SIZE * VALUE_SIZE
+    memories += key_dims[:, None] * VALUE_SIZE + value_dims[None, :]
+    in_memory = in_keys[:, None] & in_values[None, :]
+    gains = tl.load(gain + value_dims, in_values, other=0.0)
+    await_inputs(OVERLAP)
+
+    # Nothing is stored until the end, so that all the loads can be under way together.
+    memory = tl.load(memories, in_memory, other=0.0)
+    output_gates = tl.load(inputs + CHANNELS + columns, in_values, other=0.0)
+    write, log_kept = read_gates(inputs + WIDTH, real, log_rates, decay_bias, head, VALUE_HEADS)
+    sources = (inputs, filters, ring, position)
+    query, new_query = _convolve_token(sources, queries, in_keys, CHANNELS, TAPS, TILE_TAPS)
+    key, new_key = _convolve_token(sources, keys, in_keys, CHANNELS, TAPS, TILE_TAPS)
+    value, new_value = _convolve_token(sources, values, in_values, CHANNELS, TAPS, TILE_TAPS)
+    query, key = unit_length(query)[:, None], unit_length(key)[:, None]
+
+    memory *= tl.exp(log_kept)
+    memory += key * (write * (value - tl.sum(memory * key, 0)))[None, :]
+    result = gated(tl.sum(memory * query, 0), output_gates, gains, eps, VALUE_SIZE)
+
+    tl.store(memories, memory, in_memory)
+    tl.store(out + token * VALUE_HEADS * VALUE_SIZE + columns, result, value_dims < VALUE_SIZE)
+    ring += position % TAPS * CHANNELS
+    tl.store(ring + queries, new_query, in_keys)  # a key head's value heads all store the same
+    tl.store(ring + keys, new_key, in_keys)
+    tl.store(ring + values, new_value, in_values)

@@ -1,0 +1,70 @@
+"""The RMS norm of each value head's output, times the SiLU of its gate."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from inspan.kernels.activation import activate
+from inspan.kernels.delta.weights import DeltaWeights
+from inspan.kernels.recurrent_state import SPAN, StateLayout, read_entry
+from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl
+
+
+def reference(heads: Tensor, inputs: Tensor, weights: DeltaWeights) -> Tensor:
+    """From [tokens, value heads, value size] to [tokens, values], in float32."""
+    scale = torch.rsqrt(heads.square().mean(2, keepdim=True) + weights.output_eps)
+    gates = inputs[:, weights.filters.shape[1] : -2 * weights.value_heads]
+    return (heads * scale * weights.gain).flatten(1) * torch.nn.functional.silu(gates.float())
+
+
+def norm_and_gate(out: Tensor, inputs: Tensor, weights: DeltaWeights, layout: StateLayout) -> None:
+    """In place, for the rows that are not decoding."""
+    launch(
+        _norm_and_gate,
+        (len(layout.spans), weights.value_heads),
+        *(out, inputs, weights.gain, layout.spans, weights.output_eps),
+        VALUE_HEADS=weights.value_heads,
+        VALUE_SIZE=weights.value_size,
+        CHANNELS=weights.filters.shape[1],
+        WIDTH=inputs.shape[1],
+        TILE_TOKENS=SPAN,
+        TILE_VALUES=padded(weights.value_size),
+        num_warps=target().warps(512),
+    )
+
+
+@jit()
+def gated(
+    x: tl.tensor, gates: tl.tensor, gain: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    scale = tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / SIZE + eps)
+    return x * scale * gain * activate(gates.to(tl.float32), "silu")
+
+
+@jit()
+def _norm_and_gate(
+    out: tl.tensor,
+    inputs: tl.tensor,
+    gain: tl.tensor,
+    spans: tl.tensor,
+    eps: tl.tensor,
+    VALUE_HEADS: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_VALUES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    first, count, _, _ = read_entry(spans, tl.program_id(0))
+    index = tl.arange(0, TILE_TOKENS)[:, None]
+    dims = tl.arange(0, TILE_VALUES)[None, :]
+    inside = (index < count) & (dims < VALUE_SIZE)
+    columns = tl.program_id(1) * VALUE_SIZE + dims
+    gains = tl.load(gain + dims, dims < VALUE_SIZE, other=0.0)
+    await_inputs(OVERLAP)
+    out += (first + index) * VALUE_HEADS * VALUE_SIZE + columns
+    x = tl.load(out, inside, other=0.0).to(tl.float32)
+    gates = tl.load(inputs + (first + index) * WIDTH + CHANNELS + columns, inside, other=0.0)
+    tl.store(out, gated(x, gates, gains, eps, VALUE_SIZE), inside)
