@@ -8,10 +8,10 @@ import torch
 
 from inspan.checkpoint.tensors import PICKLED_FILE, PICKLED_INDEX_FILE, find_tensors
 from inspan.core.errors import InspanError
-from inspan.families.common import Family
 from inspan.model.sharding import Cut
 from inspan.model.weights import Piece
-from inspan.worker.loading import CheckpointWeights
+from inspan.worker.loading.checkpoint import CheckpointWeights
+from inspan.worker.loading.pickled import read_pickled
 
 BASE = torch.arange(96.0).view(8, 12)
 VIEWS = {
@@ -20,15 +20,17 @@ VIEWS = {
     "inner": BASE[2:7, 3:9],
     "transposed": BASE.bfloat16().T,
     "vector": BASE[5],
+    "gaps": BASE[::2, 1::3],
+    "far apart": torch.arange(40_000.0).view(4, -1)[:, 5:11:2].T,
 }
 
 
 def read_back(folder, name, shape):
     """All but the first index of each dimension, as a rank would take a share."""
-    family = Family("", "", None, {"part": name, "head": "lm_head"})
+    source = CheckpointWeights(folder, find_tensors(folder, read_pickled), {"part": name})
     cuts = tuple(Cut(size, 1, size) for size in shape)
     out = torch.empty([cut.size for cut in cuts])
-    CheckpointWeights(folder, family, lambda _: None).fill(out, Piece("part", None, "weight", cuts))
+    source.fill(out, Piece("part", None, "weight", cuts))
     return out
 
 
@@ -49,7 +51,6 @@ def test_views_of_shared_storage_are_read_in_place(tmp_path, file):
     [
         ({"a.weight": BASE, "b": fractions.Fraction(1, 2)}, "could run code"),
         ({"state": {"a.weight": BASE}}, "not a plain table"),
-        ({"a.weight": torch.zeros(16, 24)[::2, ::2]}, "gaps between"),
     ],
 )
 def test_other_contents_are_refused(tmp_path, content, words):

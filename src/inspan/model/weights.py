@@ -30,6 +30,14 @@ class Piece(NamedTuple):
     def whole_shape(self) -> tuple[int, ...]:
         return tuple(cut.whole for cut in self.cuts)
 
+    @property
+    def is_vocabulary(self) -> bool:
+        return self.part in ("embedding", "head")
+
+    def module(self, names: Mapping[str, str]) -> str:
+        """In a family's spelling."""
+        return names[self.part].format(layer=self.layer, expert=self.expert)
+
 
 class WeightSource(Protocol):
     """A source of plain tensors inherits from this, and needs only `fill`."""
@@ -150,6 +158,10 @@ class Weights:
 
 def planes_of(matrix: Matrix) -> list[Tensor]:
     return list(matrix.planes.values()) if isinstance(matrix, Packed) else [matrix]
+
+
+def bytes_of(matrix: Matrix) -> int:
+    return sum(plane.nbytes for plane in planes_of(matrix))
 
 
 def _rows(parts: Parts) -> int:

@@ -15,7 +15,7 @@ from inspan.core.errors import Cause, InspanError
 from inspan.families.common import Family
 from inspan.model.sharding import Cut
 from inspan.model.weights import Piece, WeightSource
-from inspan.worker.pickled import read_pickled
+from inspan.worker.loading.pickled import read_pickled
 
 _STAGING_BYTES = 32 << 20
 

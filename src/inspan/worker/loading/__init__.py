@@ -1,0 +1,45 @@
+"""Where weights come from: a checkpoint's files, or a random generator."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from inspan.core.messages import Load
+from inspan.model.weights import WeightSource
+from inspan.worker.loading.checkpoint import CheckpointWeights as C
+from inspan.worker.loading.dummy import RandomWeights as R
+from inspan.worker.loading.old import CheckpointWeights, RandomWeights, WeightCounter
+
+_Built = TypeVar("_Built")
+
+
+def load_weights(
+    load: Load,
+    device: torch.device,
+    build: Callable[[WeightSource, torch.device], _Built],
+    begin: Callable[[int], Callable[[int], None]],
+    notify: Callable[[str], None],
+) -> _Built:
+    """A first `build` on the meta device checks every tensor, and adds up their bytes.
+
+    `begin` is told that total, and returns what is told of each run of bytes as it is loaded.
+    """
+    path, spec = Path(load.model.folder), load.model.spec
+    source: C | R
+    if load.settings.load_format == "dummy":
+        source = R(path, spec, load.settings.seed or 0)
+    else:
+        source = C.of_model(path, spec)
+    sizes: list[int] = []
+    source.on_bytes = sizes.append
+    build(source, torch.device("meta"))
+    source.on_bytes = begin(sum(sizes))
+    built = build(source, device)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # what conversions used would be missing from the KV cache
+    is_whole = len(load.placement.seats) == 1
+    if is_whole and isinstance(source, C) and (unused := source.unused):
+        notify(f"The config leaves {len(unused)} stored tensors unused, such as {unused[0]}.")
+    return built

@@ -1,0 +1,146 @@
+"""Weights from a checkpoint's files."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from inspan.checkpoint.files import damaged
+from inspan.checkpoint.layouts import open_checkpoint
+from inspan.checkpoint.quantisation import find_matrix
+from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor, Tensors
+from inspan.core.errors import Cause, InspanError
+from inspan.core.quantisation import Scheme
+from inspan.core.spec import ModelSpec
+from inspan.families import FAMILIES
+from inspan.kernels.packed.layout import Matrix, Packed
+from inspan.model.forms import Form
+from inspan.model.weights import Piece, WeightSource, bytes_of, planes_of
+from inspan.worker.loading.files import CPU, Files
+from inspan.worker.loading.formats import rounded_to_fp8, stored_quantised
+from inspan.worker.loading.packing import deinterleaved, fill_quantised
+from inspan.worker.loading.pickled import read_pickled
+from inspan.worker.loading.quantised import Quantised
+
+_SAME_MODEL = "Check that config.json and the weights are of the same model."
+# What exporters save needlessly, and scales for attention in fp8, which Inspan does not use.
+_NEEDLESS = ("rotary_emb.inv_freq", ".q_scale", ".prob_scale", "_zero_point")
+
+
+class CheckpointWeights(WeightSource):
+    """On the meta device it only checks what is asked for, and reports its bytes."""
+
+    def __init__(
+        self, path: Path, tensors: Tensors, names: Mapping[str, str], scheme: Scheme | None = None
+    ) -> None:
+        self.on_bytes: Callable[[int], None] = lambda _: None
+        self._path = path
+        self._tensors = tensors
+        self._names = names
+        self._scheme = scheme
+        self._used: set[str] = set()  # tensors, and quantised modules
+        self._files = Files()
+
+    @classmethod
+    def of_model(cls, path: Path, spec: ModelSpec) -> "CheckpointWeights":
+        family = FAMILIES[spec.family]
+        tensors = family.arrange(open_checkpoint(path).tensors(read_pickled))
+        return cls(path, tensors, family.weight_names, spec.quantisation)
+
+    @property
+    def unused(self) -> list[str]:
+        """Stored tensors that nothing asked for. A tied head or an idle tower is no surprise."""
+        return [
+            name
+            for name in self._tensors
+            if self._used.isdisjoint((name, name.rpartition(".")[0]))
+            and not name.endswith(_NEEDLESS)
+            and not name.startswith((f"{self._names['head']}.", "vision."))
+        ]
+
+    def form(self, piece: Piece) -> Form | None:
+        source = self._quantised(piece)
+        rounds = self._scheme and self._scheme.while_loading and not piece.is_vocabulary
+        if source is None and rounds:
+            source = rounded_to_fp8(self._files, self._plain(piece))
+        return source.form_of(piece.cuts[1]) if source else None
+
+    def fill(self, destination: Matrix, piece: Piece) -> None:
+        source = self._quantised(piece) or self._plain(piece)
+        size = bytes_of(destination)
+        if not size or planes_of(destination)[0].is_meta:
+            self.on_bytes(size)
+        elif isinstance(source, Quantised):
+            fill_quantised(destination, source, piece.cuts[0], piece.cuts[1], self.on_bytes)
+        elif isinstance(destination, Packed):
+            rounded = rounded_to_fp8(self._files, source)
+            fill_quantised(destination, rounded, piece.cuts[0], piece.cuts[1], self.on_bytes)
+        else:
+            self._fill_plain(destination, source, piece)
+
+    def cache_scale(self, part: str, layer: int | None) -> float | None:
+        projection = self._names[part].format(layer=layer)
+        block, own = projection.rpartition(".")[0], f"{part[0]}_scale"
+        names = (
+            f"{block}.{own}",
+            f"{projection}.{own}",
+            f"{block}.attn.{own}",
+            f"{projection}.output_scale",
+            f"{block}.kv_scale",
+        )
+        name = next((name for name in names if name in self._tensors), None)
+        if name is None:
+            return None
+        self._used.add(name)
+        # One scale for each head becomes the largest, under which no head overflows.
+        scale = float(self._files.read(self._floats(name), CPU).max())
+        if not 0 < scale < math.inf:
+            raise damaged(self._tensors[name].path, f"gives {name} the value {scale}")
+        return scale
+
+    def _fill_plain(self, destination: Tensor, stored: StoredTensor, piece: Piece) -> None:
+        if stored.plus_one:
+            values = self._files.read(stored, destination.device, *piece.cuts)
+            destination.copy_(values.to(torch.float32) - 1)
+            self.on_bytes(destination.nbytes)
+        else:
+            self._files.read_into(destination, stored, piece.cuts, self.on_bytes)
+        if stored.interleaved_head:
+            destination.copy_(deinterleaved(destination, stored.interleaved_head))
+
+    def _quantised(self, piece: Piece) -> Quantised | None:
+        module = piece.module(self._names)
+        if piece.kind == "bias" or not (matrix := find_matrix(self._scheme, self._tensors, module)):
+            return None
+        self._used.add(module)
+        _require_shape(f"{module}.weight", matrix.codes.path, matrix.shape, piece)
+        return stored_quantised(self._files, matrix)
+
+    def _plain(self, piece: Piece) -> StoredTensor:
+        name = f"{piece.module(self._names)}.{piece.kind}"
+        if name not in self._tensors:
+            raise damaged(self._path, f"has no tensor {name}", _SAME_MODEL)
+        self._used.add(name)
+        stored = self._floats(name)
+        if len(stored.shape) > len(piece.cuts) == 2:
+            stored = stored.as_matrix()
+        _require_shape(name, stored.path, stored.shape, piece)
+        return stored
+
+    def _floats(self, name: str) -> StoredTensor:
+        stored = self._tensors[name]
+        if stored.dtype not in FLOAT_TYPES:
+            raise InspanError(
+                Cause.DTYPE_UNSUPPORTED,
+                f"{name} in {stored.path} has the type {stored.dtype}.",
+                "Use the model's 16-bit checkpoint.",
+            )
+        return stored
+
+
+def _require_shape(name: str, path: Path, shape: tuple[int, ...], piece: Piece) -> None:
+    if shape != piece.whole_shape:
+        problem = f"holds {name} as {list(shape)}, where the config needs {list(piece.whole_shape)}"
+        raise damaged(path, problem, _SAME_MODEL)

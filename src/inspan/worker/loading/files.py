@@ -1,0 +1,75 @@
+"""Reading any box of a stored tensor, however it is strided."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from inspan.checkpoint.files import damaged
+from inspan.checkpoint.tensors import StoredTensor
+from inspan.model.sharding import Cut
+
+TYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.uint8,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+}
+CPU = torch.device("cpu")
+_STAGING_BYTES = 8 << 20
+_LEAST_SKIP_BYTES = 8 << 10  # reading a shorter gap takes less time than one more call
+
+
+class Files:
+    """Reads through one small buffer. Mapping the files would count them all as resident."""
+
+    def __init__(self) -> None:
+        self._staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8)
+
+    def read(self, stored: StoredTensor, device: torch.device, *cuts: Cut) -> Tensor:
+        """In its own type. Dimensions after the `cuts` are read whole."""
+        cuts = (*cuts, *map(Cut.all_of, stored.shape[len(cuts) :]))
+        out = torch.empty([cut.size for cut in cuts], dtype=TYPES[stored.dtype], device=device)
+        self.read_into(out, stored, cuts)
+        return out
+
+    def read_into(
+        self,
+        destination: Tensor,
+        stored: StoredTensor,
+        cuts: Sequence[Cut],
+        on_bytes: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        dtype, steps = TYPES[stored.dtype], stored.steps
+        offset = stored.offset + sum(c.start * step for c, step in zip(cuts, steps, strict=True))
+        if not cuts:
+            destination, steps = destination[None], (dtype.itemsize,)
+        as_stored = sorted(range(len(steps)), key=lambda dimension: -steps[dimension])
+        destination = destination.permute(as_stored)
+        step, *inner = (steps[dimension] for dimension in as_stored)
+        last = sum((size - 1) * s for size, s in zip(destination.shape[1:], inner, strict=True))
+        row_bytes = last + dtype.itemsize
+        pitch = step if step - row_bytes < _LEAST_SKIP_BYTES else row_bytes
+        strides = [size // dtype.itemsize for size in (pitch, *inner)]
+        if row_bytes > len(self._staging):
+            self._staging = torch.empty(row_bytes, dtype=torch.uint8)
+
+        with stored.path.open("rb", buffering=0) as file:
+            for chunk in destination.split(len(self._staging) // max(pitch, row_bytes) or 1):
+                staged = self._staging[: (len(chunk) - 1) * pitch + row_bytes]
+                runs = 1 if pitch == step else len(chunk)
+                for index, run in enumerate(staged.numpy().reshape(runs, -1)):
+                    if not _read_into(run.data, file.fileno(), offset + index * step):
+                        raise damaged(stored.path, "became shorter while it was being read")
+                chunk.copy_(staged.to(chunk.device).view(dtype).as_strided(chunk.shape, strides))
+                offset += len(chunk) * step
+                on_bytes(chunk.nbytes)
+
+
+def _read_into(buffer: memoryview, descriptor: int, offset: int) -> bool:
+    while buffer and (count := os.preadv(descriptor, [buffer], offset)):
+        buffer, offset = buffer[count:], offset + count
+    return not buffer

@@ -1,0 +1,165 @@
+"""Each stored format as a `Quantised`."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from inspan.checkpoint.files import damaged
+from inspan.checkpoint.quantisation import StoredMatrix
+from inspan.checkpoint.tensors import StoredTensor
+from inspan.core.quantisation import Rule
+from inspan.kernels.packed.layout import Packed, Packing, unpack_bits
+from inspan.kernels.toolchain import ceil_div
+from inspan.model.forms import Form
+from inspan.model.sharding import Cut
+from inspan.worker.loading import ggml
+from inspan.worker.loading.files import CPU, TYPES, Files
+from inspan.worker.loading.quantised import Quantised, Read, form_of_rule, with_byte_codes
+
+_FP8_LARGEST = 448.0
+_AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of its outputs lies
+_ONES = {4: 0x11111111, 8: 0x01010101}  # a word with 1 in each field
+
+
+def stored_quantised(files: Files, matrix: StoredMatrix) -> Quantised:
+    rule, head = matrix.rule, matrix.codes.interleaved_head
+    if rule is None:
+        form, take_apart = ggml.TYPES[matrix.codes.dtype]
+        reader = partial(_ggml, files, matrix.codes, with_byte_codes(form), take_apart)
+        return Quantised(form, reader, interleaved_head=head)
+    assert matrix.scales
+    inputs = files.read(matrix.input_scale, CPU).item() if matrix.input_scale else None
+    form = form_of_rule(rule, TYPES[matrix.scales.dtype], inputs)
+    layout = _by_input if rule.format in ("awq", "gptq", "gptq_v2") else _by_output
+    reader = partial(layout, files, matrix, rule, with_byte_codes(form))
+    return Quantised(form, reader, groups=_groups(files, matrix, rule), interleaved_head=head)
+
+
+def rounded_to_fp8(files: Files, stored: StoredTensor) -> Quantised:
+    """With a scale for each whole row, so that the model is the same however it is sharded."""
+    form = Form(Packing(8, 0, "fp8"), torch.float32)
+
+    def read(device: torch.device, rows: Cut, columns: Cut) -> Packed:
+        values = files.read(stored, device, rows).float()
+        scales = values.abs().amax(1, keepdim=True).clamp_(min=1e-20) / _FP8_LARGEST
+        codes = values.div_(scales).to(torch.float8_e4m3fn).view(torch.uint8)
+        return Packed(form.packing, _without_minus_zero(codes), scales)
+
+    return Quantised(
+        form, lambda device: partial(read, device), True, interleaved_head=stored.interleaved_head
+    )
+
+
+def _ggml(
+    files: Files,
+    stored: StoredTensor,
+    packing: Packing,
+    take_apart: Callable[[Tensor], dict[str, Tensor]],
+    device: torch.device,
+) -> Read:
+    values, size = stored.block
+    shape = (stored.shape[0], stored.shape[1] // values, size)
+    blocks = dataclasses.replace(stored, dtype="U8", shape=shape, strides=(*stored.steps, 1))
+
+    def read(rows: Cut, columns: Cut) -> Packed:
+        planes = take_apart(files.read(blocks, device, rows, _runs(columns, values)))
+        flat: dict[str, Any] = {name: plane.flatten(1) for name, plane in planes.items()}
+        return Packed(packing, **flat)
+
+    return read
+
+
+def _by_output(
+    files: Files, matrix: StoredMatrix, rule: Rule, packing: Packing, device: torch.device
+) -> Read:
+    """fp8, MXFP4 and compressed-tensors, which store a row for each output."""
+    assert matrix.scales
+    scales = files.read(matrix.scales, device)
+    zeros = _fields(files.read(matrix.zeros, device), rule.bits) if matrix.zeros else None
+    each = {"fp8": 1, "mxfp4": rule.group}.get(rule.format, 32 // rule.bits)
+
+    def read(rows: Cut, columns: Cut) -> Packed:
+        data = files.read(matrix.codes, device, rows, _runs(columns, each)).flatten(1)
+        is_fp8, blocks = rule.format == "fp8", _blocks(columns, rule)
+        own = torch.arange(rows.start, rows.stop, device=device) // rule.group_rows
+        return Packed(
+            packing,
+            _without_minus_zero(data) if is_fp8 else _codes(data, rule.bits),
+            scales[own, blocks],
+            zeros=None if zeros is None else zeros[own, blocks],
+        )
+
+    return read
+
+
+def _by_input(
+    files: Files, matrix: StoredMatrix, rule: Rule, packing: Packing, device: torch.device
+) -> Read:
+    """AWQ and GPTQ. A few outputs lie all over the tensor, so it is read once, and whole."""
+    assert matrix.scales
+    words, scales = (files.read(tensor, device).T for tensor in (matrix.codes, matrix.scales))
+    places = _AWQ_FIELDS if rule.format == "awq" else None
+    zeros = None
+    if matrix.zeros:
+        stored = files.read(matrix.zeros, device).T
+        if rule.format == "gptq":  # its first version took one off, borrowing across the word
+            stored = stored + _ONES[rule.bits]
+        zeros = _fields(stored, rule.bits, places)
+    each = 32 // rule.bits
+
+    def read(rows: Cut, columns: Cut) -> Packed:
+        own, blocks = _span(rows), _blocks(columns, rule)
+        if places:
+            codes = _fields(words[_span(_runs(rows, each)), _span(columns)], rule.bits, places)
+            codes = codes[rows.start % each :][: rows.size]
+        else:
+            codes = _codes(words[own, _span(_runs(columns, each))], rule.bits)
+        own_zeros = None if zeros is None else zeros[own, blocks]
+        return Packed(packing, codes, scales[own, blocks], zeros=own_zeros)
+
+    return read
+
+
+def _groups(files: Files, matrix: StoredMatrix, rule: Rule) -> NDArray[np.int64] | None:
+    if matrix.groups is None:
+        return None
+    groups = files.read(matrix.groups, CPU).numpy().astype(np.int64)
+    in_order = np.arange(len(groups)) // rule.group
+    if groups.min() < 0 or groups.max() > in_order[-1]:
+        raise damaged(matrix.groups.path, "has a g_idx that names a group which has no scale")
+    return None if np.array_equal(groups, in_order) else groups
+
+
+def _codes(words: Tensor, bits: int) -> Tensor:
+    """The fields of each row's words, one after the other."""
+    data = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return data if bits == 8 else unpack_bits(data, bits)
+
+
+def _fields(words: Tensor, bits: int, places: tuple[int, ...] | None = None) -> Tensor:
+    """A row for each field of each row of words."""
+    words = words.contiguous()
+    fields = [(words >> place * bits).byte() for place in places or range(32 // bits)]
+    return torch.stack(fields, 1).flatten(0, 1) & (1 << bits) - 1
+
+
+def _without_minus_zero(codes: Tensor) -> Tensor:
+    return codes * (codes != 0x80)
+
+
+def _runs(cut: Cut, size: int) -> Cut:
+    return Cut(ceil_div(cut.whole, size), cut.start // size, ceil_div(cut.stop, size))
+
+
+def _blocks(columns: Cut, rule: Rule) -> slice:
+    return _span(_runs(columns, rule.group or columns.whole))
+
+
+def _span(cut: Cut) -> slice:
+    return slice(cut.start, cut.stop)
