@@ -41,6 +41,19 @@ def test_kernels_match_reference(tokens, count, hidden, width, routing, dtype):
 
 
 @runs_kernel
+@cases("tokens", [1, 5])
+def test_biases_clamps_and_a_shared_expert(tokens):
+    x, logits, layer = random_layer(tokens, 4, 32, 24, Routing(2, True, 0, 3), float32)
+    logits[:, 0] = 9.0
+    layer = layer._replace(
+        gate_up_bias=normal(3, 48, scale=6), down_bias=normal(3, 32), activation="clamped_silu"
+    )
+    shared = normal(tokens, 32)
+    expected = experts.reference(x, logits, layer, None, None, shared)
+    assert_close(experts.mix_experts(x, logits, layer, None, None, shared), expected)
+
+
+@runs_kernel
 def test_padding_and_nan_rows_disturb_no_other():
     x, logits, layer = random_layer(3, 4, 32, 32, Routing(2, True, 0, 4), float32)
     expected = experts.reference(x[:1], logits[:1], layer, None, None)

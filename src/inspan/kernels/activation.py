@@ -16,6 +16,7 @@ _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": torch.nn.functional.silu,
     "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
     "relu": torch.relu,
+    "clamped_silu": lambda x: (low := x.clamp(max=7)) * torch.sigmoid(1.702 * low),
 }
 
 
@@ -25,7 +26,11 @@ def chosen(activation: Activation | None, gated: bool) -> Activation | None:
 
 
 def reference(x: Tensor, function: Activation = "silu", gated: bool = True) -> Tensor:
-    gate, up = x.float().chunk(2, dim=-1) if gated else (x.float(), 1)
+    if not gated:
+        return _FUNCTIONS[function](x.float()).to(x.dtype)
+    gate, up = x.float().chunk(2, dim=-1)
+    if function == "clamped_silu":
+        up = up.clamp(-7, 7) + 1
     return (_FUNCTIONS[function](gate) * up).to(x.dtype)
 
 
@@ -43,14 +48,19 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
         result = tl.where(x < 0.0, 0.0, x)  # which keeps a NaN
     elif FUNCTION == "gelu_tanh":  # (1 + tanh(y)) / 2 is the sigmoid of 2y
         result = x / (1.0 + tl.exp(-x * (1.5957691216 + 0.0713548163 * x * x)))
+    elif FUNCTION == "clamped_silu":
+        x = tl.minimum(x, 7.0, tl.PropagateNan.ALL)
+        result = x / (1.0 + tl.exp(-1.702 * x))
     else:
         result = x / (1.0 + tl.exp(-x))
     return result
 
 
 @jit()
-def gate_with_silu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return activate(gate, "silu") * up
+def gate_with(gate: tl.tensor, up: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    if FUNCTION == "clamped_silu":
+        up = tl.clamp(up, -7.0, 7.0, tl.PropagateNan.ALL) + 1.0
+    return activate(gate, FUNCTION) * up
 
 
 @jit()
@@ -70,7 +80,9 @@ def _activation(
     inside = columns < WIDTH
     await_inputs(OVERLAP)
     gate = tl.load(x + row * PARTS * WIDTH + columns, inside, other=0.0).to(tl.float32)
-    up = 1.0
     if GATED:
         up = tl.load(x + (row * 2 + 1) * WIDTH + columns, inside, other=0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, activate(gate, FUNCTION) * up, inside)
+        result = gate_with(gate, up, FUNCTION)
+    else:
+        result = activate(gate, FUNCTION)
+    tl.store(out + row * WIDTH + columns, result, inside)

@@ -10,6 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from inspan.kernels.packed.layout import Matrix, Packed, unpacked
+from inspan.kernels.packed.planes import operand
+from inspan.kernels.packed.unpack import unpack_tile
 from inspan.kernels.toolchain import ceil_div, jit, launch, tl
 
 _BLOCK = 1024
@@ -29,7 +32,7 @@ NO_EXTRAS = Extras()
 def reference(
     sources: Tensor,
     last_tokens: Tensor,
-    table: Tensor,
+    table: Matrix,
     dtype: torch.dtype,
     first: int = 0,
     extras: Extras = NO_EXTRAS,
@@ -37,7 +40,9 @@ def reference(
     tokens = torch.where(sources < 0, last_tokens[(-1 - sources).clamp(min=0)], sources)
     rows = tokens.clamp(min=0) - first
     nearest = rows.clamp(0, len(table) - 1)
-    out = table[nearest].to(dtype).masked_fill_((rows != nearest)[:, None], 0)
+    held = table[nearest]
+    out = unpacked(held) if isinstance(held, Packed) else held
+    out = out.to(dtype).masked_fill_((rows != nearest)[:, None], 0)
     if extras.scale != 1:
         out *= extras.scale
     return (
@@ -48,19 +53,20 @@ def reference(
 def embed(
     sources: Tensor,
     last_tokens: Tensor,
-    table: Tensor,
+    table: Matrix,
     dtype: torch.dtype,
     first: int = 0,
     extras: Extras = NO_EXTRAS,
 ) -> Tensor:
     rows, width = len(sources), table.shape[1]
-    out = torch.empty(rows, width, dtype=dtype, device=table.device)
+    out = torch.empty(rows, width, dtype=dtype, device=sources.device)
+    values, packing = operand(table)
     # Never overlapped: later kernels rely on all that came before it having ended.
     launch(
         _embed,
         (rows, ceil_div(width, _BLOCK)),
-        *(sources, last_tokens, table, out, first, len(table)),
-        *(extras.position_table, extras.positions, extras.scale, width, _BLOCK),
+        *(sources, last_tokens, values, out, first, len(table)),
+        *(extras.position_table, extras.positions, extras.scale, packing, width, _BLOCK),
     )
     return out
 
@@ -76,6 +82,7 @@ def _embed(
     position_table: tl.tensor,
     positions: tl.tensor,
     SCALE: tl.constexpr,
+    PACKING: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -85,8 +92,13 @@ def _embed(
     if token < 0:
         token = tl.maximum(tl.load(last_tokens - 1 - token), 0)  # a failed row holds NAN_TOKEN
     entry = (token - first).to(tl.int64)
-    readable = (columns < WIDTH) & (entry >= 0) & (entry < held)
-    values = tl.load(table + entry * WIDTH + columns, readable, other=0.0)
+    is_held = (entry >= 0) & (entry < held)
+    if PACKING is None:
+        values = tl.load(table + entry * WIDTH + columns, (columns < WIDTH) & is_held, other=0.0)
+    else:
+        rows = tl.where(is_held, entry, tl.zeros((1, 1), tl.int64))
+        tile = unpack_tile(table, rows, tl.program_id(1) * BLOCK, WIDTH, PACKING, BLOCK)
+        values = tl.where(is_held, tl.reshape(tile, (BLOCK,)), 0.0)
     if SCALE != 1.0:
         values = values.to(tl.float32) * SCALE
     if position_table is not None:

@@ -49,6 +49,7 @@ def choose_experts(logits: Tensor, routing: Routing, places: Tensor | None) -> P
         _choose_experts,
         (tokens,),
         *(logits, places, *pairs, routing.first, routing.held),
+        STRIDE=logits.stride(0),
         COUNT=count,
         ACTIVE=routing.active,
         RENORMALISE=routing.renormalise,
@@ -79,6 +80,7 @@ def _choose_experts(
     shares: tl.tensor,
     first: tl.tensor,
     held: tl.tensor,
+    STRIDE: tl.constexpr,
     COUNT: tl.constexpr,
     ACTIVE: tl.constexpr,
     RENORMALISE: tl.constexpr,
@@ -91,7 +93,7 @@ def _choose_experts(
     if places is not None:
         held = tl.where(tl.load(places + token) >= 0, held, 0)
     await_inputs(OVERLAP)
-    scores = tl.load(logits + token * COUNT + candidates, candidates < COUNT, other=float("-inf"))
+    scores = tl.load(logits + token * STRIDE + candidates, candidates < COUNT, other=float("-inf"))
     odds = tl.exp(scores.to(tl.float32) - tl.max(scores).to(tl.float32))
     total = tl.sum(odds)
     chosen = tl.full((TILE_ACTIVE,), -1, tl.int32)

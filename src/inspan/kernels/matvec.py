@@ -12,9 +12,13 @@ from torch import Tensor
 from inspan.core.spec import Activation
 from inspan.kernels import activation as activations
 from inspan.kernels import norm as rms
-from inspan.kernels.activation import activate
+from inspan.kernels.activation import activate, gate_with
 from inspan.kernels.matmul import matmul
 from inspan.kernels.norm import Norm, gain_of
+from inspan.kernels.packed.layout import UNIT, Matrix
+from inspan.kernels.packed.planes import operand
+from inspan.kernels.packed.reorder import has_order, reorder
+from inspan.kernels.packed.row_sums import packed_row_sums
 from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
 
@@ -25,9 +29,11 @@ class Tile(NamedTuple):
     threads: int
 
 
-def _candidates(rows: int, columns: int) -> list[Tile]:
-    """A thread takes one or two 16-byte loads from each row."""
-    widths = {min(padded(columns), width) for width in (1024, 2048, 4096)}
+def _candidates(rows: int, columns: int, bits: int) -> list[Tile]:
+    """A thread takes one or two 16-byte loads from each row, or one unit of a packed one."""
+    if bits:
+        return [Tile(height, UNIT * n, n) for height in (2, 4, 8) for n in (32, 64, 128)]
+    widths = {min(padded(columns), width) for width in (512, 1024, 2048, 4096)}
     return [
         Tile(height, width, max(width // values, 64))
         for height in (2, 4, 8)
@@ -37,7 +43,11 @@ def _candidates(rows: int, columns: int) -> list[Tile]:
 
 
 @tunable(_candidates)
-def tile_for(rows: int, columns: int) -> Tile:
+def tile_for(rows: int, columns: int, bits: int) -> Tile:
+    """`bits` is a packed matrix's, and else zero."""
+    if bits:
+        threads = max(64 if columns > 1024 else 32, target().lanes)
+        return Tile(4, UNIT * threads, threads)
     if columns <= 1024:
         return Tile(8, padded(columns), 128)
     if rows <= 1024 or (rows >= 16384 and columns % 4096 == 0):
@@ -47,7 +57,7 @@ def tile_for(rows: int, columns: int) -> Tile:
 
 def reference(
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None,
     norm: Norm | None = None,
     gated: bool = False,
@@ -62,29 +72,35 @@ def reference(
 
 def matvec(
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None,
     norm: Norm | None = None,
     gated: bool = False,
     add_to: Tensor | None = None,
     activation: Activation | None = None,
+    experts: Tensor | None = None,
 ) -> Tensor:
-    if norm and norm.bias is not None:  # its mean is needed before the first product
+    """With `experts`, each pair's product with its own expert's matrix: see `expert_routing`."""
+    if norm and (norm.bias is not None or has_order(weight)):  # these cannot wait for the sums
         x, norm = rms.add_norm(x, None, norm), None
-    rows, columns = weight.shape
-    outputs = rows // 2 if gated else rows
-    out = x.new_empty(1, outputs) if add_to is None else add_to
-    tile = tile_for(rows, columns)
+    x = reorder(x, weight, experts)
+    rows, columns = weight.shape[-2:]
+    pairs, outputs = 1 if experts is None else experts.numel(), rows // 2 if gated else rows
+    out = x.new_empty(pairs, outputs) if add_to is None else add_to
+    values, packing = operand(weight)
+    tile = tile_for(rows * pairs, columns, packing.bits if packing else 0)
     launch(
         _matvec,
-        (ceil_div(rows, tile.rows),),
-        *(x, weight, bias, out),
+        (ceil_div(rows, tile.rows), pairs),
+        *(x, values, bias, out, experts),
         *(norm[:3] if norm else (None, 0.0, False)),
         FUNCTION=activations.chosen(activation, gated),
+        PACKING=packing,
         OUTPUTS=outputs,
         COLUMNS=columns,
         GATED=gated,
         ADD=add_to is not None,
+        PAIRS_A_ROW=pairs // len(x),
         TILE_ROWS=tile.rows,
         TILE_COLUMNS=max(tile.columns, 8),
         num_warps=target().warps(tile.threads),
@@ -99,32 +115,84 @@ def _matvec(
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    experts: tl.tensor,
     gain: tl.tensor,
     eps: tl.tensor,
     PLUS_ONE: tl.constexpr,
     FUNCTION: tl.constexpr,
+    PACKING: tl.constexpr,
     OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     GATED: tl.constexpr,
     ADD: tl.constexpr,
+    PAIRS_A_ROW: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     # A gated output takes two rows, one from each half of the weight.
     PARTS: tl.constexpr = 2 if GATED else 1
-    first = tl.program_id(0) * (TILE_ROWS // PARTS)
+    EACH: tl.constexpr = TILE_ROWS // PARTS
+    first = tl.program_id(0).to(tl.int64) * EACH
     lanes = tl.arange(0, TILE_ROWS)
-    rows = tl.minimum(first + lanes // PARTS, OUTPUTS - 1) + lanes % PARTS * OUTPUTS
+    rows = first + lanes // PARTS
+    if OUTPUTS % EACH:
+        rows = tl.minimum(rows, OUTPUTS - 1)
+    rows += lanes % PARTS * OUTPUTS
+    if experts is not None:
+        await_inputs(OVERLAP)
+        pair = tl.program_id(1)
+        expert = tl.load(experts + pair)
+        if expert < 0:
+            return
+        rows += expert * PARTS * OUTPUTS
+        x += pair // PAIRS_A_ROW * COLUMNS
+        out += pair * OUTPUTS
+
+    if PACKING is None:
+        sums = _row_sums(x, weight, rows, gain, PLUS_ONE, COLUMNS, TILE_COLUMNS, OVERLAP)
+    else:
+        sums = packed_row_sums(
+            x, weight, rows, gain, PLUS_ONE, PACKING, COLUMNS, TILE_COLUMNS, OVERLAP
+        )
+    result, squares = sums
+    if gain is not None:
+        result *= tl.rsqrt(squares / COLUMNS + eps)
+    if bias is not None:
+        result += tl.load(bias + rows).to(tl.float32)
+    if GATED:
+        gate, up = tl.split(tl.reshape(result, (EACH, 2)))
+        result = gate_with(gate, up, FUNCTION)
+    elif FUNCTION is not None:
+        result = activate(result, FUNCTION)
+    outputs = first + tl.arange(0, EACH)
+    if ADD:
+        result += tl.load(out + outputs, outputs < OUTPUTS, other=0.0).to(tl.float32)
+        tl.debug_barrier()  # every thread has read the old value before one replaces it
+    tl.store(out + outputs, result, outputs < OUTPUTS)
+
+
+@jit()
+def _row_sums(
+    x: tl.tensor,
+    weight: tl.tensor,
+    rows: tl.tensor,
+    gain: tl.tensor,
+    PLUS_ONE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> tl.tuple:
+    """Each row's product with the input times the gain, and the sum of the input's squares."""
     # The last axis is one thread's 16-byte load. Summing it at once keeps accumulators few.
     # Triton spreads threads over the first axis. With the rows there, weights and inputs would
     # get different layouts, and every weight would pass through shared memory.
     columns = tl.arange(0, TILE_COLUMNS // 8)[:, None, None] * 8 + tl.arange(0, 8)[None, None, :]
-    pointers = weight + rows.to(tl.int64)[None, :, None] * COLUMNS + columns
+    pointers = weight + rows[None, :, None] * COLUMNS + columns
 
     weights = tl.load(pointers, columns < COLUMNS, other=0.0, eviction_policy="evict_first")
     await_inputs(OVERLAP)
-    products = tl.zeros((TILE_COLUMNS // 8, TILE_ROWS), tl.float32)
+    products = tl.zeros((TILE_COLUMNS // 8, rows.shape[0]), tl.float32)
     squares = tl.zeros((TILE_COLUMNS // 8, 1), tl.float32)
     for start in range(0, COLUMNS, TILE_COLUMNS):
         ahead = start + TILE_COLUMNS
@@ -138,19 +206,4 @@ def _matvec(
             inputs *= gain_of(tl.load(gain + start + columns, inside, other=0.0), PLUS_ONE)
         products += tl.sum(weights.to(tl.float32) * inputs, 2)
         weights = next_weights
-
-    result = tl.sum(products, 0)
-    if gain is not None:
-        result *= tl.rsqrt(tl.sum(squares, 0) / COLUMNS + eps)
-    if bias is not None:
-        result += tl.load(bias + rows).to(tl.float32)
-    if GATED:
-        gate, up = tl.split(tl.reshape(result, (TILE_ROWS // 2, 2)))
-        result = activate(gate, FUNCTION) * up
-    elif FUNCTION is not None:
-        result = activate(result, FUNCTION)
-    outputs = first + tl.arange(0, TILE_ROWS // PARTS)
-    if ADD:
-        result += tl.load(out + outputs, outputs < OUTPUTS, other=0.0).to(tl.float32)
-        tl.debug_barrier()  # every thread has read the old value before one replaces it
-    tl.store(out + outputs, result, outputs < OUTPUTS)
+    return tl.sum(products, 0), tl.sum(squares, 0)

@@ -13,13 +13,19 @@ from torch import Tensor
 
 from inspan.core.spec import Activation
 from inspan.kernels import activation as activations
-from inspan.kernels.activation import activate
 from inspan.kernels.matmul import matmul
+from inspan.kernels.packed import fp8_inputs
+from inspan.kernels.packed.layout import Matrix, Packed
+from inspan.kernels.packed.many_tokens import library_product
+from inspan.kernels.packed.planes import operand
+from inspan.kernels.packed.reorder import reorder
+from inspan.kernels.tile_product import tile_product
 from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
 
 TOKEN_TILES = (16, 32, 64, 128)
 _HOPPER_SHARED_BYTES = 200 << 10
+_MOST_UNPACKING_TOKENS = 256  # past this, unpacking once beats unpacking for each tile of tokens
 
 
 class Tile(NamedTuple):
@@ -27,6 +33,7 @@ class Tile(NamedTuple):
     outputs: int
     columns: int
     stages: int
+    warps: int = 4
 
 
 def _candidates(tokens: int, rows: int, columns: int, gated: bool) -> list[Tile | None]:
@@ -43,9 +50,30 @@ def tile_for(tokens: int, rows: int, columns: int, gated: bool) -> Tile | None:
     return Tile(tokens, 64, 128, min(_HOPPER_SHARED_BYTES // stage_bytes, 8))
 
 
+def _packed_candidates(tokens: int, rows: int, columns: int, gated: bool, fp8: bool) -> list[Tile]:
+    widths = (fp8_inputs.TILE_COLUMNS,) if fp8 else (64, 128, 256)
+    return [
+        Tile(tokens, outputs, width, stages, warps)
+        for outputs, warps in ((32, 4), (64, 4), (128, 8))
+        for width in widths
+        for stages in ((3, 5, 8) if fp8 else (3,))
+    ]
+
+
+@tunable(_packed_candidates)
+def packed_tile_for(tokens: int, rows: int, columns: int, gated: bool, fp8: bool) -> Tile:
+    """`fp8`: whether the inputs are in fp8 too, so that nothing is unpacked."""
+    if not target().hopper:
+        return Tile(min(tokens, 64), 64, fp8_inputs.TILE_COLUMNS if fp8 else 64, 2)
+    if not fp8:
+        return Tile(tokens, 64, 128, 3)
+    stage_bytes = ((128 if gated else 64) + tokens) * fp8_inputs.TILE_COLUMNS
+    return Tile(tokens, 64, fp8_inputs.TILE_COLUMNS, min(_HOPPER_SHARED_BYTES // stage_bytes, 8))
+
+
 def reference(
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None,
     gated: bool = False,
     in_parts: bool = False,
@@ -62,40 +90,66 @@ def reference(
 
 def product(
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None,
     gated: bool = False,
     in_parts: bool = False,
     activation: Activation | None = None,
 ) -> Tensor:
+    dtype, function = x.dtype, activations.chosen(activation, gated)
+    x, x_scales = fp8_inputs.inputs_for(reorder(x, weight), weight)
     tokens, columns = x.shape
-    function = activations.chosen(activation, gated)
-    size = max(padded(tokens), TOKEN_TILES[0])
-    tile = tile_for(size, len(weight), columns, gated) if size in TOKEN_TILES else None
-    if tile is None or x.dtype == torch.float32 or columns % tile.columns:
-        out = matmul(x, weight, bias)
+    tile = _choose_tile(x, weight, gated, dtype)
+    if tile is None:
+        if isinstance(weight, Packed):
+            out = library_product(x, x_scales, weight, bias, dtype)
+        else:
+            out = matmul(x, weight, bias)
         return activations.activate_rows(out, function, gated) if function else out
 
-    outputs = len(weight) // (2 if gated else 1)
-    programs = ceil_div(outputs, tile.outputs)
-    parts = _parts_to_fill_card(programs, columns // tile.columns) if in_parts else 1
+    outputs, is_even = len(weight) // (2 if gated else 1), columns % tile.columns == 0
+    programs = ceil_div(outputs, tile.outputs) * ceil_div(tokens, tile.tokens)
+    parts = _parts_to_fill_card(programs, columns // tile.columns) if in_parts and is_even else 1
     if parts > 1:
         out = x.new_empty(parts, tokens, outputs, dtype=torch.float32)
     else:
-        out = x.new_empty(tokens, outputs)
+        out = x.new_empty(tokens, outputs, dtype=dtype)
+    values, packing = operand(weight)
     launch(
         _few_token_product,
         (programs, parts),
-        *(x, weight, bias, out, tokens, outputs, columns, columns // parts),
+        *(x, x_scales, values, bias, out, tokens, outputs, columns, columns // parts),
         FUNCTION=function,
         GATED=gated,
+        PACKING=packing,
+        EVEN=is_even,
         TILE_TOKENS=tile.tokens,
         TILE_OUTPUTS=tile.outputs,
         TILE_COLUMNS=tile.columns,
-        num_warps=4,
+        num_warps=tile.warps,
         num_stages=tile.stages,
     )
     return out
+
+
+def _choose_tile(x: Tensor, weight: Matrix, gated: bool, dtype: torch.dtype) -> Tile | None:
+    tokens, columns = x.shape
+    size = max(padded(tokens), TOKEN_TILES[0])
+    if dtype == torch.float32:
+        return None
+    if not isinstance(weight, Packed):
+        tile = tile_for(size, len(weight), columns, gated) if size in TOKEN_TILES else None
+        return tile if tile and columns % tile.columns == 0 else None
+    if x.dtype == dtype:
+        needs_library = tokens > _MOST_UNPACKING_TOKENS
+    else:  # PyTorch's fp8 product takes a scale for each row on these terms alone
+        fits = dtype == torch.bfloat16 and not weight.packing.block and len(weight) % 16 == 0
+        needs_library = size not in TOKEN_TILES and fits and target().hopper
+    if needs_library:
+        return None
+    return packed_tile_for(
+        min(size, TOKEN_TILES[-1]), len(weight), columns, gated, x.dtype != dtype
+    )
 
 
 def _parts_to_fill_card(programs: int, column_tiles: int) -> int:
@@ -106,6 +160,7 @@ def _parts_to_fill_card(programs: int, column_tiles: int) -> int:
 @jit("tokens")
 def _few_token_product(
     x: tl.tensor,
+    x_scales: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -115,37 +170,24 @@ def _few_token_product(
     part_columns: tl.tensor,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
+    PACKING: tl.constexpr,
+    EVEN: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    part = tl.program_id(1)
-    token = tl.arange(0, TILE_TOKENS)
-    output = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    row = tl.minimum(output, outputs - 1)[:, None]
-    column = part * part_columns + tl.arange(0, TILE_COLUMNS)[None, :]
-    inputs = x + tl.minimum(token, tokens - 1)[:, None] * columns + column
-    weights = weight + row.to(tl.int64) * columns + column
-    up_weights = weights + outputs * columns
-
+    # Programs that share weights are neighbours, so that all but one find them in the cache.
+    token_tiles, part = tl.cdiv(tokens, TILE_TOKENS), tl.program_id(1)
+    token = tl.program_id(0) % token_tiles * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
+    output = tl.program_id(0) // token_tiles * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     await_inputs(OVERLAP)
-    # Weights go on the left, since a matrix unit takes narrow tiles only on the right.
-    result = tl.zeros((TILE_OUTPUTS, TILE_TOKENS), tl.float32)
-    up = tl.zeros((TILE_OUTPUTS, TILE_TOKENS), tl.float32)
-    for start in range(0, part_columns, TILE_COLUMNS):
-        right = tl.trans(tl.load(inputs + start))
-        result = tl.dot(tl.load(weights + start, eviction_policy="evict_first"), right, result)
-        if GATED:
-            up = tl.dot(tl.load(up_weights + start, eviction_policy="evict_first"), right, up)
-
-    if bias is not None:
-        result += tl.where(part == 0, tl.load(bias + row).to(tl.float32), 0.0)
-        if GATED:
-            up += tl.load(bias + outputs + row).to(tl.float32)
-    if FUNCTION is not None:
-        result = activate(result, FUNCTION)
-    if GATED:
-        result *= up
+    result = tile_product(
+        *(x, x_scales, tl.minimum(token, tokens - 1)),
+        *(weight, bias, tl.minimum(output, outputs - 1), outputs),
+        *(columns, part * part_columns, (part + 1) * part_columns),
+        *(FUNCTION, GATED, PACKING, TILE_COLUMNS, EVEN),
+        EVICTION="evict_first",
+    )
     cells = (part * tokens + token)[None, :] * outputs + output[:, None]
     tl.store(out + cells, result, (token < tokens)[None, :] & (output < outputs)[:, None])

@@ -3,8 +3,9 @@
 from inspan.core.spec import ExpertsSpec, ModelSpec
 from inspan.kernels.expert_routing import Routing
 from inspan.kernels.experts import Experts
-from inspan.kernels.norm import Norm
 from inspan.kernels.suite import Kernels
+from inspan.model.linear import Reader
+from inspan.model.norms import load_norm
 from inspan.model.residual import Residual
 from inspan.model.weights import Weights
 
@@ -19,19 +20,39 @@ class Mixture:
         held, width = weights.shard.experts(spec)
         self._kernels = kernels
         self._leads = weights.shard.leads
-        self._norm = Norm(weights.stacked({"feed_forward_norm": hidden}), model.norm_eps)
-        self._router = weights.stacked({"router": spec.count}, hidden)
+        self._norm = load_norm(model, weights, "feed_forward_norm")
+        scores = {"router": spec.count} | ({"shared_router": 1} if spec.shared_width else {})
+        self._router = weights.stacked(scores, hidden)
+        self._router_bias = weights.stacked(scores, kind="bias") if spec.bias else None
+
+        gate_up, down = {"expert_gate": width, "expert_up": width}, {"expert_down": hidden}
+        adds_bias = spec.bias and width.start == 0 < width.stop  # once for each expert
         self._experts = Experts(
-            weights.by_expert(held, {"expert_gate": width, "expert_up": width}, hidden),
-            weights.by_expert(held, {"expert_down": hidden}, width),
+            weights.by_expert(held, gate_up, hidden),
+            weights.by_expert(held, down, width),
             Routing(spec.active, spec.renormalise, held.start, held.size),
+            weights.biases_by_expert(held, gate_up) if spec.bias else None,
+            weights.biases_by_expert(held, down) if adds_bias else None,
+            spec.activation,
         )
+        self._shared = None
+        if spec.shared_width:
+            width = weights.shard.width(spec.shared_width)
+            parts = {"shared_gate": width, "shared_up": width}
+            self._shared = (
+                Reader.load(kernels, weights, parts, hidden, bias=False),
+                weights.matrix("shared_down", hidden, width),
+            )
 
     def __call__(self, stream: Residual) -> None:
         kernels = self._kernels
         x = stream.normed(self._norm, kernels)
         project = kernels.fused_product if len(x) <= kernels.fused_rows else kernels.product
-        logits = project(x, self._router, None)
+        logits = project(x, self._router, self._router_bias)
+        shared = None
+        if self._shared:
+            gate_up, down = self._shared
+            shared = project(gate_up(stream, self._norm, gated=True), down, None)
         add_to = stream.total if self._leads else None
-        own = kernels.mix_experts(x, logits, self._experts, stream.places, add_to)
+        own = kernels.mix_experts(x, logits, self._experts, stream.places, add_to, shared)
         stream.total = stream.over_ranks(own)

@@ -52,7 +52,7 @@ def launch_all_reduce():
 
 def launch_experts():
     layer = Experts(halves(128, 1536, 2048), halves(128, 2048, 768), Routing(8, True, 0, 128))
-    for tokens in (4, 512, 8192):
+    for tokens in (1, 4, 512, 8192):
         TRITON.mix_experts(halves(tokens, 2048), halves(tokens, 128), layer, ints(tokens), None)
 
 

@@ -7,6 +7,7 @@ import torch
 from inspan.kernels import matvec
 from inspan.kernels.norm import Norm
 from tests.kernels.cpu.support import assert_close, every_dtype, fenced, fences_stand
+from tests.kernels.packings import FORMS, random_packed, with_order
 
 
 @every_dtype
@@ -40,6 +41,30 @@ def test_every_16_bit_value_is_widened_exactly(kernels, dtype):
     weight = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
     actual = kernels.fused_product(torch.ones(1, 1), weight, None)
     torch.testing.assert_close(actual, weight.float().T, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_packed_weights_match_the_reference_in_any_batch(kernels, name):
+    for outputs, columns in [(1, 32), (19, 608)]:
+        weight, x = random_packed(name, 2 * outputs, columns), fenced(8, columns)
+        bias, norm = fenced(2 * outputs).half(), Norm(fenced(columns).half(), 0.1)
+        together = kernels.fused_product(x, weight, bias, norm, gated=True)
+        assert_close(together, matvec.reference(x, weight, bias, norm, gated=True))
+        assert torch.equal(kernels.fused_product(x[:1], weight, bias, norm, True), together[:1])
+
+
+def test_packed_columns_take_their_own_inputs(kernels):
+    weight = with_order(random_packed("AWQ", 5, 64), inputs=50)
+    x, norm = fenced(3, 50), Norm(fenced(50), 0.1)
+    expected = matvec.reference(x, weight, None, norm)
+    assert_close(kernels.fused_product(x, weight, None, norm), expected)
+
+
+def test_the_clamped_gate_matches_the_reference(kernels):
+    x, weight = fenced(3, 16), fenced(80, 16, scale=2.0)
+    expected = matvec.reference(x, weight, None, gated=True, activation="clamped_silu")
+    actual = kernels.fused_product(x, weight, None, gated=True, activation="clamped_silu")
+    assert_close(actual, expected)
 
 
 def test_gates_far_from_zero_stay_finite(kernels):

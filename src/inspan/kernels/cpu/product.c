@@ -4,25 +4,25 @@
 // rows and adds in the same order, so a row's result never depends on what it is batched with.
 #include <stdlib.h>
 
-#include "formats.h"
 #include "norm.h"
+#include "packed.h"
 #include "threads.h"
 
 // A tile is a few rows of x against four of the weight, with all its sums in registers.
 #define TILE_ROWS (REGISTERS == 32 ? 6 : 3)
-#define STEP (2 * LANES)  // the columns that a tile takes at a time
-#define BLOCK 16          // the outputs of one task
-#define PASS_ROWS 96      // the rows of one task: few enough to stay in a core's cache
+#define BLOCK 16      // the outputs of one task
+#define PASS_ROWS 96  // the rows of one task: few enough to stay in a core's cache
 
-typedef enum { NONE, SILU, GELU_TANH, RELU } Activation;  // as in product.py
+typedef enum { NONE, SILU, GELU_TANH, RELU, CLAMPED_SILU } Activation;  // as in product.py
 
 typedef struct {
     const float *x;
     const char *weight;
+    const Packed *quantised;  // in place of `weight`
     const void *bias, *gain, *norm_bias;
     float *out;
     int64_t rows, columns, outputs;
-    Format format;
+    Format format;  // of the weight, the bias and the norm
     Activation activation;
     bool gated, adds;
     float eps, gain_offset;
@@ -60,7 +60,7 @@ static void pack_row(const void *job, int64_t row) {
                 halves[half] *= widen_some(p->format, p->gain, column, left) + p->gain_offset;
             if (p->norm_bias) halves[half] += widen_some(p->format, p->norm_bias, column, left);
         }
-        bool splits = p->format == BFLOAT16;
+        bool splits = p->quantised ? splits_columns(p->quantised) : p->format == BFLOAT16;
         packed[0] = splits ? SHUFFLE(halves[0], halves[1], EACH_QUAD(EVEN_COLUMNS)) : halves[0];
         packed[height] = splits ? SHUFFLE(halves[0], halves[1], EACH_QUAD(ODD_COLUMNS)) : halves[1];
     }
@@ -132,8 +132,34 @@ INLINE void multiply_as(Format format, const Product *p, int64_t first_row, int6
     }
 }
 
+// One row of x takes the values as they are unpacked. More share them through the cache.
+static void multiply_quantised(const Product *p, int64_t first_row, int64_t rows, int64_t output,
+                               int64_t width, float out[][BLOCK]) {
+    Floats values[rows > 1 ? 8 * p->steps : 1];
+    const char *weights[4];
+    Prefetch none = {(const char *)values, 0};
+    for (int64_t quad = 0; quad < width; quad += 4) {
+        int64_t own[4];
+        for (int i = 0; i < 4; i++) own[i] = output + smaller(quad + i, width - 1);
+        if (rows == 1) {
+            Quad totals = multiply_rows(p->quantised, own, p->packed + first_row * p->steps * 2);
+            memcpy(&out[0][quad], &totals, sizeof totals);
+            continue;
+        }
+        unpack_rows(p->quantised, own, (float *)values);
+        for (int i = 0; i < 4; i++) weights[i] = (const char *)(values + 2 * i * p->steps);
+        for (int64_t row = 0; row < rows; row += TILE_ROWS) {
+            const Floats *x = p->packed + (first_row + row) * p->steps * 2;
+            UNROLLED for (int height = 1; height <= TILE_ROWS; height++)
+                if (height == smaller(TILE_ROWS, rows - row))
+                    multiply_tile(FLOAT32, height, x, weights, p->columns, &none, &out[row][quad]);
+        }
+    }
+}
+
 static void multiply(const Product *p, int64_t first_row, int64_t rows, int64_t output,
                      int64_t width, int64_t next_output, float out[][BLOCK]) {
+    if (p->quantised) return multiply_quantised(p, first_row, rows, output, width, out);
     SPECIALISED(p->format, multiply_as, p, first_row, rows, output, width, next_output, out);
 }
 
@@ -144,9 +170,18 @@ INLINE Floats biased(const Product *p, const float *sums, int64_t output, int64_
 
 INLINE Floats activate(Activation function, Floats x) {
     if (function == RELU) return choose(x < 0, splat(0), x);
+    if (function == CLAMPED_SILU) {
+        x = choose(x > 7, splat(7), x);
+        return x / (1 + exponential(-1.702f * x));
+    }
     // (1 + tanh(y)) / 2 is the sigmoid of 2y.
     Floats inner = function == GELU_TANH ? x * (1.5957691216f + 0.0713548163f * x * x) : x;
     return x / (1 + exponential(-inner));
+}
+
+INLINE Floats gated_by(Activation function, Floats up) {
+    if (function != CLAMPED_SILU) return up;
+    return choose(up > 7, splat(7), choose(up < -7, splat(-7), up)) + 1;
 }
 
 static void compute_block(const void *job, int64_t index) {
@@ -166,22 +201,23 @@ static void compute_block(const void *job, int64_t index) {
         for (int64_t i = 0; i < width; i += LANES) {
             Floats result = biased(p, &sums[row][i], output + i, width - i);
             if (p->activation || p->gated) result = activate(p->activation, result);
-            if (p->gated) result *= biased(p, &up_sums[row][i], up + i, width - i);
+            if (p->gated)
+                result *= gated_by(p->activation, biased(p, &up_sums[row][i], up + i, width - i));
             if (p->adds) result += load_some(out + i, width - i, 0);
             store_some(out + i, result, width - i);
         }
     }
 }
 
-bool product(const float *x, const void *weight, const void *bias, const void *gain,
-             const void *norm_bias, float *out, int64_t rows, int64_t columns, int64_t outputs,
-             int64_t format, int64_t activation, int64_t gated, int64_t adds, float eps,
-             float gain_offset) {
+bool product(const float *x, const void *weight, const Packed *quantised, const void *bias,
+             const void *gain, const void *norm_bias, float *out, int64_t rows, int64_t columns,
+             int64_t outputs, int64_t format, int64_t activation, int64_t gated, int64_t adds,
+             float eps, float gain_offset) {
     int64_t steps = ceil_div(columns, STEP), blocks = ceil_div(outputs, BLOCK);
     Floats *packed = aligned_alloc(sizeof(Floats), rows * steps * 2 * sizeof(Floats));
     if (!packed) return false;
-    Product p = {x, weight, bias, gain, norm_bias, out, rows, columns, outputs, format, activation,
-                 gated, adds, eps, gain_offset, steps, blocks, packed};
+    Product p = {x, weight, quantised, bias, gain, norm_bias, out, rows, columns, outputs, format,
+                 activation, gated, adds, eps, gain_offset, steps, blocks, packed};
     int64_t inputs = rows * columns;
     for_each(pack_row, &p, rows, inputs > 1 << 15);
     for_each(compute_block, &p, ceil_div(rows, PASS_ROWS) * blocks, inputs * outputs > 1 << 15);

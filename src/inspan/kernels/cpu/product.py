@@ -1,35 +1,53 @@
 """The fused matrix product, for any number of rows. `kernels.matvec` has the contract."""
 
+import ctypes
+from weakref import WeakKeyDictionary
+
 import torch
 from torch import Tensor, float32
 
 from inspan.core.spec import Activation
+from inspan.kernels import norm as rms
 from inspan.kernels.cpu.library import FORMATS, Library, address
 from inspan.kernels.norm import Norm
+from inspan.kernels.packed.layout import LEVELS, Matrix, Packed, ordered
 
-_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3}  # as in product.c
+_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3, "clamped_silu": 4}  # as in product.c
+_LEVELS = {name: torch.tensor(levels, dtype=float32) for name, levels in LEVELS.items()}
 
 
 class Product:
     def __init__(self, library: Library) -> None:
-        self._run = library.function("product", pointers=6, integers=7, floats=2)
+        self._run = library.function("product", pointers=7, integers=7, floats=2)
+        self._described: WeakKeyDictionary[Packed, ctypes.Array[ctypes.c_int64]] = (
+            WeakKeyDictionary()
+        )
 
     def __call__(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None,
         norm: Norm | None = None,
         gated: bool = False,
         add_to: Tensor | None = None,
         activation: Activation | None = None,
     ) -> Tensor:
-        rows, columns = x.shape
-        outputs, stored = weight.shape[0] // (2 if gated else 1), weight.dtype
+        if isinstance(weight, Packed):
+            if weight.order is not None:
+                x, norm = ordered(rms.reference(x, None, norm) if norm else x, weight.order), None
+            if weight not in self._described:
+                self._described[weight] = _describe(weight)
+            plain, packed = None, self._described[weight]
+            stored = norm.weight.dtype if norm else float32 if bias is None else bias.dtype
+        else:
+            plain, packed, stored = address(weight, weight.dtype), None, weight.dtype
+        (rows, columns), outputs = x.shape, len(weight) // (2 if gated else 1)
         out = torch.empty(rows, outputs, dtype=float32) if add_to is None else add_to
         if not self._run(
             address(x, float32),
-            address(weight, stored),
+            plain,
+            packed,
             None if bias is None else address(bias, stored),
             address(norm.weight, stored) if norm else None,
             address(norm.bias, stored) if norm and norm.bias is not None else None,
@@ -46,3 +64,17 @@ class Product:
         ):
             raise MemoryError
         return out
+
+
+def _describe(matrix: Packed) -> "ctypes.Array[ctypes.c_int64]":
+    """The `Packed` of packed.h, all of whose fields have 64 bits."""
+    packing, scale_type, steps = matrix.packing, matrix.scales.dtype, matrix.steps
+    tensors = matrix.codes, matrix.high, matrix.scales, matrix.floors, matrix.zeros, steps
+    fields = [
+        *(0 if t is None else address(t, t.dtype) for t in (*tensors, _LEVELS.get(packing.levels))),
+        *(*matrix.shape, packing.bits, packing.levels == "fp8"),
+        *(packing.zero, packing.group, packing.block),
+        0 if steps is None else steps.element_size(),
+        -1 if scale_type == torch.uint8 else FORMATS[scale_type],
+    ]
+    return (ctypes.c_int64 * len(fields))(*fields)

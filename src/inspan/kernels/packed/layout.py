@@ -41,7 +41,7 @@ class Packing(NamedTuple):
         return self.bits - self.low_bits
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Packed:
     """All tensors are contiguous. Experts' have one more dimension in front.
 

@@ -1,0 +1,25 @@
+// Reading a quantised matrix. kernels/packed/layout.py describes it.
+#pragma once
+
+#include "formats.h"
+
+#define STEP (2 * LANES)  // the columns that are unpacked at a time
+
+typedef struct {  // as in product.py
+    const uint8_t *codes, *high;
+    const void *scales, *floors;
+    const uint8_t *zeros;
+    const void *steps;
+    const float *levels;  // of 4-bit codes that are not whole numbers
+    int64_t rows, columns, bits, is_fp8, zero, group, block, step_bytes;
+    int64_t scale_format;  // a Format, or -1 for the exponents of powers of two
+} Packed;
+
+// Codes that share a byte come out as a step's even columns and its odd ones.
+INLINE bool splits_columns(const Packed *matrix) { return matrix->bits < 8; }
+
+// Four rows' values, one row after the other.
+void unpack_rows(const Packed *matrix, const int64_t rows[4], float *values);
+
+// Their products with `x`, which is in halves as the values are. Each adds in the order of a tile.
+Quad multiply_rows(const Packed *matrix, const int64_t rows[4], const Floats *x);

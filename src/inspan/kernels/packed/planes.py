@@ -1,0 +1,91 @@
+"""Reading a packed matrix inside a kernel, which takes its planes as one tuple."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from inspan.kernels.packed.layout import Matrix, Packed, Packing
+from inspan.kernels.toolchain import jit, tl
+
+
+def operand(weight: Matrix) -> tuple[Tensor | tuple[Tensor | None, ...], Packing | None]:
+    """A kernel's `weight` and its PACKING, which is None for a plain tensor."""
+    if not isinstance(weight, Packed):
+        return weight, None
+    planes = weight.codes, weight.high, weight.scales, weight.floors, weight.zeros, weight.steps
+    return planes, weight.packing
+
+
+@jit()
+def load_words(
+    plane: tl.tensor, row: tl.tensor, word: tl.tensor, columns: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
+    """32 bits at a time. Words past a row's end are garbage, which a zero input cancels."""
+    words = columns // 32 * BITS
+    return tl.load(plane.to(tl.pointer_type(tl.int32)) + row * words + word, word < words)
+
+
+@jit()
+def load_factors(
+    planes: tl.tuple, row: tl.tensor, group: tl.tensor, columns: tl.tensor, PACKING: tl.constexpr
+) -> tl.tuple:
+    """What `factors` needs. The two are apart so that a kernel can load ahead."""
+    groups = columns // PACKING.group
+    inside = group < groups
+    if PACKING.block:
+        blocks = (columns + PACKING.block - 1) // PACKING.block
+        block = row * blocks + group // (PACKING.block // PACKING.group)
+    else:
+        block = row + group * 0
+    scale = tl.load(planes[2] + block, inside, other=0)
+    floor, zero, step = scale, scale, scale  # a loop cannot carry None
+    if planes[3] is not None:
+        floor = tl.load(planes[3] + block, inside, other=0)
+    if planes[4] is not None:
+        zero = tl.load(planes[4] + block, inside)
+    if planes[5] is not None:
+        step = tl.load(planes[5] + row * groups + group, inside)
+    return scale, floor, zero, step
+
+
+@jit()
+def factors(planes: tl.tuple, loaded: tl.tuple, PACKING: tl.constexpr) -> tl.tuple:
+    """Each group's multiplier and offset: a value is level × multiplier − offset."""
+    scale, floor, zero, step = loaded
+    if scale.dtype == tl.uint8:
+        multiplier = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    else:
+        multiplier = scale.to(tl.float32)
+    offset = floor.to(tl.float32)
+    if planes[5] is not None:
+        steps = step.to(tl.int32)
+        if planes[3] is not None:
+            HALF: tl.constexpr = step.dtype.primitive_bitwidth // 2
+            offset *= (steps >> HALF).to(tl.float32)
+            steps &= (1 << HALF) - 1
+        multiplier *= steps.to(tl.float32)
+    zeros = zero.to(tl.float32) if planes[4] is not None else PACKING.zero
+    if planes[3] is None:
+        offset = multiplier * zeros
+    elif planes[4] is not None or PACKING.zero != 0:
+        offset += multiplier * zeros
+    return multiplier, offset
+
+
+@jit()
+def tiny_float(top: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    """The fp8 code in an int32's top bits as its level × 2⁻¹²⁰, or the fp4 code × 2⁻¹²⁶."""
+    if LEVELS == "fp8":
+        bits = (top >> 4) & (0x07F00000 - 2**31)
+    else:
+        bits = (top >> 6) & (0x01C00000 - 2**31)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@jit()
+def iq4_level(code: tl.tensor) -> tl.tensor:
+    """`layout.LEVELS["iq4"]`, from words that hold four levels each, the first in the top byte."""
+    is_later = (code & 4) != 0
+    negative = tl.where(is_later, 0xCFDDEAF6 - 2**32, 0x8198ADBF - 2**32)
+    word = tl.where((code & 8) != 0, tl.where(is_later, 0x35455971, 0x010D1926), negative)
+    return ((word << ((code & 3) * 8)) >> 24).to(tl.float32)

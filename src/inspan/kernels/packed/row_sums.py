@@ -1,0 +1,137 @@
+"""The loop of one token's product with a packed matrix. `matvec` has what comes around it.
+
+At four bits a card has time for about five instructions a weight, so no code is converted. Masked
+out where it lies in its word, a code already is a subnormal float: itself times a power of two.
+The input takes the inverse power, once for all rows, and scales are applied to each group's sum.
+
+Tensors are [units, rows, n]. A thread has one unit of 32 columns, in every row of the tile.
+"""
+
+from __future__ import annotations
+
+from inspan.kernels.norm import gain_of
+from inspan.kernels.packed.planes import factors, iq4_level, load_factors, load_words, tiny_float
+from inspan.kernels.toolchain import await_inputs, jit, tl
+
+
+@jit()
+def packed_row_sums(
+    x: tl.tensor,
+    planes: tl.tuple,
+    rows: tl.tensor,
+    gain: tl.tensor,
+    PLUS_ONE: tl.constexpr,
+    PACKING: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> tl.tuple:
+    UNITS: tl.constexpr = TILE_COLUMNS // 32
+    GROUPS: tl.constexpr = 32 // PACKING.group
+    HAS_OFFSET: tl.constexpr = PACKING.levels == "whole"
+    unit, row = tl.arange(0, UNITS)[:, None, None], rows[None, :, None]
+    eight = tl.arange(0, 8)[None, None, :]
+
+    loaded = _load_units(planes, row, unit, COLUMNS, PACKING)
+    await_inputs(OVERLAP)
+    products = tl.zeros((UNITS, rows.shape[0]), tl.float32)
+    squares = tl.zeros((UNITS, 1), tl.float32)
+    for start in range(0, COLUMNS // 32, UNITS):
+        ahead = _load_units(planes, row, unit + start + UNITS, COLUMNS, PACKING)
+        multipliers, offsets = factors(planes, loaded[3], PACKING)
+        inside = unit + start < COLUMNS // 32
+        for group in tl.static_range(GROUPS):
+            dots = tl.zeros((UNITS, rows.shape[0]), tl.float32)
+            total = tl.zeros((UNITS, 1), tl.float32)
+            for piece in tl.static_range(group * 4 // GROUPS, (group + 1) * 4 // GROUPS):
+                column = (unit + start) * 32 + piece * 8 + eight
+                inputs = tl.load(x + column, inside, other=0.0).to(tl.float32)
+                if gain is not None:
+                    squares += tl.sum(inputs * inputs, 2)
+                    inputs *= gain_of(tl.load(gain + column, inside, other=0.0), PLUS_ONE)
+                total += tl.sum(inputs, 2)
+                dots = _add_dots(dots, loaded, inputs, piece, PACKING)
+            products += dots * _pick(multipliers, group)
+            if HAS_OFFSET:
+                products -= total * 2.0**-49 * _pick(offsets, group)
+        loaded = ahead
+    return tl.sum(products, 0) * 2.0**49, tl.sum(squares, 0)
+
+
+@jit()
+def _load_units(
+    planes: tl.tuple, row: tl.tensor, unit: tl.tensor, COLUMNS: tl.constexpr, PACKING: tl.constexpr
+) -> tl.tuple:
+    """No load is wider than a thread's 16 bytes, so a unit of 8-bit codes takes two."""
+    LOW: tl.constexpr = PACKING.low_bits
+    HIGH: tl.constexpr = PACKING.high_bits
+    GROUPS: tl.constexpr = 32 // PACKING.group
+    first = load_words(planes[0], row, _run(unit, LOW, min(LOW, 4)), COLUMNS, LOW)
+    second, high = first, first
+    if LOW == 8:
+        second = load_words(planes[0], row, _run(unit, LOW, 4) + 4, COLUMNS, LOW)
+    if HIGH:
+        high = load_words(planes[1], row, _run(unit, HIGH, HIGH), COLUMNS, HIGH)
+    return (
+        first,
+        second,
+        high,
+        load_factors(planes, row, _run(unit, GROUPS, GROUPS), COLUMNS, PACKING),
+    )
+
+
+@jit()
+def _run(unit: tl.tensor, EACH: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """The first COUNT of a unit's EACH indices. The hint keeps each unit to its own thread."""
+    indices = unit * EACH + tl.arange(0, COUNT)[None, None, :]
+    return tl.max_contiguous(indices, [1, 1, COUNT])
+
+
+@jit()
+def _add_dots(
+    dots: tl.tensor, loaded: tl.tuple, inputs: tl.tensor, PIECE: tl.constexpr, PACKING: tl.constexpr
+) -> tl.tensor:
+    """Adds the products of a unit's eight columns from 8 × PIECE, times 2⁻⁴⁹."""
+    LOW: tl.constexpr = PACKING.low_bits
+    word, place = _place(loaded[1] if LOW == 8 and PIECE >= 2 else loaded[0], PIECE, LOW)
+    if PACKING.levels == "whole":
+        terms = _whole_terms(word, place, inputs, LOW, 0)
+    elif PACKING.levels == "iq4":
+        terms = iq4_level(word >> place) * (inputs * 2.0**-49)
+    else:
+        levels = tiny_float(word << (32 - LOW - place), PACKING.levels)
+        terms = levels * (inputs * 2.0 ** (71 if LOW == 8 else 77))
+    dots += tl.sum(terms, 2)
+    if PACKING.high_bits:
+        word, place = _place(loaded[2], PIECE, PACKING.high_bits)
+        dots += tl.sum(_whole_terms(word, place, inputs, PACKING.high_bits, LOW), 2)
+    return dots
+
+
+@jit()
+def _place(words: tl.tensor, PIECE: tl.constexpr, BITS: tl.constexpr) -> tl.tuple:
+    """For each of a piece's columns, the word that has its code, and the code's lowest bit."""
+    eight = tl.arange(0, 8)[None, None, :]
+    FIRST: tl.constexpr = PIECE * BITS // 4 % 4
+    word = _pick(words, FIRST)[:, :, None]
+    if BITS == 8:
+        word = tl.where(eight < 4, word, _pick(words, FIRST + 1)[:, :, None])
+    return word, (PIECE * 8 + eight) * BITS % 32
+
+
+@jit()
+def _whole_terms(
+    word: tl.tensor, place: tl.tensor, inputs: tl.tensor, BITS: tl.constexpr, POWER: tl.constexpr
+) -> tl.tensor:
+    """A float's lowest bit counts 2⁻¹⁴⁹. A word's upper half is first moved below the exponent."""
+    codes = (word >> (place & 16)) & (((1 << BITS) - 1) << (place & 15))
+    inverse = ((127 + 100 + POWER - (place & 15)) << 23).to(tl.float32, bitcast=True)
+    return codes.to(tl.float32, bitcast=True) * (inputs * inverse)
+
+
+@jit()
+def _pick(values: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    """values[:, :, INDEX], which costs nothing once compiled."""
+    bits = values.to(tl.int32, bitcast=True)
+    is_wanted = tl.arange(0, values.shape[2])[None, None, :] == INDEX
+    return tl.sum(tl.where(is_wanted, bits, 0), 2).to(values.dtype, bitcast=True)

@@ -1,0 +1,40 @@
+import torch
+
+from inspan.kernels.expert_routing import Routing
+from inspan.kernels.experts import Experts
+from inspan.kernels.norm import Norm
+from inspan.kernels.suite import TRITON
+from tests.kernels.compile_cases import halves, ints
+from tests.kernels.packings import empty_packed, with_order
+
+HIDDEN = 4096
+
+
+def launch_one_token():
+    """Between them, these have every plane and every kind of level."""
+    for name in ("Q2_K", "Q6_K", "IQ4_XS", "fp8"):
+        TRITON.fused_product(halves(1, HIDDEN), empty_packed(name, HIDDEN, HIDDEN), None)
+    gate_up, norm = empty_packed("AWQ", 28672, HIDDEN), Norm(halves(HIDDEN), 1e-5)
+    TRITON.fused_product(halves(1, HIDDEN), gate_up, None, norm, gated=True)
+    TRITON.embed(ints(4), ints(4), empty_packed("Q4_K", 128256, HIDDEN), torch.bfloat16)
+
+
+def launch_several_tokens():
+    TRITON.product(halves(4, HIDDEN), empty_packed("Q4_K", 28672, HIDDEN), None, gated=True)
+    TRITON.product(halves(128, HIDDEN), empty_packed("fp8_blocks", HIDDEN, HIDDEN), None)
+    ordered = with_order(empty_packed("AWQ", HIDDEN, HIDDEN), HIDDEN)
+    TRITON.product(halves(512, HIDDEN), ordered, None)
+
+
+def launch_experts():
+    gate_up, down = empty_packed("MXFP4", 32, 5760, 2880), empty_packed("MXFP4", 32, 2880, 2880)
+    biases = halves(32, 5760), halves(32, 2880)
+    layer = Experts(gate_up, down, Routing(4, True, 0, 32), *biases, "clamped_silu")
+    TRITON.mix_experts(halves(4, 2880), halves(4, 32), layer, ints(4), None, None)
+
+
+CASES = {
+    "packed, one token": launch_one_token,
+    "packed, several tokens": launch_several_tokens,
+    "MXFP4 experts": launch_experts,
+}

@@ -1,0 +1,143 @@
+"""Products with packed weights against the same products with the weights unpacked."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import bfloat16, float16, float32
+
+from inspan.kernels import embed, experts, matvec, product
+from inspan.kernels.expert_routing import Routing
+from inspan.kernels.norm import Norm
+from inspan.kernels.packed import fp8_inputs
+from inspan.kernels.packed.layout import unpacked
+from inspan.kernels.packed.unpack import unpack_rows
+from tests.kernels.packings import FORMS, random_packed, with_order
+from tests.kernels.support import DEVICE, assert_close, cases, gpu_only, ints, normal, runs_kernel
+
+
+def packed(name, *shape):
+    return random_packed(name, *shape, device=DEVICE)
+
+
+def wide(tensor):
+    return None if tensor is None else tensor.to(float32, copy=True)
+
+
+def as_multiplied(x, weight):
+    """The inputs as the card's product will see them."""
+    if not fp8_inputs.multiplies_in_fp8(x, weight):
+        return x.float()
+    rounded, scales = fp8_inputs.inputs_for(x, weight)
+    return rounded.view(torch.float8_e4m3fn).float() * scales[:, None]
+
+
+@runs_kernel
+@pytest.mark.parametrize("name", FORMS)
+def test_unpacking_gives_the_references_values(name):
+    matrix = packed(name, 12, 608)
+    expected = unpacked(matrix)[2:11]
+    torch.testing.assert_close(unpack_rows(matrix, 2, 9, float32), expected, atol=1e-7, rtol=1e-6)
+
+
+@runs_kernel
+@cases(
+    "name, rows, columns, dtype, fusions",
+    [
+        *((name, 3, 608, float32, "") for name in FORMS),
+        ("AWQ", 6, 2176, float16, "norm bias gate"),
+        ("Q4_0", 5, 96, float32, "norm order add"),
+        gpu_only("AWQ", 28672, 4096, bfloat16, "norm gate"),
+        gpu_only("Q4_K", 4096, 14336, bfloat16, "add"),
+        gpu_only("Q6_K", 1024, 4096, bfloat16, "norm"),
+        gpu_only("fp8", 6144, 4096, bfloat16, "norm bias"),
+    ],
+)
+def test_one_token(name, rows, columns, dtype, fusions):
+    weight, gated = packed(name, rows, columns), "gate" in fusions
+    if "order" in fusions:
+        columns -= 20
+        weight = with_order(weight, columns)
+    x = normal(1, columns, dtype=dtype)
+    bias = normal(rows, dtype=dtype) if "bias" in fusions else None
+    norm = Norm(normal(columns, dtype=dtype), 0.1) if "norm" in fusions else None
+    add_to = normal(1, rows, dtype=dtype) if "add" in fusions else None
+    expected = matvec.reference(x.float(), weight, wide(bias), norm, gated, wide(add_to))
+    assert_close(matvec.matvec(x, weight, bias, norm, gated, add_to), expected)
+
+
+@runs_kernel
+@cases(
+    "name, tokens, rows, columns, dtype, fusions",
+    [
+        ("Q4_K", 3, 70, 256, float16, "bias parts"),
+        ("AWQ", 70, 20, 160, float16, "bias gate order"),
+        ("Q6_K", 300, 12, 96, float16, "bias gate"),
+        ("fp8", 3, 12, 96, float32, "order"),
+        gpu_only("Q4_K", 64, 28672, 4096, bfloat16, "gate"),
+        gpu_only("Q6_K", 200, 4096, 14336, bfloat16, "parts"),
+        gpu_only("MXFP4", 9, 1000, 2880, bfloat16, "bias"),
+        gpu_only("AWQ", 1000, 28672, 4096, bfloat16, "bias"),
+        gpu_only("fp8", 64, 28672, 4096, bfloat16, "gate"),
+        gpu_only("fp8", 5, 4096, 14336, bfloat16, "parts"),
+        gpu_only("fp8", 1000, 6144, 4096, bfloat16, "bias"),
+        gpu_only("fp8", 300, 1000, 576, float16, "bias"),
+        gpu_only("fp8_blocks", 1000, 4096, 2880, bfloat16, "gate"),
+    ],
+)
+def test_several_tokens(name, tokens, rows, columns, dtype, fusions):
+    weight, gated = packed(name, rows, columns), "gate" in fusions
+    if "order" in fusions:
+        weight = with_order(weight, columns)
+    x = normal(tokens, columns, dtype=dtype, scale=0.3)
+    bias = normal(rows, dtype=dtype) if "bias" in fusions else None
+    expected = product.reference(as_multiplied(x, weight), weight, wide(bias), gated)
+    actual = product.product(x, weight, bias, gated, "parts" in fusions)
+    if fp8_inputs.multiplies_in_fp8(x, weight):  # fp8 units add with fewer bits
+        dtype = bfloat16
+    assert_close((actual.sum(0) if actual.ndim == 3 else actual).to(dtype), expected)
+
+
+@runs_kernel
+@cases("scale", [gpu_only(None), gpu_only(0.004)])
+def test_inputs_are_rounded_as_torch_rounds_them(scale):
+    weight, x = replace(packed("fp8", 16, 4000), input_scale=scale), normal(9, 4000, dtype=bfloat16)
+    if not fp8_inputs.multiplies_in_fp8(x, weight):
+        pytest.skip("the card has no fp8 units")
+    rounded, scales = fp8_inputs.reference(x, scale)
+    differs = ~torch.isclose(as_multiplied(x, weight), rounded.float() * scales[:, None])
+    assert differs.float().mean() < 0.01  # ties, which a product and a quotient break differently
+
+
+@runs_kernel
+@cases(
+    "name, tokens, count, hidden, width, dtype",
+    [
+        ("MXFP4", 1, 3, 32, 32, float32),
+        ("AWQ", 5, 3, 64, 32, float32),
+        gpu_only("AWQ", 1, 8, 1024, 768, bfloat16),
+        gpu_only("MXFP4", 700, 8, 2880, 2880, bfloat16),
+        gpu_only("Q4_K", 20, 16, 2048, 768, bfloat16),
+        gpu_only("fp8_blocks", 100, 16, 2048, 768, bfloat16),
+    ],
+)
+def test_experts(name, tokens, count, hidden, width, dtype):
+    gate_up, down = packed(name, count, 2 * width, hidden), packed(name, count, hidden, width)
+    if name == "AWQ":
+        gate_up, down = with_order(gate_up, hidden), with_order(down, width)
+    layer = experts.Experts(gate_up, down, Routing(2, True, 0, count))
+    x, logits = normal(tokens, hidden, dtype=dtype, scale=0.7), normal(tokens, count)
+    expected = experts.reference(x.float(), logits, layer, None, None)
+    actual = experts.mix_experts(x, logits, layer, None, None)
+    if fp8_inputs.multiplies_in_fp8(x, down):
+        assert (actual - expected).norm() < 0.08 * expected.norm()
+    else:
+        assert_close(actual, expected)
+
+
+@runs_kernel
+def test_embedding():
+    table = packed("Q6_K", 10, 1056)
+    expected = torch.cat([unpacked(table)[[0, 9]], torch.zeros(2, 1056, device=DEVICE)])
+    for look_up in (embed.embed, embed.reference):
+        assert_close(look_up(ints([5, 14, 4, 15]), ints([0]), table, float32, 5), expected)
