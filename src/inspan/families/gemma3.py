@@ -1,12 +1,10 @@
 """Gemma 3: five window layers to each full one, and a norm on both sides of every block."""
 
 import math
-from typing import Literal
 
 from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Positive, Size
-from inspan.checkpoint.files import damaged
 from inspan.checkpoint.tensors import Tensors
 from inspan.core.spec import GatedMlpSpec, LayerSpec, ModelSpec, QueryScale, RopeSpec
 from inspan.core.vision import VisionSpec
@@ -18,6 +16,7 @@ from inspan.families.common import (
     read_rope,
     require,
     unsupported,
+    which_slide,
 )
 from inspan.families.text_part import text_config, text_tensors
 
@@ -69,7 +68,7 @@ def read_spec(config: Config) -> ModelSpec:
     sliding = replace(mixer, rope=local_rope, window=config.get("sliding_window", Size))
     activation = read_activation(config, "hidden_activation")
     mlp = GatedMlpSpec(config.get("intermediate_size", Size), activation=activation)
-    slides = _which_slide(config, len(spec.layers))
+    slides = which_slide(config, len(spec.layers), config.get("sliding_window_pattern", Size, 6))
     return replace(
         spec,
         layers=tuple(LayerSpec(sliding if one else full, mlp) for one in slides),
@@ -77,16 +76,6 @@ def read_spec(config: Config) -> ModelSpec:
         post_norms=True,
         embedding_scale=spec.hidden_size**0.5,
     )
-
-
-def _which_slide(config: Config, count: int) -> list[bool]:
-    types = config.get("layer_types", list[Literal["sliding_attention", "full_attention"]], None)
-    if types is None:
-        period = config.get("sliding_window_pattern", Size, 6)
-        return [(index + 1) % period > 0 for index in range(count)]
-    if len(types) != count:
-        raise damaged(config.path, f"has {len(types)} layer_types for {count} layers")
-    return [kind == "sliding_attention" for kind in types]
 
 
 def _read_ropes(config: Config, max_length: int) -> tuple[RopeSpec, RopeSpec]:

@@ -40,7 +40,7 @@ class Tower(ABC):
         """For warming up: as small as the tower takes."""
         spec = self._spec
         side = 1 if spec.rope_theta else spec.side // spec.merge
-        pixels = bytes(3 * (side * spec.token_size) ** 2)
+        pixels = b"\1\1\1" * (side * spec.token_size) ** 2
         return Image(start=0, rows=side, columns=side, digest=b"", pixels=pixels)
 
     def working_bytes(self, max_length: int) -> int:

@@ -124,14 +124,14 @@ def _normalisation(config: Config) -> tuple[Colour, Colour]:
     """The mean and the spread, in steps of a pixel's byte."""
     is_rescaled = config.get("do_rescale", bool, True)
     step = config.get("rescale_factor", Positive, 1 / 255) if is_rescaled else 1.0
+    if not config.get("do_normalize", bool, True):
+        config = config.changed(image_mean=[0] * 3, image_std=[1] * 3)
 
-    def colour(key: str, of: Any, unchanged: float) -> Colour:
-        is_on = config.get("do_normalize", bool, True)
-        value = config.get(key, of | tuple[of, of, of], 0.5) if is_on else unchanged
-        red, green, blue = value if isinstance(value, tuple) else (value,) * 3
+    def colour(key: str, of_three: Any) -> Colour:
+        red, green, blue = config.get(key, of_three, [0.5] * 3)
         return red / step, green / step, blue / step
 
-    return colour("image_mean", float, 0.0), colour("image_std", Positive, 1.0)
+    return colour("image_mean", Colour), colour("image_std", tuple[Positive, Positive, Positive])
 
 
 def _overridden(

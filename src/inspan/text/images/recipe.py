@@ -46,7 +46,7 @@ class Recipe(ABC):
 
     def _lacks(self, token: str) -> Exception:
         return damaged(
-            self._tokenizer.folder,
+            self._tokenizer.path,
             f"has a tokenizer without the special token {token}, which images need",
             "Use the model's own tokenizer, or pass --language-model-only.",
         )

@@ -1,0 +1,163 @@
+"""Models that take images, through the whole engine, against transformers."""
+
+import base64
+import io
+
+import PIL.Image
+import PIL.ImageDraw
+import pytest
+import torch
+import transformers
+
+from inspan import LLM
+from tests.parity.support import DEVICE, assert_matches, preemptions, scored, worker
+from tests.parity.test_random_weights import TOLERANCES, needs_gpu
+from tests.parity.test_ranks import layout, layout_name, on_cpu_ranks
+from tests.serving import serving
+from tests.vision_models import TOWERS, VisionModel, noise
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+PAGE = 16
+STEP = 40  # tokens: fewer than most of the images have, and a few more than Gemma's
+
+
+def engine(model, dtype, **settings):
+    limits = {"max_num_batched_tokens": STEP, "max_num_seqs": 8, "num_gpu_blocks_override": 24}
+    return LLM(model.folder, dtype=dtype, block_size=PAGE, max_model_len=320, **limits, **settings)
+
+
+def run_traffic(llm, model):
+    """Two images, the same again, one of them changed, and then more than the cache holds."""
+    mark, image_token = model.mark, model.config.image_token_id
+    asked = []
+
+    def ask(prompts, max_tokens, **changes):
+        params = scored(max_tokens, logit_bias={image_token: -100}, **changes)
+        requests = [{"prompt": text, "multi_modal_data": {"image": own}} for text, own in prompts]
+        results = llm.generate(requests, params)
+        asked.extend(zip(prompts, results, strict=True))
+        return results
+
+    text = f"Here is the first:\n{mark} and here is the second: {mark} How do these two differ?"
+    wide, tall, other = noise(90, 41), noise(37, 75, seed=1), noise(37, 75, seed=2)
+    first, same, changed = (ask([(text, [wide, last])], 4)[0] for last in (tall, tall, other))
+    places = [place for place, token in enumerate(first.prompt_token_ids) if token == image_token]
+    second_start = places[model.our_processor().prepare(wide).tokens]
+    assert first.num_cached_tokens == 0
+    assert same.num_cached_tokens > places[-1]
+    assert changed.prompt_token_ids == first.prompt_token_ids
+    assert changed.num_cached_tokens <= second_start
+    if "qwen" not in model.family:  # a recurrent state is kept only at a few places
+        assert changed.num_cached_tokens > second_start - PAGE
+    assert _distance(first, changed) > 0.05
+
+    crowd = [(f"{'so ' * row}{mark}", [noise(30 + row * 9, 60, seed=row)]) for row in range(4)]
+    crowd[1:1] = [("No image here.", []), (f"Nor is {mark} one.", [])]
+    ask(crowd, 50, temperature=1.0, seed=3)
+    assert preemptions(llm) > 0
+    return asked
+
+
+def _distance(*results):
+    one, other = (sorted(s.logprob for s in r.outputs[0].logprobs[0].values()) for r in results)
+    return max(abs(a - b) for a, b in zip(one[::-1], other[::-1], strict=False))
+
+
+def assert_all_match(model, reference, asked, tolerance):
+    for (text, images), result in asked:
+        inputs = model.inputs(text, images)
+        assert [result.prompt_token_ids] == inputs.pop("input_ids").tolist()
+        assert_matches(with_images(reference, inputs), [result], tolerance)
+
+
+def with_images(reference, inputs):
+    def run(tokens, **options):
+        for key, value in inputs.items():
+            more = tokens.shape[1] - value.shape[1] if key.endswith("type_ids") else 0
+            options[key] = torch.nn.functional.pad(value, (0, more)).to(DEVICE)
+        return reference.to(DEVICE)(tokens, **options)
+
+    return run
+
+
+@on_cpu_ranks
+@pytest.mark.parametrize(
+    "family, ranks",
+    [
+        ("gemma3", layout(tp=2, pp=2)),
+        ("idefics3", layout(tp=2)),
+        ("mistral3", layout(pp=2)),
+        ("qwen3_5", layout(tp=2, pp=2)),
+        ("qwen3_5_moe", layout()),
+    ],
+    ids=layout_name,
+)
+def test_on_the_cpu(family, ranks, tmp_path, capfd):
+    model = VisionModel(family, tmp_path)
+    reference = model.save_weights()
+    with engine(model, "float32", **ranks) as llm:
+        asked = run_traffic(llm, model)
+    assert_all_match(model, reference, asked, TOLERANCES["float32"])
+    assert "unused" not in capfd.readouterr().err
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", TOWERS)
+def test_on_the_gpu(family, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # it convolves in 19 bits
+    model = VisionModel(family, tmp_path)
+    reference = model.save_weights()
+    with engine(model, dtype) as llm:
+        assert worker(llm).kernels == "triton"
+        assert worker(llm).graphs
+        asked = run_traffic(llm, model)
+    assert_all_match(model, reference, asked, TOLERANCES[dtype])
+
+
+def circle(colour):
+    image = PIL.Image.new("RGB", (400, 300), "white")
+    PIL.ImageDraw.Draw(image).ellipse((100, 50, 300, 250), colour)
+    return image
+
+
+def data_url(image):
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def test_real_smolvlm_names_the_colour_of_a_circle():
+    question = {"type": "text", "text": "What colour is the circle?"}
+    flags = ["--dtype", "float32", "--max-model-len", "512", "--num-gpu-blocks-override", "32"]
+    flags += ["--mm-processor-kwargs", '{"do_image_splitting": false}']
+    choices = {}
+    with serving(SMOLVLM, *flags) as server:
+        for colour in ("red", "blue"):
+            picture = {"type": "image_url", "image_url": {"url": data_url(circle(colour))}}
+            reply = server.client.chat.completions.create(
+                model=SMOLVLM,
+                messages=[{"role": "user", "content": [picture, question]}],
+                temperature=0,
+                max_tokens=12,
+                logprobs=True,
+                extra_body={"return_token_ids": True},
+            )
+            choices[colour] = reply.choices[0]
+            assert colour in reply.choices[0].message.content.lower()
+
+    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
+    chat = [{"role": "user", "content": [{"type": "image"}, question]}]
+    text = processor.apply_chat_template(chat, add_generation_prompt=True)
+    inputs = processor(text=text, images=[circle("blue")], return_tensors="pt")
+    assert [reply.prompt_token_ids] == inputs.input_ids.tolist()
+    answer = choices["blue"].token_ids
+    tokens = torch.tensor([reply.prompt_token_ids + answer[:-1]])
+    reference = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype="float32")
+    with torch.inference_mode():
+        logits = reference(tokens, pixel_values=inputs.pixel_values).logits[0, -len(answer) :]
+    best = logits.log_softmax(1).max(1)
+    assert best.indices.tolist() == answer
+    scores = [token.logprob for token in choices["blue"].logprobs.content]
+    assert scores == pytest.approx(best.values.tolist(), abs=TOLERANCES["float32"])
