@@ -63,7 +63,9 @@ class Kernels:
     norm_and_add: Callable[[Tensor, Tensor, Norm], None]
     product: Product
     fused_product: FusedProduct
-    mix_experts: Callable[[Tensor, Tensor, experts.Experts, Tensor | None, Tensor | None], Tensor]
+    mix_experts: Callable[
+        [Tensor, Tensor, experts.Experts, Tensor | None, Tensor | None, Tensor | None], Tensor
+    ]
     rope_and_cache: Callable[[Tensor, Tensor, Tensor, rope.Rope, LayerCache], Tensor]
     attention: Callable[[Tensor, LayerCache, AttentionLayout, HeadExtras], Tensor]
     delta_net: Callable[[Tensor, DeltaWeights, LayerState, StateLayout], Tensor]

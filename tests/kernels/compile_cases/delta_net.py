@@ -1,0 +1,18 @@
+import torch
+
+from inspan.kernels.delta.weights import DeltaWeights
+from inspan.kernels.recurrent_state import LayerState, StateLayout
+from inspan.kernels.suite import TRITON
+from tests.kernels.compile_cases import ints
+
+
+def launch_delta_net(dtype):
+    weights = DeltaWeights(
+        16, 128, torch.empty(4, 8192), *torch.empty(2, 32), torch.empty(128), 1e-6
+    )
+    state = LayerState(torch.empty(1, 4, 8192), torch.empty(1, 32, 128, 128))
+    inputs = torch.empty(4, weights.sizes["WIDTH"], dtype=dtype)
+    TRITON.delta_net(inputs, weights, state, StateLayout(*ints(3, 1, 4)))
+
+
+CASES = {"delta net, bfloat16": lambda: launch_delta_net(torch.bfloat16)}
