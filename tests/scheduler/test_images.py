@@ -1,6 +1,9 @@
 """Prompts with images. The checks on each step are in mock_worker.py."""
 
+import itertools
+
 import pytest
+from msgspec.structs import replace
 
 from inspan.core.messages import Capacity
 from tests.scheduler.simulation import Simulation, make_image, make_request
@@ -40,6 +43,16 @@ def test_a_step_stops_short_of_a_two_way_image_that_it_has_no_room_for():
     simulation = simulation_with(whole_image=8)
     run(simulation, make_image(3, 8))
     assert [plan.counts for plan in simulation.plans[:2]] == [[3], [8]]
+
+
+def test_two_way_images_larger_than_the_window_get_through_its_smallest_pool():
+    capacity = Capacity(64, 4, 12, 4, 100, window=4, whole_image=12)
+    for starts in itertools.product([0, 3, 13], repeat=3):
+        simulation = Simulation(replace(capacity, window_pages=capacity.least_window_pages))
+        for request_id, start in enumerate(starts):
+            images = (make_image(start, 12),)
+            simulation.add(make_request(request_id, [request_id] * 30, 3, images=images))
+        simulation.drain()
 
 
 def test_only_requests_with_the_same_salt_share_a_prefix():

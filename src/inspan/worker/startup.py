@@ -2,7 +2,7 @@
 
 import os
 import time
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from inspan.core.errors import Cause, InspanError
 from inspan.core.heart import Heart
 from inspan.core.messages import Capacity, Load, Loaded, Notice, Progress, WorkerInfo
 from inspan.core.rendezvous import Rendezvous
-from inspan.families import FAMILIES
 from inspan.kernels.suite import TRITON
 from inspan.kernels.toolchain import compiling_only
 from inspan.model.decoder import Decoder
@@ -25,7 +24,7 @@ from inspan.worker import sizing
 from inspan.worker.device import open_device
 from inspan.worker.fitting import fit_cache
 from inspan.worker.graphs import graph_sizes
-from inspan.worker.loading import CheckpointWeights, RandomWeights, WeightCounter
+from inspan.worker.loading import load_weights
 from inspan.worker.peers import Peers
 from inspan.worker.runner import Runner
 from inspan.worker.warm_up import warm_up_plans
@@ -145,14 +144,8 @@ class Startup:
 
     def _load_model(self, length: int) -> tuple[Decoder, Tower | None]:
         self._heart.enter("loading")
-        device = self._device
-
-        spec, kernels, dtype, tick = (
-            self._spec,
-            device.kernels,
-            device.activation_dtype,
-            self._heart.tick,
-        )
+        spec, device, tick = self._spec, self._device, self._heart.tick
+        kernels, dtype = device.kernels, device.activation_dtype
 
         def build(source: WeightSource, place: torch.device) -> tuple[Decoder, Tower | None]:
             weights = Weights(source, device.dtype, place, self._shard)
@@ -161,23 +154,11 @@ class Startup:
                 return decoder, None
             return decoder, load_tower(spec, weights, dtype, kernels.threads, tick)
 
-        counter = WeightCounter()
-        build(counter, torch.device("meta"))
-        sizing.require_room_for_weights(counter.bytes, device.memory().free, device.is_gpu)
-        bar = _Bar(self._engine, "Loading weights", counter.bytes)
-        if self._settings.load_format == "dummy":
-            random = RandomWeights(self._settings.seed or 0, device.place, bar.advance)
-            return build(random, device.place)
+        def begin(size: int) -> Callable[[int], None]:
+            sizing.require_room_for_weights(size, device.memory().free, device.is_gpu)
+            return _Bar(self._engine, "Loading weights", size).advance
 
-        family = FAMILIES[self._spec.family]
-        checkpoint = CheckpointWeights(Path(self._load.model.folder), family, bar.advance)
-        decoder = build(checkpoint, device.place)
-        unused = [name for name in checkpoint.unused if not name.startswith("vision.")]
-        if len(self._load.placement.seats) == 1 and unused:
-            self._notify(
-                f"The config leaves {len(unused)} stored tensors unused, such as {unused[0]}."
-            )
-        return decoder
+        return load_weights(self._load, device.place, build, begin, self._notify)
 
     def _keep_room_for_images(
         self, tower: Tower, limits: Capacity, memory: sizing.Memory

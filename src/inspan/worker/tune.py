@@ -3,6 +3,7 @@
 import random
 import sys
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from inspan.model.decoder import Decoder
 from inspan.model.weights import Weights
 from inspan.scheduler.scheduler import Scheduler
 from inspan.worker.device import open_device
-from inspan.worker.loading import RandomWeights
+from inspan.worker.loading.dummy import RandomWeights
 from inspan.worker.runner import Runner
 from inspan.worker.tile_search import time_step, tune
 
@@ -45,7 +46,7 @@ def _tune_all(parent: Channel[Any], load: Load) -> None:
             "Only Triton's kernels have tiles, and there is no GPU here that runs them.",
             "Run this on the machine that serves. `inspan doctor` says why a GPU is not used.",
         )
-    weights = Weights(RandomWeights(0, device.place, lambda _: None), device.dtype, device.place)
+    weights = Weights(RandomWeights(Path(load.model.folder), spec, 0), device.dtype, device.place)
     prompt_length = min(_LONG_PROMPT, spec.max_length - 2)
     decoder = Decoder(spec, TRITON, weights, prompt_length + 2, device.dtype)
     slots, page_size = max(_DECODING_ROWS), load.settings.block_size
