@@ -99,5 +99,9 @@ def test_a_small_card_runs_fewer_sequences_and_says_so():
     assert "--max-num-seqs 23" in notice
 
 
+def test_a_stage_without_attention_does_not_limit_the_pages():
+    assert cache_pages(Settings(model=""), 0, Memory(True, GIB, 0, GIB)) > 1 << 20
+
+
 def test_states_make_way_for_the_context_that_the_user_asked_for():
     assert fit(3)[2] < 80_000 <= fit(3, max_model_len=80_000)[2]

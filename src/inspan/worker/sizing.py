@@ -69,7 +69,8 @@ def cache_pages(settings: Settings, token_bytes: int, memory: Memory) -> int:
     most = _MOST_CACHED_TOKENS // settings.block_size
     pages = settings.num_gpu_blocks_override
     if pages is None:
-        return min(cache_bytes(memory, settings.gpu_memory_utilization) // (page_bytes or 1), most)
+        budget = cache_bytes(memory, settings.gpu_memory_utilization)
+        return min(budget // page_bytes, most) if page_bytes else most
     if pages > most or pages * page_bytes > memory.free // memory.sharers:
         raise InspanError(
             Cause.GPU_OUT_OF_MEMORY if memory.is_gpu else Cause.HOST_OUT_OF_MEMORY,
