@@ -12,7 +12,7 @@ _UNPACKED_VALUES = 1 << 26  # at a time, which bounds the memory that it takes
 def library_product(
     x: Tensor, x_scales: Tensor | None, weight: Packed, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """With `x_scales`, `x` is in fp8. Else the weights are unpacked, for the time of the product."""
+    """With `x_scales`, `x` is in fp8. Else the weights are unpacked for the product."""
     if x_scales is not None:
         codes, scales = weight.codes.view(x.dtype), weight.scales.float()
         return torch._scaled_mm(

@@ -73,12 +73,9 @@ def factors(planes: tl.tuple, loaded: tl.tuple, PACKING: tl.constexpr) -> tl.tup
 
 
 @jit()
-def tiny_float(top: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+def tiny_float(top: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """The fp8 code in an int32's top bits as its level × 2⁻¹²⁰, or the fp4 code × 2⁻¹²⁶."""
-    if LEVELS == "fp8":
-        bits = (top >> 4) & (0x07F00000 - 2**31)
-    else:
-        bits = (top >> 6) & (0x01C00000 - 2**31)
+    bits = (top >> 4) & (0x07F00000 - 2**31) if BITS == 8 else (top >> 6) & (0x01C00000 - 2**31)
     return bits.to(tl.float32, bitcast=True)
 
 

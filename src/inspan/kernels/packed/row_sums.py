@@ -99,13 +99,20 @@ def _add_dots(
     elif PACKING.levels == "iq4":
         terms = iq4_level(word >> place) * (inputs * 2.0**-49)
     else:
-        levels = tiny_float(word << (32 - LOW - place), PACKING.levels)
+        levels = tiny_float(word << (32 - LOW - place), LOW)
         terms = levels * (inputs * 2.0 ** (71 if LOW == 8 else 77))
-    dots += tl.sum(terms, 2)
+    dots = _added(dots, terms)
     if PACKING.high_bits:
         word, place = _place(loaded[2], PIECE, PACKING.high_bits)
-        dots += tl.sum(_whole_terms(word, place, inputs, PACKING.high_bits, LOW), 2)
+        dots = _added(dots, _whole_terms(word, place, inputs, PACKING.high_bits, LOW))
     return dots
+
+
+@jit()
+def _added(dots: tl.tensor, terms: tl.tensor) -> tl.tensor:
+    """Adding to the first term, and not to the sum, makes each term one multiply-add."""
+    is_first = tl.arange(0, 8)[None, None, :] == 0
+    return tl.sum(tl.where(is_first, terms + dots[:, :, None], terms), 2)
 
 
 @jit()
@@ -123,9 +130,10 @@ def _place(words: tl.tensor, PIECE: tl.constexpr, BITS: tl.constexpr) -> tl.tupl
 def _whole_terms(
     word: tl.tensor, place: tl.tensor, inputs: tl.tensor, BITS: tl.constexpr, POWER: tl.constexpr
 ) -> tl.tensor:
-    """A float's lowest bit counts 2⁻¹⁴⁹. A word's upper half is first moved below the exponent."""
-    codes = (word >> (place & 16)) & (((1 << BITS) - 1) << (place & 15))
-    inverse = ((127 + 100 + POWER - (place & 15)) << 23).to(tl.float32, bitcast=True)
+    """A float's lowest bit counts 2⁻¹⁴⁹. That holds for 24 bits, so the top byte moves down."""
+    lower = tl.where(place < 24, place, place - 8)
+    codes = (word >> (place - lower)) & (((1 << BITS) - 1) << lower)
+    inverse = ((127 + 100 + POWER - lower) << 23).to(tl.float32, bitcast=True)
     return codes.to(tl.float32, bitcast=True) * (inputs * inverse)
 
 

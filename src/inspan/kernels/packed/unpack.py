@@ -39,6 +39,8 @@ def unpack_tile(
 ) -> tl.tensor:
     """WIDTH columns from `start`, of the rows [n, 1], in float32. Those past the end are zero."""
     LOW: tl.constexpr = PACKING.low_bits
+    # Loads get their third axis first. Added later, it would be spread over the threads.
+    row = row[:, :, None]
     codes = _load_codes(planes[0], row, start, columns, LOW, WIDTH)
     if PACKING.high_bits:
         codes |= _load_codes(planes[1], row, start, columns, PACKING.high_bits, WIDTH) << LOW
@@ -47,14 +49,14 @@ def unpack_tile(
     elif PACKING.levels == "iq4":
         levels = iq4_level(codes)
     else:
-        levels = tiny_float(codes << (32 - LOW), PACKING.levels) * 2.0 ** (120 if LOW == 8 else 126)
+        levels = tiny_float(codes << (32 - LOW), LOW) * 2.0 ** (120 if LOW == 8 else 126)
 
     GROUPS: tl.constexpr = WIDTH // PACKING.group
-    group = start // PACKING.group + tl.arange(0, GROUPS)[None, :]
+    group = start // PACKING.group + tl.arange(0, GROUPS)[None, :, None]
     loaded = load_factors(planes, row, group, columns, PACKING)
     multiplier, offset = factors(planes, loaded, PACKING)
-    values = tl.reshape(levels, (row.shape[0], GROUPS, PACKING.group)) * multiplier[:, :, None]
-    return tl.reshape(values - offset[:, :, None], (row.shape[0], WIDTH))
+    values = tl.reshape(levels, (row.shape[0], GROUPS, PACKING.group)) * multiplier
+    return tl.reshape(values - offset, (row.shape[0], WIDTH))
 
 
 @jit()
@@ -66,8 +68,8 @@ def _load_codes(
     BITS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    word = start // 32 * BITS + tl.arange(0, WIDTH // 32 * BITS)[None, :]
-    words = load_words(plane, row, word, columns, BITS)[:, :, None]
+    word = start // 32 * BITS + tl.arange(0, WIDTH // 32 * BITS)[None, :, None]
+    words = load_words(plane, row, word, columns, BITS)
     shifts = tl.arange(0, 32 // BITS)[None, None, :] * BITS
     return tl.reshape((words >> shifts) & ((1 << BITS) - 1), (row.shape[0], WIDTH))
 
