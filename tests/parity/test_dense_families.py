@@ -107,9 +107,10 @@ def run_traffic(llm):
     "family, ranks",
     [
         ("mistral", layout(tp=2, pp=2)),
-        ("ministral3", layout()),
-        ("mistral3", layout(tp=2, pp=2)),
-        ("gemma3", layout(tp=2, pp=2)),
+        ("ministral3", layout(tp=2, pp=2)),
+        ("mistral3", layout(tp=2)),
+        ("gemma3_text", layout(tp=2, pp=2)),
+        ("gemma3", layout()),
         ("gpt2", layout(tp=2, pp=2)),
         ("opt", layout(tp=2, pp=2)),
     ],

@@ -2,7 +2,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import bfloat16, float32
+from torch import bfloat16, float8_e4m3fn, float8_e5m2, float32
 
 from inspan.kernels.norm import Norm
 from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache, Rows
@@ -33,9 +33,8 @@ def launch_attention(head_size, dtype, like="llama", fp8=None):
 CASES = {
     "head 128, bfloat16": partial(launch_attention, 128, bfloat16),
     "head 256, Gemma": partial(launch_attention, 256, bfloat16, "gemma"),
-    "head 256, Qwen3.5": partial(launch_attention, 256, bfloat16, "qwen3.5"),
     "head 128, float32": partial(launch_attention, 128, float32),
     "head 256, float32": partial(launch_attention, 256, float32),
-    "head 128, e4m3": partial(launch_attention, 128, bfloat16, fp8=torch.float8_e4m3fn),
-    "head 64, sinks, e5m2": partial(launch_attention, 64, bfloat16, "gpt-oss", torch.float8_e5m2),
+    "head 128, sinks, e4m3": partial(launch_attention, 128, bfloat16, "gpt-oss", float8_e4m3fn),
+    "head 256, Qwen3.5, e5m2": partial(launch_attention, 256, bfloat16, "qwen3.5", float8_e5m2),
 }
