@@ -8,9 +8,8 @@ import torch
 
 from inspan.core.messages import Load
 from inspan.model.weights import WeightSource
-from inspan.worker.loading.checkpoint import CheckpointWeights as C
-from inspan.worker.loading.dummy import RandomWeights as R
-from inspan.worker.loading.old import CheckpointWeights, RandomWeights, WeightCounter
+from inspan.worker.loading.checkpoint import CheckpointWeights
+from inspan.worker.loading.dummy import RandomWeights
 
 _Built = TypeVar("_Built")
 
@@ -27,11 +26,11 @@ def load_weights(
     `begin` is told that total, and returns what is told of each run of bytes as it is loaded.
     """
     path, spec = Path(load.model.folder), load.model.spec
-    source: C | R
+    source: CheckpointWeights | RandomWeights
     if load.settings.load_format == "dummy":
-        source = R(path, spec, load.settings.seed or 0)
+        source = RandomWeights(path, spec, load.settings.seed or 0)
     else:
-        source = C.of_model(path, spec)
+        source = CheckpointWeights.of_model(path, spec)
     sizes: list[int] = []
     source.on_bytes = sizes.append
     build(source, torch.device("meta"))
@@ -40,6 +39,6 @@ def load_weights(
     if device.type == "cuda":
         torch.cuda.empty_cache()  # what conversions used would be missing from the KV cache
     is_whole = len(load.placement.seats) == 1
-    if is_whole and isinstance(source, C) and (unused := source.unused):
+    if is_whole and isinstance(source, CheckpointWeights) and (unused := source.unused):
         notify(f"The config leaves {len(unused)} stored tensors unused, such as {unused[0]}.")
     return built

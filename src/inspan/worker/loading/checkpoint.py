@@ -95,9 +95,10 @@ class CheckpointWeights(WeightSource):
             return None
         self._used.add(name)
         # One scale for each head becomes the largest, under which no head overflows.
-        scale = float(self._files.read(self._floats(name), CPU).max())
+        stored = self._floats(name)
+        scale = float(self._files.read(stored, CPU).max()) if stored.size else math.nan
         if not 0 < scale < math.inf:
-            raise damaged(self._tensors[name].path, f"gives {name} the value {scale}")
+            raise damaged(stored.path, f"gives {name} the value {scale}")
         return scale
 
     def _fill_plain(self, destination: Tensor, stored: StoredTensor, piece: Piece) -> None:

@@ -97,7 +97,7 @@ def _random_matrix(form: Form, rows: int, columns: int, generator: torch.Generat
         plane = torch.empty(rows, size, dtype=dtype, device=device)
         return plane.random_(low, high, generator=generator)
 
-    codes = between(bool(packing.zero), levels, columns)
+    codes = between(1 if packing.zero else 0, levels, columns)
     if packing.levels == "fp8":
         codes.bitwise_and_(0x9F).bitwise_or_(0x20)  # from an eighth to two, with either sign
     scale = _SPREAD / _LEVEL_SPREADS.get(packing.levels, levels / math.sqrt(12))

@@ -1,0 +1,172 @@
+"""Every safetensors format gives exactly its values, whichever part of it a rank takes."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from inspan.model.sharding import Cut
+from inspan.model.weights import bytes_of
+from inspan.worker.loading import files, packing
+from tests.loading.support import noise, saved, scheme_of, values_of, weights_of
+from tests.loading.writers import FORMATS, mixed
+
+pytestmark = pytest.mark.gpu  # they run on the CPU too
+ROWS, COLUMNS = 200, 576
+ROW_CUTS = [(0, ROWS), (131, 190)]
+COLUMN_CUTS = [(0, COLUMNS), (128, 384), (96, COLUMNS), (80, 410), (3, 4)]
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    monkeypatch.setattr(packing, "_CPU_CHUNK_VALUES", 70 * COLUMNS)
+    monkeypatch.setattr(packing, "_GPU_CHUNK_VALUES", 70 * COLUMNS)
+    monkeypatch.setattr(files, "_STAGING_BYTES", 10_000)
+    monkeypatch.setattr(files, "_LEAST_SKIP_BYTES", 200)
+
+
+def loaded(folder, config, stored, asked=None):
+    return weights_of(saved(folder, {"a": stored}), scheme_of(config, asked))
+
+
+def assert_loads_as(expected, folder, config, stored):
+    matrix = loaded(folder, config, stored).matrix("a", *expected.shape)
+    assert torch.equal(values_of(matrix, expected.shape[1]), expected)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_cut(name, tmp_path):
+    config, write = FORMATS[name]
+    stored, values = write(noise(ROWS, COLUMNS))
+    weights = loaded(tmp_path, config, stored)
+    for rows in ROW_CUTS:
+        for columns in COLUMN_CUTS:
+            expected = values[slice(*rows), slice(*columns)]
+            cuts = Cut(ROWS, *rows), Cut(COLUMNS, *columns)
+            assert torch.equal(values_of(weights.matrix("a", *cuts), cuts[1].size), expected)
+            assert torch.equal(weights.stacked({"a": cuts[0]}, cuts[1]).cpu(), expected)
+    assert weights.source.unused == []
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"AWQ 96"}))
+def test_memory_is_within_a_tenth_of_the_file(name, tmp_path):
+    config, write = FORMATS[name]
+    stored, _ = write(noise(128, 1024))
+    size = bytes_of(loaded(tmp_path, config, stored).matrix("a", 128, 1024))
+    assert size <= 1.1 * sum(tensor.nbytes for tensor in stored.values())
+
+
+def test_fp8_keeps_its_input_scale_and_loses_minus_zero(tmp_path):
+    config, write = FORMATS["fp8 Mistral"]
+    weight = noise(32, 64)
+    weight[0, 0] = -0.0
+    stored, _ = write(weight)
+    assert stored["weight"].view(torch.uint8)[0, 0] == 0x80
+    matrix = loaded(tmp_path, config, stored).matrix("a", 32, 64)
+    assert matrix.codes[0, 0] == 0
+    assert matrix.input_scale == pytest.approx(0.05)
+
+
+def test_rounding_to_fp8_while_loading_is_the_same_on_every_rank(tmp_path):
+    weight = noise(ROWS, COLUMNS).bfloat16()
+    weight[5] = 0
+    tensors = saved(tmp_path, {"a": {"weight": weight}, "head": {"weight": weight.clone()}})
+    weights = weights_of(tensors, scheme_of(None, "fp8"))
+    whole = values_of(weights.matrix("a", ROWS, COLUMNS), COLUMNS)
+    steps = weight.float().abs().amax(1, keepdim=True) / 448 / 512
+    assert ((whole - weight).abs() <= weight.abs() / 15.9 + steps).all()
+    assert not torch.equal(whole, weight.float())
+    part = weights.matrix("a", ROWS, Cut(COLUMNS, 80, 410))
+    assert torch.equal(values_of(part, 330), whole[:, 80:410])
+    assert torch.equal(weights.matrix("head", ROWS, COLUMNS).cpu(), weight.float())
+
+
+def test_rows_past_the_end_are_zero(tmp_path):
+    config, write = FORMATS["AWQ"]
+    stored, values = write(noise(40, 64))
+    matrix = loaded(tmp_path, config, stored).matrix("a", Cut(40, 32, 64), 64)
+    assert torch.equal(values_of(matrix, 64), torch.cat([values[32:], torch.zeros(24, 64)]))
+
+
+@pytest.mark.parametrize(
+    "names, counts",
+    [
+        (["W4A16", "W4A16", "W8A16"], [32, 16]),
+        (["W4A16 act-order", "W4A16 act-order", "W4A16"], [32, 16]),
+        (["compressed fp8 tensor", "compressed fp8 channel", "compressed fp8 channel"], [16, 32]),
+    ],
+)
+def test_neighbours_that_agree_share_a_matrix(names, counts, tmp_path):
+    config, writers = mixed(**dict(zip("abc", names, strict=True)))
+    parts = {part: write(noise(16, 128, seed=ord(part))) for part, write in writers.items()}
+    tensors = saved(tmp_path, {part: stored for part, (stored, _) in parts.items()})
+    matrices = weights_of(tensors, scheme_of(config)).matrices(dict.fromkeys("abc", 16), 128)
+    assert list(map(len, matrices)) == counts
+    actual = torch.cat([values_of(matrix, 128) for matrix in matrices])
+    assert torch.equal(actual, torch.cat([values for _, values in parts.values()]))
+
+
+@pytest.mark.parametrize(
+    "names, bits",
+    [
+        (["W4A16", "W8A16", "W4A16 zeros", "W4A16"], 8),
+        (["W4A16 act-order", "W4A16 act-order", "W4A16", "W4A16"], 4),
+        (["compressed fp8 tensor", "compressed fp8 block"] * 2, 8),
+        (["W4A16 act-order", "W4A16"] * 2, None),
+        (["W4A16", "compressed fp8 channel"] * 2, None),
+    ],
+)
+def test_experts_in_different_formats(names, bits, tmp_path):
+    modules = ["0.gate", "0.up", "1.gate", "1.up"]
+    config, writers = mixed(**dict(zip(modules, names, strict=True)))
+    parts = {m: writers[m](noise(16, 256, seed=seed)) for seed, m in enumerate(modules)}
+    tensors = saved(tmp_path, {module: stored for module, (stored, _) in parts.items()})
+    weights = weights_of(tensors, scheme_of(config))
+    matrix = weights.by_expert(Cut.all_of(2), {"gate": 16, "up": 16}, Cut(256, 64, 256))
+    assert (None if torch.is_tensor(matrix) else matrix.packing.bits) == bits
+    actual = torch.cat([values_of(matrix[expert], 192) for expert in range(2)])
+    assert torch.equal(actual, torch.cat([values[:, 64:] for _, values in parts.values()]))
+
+
+@pytest.mark.parametrize(
+    "name", ["W4A16", "W4A16 zeros", "W8A16", *(n for n in FORMATS if n.startswith("compressed"))]
+)
+def test_as_compressed_tensors_unpacks_it(name, tmp_path):
+    library = pytest.importorskip("compressed_tensors")
+    config, write = FORMATS[name]
+    stored, _ = write(noise(256, 384))
+    group = config["config_groups"]["group_0"]
+    scheme = library.quantization.QuantizationScheme(
+        targets=["Linear"], weights=group["weights"] | {"actorder": None}
+    )
+    compressor = library.compressors.BaseCompressor.get_value_from_registry(config["format"])
+    exact = stored | {"weight_scale": stored["weight_scale"].float()}
+    assert_loads_as(compressor.decompress(exact, scheme)["weight"], tmp_path, config, stored)
+
+
+def test_awq_as_compressed_tensors_unpacks_it(tmp_path):
+    converter = pytest.importorskip("compressed_tensors.entrypoints.convert").AutoAWQConverter
+    config, write = FORMATS["AWQ"]
+    stored, _ = write(noise(64, 128))
+    fields = converter.unpack_awq(stored["qweight"], stored["qzeros"], 4)
+    codes, zeros = (plane & 15 for plane in converter.reverse_awq_order(*fields, 4))
+    scales = stored["scales"].float().repeat_interleave(64, 0)
+    assert_loads_as(((codes - zeros.repeat_interleave(64, 0)) * scales).T, tmp_path, config, stored)
+
+
+@pytest.mark.parametrize("name", ["fp8 block", "fp8 Devstral"])
+def test_fp8_as_transformers_unpacks_it(name, tmp_path):
+    library = pytest.importorskip("transformers.integrations.finegrained_fp8")
+    config, write = FORMATS[name]
+    stored, _ = write(noise(256, 384))
+    unpack = library.Fp8Dequantize(SimpleNamespace())._dequantize_one
+    assert_loads_as(unpack(stored["weight"], stored["weight_scale_inv"]), tmp_path, config, stored)
+
+
+def test_mxfp4_as_transformers_unpacks_it(tmp_path):
+    library = pytest.importorskip("transformers.integrations.mxfp4")
+    config, write = FORMATS["MXFP4"]
+    stored, _ = write(noise(48, 96))
+    planes = (plane[None] for plane in stored.values())
+    expected = library.convert_moe_packed_tensors(*planes, dtype=torch.float32)[0].T
+    assert_loads_as(expected.cpu(), tmp_path, config, stored)
