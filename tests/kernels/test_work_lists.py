@@ -45,7 +45,7 @@ def test_pieces_cover_each_context_once(decoding, budget, padding, prefills):
 @given(st.lists(st.tuples(starts, st.just(1) | st.integers(1, 300)), max_size=8))
 def test_tiles_cover_each_token_that_is_not_decoding_once(starts_and_counts):
     rows = rows_of(starts_and_counts)
-    tiles = plan_tiles(rows, tile_queries=32).tolist()
+    tiles = plan_tiles(rows, size=32).tolist()
     covered = [
         (first + index, slot, position + index)
         for first, count, slot, position in tiles
