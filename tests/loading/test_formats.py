@@ -170,3 +170,18 @@ def test_mxfp4_as_transformers_unpacks_it(tmp_path):
     planes = (plane[None] for plane in stored.values())
     expected = library.convert_moe_packed_tensors(*planes, dtype=torch.float32)[0].T
     assert_loads_as(expected.cpu(), tmp_path, config, stored)
+
+
+def test_gptq_as_autogptq_packed_and_unpacked_it(tmp_path):
+    """The words and values are those of one output in AutoGPTQ 0.7.1's QuantLinear."""
+    codes = torch.tensor([0x52FC9630, 0xDA741EB8] * 2 + [0xAD0369CF, 0x258BE147] * 2)
+    stored = {
+        "qweight": codes.int()[:, None].expand(8, 8),
+        "qzeros": torch.tensor([[0xECA86420], [0x0DB97531]]).int(),
+        "scales": torch.tensor([[0.5], [2.0]]).half().expand(2, 8),
+        "g_idx": torch.arange(64).int() % 2,
+    }
+    config = FORMATS["GPTQ act-order"][0] | {"group_size": 32}
+    values = values_of(loaded(tmp_path, config, stored).matrix("a", 8, 64), 64)[0].tolist()
+    assert values[:12] == [-0.5, 2, 2.5, 14, 5.5, 26, 0.5, 6, 3.5, 18, 6.5, -2]
+    assert values[-4:] == [5, 12, 2, 0]

@@ -169,7 +169,7 @@ def quantise(original, folder, config, writer):
         module = name.removesuffix(".weight")
         write = writer.get(module.rpartition(".")[2]) if isinstance(writer, dict) else writer
         if write is mxfp4 and name.endswith("_proj"):  # gpt-oss's experts: [experts, in, out]
-            own, rounded = write(tensor.float().mT)
+            own, rounded = write(tensor.float().mT.contiguous())
             values[name] = rounded.mT
             stored |= {name + key.removeprefix("weight"): plane for key, plane in own.items()}
         elif write not in (None, mxfp4) and PROJECTION.fullmatch(name):

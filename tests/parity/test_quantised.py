@@ -1,0 +1,110 @@
+"""Quantised checkpoints through the whole engine, against transformers on their unpacked values.
+
+benchmarks/quantised.py does the same for SmolLM2 in every format.
+"""
+
+import pytest
+import torch
+import transformers
+
+from inspan import LLM
+from tests.loading.writers import FORMATS, fp8, mixed, quantise
+from tests.parity.support import DEVICE, add_noise, assert_matches, scored, worker
+from tests.parity.test_random_weights import COMMON, TOLERANCES, needs_gpu, run_traffic
+
+SIZES = COMMON | {"hidden_size": 256, "num_hidden_layers": 2, "num_key_value_heads": 2}
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(
+        intermediate_size=640, num_attention_heads=4, **SIZES
+    ),
+    # Biases, and ranks whose heads end inside a unit of columns.
+    "qwen2": lambda: transformers.Qwen2Config(
+        intermediate_size=384, num_attention_heads=6, head_dim=48, **SIZES
+    ),
+    "qwen3_moe": lambda: transformers.Qwen3MoeConfig(
+        moe_intermediate_size=384,
+        num_experts=4,
+        num_experts_per_tok=2,
+        num_attention_heads=4,
+        **SIZES,
+    ),
+    "gpt_oss": lambda: transformers.GptOssConfig(
+        intermediate_size=288,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        num_attention_heads=4,
+        **SIZES,
+    ),
+}
+SCHEMES = FORMATS | {
+    "mixed": mixed(
+        q_proj="W4A16 act-order",
+        k_proj="W4A16 zeros",
+        o_proj="W8A16",
+        gate_proj="W4A16",
+        up_proj="W8A16",
+        down_proj="W4A16 act-order",
+    ),
+    "while loading": (None, lambda weight: fp8(weight, (1, 0), "weight_scale")),
+}
+FP8_INPUT_TOLERANCE = 0.6  # a card with fp8 products rounds their inputs too, by up to 1 part in 16
+
+
+def prepared(family, scheme, folder):
+    """The engine's arguments, and transformers' model."""
+    torch.manual_seed(0)
+    original = transformers.AutoModelForCausalLM.from_config(CONFIGS[family]())
+    add_noise(original)
+    for name, parameter in original.named_parameters():
+        if DEVICE != "cpu" and name.endswith(("mlp.gate.weight", "router.weight")):
+            original.config.num_experts_per_tok = len(parameter)  # rounding would break near ties
+    original.save_pretrained(folder / "original")
+    packed, unpacked = quantise(folder / "original", folder, *SCHEMES[scheme])
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        unpacked, dtype=torch.float32, experts_implementation="eager", attn_implementation="eager"
+    )
+    if scheme == "while loading":
+        return {"model": folder / "original", "quantization": "fp8"}, model.to(DEVICE)
+    return {"model": packed}, model.to(DEVICE)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="with a GPU, each rank would need one")
+@pytest.mark.parametrize(
+    "family, scheme, ranks",
+    [
+        ("llama", "while loading", 1),
+        ("qwen2", "mixed", 2),
+        ("qwen3_moe", "AWQ", 1),
+        ("qwen3_moe", "GPTQ act-order", 2),
+        ("gpt_oss", "MXFP4", 2),
+    ],
+)
+def test_on_the_cpu(family, scheme, ranks, tmp_path):
+    arguments, model = prepared(family, scheme, tmp_path)
+    with LLM(**arguments, dtype="float32", tensor_parallel_size=ranks, transport="shm") as llm:
+        results = llm.generate([list(range(3, 60)), [7, 8]], [scored(6), scored(3)])
+    assert_matches(model, results, TOLERANCES["float32"])
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize(
+    "family, scheme, dtype",
+    [
+        ("llama", "AWQ", "bfloat16"),
+        ("llama", "fp8 tensor", "bfloat16"),
+        ("llama", "while loading", "bfloat16"),
+        ("qwen2", "mixed", "float16"),
+        ("qwen2", "fp8 block", "float32"),
+        ("qwen3_moe", "fp8 block", "bfloat16"),
+        ("qwen3_moe", "GPTQ act-order", "bfloat16"),
+        ("gpt_oss", "MXFP4", "bfloat16"),
+    ],
+)
+def test_on_the_gpu(family, scheme, dtype, tmp_path):
+    arguments, model = prepared(family, scheme, tmp_path)
+    with LLM(**arguments, dtype=dtype, max_num_seqs=32, gpu_memory_utilization=0.2) as llm:
+        assert worker(llm).graphs
+        results = run_traffic(llm, rows=24)
+    rounds_inputs = dtype != "float32" and scheme.startswith(("fp8", "while"))
+    assert_matches(model, results, FP8_INPUT_TOLERANCE if rounds_inputs else TOLERANCES[dtype])
