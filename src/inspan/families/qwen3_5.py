@@ -36,7 +36,8 @@ _MOST_TAPS = 16
 def read_spec(config: Config) -> ModelSpec:
     config = config.with_defaults(head_dim=256, partial_rotary_factor=0.25)
     require(config, attn_output_gate=True)
-    require(config.section("rope_parameters") or config, mrope_interleaved=True)
+    for key in ("rope_parameters", "rope_scaling"):
+        require(config.section(key) or config, mrope_interleaved=True)
     bias = config.get("attention_bias", bool, False)
     spec = dense_decoder(
         config,

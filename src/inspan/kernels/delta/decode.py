@@ -25,10 +25,12 @@ def decode(
         *(*state, layout.decoding, out, weights.output_eps),
         **weights.sizes,
         TAPS=taps,
-        TILE_TAPS=padded(taps),
+        # With fewer rows it gets another layout, to which Triton converts the whole memory.
+        TILE_TAPS=max(padded(taps), 8),
         TILE_KEYS=padded(weights.key_size),
         TILE_VALUES=padded(weights.value_size),
         num_warps=target().warps(256),
+        **({"maxnreg": 128} if target().hopper else {}),  # so that a processor holds two programs
     )
 
 

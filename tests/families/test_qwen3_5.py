@@ -1,0 +1,110 @@
+"""Qwen3.5's published configs, and what is refused."""
+
+from pathlib import Path
+
+import pytest
+import transformers
+
+from inspan.checkpoint.config import Config
+from inspan.core.errors import InspanError
+from inspan.core.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, GatedMlpSpec, RopeSpec
+from inspan.families import read_spec
+
+PUBLISHED = {
+    "attn_output_gate": True,
+    "dtype": "bfloat16",
+    "full_attention_interval": 4,
+    "head_dim": 256,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_value_head_dim": 128,
+    "mamba_ssm_dtype": "float32",
+    "max_position_embeddings": 262144,
+    "mtp_num_hidden_layers": 1,
+    "num_attention_heads": 16,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+        "partial_rotary_factor": 0.25,
+        "rope_theta": 10000000,
+        "rope_type": "default",
+    },
+    "vocab_size": 248320,
+}
+FOUR_LAYERS = ["linear_attention"] * 3 + ["full_attention"]
+QWEN_9B = PUBLISHED | {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "layer_types": FOUR_LAYERS * 8,
+    "mlp_only_layers": [],
+    "num_hidden_layers": 32,
+    "num_key_value_heads": 4,
+}
+QWEN_35B_A3B = PUBLISHED | {
+    "model_type": "qwen3_5_moe_text",
+    "hidden_size": 2048,
+    "layer_types": FOUR_LAYERS * 10,
+    "moe_intermediate_size": 512,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "shared_expert_intermediate_size": 512,
+}
+
+
+def spec_of(values):
+    return read_spec(Config(Path("config.json"), values))
+
+
+@pytest.mark.parametrize(
+    "text, kv_heads, feed_forward",
+    [
+        (QWEN_9B, 4, GatedMlpSpec(12288)),
+        (QWEN_35B_A3B, 2, ExpertsSpec(256, 8, 512, renormalise=True, shared_width=512)),
+    ],
+)
+def test_published_configs(text, kv_heads, feed_forward):
+    model_type = text["model_type"].removesuffix("_text")
+    spec = spec_of({"model_type": model_type, "text_config": text, "vision_config": {"depth": 27}})
+    rope = RopeSpec(1e7, share=0.25, axis_pairs=(11, 11, 10))
+    attention = AttentionSpec(16, kv_heads, 256, rope, qk_norm=True, output_gate=True)
+    four = [DeltaNetSpec(16, 32, 128, 128, 4)] * 3 + [attention]
+    assert [layer.mixer for layer in spec.layers] == four * (text["num_hidden_layers"] // 4)
+    assert {layer.feed_forward for layer in spec.layers} == {feed_forward}
+    assert (spec.max_length, spec.dtype, spec.tied_embeddings) == (262144, "bfloat16", False)
+    assert spec.has_state and not spec.window and spec.vision
+    assert spec_of(text).layers == spec.layers
+
+
+def test_a_sparse_config_gets_transformers_defaults():
+    sizes = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
+    kept = "model_type", "num_attention_heads", "num_key_value_heads", *sizes
+    sparse = {key: QWEN_9B[key] for key in kept}
+    assert spec_of(sparse) == spec_of(transformers.AutoConfig.for_model(**sparse).to_dict())
+
+
+@pytest.mark.parametrize(
+    "changes, complaint",
+    [
+        ({"attn_output_gate": False}, "attn_output_gate set to false"),
+        ({"rope_parameters": {"mrope_interleaved": False}}, "mrope_interleaved set to false"),
+        ({"rope_scaling": {"mrope_interleaved": False}}, "mrope_interleaved set to false"),
+        ({"output_gate_type": "sigmoid"}, "output gate 'sigmoid'"),
+        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"linear_num_value_heads": 24}, "unevenly among 24 value heads"),
+        ({"linear_value_head_dim": 256}, "heads of size 256"),
+        ({"linear_conv_kernel_dim": 100}, "over 100 tokens"),
+        ({"layer_types": FOUR_LAYERS}, "4 layer_types for 40 layers"),
+        ({"layer_types": ["mamba"] * 40}, "bad 'layer_types'"),
+        ({"norm_topk_prob": False}, "norm_topk_prob set to false"),
+        ({"mlp_only_layers": [0]}, "layers without experts"),
+    ],
+)
+def test_what_would_run_wrongly_is_refused(changes, complaint):
+    with pytest.raises(InspanError, match=complaint):
+        spec_of(QWEN_35B_A3B | changes)
