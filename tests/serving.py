@@ -122,6 +122,20 @@ class Server:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    @contextlib.contextmanager
+    def worker_paused(self):
+        worker = psutil.Process(self.status()["replicas"][0]["workers"][0]["pid"])
+        worker.suspend()
+        try:
+            yield worker
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.resume()
+
+    def is_connected_to(self, client):
+        connections = psutil.Process(self.process.pid).net_connections()
+        return any(connection.raddr == client.getsockname() for connection in connections)
+
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)  # a terminal signals the whole group
 
@@ -141,9 +155,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model=MODEL, *flags, env=None, wait=True):
+def serving(model=MODEL, *flags, env=None, wait=True, prefix=()):
     with tempfile.TemporaryDirectory() as folder:
-        server = Server([model, *flags], env or {}, Path(folder, "log"))
+        server = Server([model, *flags], env or {}, Path(folder, "log"), prefix)
         try:
             if wait:
                 server.wait_until_ready()

@@ -21,7 +21,7 @@ from inspan.core.messages import (
     Submit,
     WorkerToEngine,
 )
-from inspan.core.request import Output, Request, Sampling, TokenLogprobs
+from inspan.core.request import Constraint, Output, Request, Sampling, TokenLogprobs
 from inspan.core.step import Admission, PageGrant, StepPlan, StepResult
 
 SAMPLING = Sampling(seed=2**64 - 1, logit_bias={7: -1.5}, stop_tokens=frozenset({2}), logprobs=0)
@@ -72,6 +72,58 @@ def test_a_message_arrives_with_its_last_byte_however_the_stream_is_cut(messages
 def test_messages_arrive_as_sent(sockets, direction, message):
     Channel(sockets[0], direction).send(message)
     assert Channel(sockets[1], direction).receive() == [message]
+
+
+def _damaged(body, changes, length):
+    for place, byte in changes:
+        body = body[: place % len(body)] + byte + body[place % len(body) + 1 :]
+    return body[:length]
+
+
+# Headers that promise four billion items or bytes, and nesting without end.
+HOSTILE = [b"\xdd\xff\xff\xff\xff", b"\xdf\xff\xff\xff\xff", b"\xc6\xff\xff\xff\xff"]
+HOSTILE += [b"\xdb\xff\xff\xff\xff", b"\x91" * 20_000, b"\x81\xa1k" * 10_000]
+SOUND = Submit([Request(1, [5, 6], 3, SAMPLING, constraint=Constraint("regex", "é+"))])
+BODIES = st.binary(max_size=40) | st.builds(
+    _damaged,
+    st.just(msgspec.msgpack.encode(SOUND)),
+    st.lists(
+        st.tuples(
+            st.integers(0, 500), st.binary(min_size=1, max_size=1) | st.sampled_from(HOSTILE)
+        ),
+        max_size=3,
+    ),
+    st.none() | st.integers(0, 300),
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=400)
+@given(BODIES)
+def test_any_frame_is_a_message_or_ends_the_channel_for_both(body):
+    left, right = socket.socketpair()
+    with left, right:
+        left.sendall(frame(SOUND) + len(body).to_bytes(4, "little") + body + frame(Abort([7])))
+        channel = Channel(right, FrontToEngine)
+        first, *rest = channel.receive()
+        assert first == SOUND
+        if rest:
+            assert isinstance(rest[0], FrontToEngine) and rest[1:] == [Abort([7])]
+        else:
+            for end in (channel, Channel(left, EngineToFront)):
+                with pytest.raises(ChannelClosed):
+                    end.receive()
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.binary(max_size=64))
+def test_a_stream_of_noise_ends_as_a_closed_channel(noise):
+    left, right = socket.socketpair()
+    with left, right, pytest.raises(ChannelClosed):
+        left.sendall(noise)
+        left.close()
+        channel = Channel(right, FrontToEngine)
+        channel.receive()
+        channel.receive()  # a short read leaves the stream's end for the next
 
 
 def test_both_sides_can_send_more_than_the_socket_holds(sockets):

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from inspan.core.messages import Capacity, Incident
 from inspan.core.request import Output, Request, Sampling
+from inspan.core.vision import Image
 from inspan.front.completion import Completion
 from inspan.front.dispatch import Dispatcher
 from inspan.front.generation import Generation
@@ -100,3 +101,17 @@ def test_a_request_whose_replica_has_gone_does_not_wait_for_a_busy_one_to_empty(
     assert set(busy.made) == {0, 2}
     dispatcher.close_lane(broken)
     assert set(busy.made) == {0, 1, 2}
+
+
+def test_a_request_goes_to_the_replica_that_has_seen_its_image():
+    dispatcher = Dispatcher()
+    replicas = [FakeReplica(dispatcher, {}) for _ in range(2)]
+    for replica in replicas:
+        replica.is_up = True
+        dispatcher.open_lane(replica, Capacity(512, 8, 64, 16, 100))
+    look = {"pixels": b"", "mean": (0, 0, 0), "spread": (1, 1, 1)}
+    for request_id, digest in enumerate([b"cat", b"dog", b"dog", b"dog", b"cat"]):
+        image = Image(start=2, rows=16, columns=16, digest=digest, **look)
+        request = Request(request_id, [1] * 300, LENGTH, Sampling(), images=(image,))
+        dispatcher.add(Generation([Completion(0, request, SamplingParams(), None)], False))
+    assert [set(replica.made) for replica in replicas] == [{0, 4}, {1, 2, 3}]

@@ -9,6 +9,22 @@ COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 COUNTING = "1, 2, 3, 4,"
 USER = {"role": "user", "content": "What is the capital of France?"}
+MOST_IMAGES = 3
+QUEUE = 1000
+STRICT_LIMITS = {
+    "body_bytes": 1 << 20,
+    "json_depth": 32,
+    "json_values": 50_000,
+    "prompt_bytes": 10_000,
+    "choices": 2000,
+    "stop_strings": 300,
+    "stop_characters": 50,
+    "schema_bytes": 2000,
+    "image_bytes": 100_000,
+    "image_pixels": 40_000,
+    "queued_bytes": 64 << 20,
+    "client_seconds": 5,
+}
 
 
 def complete(server, prompt=COUNTING, **fields):
@@ -25,6 +41,16 @@ def _create(create, **fields):
     known = inspect.signature(create).parameters
     extra = {name: fields.pop(name) for name in list(fields) if name not in known}
     return create(**fields, extra_body=extra)
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text
+    assert response.headers["content-type"] == "application/json"
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    assert error["type"] == "invalid_request_error"
+    assert 0 < len(error["message"]) < 500
+    return error
 
 
 def events(response):

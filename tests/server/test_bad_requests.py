@@ -3,7 +3,7 @@ import pytest
 
 from inspan.server.openai.chat_body import ChatBody
 from inspan.server.openai.completions import CompletionBody
-from tests.server.support import CHAT, COMPLETIONS, COUNTING, USER, complete
+from tests.server.support import CHAT, COMPLETIONS, COUNTING, USER, complete, error_of
 
 GOOD = {COMPLETIONS: {"prompt": COUNTING}, CHAT: {"messages": [USER]}}
 BAD_ANYWHERE = [
@@ -91,16 +91,6 @@ MALFORMED = {
     "half a surrogate pair": b'{"prompt": "\\ud800"}',
     "deep": b'{"prompt": ' + b"[" * 100_000 + b"]" * 100_000 + b"}",
 }
-
-
-def error_of(response, status):
-    assert response.status_code == status, response.text
-    assert response.headers["content-type"] == "application/json"
-    error = response.json()["error"]
-    assert set(error) == {"message", "type", "param", "code"}
-    assert error["type"] == "invalid_request_error"
-    assert 0 < len(error["message"]) < 500
-    return error
 
 
 @pytest.mark.parametrize(("route", "name", "value"), BAD, ids=lambda part: str(part)[:24])

@@ -1,5 +1,6 @@
 """Prompts against transformers, and replies against the templates' own way of writing them."""
 
+import itertools
 import json
 
 import jinja2
@@ -38,6 +39,22 @@ TOOL_USERS = [
     *("qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_coder", "llama3_1"),
     *("llama3_2", "mistral_medium_3_5", "gptoss"),
 ]
+PARTS_ONLY = ["idefics2", "idefics3", "llava_next", "smolvlm"]  # they drop content that is a string
+IMAGE_MARKS = {
+    "gemma3": "<start_of_image>",
+    "mistral_medium_3_5": "[IMG]",
+    "qwen3_5_think": "<|image_pad|>",
+    "smolvlm": "<image>",
+}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+
+
+def said(words):
+    return {"type": "text", "text": words}
+
+
+def in_parts(message):
+    return message | {"content": [said(message["content"])]}
 
 
 def calling(arguments, **fields):
@@ -64,9 +81,10 @@ def test_prompts_equal_those_of_transformers(folder, name):
 
     def both(messages, sent=None, tools=None, continues=False, **variables):
         options = {"add_generation_prompt": not continues, "continue_final_message": continues}
+        given = list(map(in_parts, messages)) if name in PARTS_ONLY else messages
         try:
             expected = theirs.apply_chat_template(
-                messages, tools=tools, tokenize=False, **options, **variables
+                given, tools=tools, tokenize=False, **options, **variables
             )
         except (jinja2.TemplateError, ValueError, TypeError):
             expected = None
@@ -116,6 +134,44 @@ def test_nothing_of_an_agents_conversation_is_refused_or_lost(folder, name):
     ):
         assert prompt.count(words) == 1
     assert prompt.index("Weather?") < prompt.index("rule-3") < prompt.index("result-2")
+
+
+@pytest.mark.parametrize("name", IMAGE_MARKS)
+def test_prompts_with_images_equal_those_of_transformers(folder, name):
+    theirs = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), **SPECIAL)
+    theirs.chat_template = source(name)
+
+    def conversation(image):
+        first = {"role": "user", "content": [said("This"), image, said("and"), image, image]}
+        return [in_parts(SYSTEM), first, in_parts(ANSWER), USER | {"content": [image, said("?")]}]
+
+    expected = theirs.apply_chat_template(
+        conversation({"type": "image"}), tokenize=False, add_generation_prompt=True
+    )
+    assert served(folder, source(name)).render_chat(conversation(IMAGE), True, {}) == expected
+    assert expected.count(IMAGE_MARKS[name]) == 4
+
+
+@pytest.mark.parametrize("name", IMAGE_MARKS)
+def test_an_image_keeps_its_place_whoever_sends_it(folder, name):
+    def shown(message, number):
+        return message | {"content": [said(f"before-{number}"), IMAGE, said(f"after-{number}")]}
+
+    messages = [shown(SYSTEM, 0), shown(USER, 1), shown(SYSTEM, 2), shown(ANSWER, 3), USER]
+    if name in TOOL_USERS:
+        messages += [calling(ARGUMENTS), shown(RESULT, 4)]
+    prompt = served(folder, source(name)).render_chat(messages, True, {})
+    pieces = prompt.split(IMAGE_MARKS[name])
+    assert len(pieces) == 5 + (name in TOOL_USERS)
+    for number, (before, after) in enumerate(itertools.pairwise(pieces)):
+        assert f"before-{number}" in before and f"after-{number}" in after
+    assert "base64" not in prompt
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "smollm2"])
+def test_a_template_that_knows_no_images_says_so(folder, name):
+    with pytest.raises(RequestError, match="--chat-template"):
+        served(folder, source(name)).render_chat([USER | {"content": [IMAGE]}], True, {})
 
 
 def test_call_ids_are_shortened_for_a_template_that_insists(folder):

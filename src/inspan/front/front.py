@@ -191,7 +191,7 @@ class Front:
 
     async def _load(self, replicas: list[Replica]) -> None:
         starts = [self._starts[replica] for replica in replicas]
-        tokenizer_folder = str(self.model.tokenizer.folder) if self.model.tokenizer else ""
+        tokenizer_folder = str(self.model.tokenizer.path) if self.model.tokenizer else ""
         for replica in replicas:
             replica.load(Model(str(self.model.folder), self.model.spec, tokenizer_folder))
         for start in starts:

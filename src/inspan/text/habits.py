@@ -18,6 +18,7 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SIGN = "Zq7probe"
 _SYSTEM_ROLES = ("system", "developer")
 _USER: Message = {"role": "user", "content": "Hello"}
+_ANSWER: Message = {"role": "assistant", "content": "Hi"}
 _ASKING: Message = {"role": "user", "content": _SIGN}
 _AROUND_AN_IMAGE: Content = [*as_parts(_SIGN), {"type": "image"}, *as_parts(_SIGN)]
 
@@ -154,11 +155,13 @@ class Habits:
     def _try_system_after(self, role: str) -> bool:
         before = {
             "user": [_USER],
-            "assistant": [_USER, {"role": "assistant", "content": "Hi"}],
+            "assistant": [_USER, _ANSWER],
             "tool": _tool_turn("a"),
         }.get(role, [{"role": role, "content": "Be brief."}])
         after = [] if role in ("user", "tool") else [_USER]
-        return self._shows([*before, {"role": "system", "content": _SIGN}, *after])
+        messages = [*before, {"role": "system", "content": _SIGN}, *after]
+        # Gemma's takes it for the model's turn, and objects only once that comes.
+        return self._shows(messages) and self._shows([*messages, _ANSWER, _USER])
 
     def _try_images_of(self, role: str) -> bool:
         before = {"assistant": [_USER], "tool": _tool_turn("a")[:-1]}.get(role, [])

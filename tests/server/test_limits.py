@@ -1,0 +1,206 @@
+"""Requests that are too large, clients that stall, and more of them than the server takes."""
+
+import asyncio
+import contextlib
+import json
+import resource
+import socket
+import string
+
+import aiohttp
+import pytest
+
+from tests.scripted_model import cue
+from tests.server.support import (
+    CHAT,
+    COMPLETIONS,
+    QUEUE,
+    STRICT_LIMITS,
+    USER,
+    complete,
+    error_of,
+    events,
+)
+from tests.serving import REQUEST_SECONDS, wait_until
+
+BODY_BYTES = STRICT_LIMITS["body_bytes"]
+LONG = {"prompt": "a", "max_tokens": 500, "ignore_eos": True, "stream": True}
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+def described(length):
+    return {"type": "string", "description": "a" * length}
+
+
+@contextlib.contextmanager
+def connected(server, start=b""):
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.settimeout(REQUEST_SECONDS)
+        client.connect(("127.0.0.1", server.port))
+        client.sendall(start)
+        yield client
+
+
+def head(length):
+    framing = f"Content-Length: {length}" if length else "Transfer-Encoding: chunked"
+    return f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\n{framing}\r\n\r\n".encode()
+
+
+def posted(body):
+    return head(len(json.dumps(body))) + json.dumps(body).encode()
+
+
+def all_until_closed(client):
+    received = bytearray()
+    with contextlib.suppress(ConnectionResetError):
+        while piece := client.recv(1 << 16):
+            received += piece
+    return received
+
+
+def load(server):
+    return server.http.get("/load").json()["server_load"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "status", "within", "beyond"),
+    [
+        ("body_bytes", 413, {"user": "a" * (BODY_BYTES - 100)}, {"user": "a" * BODY_BYTES}),
+        ("json_depth", 400, {"user": nested(31)}, {"user": nested(32)}),
+        ("json_values", 413, {"user": [0] * 49_000}, {"user": [0] * 50_000}),
+        ("json_values", 413, {"user": [[]] * 5000}, {"user": [[]] * 6000}),
+        ("prompt_bytes", 400, {}, {"prompt": "é" * 5001}),
+        ("choices", 400, {"n": 2000}, {"n": 2001}),
+        ("choices", 400, {"n": 2, "prompt": ["a"] * 1000}, {"n": 3, "prompt": ["a"] * 1000}),
+        ("stop_strings", 400, {"stop": ["a"] * 300}, {"stop": ["a"] * 301}),
+        ("stop_characters", 400, {"stop": "a" * 50}, {"stop": "a" * 51}),
+        ("schema_bytes", 400, {"guided_json": described(1900)}, {"guided_json": described(2000)}),
+    ],
+    ids=lambda part: part if isinstance(part, str) else "",
+)
+def test_each_limit_is_where_the_flag_puts_it(strict, limit, status, within, beyond):
+    route = f"{COMPLETIONS}/render"
+    assert strict.http.post(route, json={"prompt": "a"} | within).status_code == 200
+    response = strict.http.post(route, json={"prompt": "a"} | beyond)
+    assert f"`{limit}` of --request-limits" in error_of(response, status)["message"]
+
+
+def test_the_default_limits_refuse_the_absurd_while_a_stream_goes_on(scripted):
+    absurd = [
+        (b'{"prompt": "%b"}' % (b"word " * 4_000_000), 400, "prompt_bytes"),
+        (b'{"prompt": %b}' % (b"[" * 200_000 + b"]" * 200_000), 400, "json_depth"),
+        (b'{"prompt": %b}' % (b"[" * 500 + b"]" * 500), 400, "json_depth"),
+        (b'{"prompt": [%b[]]}' % (b"[]," * 3_000_000), 413, "json_values"),
+        (b'{"prompt": "a", "n": 10000000}', 400, "choices"),
+    ]
+    expected = complete(scripted, cue("calls"), max_tokens=40).choices[0].text
+    stream = complete(scripted, cue("calls"), max_tokens=40, stream=True)
+    for body, status, limit in absurd:
+        assert limit in error_of(scripted.http.post(COMPLETIONS, content=body), status)["message"]
+    with connected(scripted, head(300 << 20)) as client:  # refused before a byte of it is sent
+        assert client.recv(12) == b"HTTP/1.1 413"
+    assert "".join(chunk.choices[0].text for chunk in stream) == expected
+
+
+def test_a_body_of_unknown_length_is_refused_once_it_passes_the_limit(strict):
+    piece = b"10000\r\n" + b" " * 0x10000 + b"\r\n"
+    with connected(strict, head(None) + piece * (BODY_BYTES // 0x10000 + 1)) as client:
+        assert client.recv(12) == b"HTTP/1.1 413"
+
+
+def test_headers_without_end_are_cut_off(strict):
+    with (
+        connected(strict, b"GET /live HTTP/1.1\r\nLong: ") as client,
+        pytest.raises(ConnectionError),
+    ):
+        for _ in range(1024):
+            client.sendall(b"a" * 0x10000)
+
+
+def test_anthropics_clients_get_its_name_for_a_large_body(strict):
+    response = strict.http.post("/v1/messages", content=b" " * (BODY_BYTES + 1))
+    assert (response.status_code, response.json()["error"]["type"]) == (413, "request_too_large")
+
+
+def test_every_way_to_stall_meets_the_deadline(strict):
+    starts = {
+        "nothing": (b"", b""),
+        "half the headers": (head(10)[:30], b""),
+        "half the body": (head(10) + b"{", b"HTTP/1.1 408"),
+        "part of a refused body": (head(BODY_BYTES + 1) + b"{", b"HTTP/1.1 413"),
+        "all of a refused body": (head(BODY_BYTES + 1) + bytes(BODY_BYTES + 1), b"HTTP/1.1 413"),
+    }
+    unread = posted(LONG | {"n": 64, "max_tokens": 120, "logprobs": 20})  # more than sockets hold
+    with contextlib.ExitStack() as stack:
+        deaf = stack.enter_context(connected(strict, unread))
+        clients = {k: stack.enter_context(connected(strict, v[0])) for k, v in starts.items()}
+        assert complete(strict, "a").choices
+        for name, client in clients.items():
+            assert all_until_closed(client)[:12] == starts[name][1], name
+        wait_until(lambda: not strict.is_connected_to(deaf), "the deaf client to be dropped")
+        assert b"[DONE]" not in all_until_closed(deaf)
+    wait_until(lambda: load(strict) == 0, "its choices to be aborted")
+
+
+def test_a_full_queue_gets_429_until_there_is_room(strict):
+    messages = [{"role": "system", "content": "Be brief."}, USER]
+    short = {"messages": messages, "max_tokens": 1}
+    with connected(strict, posted(LONG | {"n": QUEUE})):
+        wait_until(lambda: load(strict) == QUEUE, "the queue to fill")
+        for route, body in [(CHAT, short), ("/v1/responses", {"input": messages})]:
+            response = strict.http.post(route, json=body | {"stream": True})
+            assert "--max-num-queued-reqs" in error_of(response, 429)["message"]
+        response = strict.http.post("/v1/messages", json=short)
+        assert response.json()["error"]["type"] == "rate_limit_error"
+        assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+        assert strict.http.get("/health").status_code == 200
+    wait_until(lambda: load(strict) == 0, "the queue to empty")
+    assert events(strict.http.post(COMPLETIONS, json=LONG | {"max_tokens": 1}))
+
+
+def test_what_would_never_fit_the_queue_is_not_told_to_come_back(strict):
+    for change, words in [({"n": QUEUE + 1}, "queued-reqs"), ({"n": 500}, "queued_bytes")]:
+        response = strict.http.post(COMPLETIONS, json={"prompt": "a" * 400} | change)
+        assert words in error_of(response, 400)["message"]
+
+
+def test_bodies_that_are_still_arriving_fill_the_queue_and_leave_it_when_dropped(strict):
+    def status():
+        return strict.http.post("/tokenize", json={"prompt": "a", "user": "a" * 1000}).status_code
+
+    unfinished = head(BODY_BYTES) + bytes(BODY_BYTES - 1)
+    with contextlib.ExitStack() as stack:
+        for _ in range(STRICT_LIMITS["queued_bytes"] // BODY_BYTES):
+            stack.enter_context(connected(strict, unfinished))
+        wait_until(lambda: status() == 429, "a refusal")
+    wait_until(lambda: status() == 200, "room")
+
+
+def test_a_thousand_streams_lose_nothing(strict):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < 2048:
+        pytest.skip("this process may not open enough files")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+    letters = string.ascii_letters
+    ids = strict.http.post("/tokenize", json={"prompt": letters}).json()["tokens"]
+
+    async def stream(session, number):
+        body = LONG | {"allowed_token_ids": [ids[number % 52]], "max_tokens": 5 + number % 7}
+        async with session.post(COMPLETIONS, json=body) as response:
+            *chunks, end = [line async for line in response.content if line.startswith(b"data")]
+        assert end == b"data: [DONE]\n"
+        return "".join(json.loads(chunk[6:])["choices"][0]["text"] for chunk in chunks)
+
+    async def all_at_once():
+        connector = aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(strict.url, connector=connector) as session:
+            with strict.worker_paused():
+                streams = asyncio.gather(*(stream(session, number) for number in range(QUEUE)))
+                await asyncio.to_thread(wait_until, lambda: load(strict) == QUEUE, "all to be open")
+            return await streams
+
+    assert asyncio.run(all_at_once()) == [letters[n % 52] * (5 + n % 7) for n in range(QUEUE)]
