@@ -21,6 +21,7 @@ _RANGES = {
     "temperature": (0, 100),
     "port": (1, 65535),
 }
+_TYPES = ("dtype", "quantization", "kv_cache_dtype")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,14 +76,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="send no load, but find and save the fastest kernel tiles for --model on this GPU",
     )
-    add("--dtype", help="with --tune, the type that the model is served in (default: auto)")
+    for name in _TYPES:
+        add(_flag(name), metavar="NAME", help="with --tune, as the model is served")
 
 
 def run(args: argparse.Namespace) -> int:
+    types = {name: value for name in _TYPES if (value := getattr(args, name))}
     if args.tune:
-        return _tune(args)
-    if args.dtype:
-        raise bad_flag("Without --tune, --dtype", args.dtype, "The server's type is its own.")
+        return _tune(args, types)
+    for name, value in types.items():
+        raise bad_flag(f"Without --tune, {_flag(name)}", value, "The server's types are its own.")
 
     from inspan.cli.api_client import Server
     from inspan.cli.bench_load import run_load
@@ -100,17 +103,21 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _tune(args: argparse.Namespace) -> int:
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _tune(args: argparse.Namespace, types: dict[str, str]) -> int:
     from inspan.cli.bench_tune import tune_tiles
 
     parser = argparse.ArgumentParser()
     add_arguments(parser)
     for name, value in vars(args).items():
-        if name not in ("tune", "model", "dtype") and value != parser.get_default(name):
-            raise bad_flag(f"With --tune, --{name.replace('_', '-')}", value, "Leave it out.")
+        if name not in ("tune", "model", *_TYPES) and value != parser.get_default(name):
+            raise bad_flag(f"With --tune, {_flag(name)}", value, "Leave it out.")
     if not args.model:
         raise bad_flag("With --tune, --model", "left out", "Name the model that you serve.")
-    tune_tiles(args.model, args.dtype or "auto")
+    tune_tiles(args.model, types)
     return 0
 
 

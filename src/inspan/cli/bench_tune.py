@@ -2,8 +2,6 @@
 
 import contextlib
 
-from inspan.checkpoint.layouts import open_checkpoint
-from inspan.checkpoint.locate import locate_checkpoint
 from inspan.core.channel import ChannelClosed, wait
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
@@ -12,16 +10,18 @@ from inspan.core.seats import Route
 from inspan.core.settings import checked_settings
 from inspan.engine.crew import Crew
 from inspan.engine.launcher import LocalLauncher
-from inspan.families import read_spec
 from inspan.front.display import StartupDisplay, tell
+from inspan.front.served_model import open_model
 
 _SILENCE_SECONDS = 600.0  # a first compile on a slow machine
 
 
-def tune_tiles(model: str, dtype: str) -> None:
-    settings = checked_settings({"model": model, "dtype": dtype})
-    path = locate_checkpoint(settings)
-    found = Model(str(path), read_spec(open_checkpoint(path).config()))
+def tune_tiles(model: str, types: dict[str, str]) -> None:
+    """`types` are the settings that choose kernels, as the model will be served."""
+    shape_only = {"load_format": "dummy", "skip_tokenizer_init": True, "language_model_only": True}
+    settings = checked_settings({"model": model, **types, **shape_only})
+    served = open_model(settings, tell)
+    found = Model(str(served.folder), served.spec)
     crew: Crew[Progress | Notice | Fault] = Crew(
         LocalLauncher(settings, 0), "inspan.worker.tune", Progress | Notice | Fault, {}
     )
