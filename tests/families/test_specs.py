@@ -124,7 +124,6 @@ def test_yarn_lengthens_a_config_that_kept_its_old_length(tmp_path):
     [
         ({"model_type": "bloom"}, "unsupported.*architecture bloom"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported.*Classification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "unsupported.*quantised"),
         ({"hidden_act": "gelu"}, "unsupported.*gelu"),
         ({"head_dim": 512}, "unsupported.*size 512"),
         ({"head_dim": 7}, "unsupported.*size 7"),

@@ -63,9 +63,7 @@ def saved_model(name, folder, **changes):
             parameter.data = torch.linspace(-6, 0, len(parameter)).bfloat16().float()
     model.save_pretrained(folder, save_original_format="fused" not in name)
     file = folder / "model.safetensors"
-    tensors = load_file(file)
-    assert any(key.endswith("experts.gate_up_proj") for key in tensors) == ("fused" in name)
-    save_file(tensors | {"mtp.fc.weight": torch.ones(4, 4)}, file)
+    save_file(load_file(file) | {"mtp.fc.weight": torch.ones(4, 4)}, file)
     if "experts" in name:
         model.set_experts_implementation("eager")
     return model.to(DEVICE)
@@ -83,7 +81,7 @@ def run_traffic(llm):
     thought.
     """
     tokens = random.Random(0).choices(range(3, VOCAB - 1), k=300)
-    (first,) = llm.generate([tokens[:207] + [5, 6]], scored(12))
+    (first,) = llm.generate([[*tokens[:207], 5, 6]], scored(12))
     (second,) = llm.generate([tokens[:270]], scored(8))
     assert (first.num_cached_tokens, second.num_cached_tokens) == (0, 192)
     prompts = [tokens[row * 31 :][: 1 + row * 9] for row in range(8)]
@@ -104,6 +102,8 @@ def run_traffic(llm):
 )
 def test_on_the_cpu(name, tp, pp, tmp_path, capfd):
     model = saved_model(name, tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")
+    assert any(key.endswith("experts.gate_up_proj") for key in stored) == ("fused" in name)
     ranks = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "transport": "shm"}
     with engine(tmp_path, "float32", **ranks) as llm:
         results = run_traffic(llm)
