@@ -5,9 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from inspan.checkpoint.tensors import PICKLED_FILE, find_tensors
 from inspan.model.sharding import Cut
 from inspan.model.weights import bytes_of
 from inspan.worker.loading import files, packing
+from inspan.worker.loading.pickled import read_pickled
 from tests.loading.support import noise, saved, scheme_of, values_of, weights_of
 from tests.loading.writers import FORMATS, mixed
 
@@ -79,6 +81,15 @@ def test_rounding_to_fp8_while_loading_is_the_same_on_every_rank(tmp_path):
     part = weights.matrix("a", ROWS, Cut(COLUMNS, 80, 410))
     assert torch.equal(values_of(part, 330), whole[:, 80:410])
     assert torch.equal(weights.matrix("head", ROWS, COLUMNS).cpu(), weight.float())
+
+
+@pytest.mark.parametrize("name", ["GPTQ act-order", "fp8 tensor"])
+def test_in_a_pickled_file(name, tmp_path):
+    config, write = FORMATS[name]
+    stored, values = write(noise(32, 128))
+    torch.save({f"a.{key}": tensor for key, tensor in stored.items()}, tmp_path / PICKLED_FILE)
+    weights = weights_of(find_tensors(tmp_path, read_pickled), scheme_of(config))
+    assert torch.equal(values_of(weights.matrix("a", 32, 128), 128), values)
 
 
 def test_rows_past_the_end_are_zero(tmp_path):

@@ -41,7 +41,8 @@ def _stored_scheme(config: Config) -> Scheme | None:
         return None
     method = section.get("quant_method", str, "").lower().replace("_", "-")
     if method not in _READERS:
-        raise unsupported(f"the quantisation scheme {method or 'without a quant_method'!r}")
+        name = repr(method) if method else "of a config without a quant_method"
+        raise unsupported(f"the quantisation scheme {name}")
     return _READERS[method](section)
 
 
@@ -93,7 +94,7 @@ def _gptq_rule(config: Config) -> Rule:
     if layout not in ("gptq", "gptq_v2"):
         raise unsupported(f"GPTQ in the {layout!r} layout")
     return Rule(
-        layout,
+        "gptq" if layout == "gptq" else "gptq_v2",
         checked_bits(config.get("bits", int), "GPTQ"),
         checked_group(config.get("group_size", int, 128), "GPTQ"),
         symmetric=config.get("sym", bool, True),

@@ -1,5 +1,6 @@
 """Where weights come from: a checkpoint's files, or a random generator."""
 
+import ctypes
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -36,9 +37,17 @@ def load_weights(
     build(source, torch.device("meta"))
     source.on_bytes = begin(sum(sizes))
     built = build(source, device)
-    if device.type == "cuda":
-        torch.cuda.empty_cache()  # what conversions used would be missing from the KV cache
     is_whole = len(load.placement.seats) == 1
     if is_whole and isinstance(source, CheckpointWeights) and (unused := source.unused):
         notify(f"The config leaves {len(unused)} stored tensors unused, such as {unused[0]}.")
+    del source
+    release_scratch(device)
     return built
+
+
+def release_scratch(device: torch.device) -> None:
+    """Allocators keep what conversions used, and the KV cache would be that much smaller."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

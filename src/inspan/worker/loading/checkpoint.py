@@ -1,6 +1,5 @@
 """Weights from a checkpoint's files."""
 
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -18,8 +17,8 @@ from inspan.families import FAMILIES
 from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.model.forms import Form
 from inspan.model.weights import Piece, WeightSource, bytes_of, planes_of
-from inspan.worker.loading.files import CPU, Files
-from inspan.worker.loading.formats import rounded_to_fp8, stored_quantised
+from inspan.worker.loading.files import Files
+from inspan.worker.loading.formats import read_scale, rounded_to_fp8, stored_quantised
 from inspan.worker.loading.packing import deinterleaved, fill_quantised
 from inspan.worker.loading.pickled import read_pickled
 from inspan.worker.loading.quantised import Quantised
@@ -40,7 +39,8 @@ class CheckpointWeights(WeightSource):
         self._tensors = tensors
         self._names = names
         self._scheme = scheme
-        self._used: set[str] = set()  # tensors, and quantised modules
+        self._used: set[str] = set()
+        self._matrices: dict[str, Quantised] = {}  # by module; each is asked for four times
         self._files = Files()
 
     @classmethod
@@ -55,7 +55,8 @@ class CheckpointWeights(WeightSource):
         return [
             name
             for name in self._tensors
-            if self._used.isdisjoint((name, name.rpartition(".")[0]))
+            if name not in self._used
+            and name.rpartition(".")[0] not in self._matrices
             and not name.endswith(_NEEDLESS)
             and not name.startswith((f"{self._names['head']}.", "vision."))
         ]
@@ -94,12 +95,7 @@ class CheckpointWeights(WeightSource):
         if name is None:
             return None
         self._used.add(name)
-        # One scale for each head becomes the largest, under which no head overflows.
-        stored = self._floats(name)
-        scale = float(self._files.read(stored, CPU).max()) if stored.size else math.nan
-        if not 0 < scale < math.inf:
-            raise damaged(stored.path, f"gives {name} the value {scale}")
-        return scale
+        return read_scale(self._files, self._floats(name), name)
 
     def _fill_plain(self, destination: Tensor, stored: StoredTensor, piece: Piece) -> None:
         if stored.plus_one:
@@ -113,11 +109,13 @@ class CheckpointWeights(WeightSource):
 
     def _quantised(self, piece: Piece) -> Quantised | None:
         module = piece.module(self._names)
-        if piece.kind == "bias" or not (matrix := find_matrix(self._scheme, self._tensors, module)):
+        if piece.kind == "bias":
             return None
-        self._used.add(module)
-        _require_shape(f"{module}.weight", matrix.codes.path, matrix.shape, piece)
-        return stored_quantised(self._files, matrix)
+        is_new = module not in self._matrices
+        if is_new and (matrix := find_matrix(self._scheme, self._tensors, module)):
+            _require_shape(f"{module}.weight", matrix.codes.path, matrix.shape, piece)
+            self._matrices[module] = stored_quantised(self._files, matrix, module)
+        return self._matrices.get(module)
 
     def _plain(self, piece: Piece) -> StoredTensor:
         name = f"{piece.module(self._names)}.{piece.kind}"

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -33,9 +33,12 @@ class RandomWeights(WeightSource):
     def __init__(self, path: Path, spec: ModelSpec, seed: int) -> None:
         self.on_bytes: Callable[[int], None] = lambda _: None
         self._seed = seed
-        self._scheme = scheme = spec.quantisation
-        family = FAMILIES[spec.family]
+        scheme, family = spec.quantisation, FAMILIES[spec.family]
+        self._quantises_head = scheme and scheme.quantises_head
         self._names = family.weight_names
+        self._rule_for = (
+            cache(scheme.rule_for) if scheme else None
+        )  # a config may list hundreds of modules
         is_gguf = scheme and scheme.method == "gguf"
         self._header = family.arrange(open_checkpoint(path).tensors()) if is_gguf else {}
 
@@ -67,13 +70,13 @@ class RandomWeights(WeightSource):
         return zlib.crc32(repr((self._seed, *names)).encode())
 
     def _quantised(self, piece: Piece) -> Quantised | None:
-        if (scheme := self._scheme) is None:
+        if self._rule_for is None:
             return None
-        module, groups = piece.module(self._names), None
-        stored, rule = self._header.get(f"{module}.weight"), scheme.rule_for(module)
+        stored, groups = self._header.get(f"{piece.module(self._names)}.weight"), None
+        rule = self._rule_for(piece._replace(expert=0).module(self._names))
         if stored and stored.dtype in ggml.TYPES:
             form = ggml.TYPES[stored.dtype][0]
-        elif rule and (not piece.is_vocabulary or (piece.part == "head" and scheme.quantises_head)):
+        elif rule and (not piece.is_vocabulary or (piece.part == "head" and self._quantises_head)):
             form = form_of_rule(rule, torch.float16, _INPUT_SCALE if rule.static_inputs else None)
             if rule.act_order and rule.group:  # matrices with the same inputs have the same order
                 random = np.random.default_rng(self._seed_of(piece.layer, piece.expert))

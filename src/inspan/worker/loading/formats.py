@@ -1,6 +1,7 @@
 """Each stored format as a `Quantised`."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -27,18 +28,19 @@ _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of its outputs li
 _ONES = {4: 0x11111111, 8: 0x01010101}  # a word with 1 in each field
 
 
-def stored_quantised(files: Files, matrix: StoredMatrix) -> Quantised:
+def stored_quantised(files: Files, matrix: StoredMatrix, module: str) -> Quantised:
     rule, head = matrix.rule, matrix.codes.interleaved_head
     if rule is None:
         form, take_apart = ggml.TYPES[matrix.codes.dtype]
         reader = partial(_ggml, files, matrix.codes, with_byte_codes(form), take_apart)
         return Quantised(form, reader, interleaved_head=head)
     assert matrix.scales
-    inputs = files.read(matrix.input_scale, CPU).item() if matrix.input_scale else None
+    inputs = matrix.input_scale and read_scale(files, matrix.input_scale, f"{module}'s input scale")
     form = form_of_rule(rule, TYPES[matrix.scales.dtype], inputs)
     layout = _by_input if rule.format in ("awq", "gptq", "gptq_v2") else _by_output
     reader = partial(layout, files, matrix, rule, with_byte_codes(form))
-    return Quantised(form, reader, groups=_groups(files, matrix, rule), interleaved_head=head)
+    groups = _groups(files, matrix.groups, rule.group, module) if matrix.groups else None
+    return Quantised(form, reader, groups=groups, interleaved_head=head)
 
 
 def rounded_to_fp8(files: Files, stored: StoredTensor) -> Quantised:
@@ -54,6 +56,14 @@ def rounded_to_fp8(files: Files, stored: StoredTensor) -> Quantised:
     return Quantised(
         form, lambda device: partial(read, device), True, interleaved_head=stored.interleaved_head
     )
+
+
+def read_scale(files: Files, stored: StoredTensor, name: str) -> float:
+    """Of several, such as one for each head, the largest: nothing overflows under that."""
+    scale = float(files.read(stored, CPU).max()) if stored.size else math.nan
+    if not 0 < scale < math.inf:
+        raise damaged(stored.path, f"gives {name} the value {scale}")
+    return scale
 
 
 def _ggml(
@@ -126,13 +136,11 @@ def _by_input(
     return read
 
 
-def _groups(files: Files, matrix: StoredMatrix, rule: Rule) -> NDArray[np.int64] | None:
-    if matrix.groups is None:
-        return None
-    groups = files.read(matrix.groups, CPU).numpy().astype(np.int64)
-    in_order = np.arange(len(groups)) // rule.group
+def _groups(files: Files, stored: StoredTensor, size: int, module: str) -> NDArray[np.int64] | None:
+    groups = files.read(stored, CPU).numpy().astype(np.int64)
+    in_order = np.arange(len(groups)) // size
     if groups.min() < 0 or groups.max() > in_order[-1]:
-        raise damaged(matrix.groups.path, "has a g_idx that names a group which has no scale")
+        raise damaged(stored.path, f"gives {module} a g_idx that names a group without a scale")
     return None if np.array_equal(groups, in_order) else groups
 
 

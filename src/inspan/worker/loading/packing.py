@@ -46,7 +46,7 @@ def fill_quantised(
 
 def deinterleaved(rows: Tensor, head: int) -> Tensor:
     """Each head's even rows, then its odd ones."""
-    return rows.unflatten(0, (-1, head // 2, 2)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(rows, 0, (-1, head // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
 class _Picker:
@@ -56,11 +56,11 @@ class _Picker:
         stored, wanted, order = source.form.packing, destination.packing, destination.order
         first, count = columns.start - cover.start, destination.shape[-1]
         device = destination.codes.device
-        self._columns: slice | Tensor = slice(first, first + count)
         if order is None:
             index = torch.arange(first, first + count, device=device)
         else:
-            self._columns = index = order.clamp(min=0).long() + first
+            index = order.clamp(min=0).long() + first
+        self._columns = slice(first, first + count) if order is None else index
 
         def one_of_each(size: int) -> Tensor:
             """The largest is padding only where all are."""
@@ -75,17 +75,20 @@ class _Picker:
             self._groups = one_of_each(wanted.group) // stored.group
 
     def __call__(self, stored: Packed) -> Packed:
-        def of_blocks(plane: Tensor | None) -> Tensor | None:
-            return None if plane is None else plane[:, self._blocks]
-
         return Packed(
             stored.packing,
-            stored.codes[:, self._columns],
-            stored.scales[:, self._blocks],
-            floors=of_blocks(stored.floors),
-            zeros=of_blocks(stored.zeros),
-            steps=None if stored.steps is None else stored.steps[:, self._groups],
+            _taken(stored.codes, self._columns),
+            _taken(stored.scales, self._blocks),
+            floors=None if stored.floors is None else _taken(stored.floors, self._blocks),
+            zeros=None if stored.zeros is None else _taken(stored.zeros, self._blocks),
+            steps=None if stored.steps is None else _taken(stored.steps, self._groups),
         )
+
+
+def _taken(plane: Tensor, columns: slice | Tensor) -> Tensor:
+    if isinstance(columns, slice):
+        return plane[:, columns]
+    return plane.gather(1, columns.expand(len(plane), -1))  # faster than indexing
 
 
 def _store(destination: Packed, stored: Packed) -> None:

@@ -7,9 +7,13 @@ import torch
 
 from inspan.checkpoint.archive import CONVERT, storage_spans
 from inspan.checkpoint.files import damaged
-from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor, Tensors
+from inspan.checkpoint.tensors import StoredTensor, Tensors
+from inspan.worker.loading.files import TYPES
 
-_TYPE_NAMES = {getattr(torch, dtype): name for name, dtype in FLOAT_TYPES.items()}
+_TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()} | {
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.uint8: "U8",
+}
 
 
 def read_pickled(path: Path) -> Tensors:
