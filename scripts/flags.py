@@ -12,6 +12,13 @@ from inspan.front.vllm_settings.unsupported import UNSUPPORTED
 from inspan.front.vllm_settings.variables import HONOURED_VARIABLES, VARIABLES
 
 PAGE = Path(__file__).parents[1] / "docs" / "flags.md"
+_VARIABLES = {
+    "INSPAN_HOST": "The default for --host.",
+    **HONOURED_VARIABLES,
+    "HF_TOKEN": "The default for --hf-token. The hub client's other variables work too.",
+    "XDG_CACHE_HOME": "Holds `inspan/`: CPU kernels, tuned tiles and the verdicts on transports.",
+    "XDG_STATE_HOME": "Holds `inspan/incidents`.",
+}
 _OPENING = """\
 <!-- Made by scripts/flags.py from cli/serve_flags.py and front/vllm_settings. Edit those. -->
 
@@ -55,7 +62,7 @@ def page() -> str:
     parts = [_OPENING, "## Honoured"]
     for title, flags in SECTIONS.items():
         parts += [f"### {title}", _table("Flag | Meaning", [_honoured(flag) for flag in flags])]
-    variables = [f"`{name}` | {meaning}" for name, meaning in HONOURED_VARIABLES.items()]
+    variables = [f"`{name}` | {meaning}" for name, meaning in _VARIABLES.items()]
     parts += [
         "## Needless",
         _table("Flags | Why", _rows(NEEDLESS, lambda rule: rule.flag)),
@@ -65,7 +72,8 @@ def page() -> str:
         "Each is accepted when it is off, empty or `none`, or has a value shown in brackets.",
         _table("Flags | Why, and what to do", _rows(UNSUPPORTED, lambda rule: rule.flag)),
         "## Variables",
-        "One line in the log names any other `VLLM_*` variable that is set.",
+        "One line in the log names any other `VLLM_*` variable that is set. "
+        "[Several machines](several-machines.md#variables) has those of Ray, NCCL and RCCL.",
         _table("Honoured | Meaning", variables),
         _table("Needless | Why", _rows([v for v in VARIABLES if not v.fix], lambda v: v.name)),
         _table("Unsupported | Why", _rows([v for v in VARIABLES if v.fix], lambda v: v.name)),
