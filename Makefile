@@ -11,7 +11,7 @@ INSTALL_INPUTS := pyproject.toml scripts/environment.py scripts/torch_choice.py
 
 help:
 	@echo "make serve      serve $(MODEL) (MODEL=... for another, ARGS=... for flags)"
-	@echo "make smoke      serve one request, with only what serving installs"
+	@echo "make smoke      serve one request from a wheel, with only what serving installs"
 	@echo "make test       run the linters, the type checker and the tests (ARGS=... for pytest)"
 	@echo "make lint       run the linters and the type checker alone"
 	@echo "make test-gpu   run the tests that use the GPU"
@@ -19,8 +19,12 @@ help:
 serve: $(VENV)/installed-to-serve
 	exec $(RUN) -m inspan serve "$(MODEL)" $(ARGS)
 
+# From a wheel and in another folder, as a user has it. The diff finds any file that it lacks.
 smoke: $(VENV)/installed-to-serve
-	$(RUN) benchmarks/smoke.py
+	set -e; folder=$$(mktemp -d); trap 'rm -r "$$folder"' EXIT; \
+	$(RUN) -m pip install --quiet --no-deps --no-compile --target "$$folder" .; \
+	diff -r -x __pycache__ src/inspan "$$folder/inspan"; \
+	cd "$$folder"; PYTHONPATH="$$folder" "$(abspath $(RUN))" "$(CURDIR)/benchmarks/smoke.py"
 
 test: lint
 	$(RUN) -m pytest -n auto --dist loadfile $(ARGS)

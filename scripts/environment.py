@@ -35,6 +35,10 @@ print(json.dumps({
     "all_packages": [p for p in sys.path if p.endswith(("site-packages", "dist-packages"))],
     "modules": [name for name in ("pip", "triton") if importlib.util.find_spec(name)],
     "torch": torch,
+    "tritons": [
+        name + "==" + importlib.metadata.version(name)
+        for name in sorted(set(importlib.metadata.packages_distributions().get("triton", [])))
+    ],
 }))
 """
 
@@ -48,6 +52,7 @@ class Survey:
     all_packages: list[str]
     modules: list[str]
     torch: InstalledTorch | None
+    tritons: list[str]  # as requirements; ROCm's has gone by several names
 
 
 def prepare(venv: Path, caller: Path, vendor: str | None, for_tests: bool) -> None:
@@ -72,8 +77,8 @@ def prepare(venv: Path, caller: Path, vendor: str | None, for_tests: bool) -> No
     print(f"Using PyTorch {inside.torch.version} ({inside.torch.build}) from {inside.torch.folder}")
     if vendor and inside.torch.build == "cpu":
         print(f"It cannot use this machine's GPU. Install a GPU build and delete {venv} for that.")
-    # Named exactly, so that pip fails rather than swap it to satisfy another package.
-    wanted = [f"torch=={inside.torch.version}", "--editable"]
+    # Named exactly, so that pip fails rather than swap them to satisfy another package.
+    wanted = [f"torch=={inside.torch.version}", *inside.tritons, "--editable"]
     wanted.append(f"{PROJECT}[test]" if for_tests else str(PROJECT))
     if for_tests and "triton" not in inside.modules and sys.platform == "linux":
         wanted.append(TRITON_FOR_TESTS)

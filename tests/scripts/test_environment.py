@@ -25,12 +25,18 @@ def add_module(python, name):
     return package
 
 
-def add_torch(python, version, hip=None, cuda=None):
-    package = add_module(python, "torch")
-    (package / "version.py").write_text(f"hip = {hip!r}\ncuda = {cuda!r}\n")
-    record = package.with_name(f"torch-{version}.dist-info")
+def add_distribution(python, name, version, module):
+    package = add_module(python, module)
+    record = package.with_name(f"{name}-{version}.dist-info")
     record.mkdir()
-    (record / "METADATA").write_text(f"Name: torch\nVersion: {version}\n")
+    (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    (record / "top_level.txt").write_text(module)
+    return package
+
+
+def add_torch(python, version, hip=None, cuda=None):
+    package = add_distribution(python, "torch", version, "torch")
+    (package / "version.py").write_text(f"hip = {hip!r}\ncuda = {cuda!r}\n")
     return str(package.parent)
 
 
@@ -58,11 +64,14 @@ def test_a_bare_machine_gets_torch_and_for_tests_triton(tmp_path, installs):
 
 
 def test_the_torch_and_triton_of_an_active_environment_are_borrowed(tmp_path, installs):
-    active = make_python(tmp_path / "active", "triton")
+    active = make_python(tmp_path / "active")
+    add_distribution(active, "triton_rocm", "3.5.1", "triton")
     folder = add_torch(active, "2.9.1+rocm6.4", hip="6.4")
     python = make_python(tmp_path / "ours", "pip")
     prepare(tmp_path / "ours", active, vendor="amd", for_tests=True)
-    assert installs == [["torch==2.9.1+rocm6.4", "--editable", f"{PROJECT}[test]"]]
+    assert installs == [
+        ["torch==2.9.1+rocm6.4", "triton_rocm==3.5.1", "--editable", f"{PROJECT}[test]"]
+    ]
     assert (survey(python).torch.build, survey(python).torch.folder) == ("rocm", folder)
 
 
