@@ -62,7 +62,7 @@ def locate_checkpoint(settings: Settings) -> Path:
     asks_hf = settings.config_format == "hf"
     if asks_mistral and (asks_hf or settings.load_format in ("gguf", "pt")):
         raise InspanError(Cause.BAD_SETTING, f"{flags} name two layouts.", "Leave one out.")
-    if not found.is_dir():
+    if is_gguf(found):
         if asks_mistral or settings.load_format in ("safetensors", "pt"):
             seen = f"{settings.model} is a GGUF model, and there is {flags}."
             raise InspanError(Cause.BAD_SETTING, seen, "Leave them out.")

@@ -77,7 +77,7 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, config: Config) -> Non
 class Tokenizer:
     def __init__(self, path: Path) -> None:
         """From a folder in Hugging Face's layout, a GGUF file or a tekken.json."""
-        self.path = self.folder = path
+        self.path = path
         self._backend, self.named_tokens, self.own_template = _read_vocabulary(path)
         self._backend.no_truncation()
         self._backend.no_padding()

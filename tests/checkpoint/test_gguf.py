@@ -1,0 +1,197 @@
+"""Files from the `gguf` package's writer, against the checkpoints that they were made from."""
+
+import functools
+import struct
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+from safetensors.numpy import load_file
+
+from inspan.checkpoint.ggml import BLOCKS, TYPE_NAMES
+from inspan.checkpoint.layouts import open_checkpoint
+from inspan.checkpoint.locate import locate_checkpoint
+from inspan.core.errors import InspanError
+from inspan.core.settings import Settings
+from inspan.families import read_spec
+from inspan.model.rotary import rotary_table
+from tests.checkpoint import gguf_files
+from tests.checkpoint.gguf_files import (
+    LLAMA3,
+    MODELS,
+    add_byte_vocabulary,
+    convert,
+    needs,
+    opened,
+    values_of,
+)
+
+SMALL = {"hidden_size": 64, "intermediate_size": 32}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return functools.cache(
+        lambda model_type: gguf_files.save_model(model_type, tmp_path_factory.mktemp("m"), **SMALL)
+    )
+
+
+@pytest.fixture
+def write(saved, tmp_path):
+    """A small Llama, after `change` has had its turn with the writer."""
+
+    def write(change=lambda writer: None, name="model.gguf", **options):
+        def add(writer):
+            add_byte_vocabulary(writer)
+            change(writer)
+
+        return convert(saved("llama"), tmp_path / name, add, **options)
+
+    return write
+
+
+def test_the_types_are_those_of_the_gguf_package():
+    assert {kind.value: kind.name for kind in gguf.GGMLQuantizationType}.items() >= {
+        (number, name) for number, name in TYPE_NAMES.items() if number < 40
+    }
+    for name, block in BLOCKS.items():
+        assert block == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_a_file_is_the_model_that_it_was_made_from(model_type, saved, tmp_path):
+    folder = saved(model_type)
+    checkpoint = open_checkpoint(convert(folder, tmp_path / "model.gguf"))
+    spec, expected = read_spec(checkpoint.config()), read_spec(open_checkpoint(folder).config())
+    assert replace(spec, family="") == replace(expected, family="")
+    originals, tensors = load_file(folder / "model.safetensors"), checkpoint.tensors()
+    assert tensors.keys() == originals.keys()
+    for name, stored in tensors.items():
+        np.testing.assert_allclose(values_of(stored), originals[name], atol=1e-6, err_msg=name)
+
+
+def test_one_expert_of_a_quantised_stack(tmp_path):
+    folder = gguf_files.save_model("mixtral", tmp_path, **SMALL)
+    tensors = open_checkpoint(convert(folder, tmp_path / "m.gguf", dtype="Q8_0")).tensors()
+    name = "model.layers.1.block_sparse_moe.experts.3.w1.weight"
+    stored, original = tensors[name], load_file(folder / "model.safetensors")[name]
+    assert (stored.dtype, stored.shape, stored.steps) == ("Q8_0", (32, 64), (68, 34))
+    np.testing.assert_allclose(values_of(stored), original, atol=5e-3)
+
+
+def test_rope_divisors_with_another_ramp_give_the_same_angles(tmp_path):
+    rope = LLAMA3 | {
+        "factor": 32.0,
+        "high_freq_factor": 9.0,
+        "original_max_position_embeddings": 64,
+    }
+    folder = gguf_files.save_model("llama", tmp_path, rope_parameters=rope, **SMALL)
+    ours, theirs = (
+        rotary_table(opened(path).spec.layers[0].mixer.rope, 64, 200, torch.device("cpu"))
+        for path in (convert(folder, tmp_path / "m.gguf"), folder)
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def test_defaults_and_end_tokens_come_from_the_file_alone(write, tmp_path):
+    def change(writer):
+        writer.add_sampling_temp(0.6)
+        writer.add_eot_token_id(7)
+        writer.kv_data[0]["tokenizer.ggml.tokens"].value[9] = "<end_of_turn>"
+
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 5, "top_k": 3}')
+    defaults = opened(write(change)).defaults
+    assert (defaults.temperature, defaults.top_k, defaults.eos_tokens) == (0.6, 0, {2, 7, 9})
+
+
+def test_another_config_can_be_given(write, saved, tmp_path):
+    text = (saved("llama") / "config.json").read_text().replace("32768", "65536")
+    (tmp_path / "config.json").write_text(f'{{"model_type": "mistral3", "text_config": {text}}}')
+    assert opened(write(), hf_config_path=str(tmp_path)).spec.max_length == 65536
+
+
+@pytest.mark.parametrize(
+    "by_llama_cpp", [False, pytest.param(True, marks=needs("llama-gguf-split"))]
+)
+def test_a_split_set_is_found_from_any_part_or_its_folder(by_llama_cpp, write, tmp_path):
+    whole = write()
+    (tmp_path / "set").mkdir()
+    if by_llama_cpp:
+        gguf_files.run("llama-gguf-split", "--split-max-tensors", 8, whole, tmp_path / "set/m-Q8_0")
+    else:
+        write(name="set/m-Q8_0.gguf", split_max_tensors=8)
+    first, second, _ = sorted((tmp_path / "set").iterdir())
+    for name in (first, second, first.parent, f"{tmp_path}:q8_0"):
+        assert locate_checkpoint(Settings(model=str(name))) == first
+    tensors = open_checkpoint(first).tensors()
+    for name, stored in open_checkpoint(whole).tensors().items():
+        assert np.array_equal(values_of(tensors[name]), values_of(stored))
+    second.unlink()
+    with pytest.raises(InspanError, match=r"model-not-found.*00002-of-00003"):
+        opened(first)
+    with pytest.raises(InspanError, match="one of 3 parts"):
+        opened(first.rename(tmp_path / "renamed.gguf"))
+
+
+def test_a_file_is_known_by_its_content_or_in_any_letter_case(write):
+    assert opened(write(name="sha256-0f3a")).spec == opened(write(name="MODEL.GGUF")).spec
+
+
+def add_raw(name, dtype, shape):
+    kind = gguf.GGMLQuantizationType[dtype]
+    return lambda writer: writer.add_tensor(name, np.zeros(shape, np.uint8), raw_dtype=kind)
+
+
+@pytest.mark.parametrize(
+    "change, words",
+    [
+        (add_raw("blk.0.x.weight", "IQ2_XS", (1, 74)), "dtype-unsupported.*blk.0.x.weight.*IQ2_XS"),
+        (add_raw("blk.0.ssm_a", "F32", (1, 4)), "model-unsupported.*blk.0.ssm_a"),
+        (lambda w: w.add_string("general.architecture", "phi3"), "model-unsupported.*'phi3'"),
+        (lambda w: w.add_string("general.architecture", "clip"), "vision tower"),
+        (lambda w: w.add_rope_dimension_count(32), "rope on a part"),
+        (lambda w: w.add_block_count(2**31 - 1), "has no tensor blk.2.attn_q.weight"),
+        (lambda w: w.add_tokenizer_model("t5"), "'t5'(.|\n)*--tokenizer"),
+        (lambda w: w.add_chat_template("{% if"), "broken chat template(.|\n)*--chat-template"),
+    ],
+)
+def test_what_would_run_wrongly_is_refused(write, change, words):
+    with pytest.raises(InspanError, match=words):
+        opened(write(change))
+
+
+def with_type(data, number):
+    at = data.index(b"blk.1.ffn_up.weight") + len("blk.1.ffn_up.weight") + 4 + 16
+    return data[:at] + struct.pack("<I", number) + data[at + 4 :]
+
+
+@pytest.mark.parametrize(
+    "damage, words",
+    [
+        (lambda data: data[:-100], "is cut short: it has"),
+        (lambda data: data[:3000], "is cut short"),
+        (lambda data: b"", "not a GGUF file"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        (lambda data: b"GGUF\0\0\0\3" + data[8:], "big-endian"),
+        (lambda data: b"GGUF\1\0\0\0" + data[8:], "version 1"),
+        (lambda data: data[:8] + b"\xff" * 8 + data[16:], "claims"),
+        (lambda data: with_type(data, 77), "blk.1.ffn_up.weight.*type number 77"),
+        (lambda data: with_type(data, 12), "blk.1.ffn_up.weight.*which Q4_K cannot have"),
+    ],
+)
+def test_a_damaged_file_is_refused(write, damage, words):
+    path = write()
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(InspanError, match=words):
+        opened(path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"load_format": "safetensors"}, {"config_format": "mistral"}, {"tokenizer_mode": "mistral"}],
+)
+def test_a_flag_for_another_layout_is_refused(write, settings):
+    with pytest.raises(InspanError, match="bad-setting"):
+        opened(write(), **settings)

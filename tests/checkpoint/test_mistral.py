@@ -1,0 +1,108 @@
+"""Mistral's own layout, against the same models as transformers saves them."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from inspan.checkpoint.layouts import open_checkpoint
+from inspan.cli.doctor_model import check_model
+from inspan.core.errors import InspanError
+from inspan.diagnosis.checks.notes import Notes
+from inspan.families import read_spec
+from tests.checkpoint.gguf_files import opened, save_model, values_of
+from tests.checkpoint.mistral_files import DEVSTRAL_PARAMS, TEXT_PARAMS, write_native, write_tekken
+from tests.scripted_model import write_tokenizer
+
+PARAMS = {
+    "mistral": TEXT_PARAMS | {"head_dim": 128, "rope_theta": 1e4},
+    "mixtral": TEXT_PARAMS | {"moe": {"num_experts": 4, "num_experts_per_tok": 2}},
+    "ministral3": DEVSTRAL_PARAMS,
+}
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """Both layouts in one folder, as on the hub."""
+    folder = save_model("mistral", tmp_path_factory.mktemp("published"))
+    write_tekken(write_native(folder, folder, PARAMS["mistral"]), 7)
+    write_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture
+def both(published, tmp_path):
+    return shutil.copytree(published, tmp_path / "model")
+
+
+@pytest.mark.parametrize("model_type", PARAMS)
+def test_the_files_are_the_model_that_transformers_saves(model_type, tmp_path):
+    write_native(save_model(model_type, tmp_path), tmp_path, PARAMS[model_type], shards=2)
+    native = open_checkpoint(tmp_path / "params.json")
+    expected = open_checkpoint(tmp_path).config().changed(dtype="bfloat16")
+    assert read_spec(native.config()) == read_spec(expected)
+    originals, tensors = load_file(tmp_path / "model.safetensors"), native.tensors()
+    assert tensors.keys() == originals.keys()
+    for name, stored in tensors.items():
+        assert np.array_equal(values_of(stored), originals[name]), name
+
+
+@pytest.mark.parametrize(
+    "removed, settings, model, tokenizer",
+    [
+        ([], {}, "model", "model"),
+        (["config.json"], {}, "params.json", "tekken.json"),
+        (["model.safetensors"], {}, "params.json", "tekken.json"),
+        (["tokenizer.json"], {}, "model", "tekken.json"),
+        ([], {"tokenizer_mode": "mistral"}, "model", "tekken.json"),
+        ([], {"config_format": "mistral"}, "params.json", "tekken.json"),
+        ([], {"load_format": "mistral", "tokenizer_mode": "hf"}, "params.json", "model"),
+    ],
+)
+def test_which_files_are_used(both, removed, settings, model, tokenizer):
+    for name in removed:
+        (both / name).unlink()
+    served = opened(both, **settings)
+    assert (served.folder.name, served.tokenizer.path.name) == (model, tokenizer)
+    assert 2 in served.defaults.eos_tokens
+
+
+@pytest.mark.parametrize(
+    "removed, settings, words",
+    [
+        ("params.json", {"config_format": "mistral"}, "params.json cannot be read"),
+        ("consolidated.safetensors", {"load_format": "mistral"}, "no consolidated.safetensors"),
+        ("tekken.json", {"tokenizer_mode": "mistral"}, "has no tekken.json"),
+        ("tekken.json", {"config_format": "hf", "load_format": "mistral"}, "two layouts"),
+        ("tekken.json", {"load_format": "pt"}, "is read from model.safetensors"),
+        ("tekken.json", {"load_format": "gguf"}, "has no GGUF model"),
+    ],
+)
+def test_a_flag_that_the_files_cannot_honour(both, removed, settings, words):
+    (both / removed).unlink()
+    with pytest.raises(InspanError, match=words):
+        opened(both, **settings)
+
+
+@pytest.mark.parametrize(
+    "change, words",
+    [
+        ({"kv_lora_rank": 512}, "model-unsupported.*latent attention"),
+        ({"sliding_window": [None, 32768]}, "model-unsupported.*sliding_window"),
+        ({"quantization": {"qformat_weight": "int4"}}, "model-unsupported.*quantization"),
+        ({"dim": None}, "model-damaged.*params.json has no 'dim'"),
+    ],
+)
+def test_what_would_run_wrongly_is_refused(tmp_path, change, words):
+    (tmp_path / "params.json").write_text(json.dumps(TEXT_PARAMS | change))
+    with pytest.raises(InspanError, match=words):
+        opened(tmp_path)
+
+
+def test_doctor_weighs_the_files_that_would_be_read(both):
+    (both / "config.json").unlink()
+    notes = Notes()
+    assert check_model(str(both), notes) == (both / "consolidated.safetensors").stat().st_size
+    assert not notes.findings
