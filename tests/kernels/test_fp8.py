@@ -52,9 +52,10 @@ def assert_reads_every_code(suite, dtype, query_dtype, place):
     queries = torch.ones(1, 2, 128, dtype=query_dtype, device=place)
     out = suite.attention(queries, cache, layout, NO_EXTRAS).cpu().float().flatten()
     expected = values.float().flatten()
-    is_number = ~expected.isnan()
-    assert torch.equal(out[is_number], expected[is_number])
-    assert (out[~is_number].nan_to_num(480).abs() == 480).all()
+    is_finite = expected.isfinite()
+    assert torch.equal(out[is_finite], expected[is_finite])
+    # A product may turn an infinity into NaN, and bit arithmetic reads e4m3's NaN as 480.
+    assert (out[~is_finite].abs().nan_to_num(480, 480) == 480).all()
 
 
 @runs_kernel

@@ -27,7 +27,7 @@ def test_pieces_cover_each_context_once(decoding, budget, padding, prefills):
     assert (pieces.shape, merges.shape) == (empty_pieces.shape, empty_merges.shape)
     tokens, slots, firsts, ends, was_cut = pieces.T
     assert set(tokens[ends > 0]) == set(range(len(decoding)))
-    assert not (firsts % max(tile_for(size).keys for size in (32, 512, 1024))).any()
+    assert not (firsts % max(tile_for(size, False).keys for size in (32, 512, 1024))).any()
     expected_merges = []
     for token, start in enumerate(decoding):
         own = np.flatnonzero((tokens == token) & (ends > 0))

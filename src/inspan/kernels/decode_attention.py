@@ -36,15 +36,17 @@ class Tile(NamedTuple):
     stages: int
 
 
-def _candidates(head_bytes: int) -> list[Tile]:
+def _candidates(head_bytes: int, from_fp8: bool) -> list[Tile]:
     shapes = (16, 64), (32, 64), (32, 128), (64, 128), (64, 256)
     return [Tile(keys, threads, stages) for keys, threads in shapes for stages in (1, 2, 3, 5)]
 
 
 @tunable(_candidates)
-def tile_for(head_bytes: int) -> Tile:
+def tile_for(head_bytes: int, from_fp8: bool) -> Tile:
     if target().rdna:
         return Tile(32 if head_bytes <= 256 else 16, 128, 1)
+    if from_fp8 and target().hopper:
+        return Tile(64 if head_bytes <= 256 else 32, 128, 3)
     if head_bytes > 256:
         return Tile(32 if head_bytes <= 512 else 16, 128, 2)
     return Tile(64, 128, 3) if target().hopper else Tile(32, 128, 2)
@@ -100,7 +102,10 @@ def decode_attention(
     partials = torch.empty(pieces, heads, head_size, dtype=torch.float32, device=out.device)
     log_totals = torch.empty(pieces, heads, dtype=torch.float32, device=out.device)
     tile_dims = max(padded(head_size), 16)
-    tile = tile_for(tile_dims * queries.element_size())
+    from_fp8 = cache.is_fp8 and queries.dtype is not torch.float32
+    tile = tile_for(tile_dims * queries.element_size(), from_fp8)
+    # Left alone, widening takes so many registers that a processor holds only half its programs.
+    limits = {"maxnreg": 128} if from_fp8 and target().hopper else {}
     shape = {"HEADS": heads, "HEAD_SIZE": head_size, "TILE_DIMS": tile_dims}
     launch(
         _attend_to_piece,
@@ -117,6 +122,7 @@ def decode_attention(
         WINDOWED=layout.window > 0,
         TO_FLOAT16=product_dtype(queries, cache) is not queries.dtype,
         **shape,
+        **limits,
         num_warps=target().warps(tile.threads),
         num_stages=tile.stages,
     )

@@ -43,8 +43,10 @@ def _candidates(head_size: int, value_bytes: int) -> list[Tile]:
 def tile_for(head_size: int, value_bytes: int) -> Tile:
     if value_bytes == 4:
         return Tile(32 if head_size <= 128 else 16, 16, 256, 1)
+    if target().hopper and head_size > 128:
+        return Tile(128, 64, 256, 3 if value_bytes == 1 else 2)
     if target().hopper:
-        return Tile(128, 64, 128, 3) if head_size <= 128 else Tile(128, 64, 256, 2)
+        return Tile(128, 64, 128, 3)
     if head_size > 128:
         return Tile(32, 16, 256, 1)
     return Tile(64, 16 if target().rdna else 32, 256, 1)
