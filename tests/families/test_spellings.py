@@ -22,6 +22,7 @@ GEMMA_4B = {
         "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
         "sliding_window": 1024,
     },
+    "vision_config": {"model_type": "siglip_vision_model", "image_size": 896, "patch_size": 14},
 }
 GEMMA = {"model_type": "gemma3_text"}
 MISTRAL = {
@@ -65,7 +66,16 @@ def spec_of(folder, values):
         MISTRAL,
         MISTRAL | {"sliding_window": None, "rope_theta": 1e6},
         DEVSTRAL | {"rope_parameters": YARN | {"rope_theta": 1e8}, "rope_scaling": None},
-        {"model_type": "mistral3", "text_config": MISTRAL | {"rope_theta": 1e9, "head_dim": 128}},
+        {
+            "model_type": "mistral3",
+            "text_config": MISTRAL | {"rope_theta": 1e9, "head_dim": 128},
+            "vision_config": {"model_type": "pixtral", "rope_theta": 2e4},
+        },
+        {
+            "model_type": "idefics3",
+            "text_config": {"model_type": "llama", "rms_norm_eps": 1e-5},
+            "vision_config": {"image_size": 256},
+        },
         {"model_type": "gpt2"},
         OPT,
     ],

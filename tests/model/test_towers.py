@@ -1,7 +1,6 @@
 """Each tower's features against transformers', in one process."""
 
 import functools
-import json
 import os
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config
+from inspan.checkpoint.quantisation import read_scheme
 from inspan.core.errors import InspanError
 from inspan.families import read_spec
 from inspan.model.vision import attention, encoder, load_tower
@@ -68,8 +68,8 @@ def saved(tmp_path_factory):
     return with_features
 
 
-def features_of(model, stored=torch.float32, dtype=torch.float32, folder=None):
-    spec = read_spec(Config.of_model(model.folder))
+def features_of(model, stored=torch.float32, dtype=torch.float32, folder=None, scheme=None):
+    spec = replace(read_spec(Config.of_model(model.folder)), quantisation=scheme)
     source = CheckpointWeights.of_model(folder or model.folder, spec)
     tower = load_tower(spec, Weights(source, stored, torch.device(DEVICE)), dtype)
     return torch.cat([tower(tile) for tile in model.our_processor().prepare(PICTURE).tiles]).cpu()
@@ -113,8 +113,24 @@ def test_both_spellings_of_gemmas_tower(saved, prefix, tmp_path):
         for name, tensor in tensors.items()
     }
     safetensors.torch.save_file(renamed, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps({}))
     assert_near(features_of(model, folder=tmp_path), expected)
+
+
+def test_a_tower_stored_in_fp8(saved, tmp_path):
+    model, _ = saved("mistral3")
+    plain = safetensors.torch.load_file(model.folder / "model.safetensors")
+    packed = dict(plain)
+    for name in [name for name in plain if "vision_tower" in name and "_proj" in name]:
+        scale = plain[name].abs().max() / 448
+        packed[name] = (plain[name] / scale).to(torch.float8_e4m3fn)
+        packed[f"{name}_scale_inv"], plain[name] = scale, packed[name].float() * scale
+    method = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": None}
+    fp8 = read_scheme(Config(tmp_path, {"quantization_config": method}), None, False)
+    features = []
+    for tensors, scheme in [(packed, fp8), (plain, None)]:
+        safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+        features.append(features_of(model, folder=tmp_path, scheme=scheme))
+    assert_near(*features)
 
 
 @pytest.mark.parametrize(

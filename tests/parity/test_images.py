@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from inspan import LLM
-from tests.parity.support import DEVICE, assert_matches, preemptions, scored, worker
+from tests.parity.support import DEVICE, TOP, assert_matches, preemptions, scored, worker
 from tests.parity.test_random_weights import TOLERANCES, needs_gpu
 from tests.parity.test_ranks import layout, layout_name, on_cpu_ranks
 from tests.serving import serving
@@ -49,7 +49,7 @@ def run_traffic(llm, model):
     assert changed.num_cached_tokens <= second_start
     if "qwen" not in model.family:  # a recurrent state is kept only at a few places
         assert changed.num_cached_tokens > second_start - PAGE
-    assert _distance(first, changed) > 0.05
+    assert (_best_scores(first) - _best_scores(changed)).abs().max() > 10 * TOLERANCES["float32"]
 
     crowd = [(f"{'so ' * row}{mark}", [noise(30 + row * 9, 60, seed=row)]) for row in range(4)]
     crowd[1:1] = [("No image here.", []), (f"Nor is {mark} one.", [])]
@@ -58,9 +58,9 @@ def run_traffic(llm, model):
     return asked
 
 
-def _distance(*results):
-    one, other = (sorted(s.logprob for s in r.outputs[0].logprobs[0].values()) for r in results)
-    return max(abs(a - b) for a, b in zip(one[::-1], other[::-1], strict=False))
+def _best_scores(result):
+    rows = result.outputs[0].logprobs
+    return torch.tensor([sorted(score.logprob for score in row.values())[-TOP:] for row in rows])
 
 
 def assert_all_match(model, reference, asked, tolerance):
@@ -113,7 +113,9 @@ def test_on_the_gpu(family, dtype, tmp_path, monkeypatch):
         assert worker(llm).kernels == "triton"
         assert worker(llm).graphs
         asked = run_traffic(llm, model)
-    assert_all_match(model, reference, asked, TOLERANCES[dtype])
+    # In bfloat16, transformers' own Qwen3.5 is 0.15 from its float32 self on these weights.
+    slack = 2 if (family, dtype) == ("qwen3_5", "bfloat16") else 1
+    assert_all_match(model, reference, asked, slack * TOLERANCES[dtype])
 
 
 def circle(colour):

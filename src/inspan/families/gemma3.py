@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Positive, Size
 from inspan.checkpoint.tensors import Tensors
-from inspan.core.spec import GatedMlpSpec, LayerSpec, ModelSpec, QueryScale, RopeSpec
+from inspan.core.spec import AttentionSpec, GatedMlpSpec, LayerSpec, ModelSpec, QueryScale, RopeSpec
 from inspan.core.vision import VisionSpec
 from inspan.families import qwen3, towers
 from inspan.families.common import (
@@ -61,6 +61,7 @@ def read_spec(config: Config) -> ModelSpec:
     )
 
     mixer = spec.layers[0].mixer
+    assert isinstance(mixer, AttentionSpec)
     if (ratio := mixer.head_size / config.get("query_pre_attn_scalar", Positive)) != 1:
         mixer = replace(mixer, query_scale=QueryScale(ratio**0.5))
     global_rope, local_rope = _read_ropes(config, spec.max_length)

@@ -16,6 +16,7 @@ WEIGHT_NAMES = {
     "projector_output": "vision.modality_projection.proj",
 }
 _TEXT_DEFAULTS = {
+    "vocab_size": 32000,
     "hidden_size": 4096,
     "intermediate_size": 11008,
     "num_hidden_layers": 32,
