@@ -34,11 +34,25 @@ def reference(x: Tensor, function: Activation = "silu", gated: bool = True) -> T
     return (_FUNCTIONS[function](gate) * up).to(x.dtype)
 
 
-def activate_rows(x: Tensor, function: Activation = "silu", gated: bool = True) -> Tensor:
-    rows, width = len(x), x.shape[1] // (2 if gated else 1)
-    out = x.new_empty(rows, width)
-    grid = (rows * ceil_div(width, _BLOCK),)
-    launch(_activation, grid, x, out, FUNCTION=function, GATED=gated, WIDTH=width, BLOCK=_BLOCK)
+def activate_rows(
+    x: Tensor,
+    function: Activation | None = "silu",
+    gated: bool = True,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x` may come in parts that are yet to be added up: [parts, rows, width]."""
+    rows, width = x.shape[-2], x.shape[-1] // (2 if gated else 1)
+    out = x.new_empty(rows, width, dtype=dtype)
+    launch(
+        _activation,
+        (rows * ceil_div(width, _BLOCK),),
+        *(x, out, rows * x.shape[-1]),
+        FUNCTION=function,
+        GATED=gated,
+        PARTS=len(x) if x.ndim == 3 else 1,
+        WIDTH=width,
+        BLOCK=_BLOCK,
+    )
     return out
 
 
@@ -67,22 +81,27 @@ def gate_with(gate: tl.tensor, up: tl.tensor, FUNCTION: tl.constexpr) -> tl.tens
 def _activation(
     x: tl.tensor,
     out: tl.tensor,
+    part_size: tl.tensor,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
+    PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    PARTS: tl.constexpr = 2 if GATED else 1
     blocks = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
+    cells = x + row * (2 if GATED else 1) * WIDTH + columns
     await_inputs(OVERLAP)
-    gate = tl.load(x + row * PARTS * WIDTH + columns, inside, other=0.0).to(tl.float32)
+    result, up = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for part in tl.static_range(PARTS):
+        result += tl.load(cells + part * part_size, inside, other=0.0)
+        if GATED:
+            up += tl.load(cells + part * part_size + WIDTH, inside, other=0.0)
     if GATED:
-        up = tl.load(x + (row * 2 + 1) * WIDTH + columns, inside, other=0.0).to(tl.float32)
-        result = gate_with(gate, up, FUNCTION)
-    else:
-        result = activate(gate, FUNCTION)
+        result = gate_with(result, up, FUNCTION)
+    elif FUNCTION is not None:
+        result = activate(result, FUNCTION)
     tl.store(out + row * WIDTH + columns, result, inside)

@@ -46,8 +46,8 @@ def _candidates(rows: int, columns: int, bits: int) -> list[Tile]:
 def tile_for(rows: int, columns: int, bits: int) -> Tile:
     """`bits` is a packed matrix's, and else zero."""
     if bits:
-        threads = max(64 if columns > 1024 else 32, target().lanes)
-        return Tile(4, UNIT * threads, threads)
+        threads = max(min(padded(columns // UNIT), 128), target().lanes)
+        return Tile(8 if bits < 8 and columns <= 4096 else 4, UNIT * threads, threads)
     if columns <= 1024:
         return Tile(8, padded(columns), 128)
     if rows <= 1024 or (rows >= 16384 and columns % 4096 == 0):

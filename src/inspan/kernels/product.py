@@ -25,6 +25,7 @@ from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded
 
 TOKEN_TILES = (16, 32, 64, 128)
 _HOPPER_SHARED_BYTES = 200 << 10
+_MOST_PARTS = 4  # for each of a crowd
 _MOST_UNPACKING_TOKENS = 256  # past this, unpacking once beats unpacking for each tile of tokens
 
 
@@ -34,6 +35,7 @@ class Tile(NamedTuple):
     columns: int
     stages: int
     warps: int = 4
+    crowd: int = 1  # how many programs each processor should get, where columns can be split
 
 
 def _candidates(tokens: int, rows: int, columns: int, gated: bool) -> list[Tile | None]:
@@ -51,22 +53,21 @@ def tile_for(tokens: int, rows: int, columns: int, gated: bool) -> Tile | None:
 
 
 def _packed_candidates(tokens: int, rows: int, columns: int, gated: bool, fp8: bool) -> list[Tile]:
-    widths = (fp8_inputs.TILE_COLUMNS,) if fp8 else (64, 128, 256)
-    return [
-        Tile(tokens, outputs, width, stages, warps)
-        for outputs, warps in ((32, 4), (64, 4), (128, 8))
-        for width in widths
-        for stages in ((3, 5, 8) if fp8 else (3,))
-    ]
+    if fp8:
+        shapes = [(64, 3, 4), (64, 5, 4), (128, 3, 8)]
+        return [Tile(tokens, n, fp8_inputs.TILE_COLUMNS, *rest) for n, *rest in shapes]
+    shapes = [(64, 64, 4), (64, 128, 4), (64, 256, 4), (128, 128, 8)]
+    return [Tile(tokens, n, k, 3, warps, crowd) for n, k, warps in shapes for crowd in (2, 4, 8)]
 
 
 @tunable(_packed_candidates)
 def packed_tile_for(tokens: int, rows: int, columns: int, gated: bool, fp8: bool) -> Tile:
-    """`fp8`: whether the inputs are in fp8 too, so that nothing is unpacked."""
+    """`fp8`: whether the inputs are in fp8 too. If not, it takes a crowd to hide the unpacking."""
     if not target().hopper:
-        return Tile(min(tokens, 64), 64, fp8_inputs.TILE_COLUMNS if fp8 else 64, 2)
+        width, crowd = (fp8_inputs.TILE_COLUMNS, 1) if fp8 else (64, 4)
+        return Tile(min(tokens, 64), 64, width, 2, 4, crowd)
     if not fp8:
-        return Tile(tokens, 64, 128, 3)
+        return Tile(tokens, 64, 128, 3, 4, 4 if tokens <= 32 else 2)
     stage_bytes = ((128 if gated else 64) + tokens) * fp8_inputs.TILE_COLUMNS
     return Tile(tokens, 64, fp8_inputs.TILE_COLUMNS, min(_HOPPER_SHARED_BYTES // stage_bytes, 8))
 
@@ -98,31 +99,47 @@ def product(
 ) -> Tensor:
     dtype, function = x.dtype, activations.chosen(activation, gated)
     x, x_scales = fp8_inputs.inputs_for(reorder(x, weight), weight)
-    tokens, columns = x.shape
     tile = _choose_tile(x, weight, gated, dtype)
-    if tile is None:
-        if isinstance(weight, Packed):
-            out = library_product(x, x_scales, weight, bias, dtype)
-        else:
-            out = matmul(x, weight, bias)
-        return activations.activate_rows(out, function, gated) if function else out
+    if tile is not None and tile.crowd == 1:
+        return _run(x, x_scales, weight, bias, dtype, tile, in_parts, function, gated)
+    if tile is not None:
+        out = _run(x, x_scales, weight, bias, dtype, tile, in_parts=True)
+    elif isinstance(weight, Packed):
+        out = library_product(x, x_scales, weight, bias, dtype)
+    else:
+        out = matmul(x, weight, bias)
+    is_finished = function is None and (in_parts or out.ndim == 2)
+    return out if is_finished else activations.activate_rows(out, function, gated, dtype)
 
-    outputs, is_even = len(weight) // (2 if gated else 1), columns % tile.columns == 0
-    programs = ceil_div(outputs, tile.outputs) * ceil_div(tokens, tile.tokens)
-    parts = _parts_to_fill_card(programs, columns // tile.columns) if in_parts and is_even else 1
-    if parts > 1:
+
+def _run(
+    x: Tensor,
+    x_scales: Tensor | None,
+    weight: Matrix,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    tile: Tile,
+    in_parts: bool,
+    function: Activation | None = None,
+    gated: bool = False,
+) -> Tensor:
+    (tokens, columns), outputs = x.shape, len(weight) // (2 if gated else 1)
+    programs, steps = ceil_div(outputs, tile.outputs), ceil_div(columns, tile.columns)
+    room = target().processors * tile.crowd // programs if in_parts else 1
+    part_steps = ceil_div(steps, min(max(room, 1), _MOST_PARTS * tile.crowd))
+    if (parts := ceil_div(steps, part_steps)) > 1:
         out = x.new_empty(parts, tokens, outputs, dtype=torch.float32)
     else:
         out = x.new_empty(tokens, outputs, dtype=dtype)
     values, packing = operand(weight)
     launch(
         _few_token_product,
-        (programs, parts),
-        *(x, x_scales, values, bias, out, tokens, outputs, columns, columns // parts),
+        (programs * ceil_div(tokens, tile.tokens), parts),
+        *(x, x_scales, values, bias, out, tokens, outputs, columns, part_steps * tile.columns),
         FUNCTION=function,
         GATED=gated,
         PACKING=packing,
-        EVEN=is_even,
+        EVEN=columns % tile.columns == 0,
         TILE_TOKENS=tile.tokens,
         TILE_OUTPUTS=tile.outputs,
         TILE_COLUMNS=tile.columns,
@@ -150,11 +167,6 @@ def _choose_tile(x: Tensor, weight: Matrix, gated: bool, dtype: torch.dtype) -> 
     return packed_tile_for(
         min(size, TOKEN_TILES[-1]), len(weight), columns, gated, x.dtype != dtype
     )
-
-
-def _parts_to_fill_card(programs: int, column_tiles: int) -> int:
-    fitting = (n for n in (4, 2) if programs * n <= target().processors and column_tiles % n == 0)
-    return next(fitting, 1)
 
 
 @jit("tokens")
@@ -185,7 +197,7 @@ def _few_token_product(
     result = tile_product(
         *(x, x_scales, tl.minimum(token, tokens - 1)),
         *(weight, bias, tl.minimum(output, outputs - 1), outputs),
-        *(columns, part * part_columns, (part + 1) * part_columns),
+        *(columns, part * part_columns, tl.minimum((part + 1) * part_columns, columns)),
         *(FUNCTION, GATED, PACKING, TILE_COLUMNS, EVEN),
         EVICTION="evict_first",
     )

@@ -21,6 +21,7 @@ LEVELS = {
     "fp4": (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6),
     "iq4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
 }
+_WORDS = {4: torch.int16, 2: torch.int32, 1: torch.int64}  # with a byte for each field of a byte
 _PLANES = ("codes", "high", "scales", "floors", "zeros", "steps")
 
 
@@ -89,16 +90,21 @@ Matrix = Tensor | Packed
 
 def pack_bits(values: Tensor, bits: int) -> Tensor:
     """uint8 [..., n] as [..., n × bits / 8]."""
-    fields = values.unflatten(-1, (-1, 8 // bits))
-    packed = fields[..., 0].clone()
-    for index in range(1, 8 // bits):
-        packed |= fields[..., index] << index * bits
-    return packed
+    if bits == 8:
+        return values
+    words = values.clone(memory_format=torch.contiguous_format).view(_WORDS[bits])
+    for doubling in range(words.itemsize.bit_length() - 1):
+        words |= words >> (8 - bits << doubling)
+    return words.byte()
 
 
 def unpack_bits(packed: Tensor, bits: int) -> Tensor:
-    fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return torch.stack(fields, -1).flatten(-2)
+    if bits == 8:
+        return packed
+    words = packed.to(_WORDS[bits], memory_format=torch.contiguous_format)
+    for doubling in range(words.itemsize.bit_length() - 1):
+        words |= words << (8 - bits << doubling)
+    return words.view(torch.uint8).bitwise_and_((1 << bits) - 1)
 
 
 def unpacked(matrix: Packed) -> Tensor:

@@ -73,14 +73,28 @@ def factors(planes: tl.tuple, loaded: tl.tuple, PACKING: tl.constexpr) -> tl.tup
 
 
 @jit()
-def tiny_float(top: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """The fp8 code in an int32's top bits as its level × 2⁻¹²⁰, or the fp4 code × 2⁻¹²⁶."""
-    bits = (top >> 4) & (0x07F00000 - 2**31) if BITS == 8 else (top >> 6) & (0x01C00000 - 2**31)
-    return bits.to(tl.float32, bitcast=True)
+def tiny_levels(
+    words: tl.tensor, place: tl.tensor, BITS: tl.constexpr, PACKING: tl.constexpr
+) -> tl.tuple:
+    """Two factors, whose product is the level of the code at bit `place`, times 2⁻⁴⁹.
+
+    Converting an integer is slow. But masked out where it lies, a code already is a subnormal
+    float: itself times a power of two. The second factor undoes that power, and is a constant.
+    """
+    if PACKING.levels == "whole":
+        lower = tl.where(place < 24, place, place - 8)  # bit n counts 2ⁿ⁻¹⁴⁹ only so far
+        bits, power = (words >> (place - lower)) & (((1 << BITS) - 1) << lower), 100 - lower
+    elif PACKING.levels == "fp8":
+        bits, power = (words << (24 - place) >> 4) & (0x07F00000 - 2**31), place * 0 + 71
+    elif PACKING.levels == "fp4":
+        bits, power = (words << (28 - place) >> 6) & (0x01C00000 - 2**31), place * 0 + 77
+    else:
+        bits, power = _iq4_level(words >> place), place * 0 - 49
+    return bits.to(tl.float32, bitcast=True), ((127 + power) << 23).to(tl.float32, bitcast=True)
 
 
 @jit()
-def iq4_level(code: tl.tensor) -> tl.tensor:
+def _iq4_level(code: tl.tensor) -> tl.tensor:
     """`layout.LEVELS["iq4"]`, from words that hold four levels each, the first in the top byte."""
     is_later = (code & 4) != 0
     negative = tl.where(is_later, 0xCFDDEAF6 - 2**32, 0x8198ADBF - 2**32)

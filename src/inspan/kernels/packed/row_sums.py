@@ -1,8 +1,7 @@
 """The loop of one token's product with a packed matrix. `matvec` has what comes around it.
 
-At four bits a card has time for about five instructions a weight, so no code is converted. Masked
-out where it lies in its word, a code already is a subnormal float: itself times a power of two.
-The input takes the inverse power, once for all rows, and scales are applied to each group's sum.
+At four bits a card has time for about five instructions a weight. So a weight takes one mask and one
+multiply-add: its power of two goes into the input, once for all rows, and its scale into the sum.
 
 Tensors are [units, rows, n]. A thread has one unit of 32 columns, in every row of the tile.
 """
@@ -10,7 +9,7 @@ Tensors are [units, rows, n]. A thread has one unit of 32 columns, in every row 
 from __future__ import annotations
 
 from inspan.kernels.norm import gain_of
-from inspan.kernels.packed.planes import factors, iq4_level, load_factors, load_words, tiny_float
+from inspan.kernels.packed.planes import factors, load_factors, load_words, tiny_levels
 from inspan.kernels.toolchain import await_inputs, jit, tl
 
 
@@ -28,7 +27,8 @@ def packed_row_sums(
 ) -> tl.tuple:
     UNITS: tl.constexpr = TILE_COLUMNS // 32
     GROUPS: tl.constexpr = 32 // PACKING.group
-    HAS_OFFSET: tl.constexpr = PACKING.levels == "whole"
+    LOW: tl.constexpr = PACKING.low_bits
+    HIGH: tl.constexpr = PACKING.high_bits
     unit, row = tl.arange(0, UNITS)[:, None, None], rows[None, :, None]
     eight = tl.arange(0, 8)[None, None, :]
 
@@ -50,9 +50,12 @@ def packed_row_sums(
                     squares += tl.sum(inputs * inputs, 2)
                     inputs *= gain_of(tl.load(gain + column, inside, other=0.0), PLUS_ONE)
                 total += tl.sum(inputs, 2)
-                dots = _add_dots(dots, loaded, inputs, piece, PACKING)
+                words = loaded[1] if LOW == 8 and piece >= 2 else loaded[0]
+                dots = _add_piece(dots, words, inputs, piece, LOW, PACKING)
+                if HIGH:
+                    dots = _add_piece(dots, loaded[2], inputs * 2**LOW, piece, HIGH, PACKING)
             products += dots * _pick(multipliers, group)
-            if HAS_OFFSET:
+            if PACKING.levels == "whole":  # no others have offsets
                 products -= total * 2.0**-49 * _pick(offsets, group)
         loaded = ahead
     return tl.sum(products, 0) * 2.0**49, tl.sum(squares, 0)
@@ -88,53 +91,24 @@ def _run(unit: tl.tensor, EACH: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @jit()
-def _add_dots(
-    dots: tl.tensor, loaded: tl.tuple, inputs: tl.tensor, PIECE: tl.constexpr, PACKING: tl.constexpr
+def _add_piece(
+    dots: tl.tensor,
+    words: tl.tensor,
+    inputs: tl.tensor,
+    PIECE: tl.constexpr,
+    BITS: tl.constexpr,
+    PACKING: tl.constexpr,
 ) -> tl.tensor:
     """Adds the products of a unit's eight columns from 8 × PIECE, times 2⁻⁴⁹."""
-    LOW: tl.constexpr = PACKING.low_bits
-    word, place = _place(loaded[1] if LOW == 8 and PIECE >= 2 else loaded[0], PIECE, LOW)
-    if PACKING.levels == "whole":
-        terms = _whole_terms(word, place, inputs, LOW, 0)
-    elif PACKING.levels == "iq4":
-        terms = iq4_level(word >> place) * (inputs * 2.0**-49)
-    else:
-        levels = tiny_float(word << (32 - LOW - place), LOW)
-        terms = levels * (inputs * 2.0 ** (71 if LOW == 8 else 77))
-    dots = _added(dots, terms)
-    if PACKING.high_bits:
-        word, place = _place(loaded[2], PIECE, PACKING.high_bits)
-        dots = _added(dots, _whole_terms(word, place, inputs, PACKING.high_bits, LOW))
-    return dots
-
-
-@jit()
-def _added(dots: tl.tensor, terms: tl.tensor) -> tl.tensor:
-    """Adding to the first term, and not to the sum, makes each term one multiply-add."""
-    is_first = tl.arange(0, 8)[None, None, :] == 0
-    return tl.sum(tl.where(is_first, terms + dots[:, :, None], terms), 2)
-
-
-@jit()
-def _place(words: tl.tensor, PIECE: tl.constexpr, BITS: tl.constexpr) -> tl.tuple:
-    """For each of a piece's columns, the word that has its code, and the code's lowest bit."""
     eight = tl.arange(0, 8)[None, None, :]
     FIRST: tl.constexpr = PIECE * BITS // 4 % 4
     word = _pick(words, FIRST)[:, :, None]
     if BITS == 8:
         word = tl.where(eight < 4, word, _pick(words, FIRST + 1)[:, :, None])
-    return word, (PIECE * 8 + eight) * BITS % 32
-
-
-@jit()
-def _whole_terms(
-    word: tl.tensor, place: tl.tensor, inputs: tl.tensor, BITS: tl.constexpr, POWER: tl.constexpr
-) -> tl.tensor:
-    """A float's lowest bit counts 2⁻¹⁴⁹. That holds for 24 bits, so the top byte moves down."""
-    lower = tl.where(place < 24, place, place - 8)
-    codes = (word >> (place - lower)) & (((1 << BITS) - 1) << lower)
-    inverse = ((127 + 100 + POWER - lower) << 23).to(tl.float32, bitcast=True)
-    return codes.to(tl.float32, bitcast=True) * (inputs * inverse)
+    tiny, power = tiny_levels(word, (PIECE * 8 + eight) * BITS % 32, BITS, PACKING)
+    terms = tiny * (inputs * power)
+    # Adding to the first term, and not to the sum, makes every term one multiply-add.
+    return tl.sum(tl.where(eight == 0, terms + dots[:, :, None], terms), 2)
 
 
 @jit()

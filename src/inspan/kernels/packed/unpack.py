@@ -8,11 +8,10 @@ from torch import Tensor
 from inspan.kernels.packed.layout import Packed
 from inspan.kernels.packed.planes import (
     factors,
-    iq4_level,
     load_factors,
     load_words,
     operand,
-    tiny_float,
+    tiny_levels,
 )
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, tl
 
@@ -41,37 +40,32 @@ def unpack_tile(
     LOW: tl.constexpr = PACKING.low_bits
     # Loads get their third axis first. Added later, it would be spread over the threads.
     row = row[:, :, None]
-    codes = _load_codes(planes[0], row, start, columns, LOW, WIDTH)
+    levels = _load_levels(planes[0], row, start, columns, LOW, PACKING, WIDTH)
     if PACKING.high_bits:
-        codes |= _load_codes(planes[1], row, start, columns, PACKING.high_bits, WIDTH) << LOW
-    if PACKING.levels == "whole":
-        levels = codes.to(tl.float32)
-    elif PACKING.levels == "iq4":
-        levels = iq4_level(codes)
-    else:
-        levels = tiny_float(codes << (32 - LOW), LOW) * 2.0 ** (120 if LOW == 8 else 126)
-
-    GROUPS: tl.constexpr = WIDTH // PACKING.group
-    group = start // PACKING.group + tl.arange(0, GROUPS)[None, :, None]
+        high = _load_levels(planes[1], row, start, columns, PACKING.high_bits, PACKING, WIDTH)
+        levels += high * 2**LOW
+    group = start // PACKING.group + tl.arange(0, WIDTH // PACKING.group)[None, :, None]
     loaded = load_factors(planes, row, group, columns, PACKING)
     multiplier, offset = factors(planes, loaded, PACKING)
-    values = tl.reshape(levels, (row.shape[0], GROUPS, PACKING.group)) * multiplier
-    return tl.reshape(values - offset, (row.shape[0], WIDTH))
+    return tl.reshape(levels * (multiplier * 2.0**49) - offset, (row.shape[0], WIDTH))
 
 
 @jit()
-def _load_codes(
+def _load_levels(
     plane: tl.tensor,
     row: tl.tensor,
     start: tl.tensor,
     columns: tl.tensor,
     BITS: tl.constexpr,
+    PACKING: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
+    """[rows, groups, group], times 2⁻⁴⁹."""
     word = start // 32 * BITS + tl.arange(0, WIDTH // 32 * BITS)[None, :, None]
     words = load_words(plane, row, word, columns, BITS)
-    shifts = tl.arange(0, 32 // BITS)[None, None, :] * BITS
-    return tl.reshape((words >> shifts) & ((1 << BITS) - 1), (row.shape[0], WIDTH))
+    place = tl.arange(0, 32 // BITS)[None, None, :] * BITS
+    tiny, power = tiny_levels(words, place, BITS, PACKING)
+    return tl.reshape(tiny * power, (row.shape[0], WIDTH // PACKING.group, PACKING.group))
 
 
 @jit("first", "count")
