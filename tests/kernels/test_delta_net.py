@@ -7,6 +7,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from inspan.kernels.delta import gates, net, rule
 from inspan.kernels.recurrent_state import LayerState
+from inspan.kernels.toolchain import Target
 from tests.kernels.delta_cases import DECODING, MIXED, Case, token_count
 from tests.kernels.support import DEVICE, cases, gpu_only, runs_kernel
 
@@ -94,7 +95,8 @@ def test_one_token_repeated_through_the_longest_chunk(sizes, dtype, monkeypatch)
 
     Every token's rounding leans the same way, so it adds up.
     """
-    monkeypatch.setattr(rule, "tile_for", lambda _: rule.Tile(64, 16, 128, 1))
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(rule, "target", lambda: Target(hopper=True))
     case = Case(*sizes, DEVICE)
     token = case.inputs(1)
     write, decay = token[0, -2 * case.weights.value_heads :].chunk(2)

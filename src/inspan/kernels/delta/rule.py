@@ -28,6 +28,7 @@ class Tile(NamedTuple):
 
 
 def tile_for(value_bytes: int) -> Tile:
+    """Run a new tile on the card: for Hopper, ptxas 12.8 makes wrong code of (64, 16, 128, 1)."""
     if value_bytes == 4:
         return Tile(16, 16, 256, 1)
     return Tile(64, 32, 128, 3) if target().hopper else Tile(32, 32, 256, 1)
