@@ -1,7 +1,7 @@
 """The loop of one token's product with a packed matrix. `matvec` has what comes around it.
 
-At four bits a card has time for about five instructions a weight. So a weight takes one mask and one
-multiply-add: its power of two goes into the input, once for all rows, and its scale into the sum.
+At four bits a card has time for about five instructions a weight. So a weight takes one mask and
+one multiply-add: its power of two goes into the input, once for all rows, and its scale into a sum.
 
 Tensors are [units, rows, n]. A thread has one unit of 32 columns, in every row of the tile.
 """
