@@ -92,6 +92,12 @@ def test_in_a_pickled_file(name, tmp_path):
     assert torch.equal(values_of(weights.matrix("a", 32, 128), 128), values)
 
 
+def test_gptq_that_only_says_that_it_is_symmetric(tmp_path):
+    config, write = FORMATS["GPTQ v2"]
+    stored, values = write(noise(32, 128))
+    assert_loads_as(values, tmp_path, config | {"sym": True}, stored)
+
+
 def test_rows_past_the_end_are_zero(tmp_path):
     config, write = FORMATS["AWQ"]
     stored, values = write(noise(40, 64))

@@ -12,8 +12,7 @@ from inspan.model.sharding import Cut
 from inspan.model.weights import bytes_of
 from inspan.worker.loading import packing
 from tests.loading.support import values_of, weights_of
-
-gguf = pytest.importorskip("gguf")
+from tests.parity.test_random_weights import needs_gpu
 
 TYPES = sorted(BLOCKS.keys() - FLOAT_TYPES.keys())
 ROWS, COLUMNS = 24, 768
@@ -21,6 +20,7 @@ ROWS, COLUMNS = 24, 768
 
 def random_blocks(path, name):
     """Any bytes are a block, unless its scale is not finite or its values are tiny or huge."""
+    gguf = pytest.importorskip("gguf")
     kind, block = gguf.GGMLQuantizationType[name], BLOCKS[name]
     count = ROWS * COLUMNS // block.values
     data = np.random.default_rng(0).integers(256, size=(12 * count, block.bytes), dtype=np.uint8)
@@ -64,3 +64,22 @@ def test_rows_in_interleaved_rope_order(tmp_path, monkeypatch):
     rows = [8, 10, 12, 14, 9, 11, 13, 15, 16, 18, 20, 22, 17, 19, 21, 23]
     matrix = weights.matrix("a", Cut(ROWS, 8, 24), COLUMNS)
     assert torch.equal(values_of(matrix, COLUMNS), values[rows])
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("up", TYPES)
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_gpu_converts_blocks_as_the_cpu_does(up, is_mixed, tmp_path):
+    (path := tmp_path / "blocks").write_bytes(np.random.default_rng(0).bytes(2 * ROWS * COLUMNS))
+    types = {"0.gate.weight": "Q6_K" if is_mixed else up, "0.up.weight": up}
+    weights = weights_of(
+        {n: StoredTensor(path, t, (ROWS, COLUMNS), 0, 0) for n, t in types.items()}
+    )
+    on_gpu, on_cpu = (
+        own.by_expert(Cut.all_of(1), {"gate": ROWS, "up": ROWS}, Cut(COLUMNS, 128, 700))
+        for own in (weights, dataclasses.replace(weights, device=torch.device("cpu")))
+    )
+    for name, plane in on_cpu.planes.items():
+        actual = on_gpu.planes[name].cpu()
+        torch.testing.assert_close(actual, plane, rtol=0, atol=1e-30, equal_nan=True)

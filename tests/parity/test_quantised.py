@@ -13,6 +13,7 @@ from tests.parity.support import DEVICE, add_noise, assert_matches, scored, work
 from tests.parity.test_random_weights import COMMON, TOLERANCES, needs_gpu, run_traffic
 
 SIZES = COMMON | {"hidden_size": 256, "num_hidden_layers": 2, "num_key_value_heads": 2}
+ACTIVE = 2 if DEVICE == "cpu" else 4  # all of them, where 16-bit rounding would break near ties
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(
         intermediate_size=640, num_attention_heads=4, **SIZES
@@ -24,14 +25,14 @@ CONFIGS = {
     "qwen3_moe": lambda: transformers.Qwen3MoeConfig(
         moe_intermediate_size=384,
         num_experts=4,
-        num_experts_per_tok=2,
+        num_experts_per_tok=ACTIVE,
         num_attention_heads=4,
         **SIZES,
     ),
     "gpt_oss": lambda: transformers.GptOssConfig(
         intermediate_size=288,
         num_local_experts=4,
-        num_experts_per_tok=2,
+        num_experts_per_tok=ACTIVE,
         num_attention_heads=4,
         **SIZES,
     ),
@@ -55,9 +56,6 @@ def prepared(family, scheme, folder):
     torch.manual_seed(0)
     original = transformers.AutoModelForCausalLM.from_config(CONFIGS[family]())
     add_noise(original)
-    for name, parameter in original.named_parameters():
-        if DEVICE != "cpu" and name.endswith(("mlp.gate.weight", "router.weight")):
-            original.config.num_experts_per_tok = len(parameter)  # rounding would break near ties
     original.save_pretrained(folder / "original")
     packed, unpacked = quantise(folder / "original", folder, *SCHEMES[scheme])
     model = transformers.AutoModelForCausalLM.from_pretrained(

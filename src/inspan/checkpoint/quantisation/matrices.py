@@ -111,9 +111,7 @@ class _Module:
         rows, columns = (rows * each, columns) if rule.format == "awq" else (rows, columns * each)
         blocks = math.ceil(columns / (rule.group or columns))
         scales = self._tensor(["scales"], None, (blocks, rows))
-        zeros = None
-        if not rule.symmetric:
-            zeros = self._tensor(["qzeros"], "I32", (blocks, math.ceil(rows / each)))
+        zeros = self._tensor(["qzeros"], "I32", (blocks, math.ceil(rows / each)))
         groups = self._groups("g_idx", rule, columns)
         return StoredMatrix(rule, (rows, columns), self.codes, scales, zeros, groups)
 

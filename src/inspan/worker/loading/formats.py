@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -35,6 +36,12 @@ def stored_quantised(files: Files, matrix: StoredMatrix, module: str) -> Quantis
         reader = partial(_ggml, files, matrix.codes, with_byte_codes(form), take_apart)
         return Quantised(form, reader, interleaved_head=head)
     assert matrix.scales
+    if rule.symmetric and matrix.zeros:  # GPTQ stores them anyway, and its `sym` can be wrong
+        first = _zeros(files.read(matrix.zeros.rows(0, 1), CPU), rule)
+        if (first == 1 << rule.bits - 1).all():
+            matrix = dataclasses.replace(matrix, zeros=None)
+        else:
+            rule = msgspec.structs.replace(rule, symmetric=False)
     inputs = matrix.input_scale and read_scale(files, matrix.input_scale, f"{module}'s input scale")
     form = form_of_rule(rule, TYPES[matrix.scales.dtype], inputs)
     layout = _by_input if rule.format in ("awq", "gptq", "gptq_v2") else _by_output
@@ -91,7 +98,7 @@ def _by_output(
     """fp8, MXFP4 and compressed-tensors, which store a row for each output."""
     assert matrix.scales
     scales = files.read(matrix.scales, device)
-    zeros = _fields(files.read(matrix.zeros, device), rule.bits) if matrix.zeros else None
+    zeros = _fields(files.read(matrix.zeros, device), rule) if matrix.zeros else None
     each = {"fp8": 1, "mxfp4": rule.group}.get(rule.format, 32 // rule.bits)
 
     def read(rows: Cut, columns: Cut) -> Packed:
@@ -114,19 +121,13 @@ def _by_input(
     """AWQ and GPTQ. A few outputs lie all over the tensor, so it is read once, and whole."""
     assert matrix.scales
     words, scales = (files.read(tensor, device).T for tensor in (matrix.codes, matrix.scales))
-    places = _AWQ_FIELDS if rule.format == "awq" else None
-    zeros = None
-    if matrix.zeros:
-        stored = files.read(matrix.zeros, device).T
-        if rule.format == "gptq":  # its first version took one off, borrowing across the word
-            stored = stored + _ONES[rule.bits]
-        zeros = _fields(stored, rule.bits, places)
+    zeros = _zeros(files.read(matrix.zeros, device), rule) if matrix.zeros else None
     each = 32 // rule.bits
 
     def read(rows: Cut, columns: Cut) -> Packed:
         own, blocks = _span(rows), _blocks(columns, rule)
-        if places:
-            codes = _fields(words[_span(_runs(rows, each)), _span(columns)], rule.bits, places)
+        if rule.format == "awq":
+            codes = _fields(words[_span(_runs(rows, each)), _span(columns)], rule)
             codes = codes[rows.start % each :][: rows.size]
         else:
             codes = _codes(words[own, _span(_runs(columns, each))], rule.bits)
@@ -150,10 +151,16 @@ def _codes(words: Tensor, bits: int) -> Tensor:
     return data if bits == 8 else unpack_bits(data, bits)
 
 
-def _fields(words: Tensor, bits: int, places: tuple[int, ...] | None = None) -> Tensor:
+def _zeros(words: Tensor, rule: Rule) -> Tensor:
+    """GPTQ's first version took one off each, borrowing across the word."""
+    return _fields(words.T + _ONES[rule.bits] if rule.format == "gptq" else words.T, rule)
+
+
+def _fields(words: Tensor, rule: Rule) -> Tensor:
     """A row for each field of each row of words."""
-    words = words.contiguous()
-    fields = [(words >> place * bits).byte() for place in places or range(32 // bits)]
+    words, bits = words.contiguous(), rule.bits
+    places = _AWQ_FIELDS if rule.format == "awq" else range(32 // bits)
+    fields = [(words >> place * bits).byte() for place in places]
     return torch.stack(fields, 1).flatten(0, 1) & (1 << bits) - 1
 
 
