@@ -7,7 +7,11 @@ _LESS_FOR_STEPS = (
     "Lower --max-num-seqs or --max-num-batched-tokens, or raise --tensor-parallel-size. If the "
     "cache was already made, lower --gpu-memory-utilization."
 )
-_MORE_FOR_CACHE = "Lower --max-model-len, or raise --gpu-memory-utilization."
+_MORE_FOR_CACHE = (
+    "Lower --max-model-len, or raise --gpu-memory-utilization. With --kv-cache-dtype fp8 it holds "
+    "twice the tokens."
+)
+_NO_FP8 = "In place of FP8, use a checkpoint and a cache format that the card has."
 
 ENTRIES = (
     Entry(
@@ -39,10 +43,10 @@ ENTRIES = (
         Cause.DTYPE_UNSUPPORTED,
         "The card has no instructions for the number format. On NVIDIA, bfloat16 needs compute "
         "capability 8.0 and FP8 needs 8.9. On AMD, FP8 needs gfx942, gfx950 or gfx12.",
-        "Use `--dtype half` in place of bfloat16. In place of FP8, use a checkpoint and a cache "
-        "format that the card has.",
+        "Use `--dtype half` in place of bfloat16.",
         Basis.GENERAL,
         ("vllm-project/vllm/issues/16394",),
+        for_program={Program.VLLM: _NO_FP8, Program.SGLANG: _NO_FP8},
     ),
     Entry(
         Cause.HEADS_NOT_DIVISIBLE,
