@@ -94,7 +94,7 @@ def test_thin_pictures_stay_within_the_towers_bounds(models, family, size):
 def test_text_cannot_pose_as_an_image(models, family):
     model = models(family)
     for count in (0, 2):
-        with pytest.raises(RequestError, match=f"{count} times, for 1 images"):
+        with pytest.raises(RequestError, match=f"it has {count}, and needs 1"):
             encoded(model, "Look: " + model.mark * count, [noise(20, 20)])
     if family == "gemma3":
         with pytest.raises(RequestError, match="<image_soft_token>"):

@@ -73,8 +73,8 @@ class ImageProcessor:
         first, *pieces = text.split(self.placeholder)
         if len(pieces) != len(pictures):
             raise refusal(
-                f"The prompt has {self.placeholder} {len(pieces)} times, for {len(pictures)} "
-                "images. It must stand once for each image, and nowhere else in the text."
+                f"The prompt must have {self.placeholder} once for each image and nowhere else in "
+                f"its text: it has {len(pieces)}, and needs {len(pictures)}."
             )
         # A picture's text is tokenised in its place, as its line breaks can join their neighbours.
         written = (picture.text + piece for picture, piece in zip(pictures, pieces, strict=True))
