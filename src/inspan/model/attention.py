@@ -15,9 +15,46 @@ from inspan.model.rotary import PositionTables
 from inspan.model.weights import Weights
 
 
-class Attention:
-    """`kv_heads` are those that this rank caches."""
+class PagedAttention:
+    """Attention over the cache, without the projections around it."""
 
+    def __init__(
+        self,
+        kernels: Kernels,
+        kv_heads: int,  # those that this rank caches
+        head_size: int,
+        window: int,
+        rope: Rope,
+        fp8_scales: tuple[float, float] = (1.0, 1.0),
+    ) -> None:
+        self.kv_heads = kv_heads
+        self.head_size = head_size
+        self.window = window
+        self._kernels = kernels
+        self._rope = rope
+        self._fp8_scales = fp8_scales
+
+    def empty_cache(self, pages: int, page_size: int, dtype: torch.dtype) -> LayerCache:
+        """Left unwritten, so that on a CPU the memory is taken only as pages fill."""
+        shape = (pages, self.kv_heads, page_size, self.head_size)
+        keys = torch.empty(shape, dtype=dtype, device=self._rope.table.device)
+        scales = self._fp8_scales if dtype.itemsize == 1 else (1.0, 1.0)
+        return LayerCache(keys, torch.empty_like(keys), *scales)
+
+    def attend(
+        self, qkv: Tensor, positions: Tensor, batch: Batch, cache: LayerCache, sinks: Tensor | None
+    ) -> Tensor:
+        """[tokens, heads, head size]. `positions` are rows of the rope's tables."""
+        places, layout = batch.places, batch.attention
+        if self.window:
+            assert batch.windowed
+            places, layout = batch.windowed
+        queries = self._kernels.rope_and_cache(qkv, positions, places, self._rope, cache)
+        gates = split_heads(qkv, self._rope, cache)[1] if self._rope.gated else None
+        return self._kernels.attention(queries, cache, layout, HeadExtras(gates, sinks))
+
+
+class Attention(PagedAttention):
     def __init__(
         self,
         model: ModelSpec,
@@ -29,10 +66,6 @@ class Attention:
         hidden = model.hidden_size
         heads, kv_heads = weights.shard.heads(spec)
         queries, keys = heads.times(spec.head_size), kv_heads.times(spec.head_size)
-        self.kv_heads = kv_heads.size
-        self.head_size = spec.head_size
-        self.window = spec.window
-        self._kernels = kernels
         self._norm = load_norm(model, weights, "mixer_norm")
         parts = {"query": queries.times(1 + spec.output_gate), "key": keys, "value": keys}
         self._qkv = Reader.load(kernels, weights, parts, hidden, spec.qkv_bias)
@@ -44,18 +77,12 @@ class Attention:
             load_norm(model, weights, part, spec.head_size) if spec.qk_norm else None
             for part in ("query_norm", "key_norm")
         )
-        self._rope = Rope(
+        rope = Rope(
             tables.angles, query_norm, key_norm, tables.query_scales, tables.axes, spec.output_gate
         )
         self._sinks = weights.stacked({"sinks": heads}).float() if spec.sinks else None
-        self._fp8_scales = weights.cache_scale("key") or 1.0, weights.cache_scale("value") or 1.0
-
-    def empty_cache(self, pages: int, page_size: int, dtype: torch.dtype) -> LayerCache:
-        """Left unwritten, so that on a CPU the memory is taken only as pages fill."""
-        shape = (pages, self.kv_heads, page_size, self.head_size)
-        keys = torch.empty(shape, dtype=dtype, device=self._rope.table.device)
-        scales = self._fp8_scales if dtype.itemsize == 1 else (1.0, 1.0)
-        return LayerCache(keys, torch.empty_like(keys), *scales)
+        scales = weights.cache_scale("key") or 1.0, weights.cache_scale("value") or 1.0
+        super().__init__(kernels, kv_heads.size, spec.head_size, spec.window, rope, scales)
 
     def __call__(
         self, stream: Residual, batch: Batch, cache: LayerCache, keep: Tensor | None
@@ -68,12 +95,5 @@ class Attention:
 
     def _attend(self, stream: Residual, batch: Batch, cache: LayerCache) -> Tensor:
         qkv = self._qkv(stream, self._norm)
-        places, layout = batch.places, batch.attention
-        if self.window:
-            assert batch.windowed
-            places, layout = batch.windowed
         positions = batch.positions if batch.rope_positions is None else batch.rope_positions
-        queries = self._kernels.rope_and_cache(qkv, positions, places, self._rope, cache)
-        gates = split_heads(qkv, self._rope, cache)[1] if self._rope.gated else None
-        extras = HeadExtras(gates, self._sinks)
-        return self._kernels.attention(queries, cache, layout, extras).flatten(1)
+        return self.attend(qkv, positions, batch, cache, self._sinks).flatten(1)

@@ -5,9 +5,9 @@ import torch
 from inspan.core.messages import Capacity
 from inspan.kernels.paged_cache import LayerCache
 from inspan.kernels.recurrent_state import LayerState
-from inspan.model.attention import Attention
-from inspan.model.decoder import Decoder
+from inspan.model.attention import PagedAttention
 from inspan.model.delta_net import DeltaNet
+from inspan.model.interface import AnyDecoder
 from inspan.worker.sizing import TokenBytes
 from inspan.worker.states import StatePool
 
@@ -16,10 +16,10 @@ class Caches:
     """In a pipeline, a stage may lack either kind of layer."""
 
     def __init__(
-        self, decoder: Decoder, dtype: torch.dtype, place: torch.device, slots: int
+        self, decoder: AnyDecoder, dtype: torch.dtype, place: torch.device, slots: int
     ) -> None:
         self.dtype = dtype  # of keys and values
-        self.attentions = [mixer for mixer in decoder.mixers if isinstance(mixer, Attention)]
+        self.attentions = [mixer for mixer in decoder.mixers if isinstance(mixer, PagedAttention)]
         recurrent = [mixer for mixer in decoder.mixers if isinstance(mixer, DeltaNet)]
         self.states = StatePool(recurrent, slots, place) if recurrent else None
         self.by_layer: list[LayerCache | LayerState] = []
@@ -41,7 +41,7 @@ class Caches:
         self.by_layer = []
         states = iter(self.states.allocate(capacity.states) if self.states else ())
         for mixer in self._mixers:
-            if isinstance(mixer, Attention):
+            if isinstance(mixer, PagedAttention):
                 pages = capacity.window_pages if mixer.window else capacity.pages
                 self.by_layer.append(mixer.empty_cache(pages, capacity.page_size, self.dtype))
             else:

@@ -11,7 +11,7 @@ from inspan.core.step import Masks, StepPlan, StepResult
 from inspan.core.vision import Image
 from inspan.kernels.paged_cache import Rows
 from inspan.model.batch import Batch
-from inspan.model.decoder import Decoder
+from inspan.model.interface import AnyDecoder
 from inspan.model.residual import Residual
 from inspan.transport.links import Collectives, Links
 from inspan.worker.batching import Batcher
@@ -27,7 +27,7 @@ from inspan.worker.transfer import Download, upload
 class Runner:
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: AnyDecoder,
         device: Device,
         links: Links | None,
         limits: Capacity,

@@ -1,0 +1,109 @@
+"""Choosing between a built-in family and transformers, which this process never imports."""
+
+import importlib.metadata
+from collections.abc import Callable
+from pathlib import Path
+
+from inspan.checkpoint import hub
+from inspan.checkpoint.config import Config
+from inspan.checkpoint.locate import is_from_hub
+from inspan.core.channel import ChannelClosed, wait
+from inspan.core.deadline import Deadline
+from inspan.core.errors import Cause, Fault, InspanError
+from inspan.core.fallback import Survey, Surveyed, refusal
+from inspan.core.process import Child
+from inspan.core.settings import Settings
+from inspan.core.spec import ModelSpec
+from inspan.families import read_spec
+
+_SURVEY_SECONDS = 300.0  # to import torch and transformers from a cold network disk
+_LEAST_VERSION = 5
+_LEAVE_OUT = "Leave it out, or use a model of a built-in family."
+
+
+def choose_spec(
+    settings: Settings, path: Path, config: Config, notify: Callable[[str], None]
+) -> ModelSpec:
+    why = "--model-impl is transformers."
+    if settings.model_impl != "transformers":
+        try:
+            spec = read_spec(config)
+        except InspanError as error:
+            if error.cause != Cause.MODEL_UNSUPPORTED or settings.model_impl == "vllm":
+                raise
+            why = error.seen.replace("Inspan does", "Inspan's own code does")
+        else:
+            if settings.trust_remote_code:
+                notify("--trust-remote-code is not needed. A built-in family runs no remote code.")
+            return spec
+    try:
+        _check_settings(settings, path, config)
+        _require_transformers()
+        if settings.trust_remote_code and config.has("auto_map") and is_from_hub(settings.model):
+            _fetch_code(settings, path)
+        found = _survey(settings, path)
+    except InspanError as error:
+        raise InspanError(error.cause, f"{why} {error.seen}", error.fix) from None
+    notify(
+        f"{why} The model runs through transformers on Inspan's attention and cache, "
+        "without graphs, and so more slowly than a built-in family."
+    )
+    for note in found.notes:
+        notify(note)
+    return found.spec
+
+
+def _check_settings(settings: Settings, path: Path, config: Config) -> None:
+    if not path.is_dir():
+        raise refusal("it is a GGUF file or in Mistral's format", "Use its Hugging Face layout.")
+    if config.has("quantization_config"):
+        raise refusal("the checkpoint is quantised", "Use the model's 16-bit checkpoint.")
+    if settings.replica_size > 1:
+        flag = "tensor" if settings.tensor_parallel_size > 1 else "pipeline"
+        fix = "Run it on one GPU. --data-parallel-size puts a copy on each of several."
+        raise refusal(f"--{flag}-parallel-size needs a built-in family", fix)
+    if settings.quantization:
+        raise refusal("--quantization needs a built-in family", _LEAVE_OUT)
+    if settings.hf_config_path:
+        raise refusal("--hf-config-path needs a built-in family", _LEAVE_OUT)
+    if config.has("vision_config"):
+        fix = "Pass --language-model-only to serve its text alone."
+        raise refusal("images need a built-in family", fix)
+
+
+def _require_transformers() -> None:
+    fix = "Install the extra: pip install 'inspan[transformers]'."
+    try:
+        version = importlib.metadata.version("transformers")
+    except importlib.metadata.PackageNotFoundError:
+        raise refusal("that package is not installed", fix) from None
+    if int(version.partition(".")[0]) < _LEAST_VERSION:
+        raise refusal(f"version {version} is installed, and {_LEAST_VERSION} is needed", fix)
+
+
+def _fetch_code(settings: Settings, snapshot: Path) -> None:
+    repo, commit, cache = settings.model, snapshot.name, settings.download_dir
+    code = [name for name in hub.list_files(repo, commit, cache) if name.endswith(".py")]
+    if missing := [name for name in code if not (snapshot / name).exists()]:
+        hub.download(repo, commit, missing, cache, shows_bars=False)
+
+
+def _survey(settings: Settings, folder: Path) -> Surveyed:
+    child: Child[Surveyed | Fault] = Child("inspan.worker.fallback", Surveyed | Fault)
+    deadline = Deadline("transformers to read the model's config and code", _SURVEY_SECONDS)
+    fix = "Check that `python -c 'import torch, transformers'` works."
+    try:
+        child.channel.send(Survey(settings, str(folder)))
+        while not (answers := child.channel.receive()):
+            if deadline.passed:
+                raise InspanError(Cause.WORKER_STALLED, f"Inspan {deadline}.", fix)
+            wait([child.channel], deadline.remaining)
+    except ChannelClosed:
+        seen = f"The process that reads it with transformers {child.stop(grace_seconds=1)}."
+        raise InspanError(Cause.WORKER_DIED, seen, fix) from None
+    finally:
+        child.stop(grace_seconds=0)
+    (answer,) = answers
+    if isinstance(answer, Fault):
+        raise answer.error()
+    return answer
