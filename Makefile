@@ -23,7 +23,7 @@ serve: $(VENV)/installed-to-serve
 smoke: $(VENV)/installed-to-serve
 	set -e; folder=$$(mktemp -d); trap 'rm -r "$$folder"' EXIT; \
 	$(RUN) -m pip install --quiet --no-deps --no-compile --target "$$folder" .; \
-	diff -r -x __pycache__ src/inspan "$$folder/inspan"; \
+	diff -rN -x __pycache__ src/inspan "$$folder/inspan"; \
 	cd "$$folder"; PYTHONPATH="$$folder" "$(abspath $(RUN))" "$(CURDIR)/benchmarks/smoke.py"
 
 test: lint
