@@ -19,7 +19,7 @@ _SILENCE_SECONDS = 600.0  # a first compile on a slow machine
 def tune_tiles(model: str, types: dict[str, str]) -> None:
     """`types` are the settings that choose kernels, as the model will be served."""
     shape_only = {"load_format": "dummy", "skip_tokenizer_init": True, "language_model_only": True}
-    settings = checked_settings({"model": model, **types, **shape_only})
+    settings = checked_settings({"model": model, "model_impl": "vllm", **types, **shape_only})
     served = open_model(settings, tell)
     found = Model(str(served.folder), served.spec)
     crew: Crew[Progress | Notice | Fault] = Crew(
