@@ -31,8 +31,8 @@ from inspan.families import read_spec
 from inspan.kernels.suite import REFERENCE
 from inspan.model.decoder import Decoder
 from inspan.model.weights import Weights
-from inspan.worker.loading import release_scratch
 from inspan.worker.loading.checkpoint import CheckpointWeights
+from inspan.worker.loading.scratch import release_scratch, trimming
 from tests.loading import writers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -106,7 +106,7 @@ def _load(path: Path, quantization: str | None) -> tuple[int, int, int]:
     config = open_checkpoint(path).config()
     spec = replace(read_spec(config), quantisation=read_scheme(config, quantization, is_gguf(path)))
     source, sizes = CheckpointWeights.of_model(path, spec), []
-    source.on_bytes = sizes.append
+    source.on_bytes = trimming(sizes.append)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = _status("RssAnon")
     weights = Weights(source, torch.bfloat16, torch.device("cpu"))

@@ -1,6 +1,5 @@
 """Where weights come from: a checkpoint's files, or a random generator."""
 
-import ctypes
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -11,6 +10,7 @@ from inspan.core.messages import Load
 from inspan.model.weights import WeightSource
 from inspan.worker.loading.checkpoint import CheckpointWeights
 from inspan.worker.loading.dummy import RandomWeights
+from inspan.worker.loading.scratch import release_scratch, trimming
 
 _Built = TypeVar("_Built")
 
@@ -35,7 +35,8 @@ def load_weights(
     sizes: list[int] = []
     source.on_bytes = sizes.append
     build(source, torch.device("meta"))
-    source.on_bytes = begin(sum(sizes))
+    advance = begin(sum(sizes))
+    source.on_bytes = trimming(advance) if device.type == "cpu" else advance
     built = build(source, device)
     is_whole = len(load.placement.seats) == 1
     if is_whole and isinstance(source, CheckpointWeights) and (unused := source.unused):
@@ -43,11 +44,3 @@ def load_weights(
     del source
     release_scratch(device)
     return built
-
-
-def release_scratch(device: torch.device) -> None:
-    """Allocators keep what conversions used, and the KV cache would be that much smaller."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-    elif trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -56,7 +56,8 @@ def rounded_to_fp8(files: Files, stored: StoredTensor) -> Quantised:
 
     def read(device: torch.device, rows: Cut, columns: Cut) -> Packed:
         values = files.read(stored, device, rows).float()
-        scales = values.abs().amax(1, keepdim=True).clamp_(min=1e-20) / _FP8_LARGEST
+        largest = torch.maximum(values.amax(1, keepdim=True), -values.amin(1, keepdim=True))
+        scales = largest.clamp_(min=1e-20) / _FP8_LARGEST
         codes = values.div_(scales).to(torch.float8_e4m3fn).view(torch.uint8)
         return Packed(form.packing, _without_minus_zero(codes), scales)
 
