@@ -120,3 +120,22 @@ def test_a_bad_index_is_explained(tmp_path, weight_map, words):
 def test_a_folder_without_weights_suggests_random_ones(tmp_path):
     with pytest.raises(InspanError, match="--load-format dummy"):
         find_tensors(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "view, same",
+    [
+        (lambda t: t.at(2), lambda a: a[2]),
+        (lambda t: t.at(1).rows(1, step=2), lambda a: a[1, 1::2]),
+        (lambda t: t.transposed().at(1).rows(0, step=2), lambda a: a[1].T[::2]),
+        (lambda t: t.at(0).split(2)[1], lambda a: a[0, 2:]),
+        (lambda t: t.rows(1).as_matrix(), lambda a: a[1:].reshape(2, 20)),
+    ],
+)
+def test_a_view_lies_where_numpys_does(path, view, same):
+    array = np.arange(60, dtype=np.float32).reshape(3, 4, 5)
+    path.write_bytes(safetensors.numpy.save({"a": array}))
+    stored = view(read_header(path)["a"])
+    found = np.ndarray(stored.shape, np.float32, path.read_bytes(), stored.offset, stored.steps)
+    assert np.array_equal(found, same(array))
+    assert stored.size == found.nbytes

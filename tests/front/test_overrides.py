@@ -84,3 +84,25 @@ def test_an_override_with_no_effect_is_named(opened):
 def test_a_mistake(opened, settings, words):
     with pytest.raises(InspanError, match=f"bad-setting.*{words}"):
         opened(**settings)
+
+
+IN_LINES = "{% for m in messages %}\n<é>{{ m.content }}\n{% endfor %}\n<a>\n"
+
+
+@pytest.mark.parametrize(
+    "content, is_stray",
+    [
+        (IN_LINES.encode(), False),
+        (IN_LINES.replace("\n", "\r\n").encode("utf-8-sig"), False),
+        (IN_LINES.replace("\n", "\r\n").encode("utf-16"), False),
+        (IN_LINES.replace("%}\n", "-%}  \n").encode(), False),
+        (IN_LINES.replace("%}\n", "%} \n").encode(), True),
+        (f"{IN_LINES}\n".encode(), True),
+    ],
+)
+def test_a_template_as_people_save_it(opened, tmp_path, content, is_stray):
+    (tmp_path / "saved.jinja").write_bytes(content)
+    model = opened(chat_template=str(tmp_path / "saved.jinja"))
+    prompt = model.render_chat([{"role": "user", "content": "Hi"}], True, {})
+    assert (prompt != "<é>Hi\n<a>") == is_stray
+    assert any("spaces at the ends of lines" in notice for notice in opened.notices) == is_stray

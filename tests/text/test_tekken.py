@@ -11,11 +11,13 @@ from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 from inspan.core.errors import InspanError
 from inspan.core.settings import Settings
+from inspan.engine.grammar.matcher import _vocabulary
 from inspan.front import overrides
 from inspan.front.served_model import ServedModel
+from inspan.text.replies.parsers import pick_dialect
 from inspan.text.tokenizer import Tokenizer
 from inspan.text.tools import Tool
-from tests.checkpoint.mistral_files import TEKKEN, write_tekken
+from tests.checkpoint.mistral_files import TEKKEN, TEKKEN_VOCAB, write_tekken
 from tests.text.samples import texts
 
 VERSIONS = (3, 7, 11, 13)
@@ -60,7 +62,7 @@ def pair(tmp_path_factory):
     def pair(version):
         path = write_tekken(tmp_path_factory.mktemp("tekken"), version)
         tokenizer = Tokenizer(path)
-        template = overrides.chat_template(Settings(model=""), tokenizer)
+        template = overrides.chat_template(Settings(model=""), tokenizer, print)
         return ServedModel(path, None, None, tokenizer, template), MistralTokenizer.from_file(path)
 
     return pair
@@ -121,6 +123,13 @@ def test_a_reply_that_goes_on(pair, version):
     ours, theirs = pair(version)
     chat = [ASK, say("assistant", "It is:\n")]
     assert our_ids(ours, chat, goes_on=True) == their_ids(theirs, chat, goes_on=True)
+
+
+def test_grammars_and_parsers_know_the_tokenizer(pair):
+    model = pair(13)[0]
+    tokens = model.tokenizer.encode('{"é": 1}', add_special_tokens=False)
+    assert _vocabulary(str(model.tokenizer.path), TEKKEN_VOCAB).tokenize_str('{"é": 1}') == tokens
+    assert pick_dialect(model.habits.template.source, None, None).has_short_ids
 
 
 def test_other_clients_ids_and_empty_replies_are_fitted(pair):

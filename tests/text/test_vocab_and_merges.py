@@ -35,6 +35,14 @@ def test_tokens_are_those_of_transformers(tmp_path, config):
     assert ours.decode(tokens) == theirs.decode(tokens)
 
 
+def test_files_saved_on_windows(tmp_path):
+    write_tokenizer(tmp_path, {})
+    expected = Tokenizer(tmp_path).encode(TEXT)
+    for path in tmp_path.iterdir():
+        path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert Tokenizer(tmp_path).encode(TEXT) == expected
+
+
 def test_a_class_that_splits_text_otherwise_is_refused(tmp_path):
     write_tokenizer(tmp_path, {"tokenizer_class": "Qwen2Tokenizer"})
     with pytest.raises(InspanError, match="Qwen2Tokenizer needs"):

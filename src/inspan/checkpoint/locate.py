@@ -67,11 +67,10 @@ def locate_checkpoint(settings: Settings) -> Path:
             seen = f"{settings.model} is a GGUF model, and there is {flags}."
             raise InspanError(Cause.BAD_SETTING, seen, "Leave them out.")
         return found
-    has_config, has_params = ((found / name).exists() for name in (_CONFIG_FILE, PARAMS_FILE))
-    if asks_mistral or (has_params and not asks_hf and _is_better_as_mistral(found)):
+    if asks_mistral or (not asks_hf and _is_better_as_mistral(found)):
         return found / PARAMS_FILE
-    if settings.load_format == "gguf" or not (has_config or asks_hf):
-        return _only_gguf(settings, found)
+    if settings.load_format == "gguf" or not (asks_hf or (found / _CONFIG_FILE).exists()):
+        return _gguf_in(settings, found)
     return found
 
 
@@ -150,16 +149,19 @@ def is_complete(path: Path) -> bool:
 def _is_better_as_mistral(folder: Path) -> bool:
     """Mistral publishes both layouts together, and people often download one set of weights."""
     if not (folder / _CONFIG_FILE).exists():
-        return True
+        return (folder / PARAMS_FILE).exists()
     return is_complete(folder / PARAMS_FILE) and not is_complete(folder)
 
 
-def _only_gguf(settings: Settings, folder: Path) -> Path:
+def _gguf_in(settings: Settings, folder: Path) -> Path:
+    """Its only GGUF model, or else the folder itself if a config is given apart."""
     model, revision, cache = settings.model, settings.revision, settings.download_dir
     names = hub.list_files(model, revision, cache) if is_from_hub(model) else _files_in(folder)
-    if not models_among(names) and settings.load_format != "gguf":
-        raise _not_a_model(f"{model} has no {_CONFIG_FILE}, {PARAMS_FILE} or GGUF file.")
-    return locate(f"{model}:{pick(names, '', model)}", revision, cache)
+    if models_among(names) or settings.load_format == "gguf":
+        return locate(f"{model}:{pick(names, '', model)}", revision, cache)
+    if settings.hf_config_path:
+        return folder
+    raise _not_a_model(f"{model} has no {_CONFIG_FILE}, {PARAMS_FILE} or GGUF file.")
 
 
 def _download_gguf(repo: str, wanted: str, revision: str | None, cache: str | None) -> Path:

@@ -14,11 +14,10 @@ from inspan.checkpoint.config import (
 )
 from inspan.checkpoint.files import damaged, read_text
 from inspan.checkpoint.gguf import GgufCheckpoint
-from inspan.checkpoint.gguf.sets import is_gguf
 from inspan.checkpoint.layouts import Checkpoint
 from inspan.checkpoint.locate import locate
 from inspan.checkpoint.mistral import PARAMS_FILE
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import Cause, InspanError, RequestError
 from inspan.core.settings import Settings
 from inspan.text import mistral_chat
 from inspan.text.chat_template import ChatTemplate
@@ -29,12 +28,12 @@ _SAMPLING_KEYS = set(GenerationDefaults.__struct_fields__) - {"eos_tokens"}
 
 
 def model_config(settings: Settings, checkpoint: Checkpoint) -> Config:
-    own = checkpoint.config()
     if not (name := settings.hf_config_path):
-        return own
+        return checkpoint.config()
     given = Config.of_model(_locate_part("config", name, None, settings))
     if not isinstance(checkpoint, GgufCheckpoint):
         return given
+    own = checkpoint.config()
     # A GGUF file holds the text model alone, and knows best how its weights are stored.
     return (given.section("text_config") or given).changed(
         architectures=None,
@@ -51,16 +50,13 @@ def tokenizer_path(settings: Settings, model_path: Path) -> Path | None:
     path = model_path
     if not is_own:
         path = _locate_part("tokenizer", name, settings.tokenizer_revision, settings)
-    if is_gguf(path):
-        choices = {"auto": [path], "hf": [path], "mistral": []}[mode]
-    else:
-        is_native = path.name == PARAMS_FILE or os.path.basename(name) == TEKKEN_FILE
-        folder = path.parent if path.name == PARAMS_FILE else path
-        both = [folder, folder / TEKKEN_FILE]
-        choices = {"auto": both[::-1] if is_native else both, "hf": both[:1], "mistral": both[1:]}[
-            mode
-        ]
-    found = next(filter(has_tokenizer, choices), None)
+    is_native = path.name == PARAMS_FILE or os.path.basename(name) == TEKKEN_FILE
+    usual = path.parent if path.name == PARAMS_FILE else path
+    tekken = usual / TEKKEN_FILE
+    either = [tekken, usual] if is_native else [usual, tekken]
+    found = next(
+        filter(has_tokenizer, {"hf": [usual], "mistral": [tekken]}.get(mode, either)), None
+    )
     if not found and mode == "mistral":
         fix = "Leave it out, or give --tokenizer a model that has one."
         raise _bad(f"--tokenizer-mode is mistral, and {name} has no {TEKKEN_FILE}.", fix)
@@ -79,7 +75,9 @@ def _locate_part(part: str, name: str, revision: str | None, settings: Settings)
         raise InspanError(error.cause, f"For the {part}: {seen}", fix) from None
 
 
-def chat_template(settings: Settings, tokenizer: Tokenizer) -> ChatTemplate | None:
+def chat_template(
+    settings: Settings, tokenizer: Tokenizer, notify: Callable[[str], None]
+) -> ChatTemplate | None:
     if not (source := settings.chat_template):
         return _own_template(tokenizer)
     path = os.path.expanduser(source)
@@ -90,10 +88,26 @@ def chat_template(settings: Settings, tokenizer: Tokenizer) -> ChatTemplate | No
     if "{{" not in source and "{%" not in source:
         raise _bad("--chat-template has no Jinja in it.", "Give a file like chat_template.jinja.")
     try:
-        return ChatTemplate(source, tokenizer.named_tokens)
+        template = ChatTemplate(source, tokenizer.named_tokens)
     except jinja2.TemplateSyntaxError as error:
         seen = f"--chat-template is broken at line {error.lineno}: {error.message}"
         raise _bad(seen, "Correct the template.") from None
+    if _shows_stray_spaces(template, tokenizer):
+        notify(
+            "--chat-template has spaces at the ends of lines, or blank lines at its end, "
+            "and they become part of every prompt. Remove them unless they are meant."
+        )
+    return template
+
+
+def _shows_stray_spaces(template: ChatTemplate, tokenizer: Tokenizer) -> bool:
+    tidy = "\n".join(line.rstrip() for line in template.source.rstrip().split("\n"))
+    chat = [{"role": "user", "content": "Hello"}]
+    try:
+        expected = ChatTemplate(tidy, tokenizer.named_tokens).render(chat, True, {})
+        return template.render(chat, True, {}) != expected
+    except RequestError:
+        return False
 
 
 def _own_template(tokenizer: Tokenizer) -> ChatTemplate | None:

@@ -14,10 +14,12 @@ from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.locate import fetch_weights, locate_checkpoint, require_load_format
 from inspan.checkpoint.quantisation import check_matrices, read_scheme
 from inspan.core.errors import Cause, InspanError, RequestError
+from inspan.core.fallback import FALLBACK
 from inspan.core.settings import Settings
 from inspan.core.spec import ModelSpec
-from inspan.families import FAMILIES, read_spec
+from inspan.families import FAMILIES
 from inspan.front import overrides
+from inspan.front.fallback import choose_spec
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.conversation import plain_messages
 from inspan.text.habits import Habits
@@ -84,14 +86,14 @@ def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel
     config = overrides.model_config(settings, checkpoint)
     if not settings.max_images:
         config = config.changed(vision_config=None)
-    spec = read_spec(config)
+    spec = choose_spec(settings, path, config, notify)
     if scheme := read_scheme(config, settings.quantization, is_gguf(path)):
         spec = replace(spec, quantisation=scheme)
     _check_fit(settings, spec)
     generation = checkpoint.generation_config()
     defaults = overrides.generation_defaults(settings, config, generation, notify)
     tokenizer = _open_tokenizer(settings, path, notify)
-    chat_template = tokenizer and overrides.chat_template(settings, tokenizer)
+    chat_template = overrides.chat_template(settings, tokenizer, notify) if tokenizer else None
     images = None
     if spec.vision and tokenizer:
         options = settings.mm_processor_kwargs
@@ -102,7 +104,9 @@ def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel
     if settings.load_format != "dummy":
         fetch_weights(settings.model, path, settings.download_dir)
         require_load_format(settings, path)
-        check_matrices(scheme, FAMILIES[spec.family].arrange(checkpoint.tensors()))
+        tensors = checkpoint.tensors()  # which names a damaged file
+        if spec.family != FALLBACK:
+            check_matrices(scheme, FAMILIES[spec.family].arrange(tensors))
     return ServedModel(path, spec, defaults, tokenizer, chat_template, images)
 
 
@@ -126,7 +130,7 @@ def _check_fit(settings: Settings, spec: ModelSpec) -> None:
             f"but the model was made for at most {spec.max_length} tokens.",
             f"Lower --max-model-len to {spec.max_length}, or leave it out.",
         )
-    if settings.pipeline_parallel_size > len(spec.layers):
+    if spec.layers and settings.pipeline_parallel_size > len(spec.layers):
         raise InspanError(
             Cause.BAD_SETTING,
             f"--pipeline-parallel-size is {settings.pipeline_parallel_size}, "

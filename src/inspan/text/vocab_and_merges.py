@@ -6,7 +6,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from inspan.checkpoint.config import Config
-from inspan.checkpoint.files import damaged
+from inspan.checkpoint.files import damaged, read_json, read_text
 from inspan.text.bpe import surround_texts
 
 VOCAB_AND_MERGES = ("vocab.json", "merges.txt")
@@ -18,11 +18,14 @@ def read_vocab_and_merges(folder: Path, special_tokens: Mapping[str, str]) -> To
     kind = config.get("tokenizer_class", str, "GPT2Tokenizer")
     if kind.removesuffix("Fast") != "GPT2Tokenizer":  # others split text by rules of their own
         raise damaged(folder, f"has no tokenizer.json, which a {kind} needs", "Download it.")
-    vocab, merges = (str(folder / name) for name in VOCAB_AND_MERGES)
+    vocab_path, merges_path = (folder / name for name in VOCAB_AND_MERGES)
+    vocab, lines = read_json(vocab_path), read_text(merges_path).split("\n")
+    pairs = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
     try:
-        tokenizer = Tokenizer(models.BPE.from_file(vocab, merges))
+        merges = [(left, right) for left, right in pairs]
+        tokenizer = Tokenizer(models.BPE(vocab, merges))
     except Exception as error:  # the library has no error type of its own
-        raise damaged(Path(vocab), f"and merges.txt are not a tokenizer: {error}") from None
+        raise damaged(vocab_path, f"and merges.txt are not a tokenizer: {error}") from None
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(config.get("add_prefix_space", bool, False))
     tokenizer.decoder = decoders.ByteLevel()
     named = {"bos_token": _END, "eos_token": _END, "unk_token": _END, **special_tokens}
