@@ -1,4 +1,5 @@
 import contextlib
+import importlib.metadata
 import importlib.util
 
 import pytest
@@ -14,6 +15,8 @@ def network():
         pytest.skip(reason)
     if not importlib.util.find_spec("ray"):
         pytest.skip("needs the extra `ray`")
+    if not importlib.metadata.version("ray").startswith("2.61."):
+        pytest.skip("Ray's calls to the outside are known to be off only in 2.61")
     with contextlib.closing(Network(3, "twin")) as network:
         for host in network.hosts[:2]:
             host.start_ray()
