@@ -1,6 +1,6 @@
 """Make the table of offline figures, with vLLM beside Inspan where it is installed.
 
-    python benchmarks/gpu.py [SHAPE ...] [--plot FILE.svg]
+    python benchmarks/gpu.py [MODEL ...] [--plot FILE.svg]
 
 Each engine starts with empty kernel caches and runs the workloads, then starts once more.
 """
@@ -13,6 +13,9 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
+
+from sparse_gguf import write_sparse_gguf
 
 HERE = Path(__file__).parent
 CACHE_VARIABLES = (
@@ -26,19 +29,46 @@ NAMES = {"inspan": "Inspan", "vllm": "vLLM"}
 Figures = dict[str, dict[str, dict[str, float]]]  # by shape, engine and measure
 
 
-def measure(shape: str, engine: str, warm_start: bool) -> dict[str, float]:
+class Model(NamedTuple):
+    shape: str
+    flags: str = ""  # of offline.py
+    beside_vllm: bool = False
+    as_gguf: bool = False
+
+
+MAIN_WORKLOADS = "--only single batch64 prefill8k"
+MODELS = {
+    "llama-3.1-8b": Model("llama-3.1-8b", beside_vllm=True),
+    "llama-3.1-8b-fp8": Model("llama-3.1-8b", f"quantization=fp8 {MAIN_WORKLOADS}", True),
+    "qwen3-0.6b": Model("qwen3-0.6b", beside_vllm=True),
+    "qwen3-30b-a3b": Model("qwen3-30b-a3b", beside_vllm=True),
+    "llama-3.1-8b-awq": Model("llama-3.1-8b-awq", MAIN_WORKLOADS),
+    "llama-3.1-8b-q4_k_m": Model("llama-3.1-8b", MAIN_WORKLOADS, as_gguf=True),
+    "qwen3.5-9b": Model("qwen3.5-9b", MAIN_WORKLOADS),
+    "gpt-oss-20b": Model("gpt-oss-20b", MAIN_WORKLOADS),
+    "gemma-3-4b": Model("gemma-3-4b", "max_model_len=65536 --only single"),
+    "devstral-small-2": Model("devstral-small-2", "--only single"),
+    "qwq-32b": Model("qwq-32b", "--only single"),
+}
+
+
+def measure(name: str, engine: str, warm_start: bool) -> dict[str, float]:
+    model = MODELS[name]
     with tempfile.TemporaryDirectory() as caches:
-        env = os.environ | {name: f"{caches}/{name}" for name in CACHE_VARIABLES}
+        path = HERE / "shapes" / model.shape
+        if model.as_gguf:
+            path = write_sparse_gguf(path, Path(caches, "model.gguf"))
+        env = os.environ | {variable: f"{caches}/{variable}" for variable in CACHE_VARIABLES}
 
         def run(*flags: str) -> dict[str, float]:
-            command = [sys.executable, HERE / "offline.py", HERE / "shapes" / shape, *flags]
+            command = [sys.executable, HERE / "offline.py", path, *model.flags.split(), *flags]
             output = subprocess.check_output(command, env=env, text=True, timeout=RUN_SECONDS)
             return json.loads([line for line in output.splitlines() if line.startswith("{")][-1])
 
         figures = run("--engine", engine)
         if warm_start:
             figures["warm_ready_s"] = run("--engine", engine, "--only")["ready_s"]
-    print(shape, engine, json.dumps(figures), file=sys.stderr, flush=True)
+    print(name, engine, json.dumps(figures), file=sys.stderr, flush=True)
     return figures
 
 
@@ -54,9 +84,10 @@ def print_table(figures: Figures, engines: list[str]) -> None:
     rows = [head, ["---"] * len(head)]
     for shape, by_engine in figures.items():
         for name in by_engine["inspan"]:
-            rows.append([shape, name, *(f"{by_engine[engine][name]:,}" for engine in engines)])
-            if compares:
-                rows[-1].append(f"{speed_ratio(by_engine, name):.2f}")
+            cells = [shape, name, *(f"{own[name]:,}" for own in by_engine.values())]
+            if "vllm" in by_engine:
+                cells.append(f"{speed_ratio(by_engine, name):.2f}")
+            rows.append(cells + [""] * (len(head) - len(cells)))
     print("\n".join(f"| {' | '.join(row)} |" for row in rows))
 
 
@@ -67,7 +98,7 @@ def plot(figures: Figures, path: Path) -> None:
     ratios = {
         f"{shape} {name.removesuffix('_tokens_per_s').removesuffix('_ms')}": speed_ratio(both, name)
         for shape, both in figures.items()
-        for name in both["inspan"]
+        for name in both.get("vllm", ())
         if "ready" not in name and "top_p" not in name  # which would dwarf the rest
     }
     _, axes = plt.subplots(figsize=(7, 0.9 + 0.3 * len(ratios)), layout="constrained")
@@ -81,16 +112,22 @@ def plot(figures: Figures, path: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("shapes", nargs="*", default=sorted(os.listdir(HERE / "shapes")))
+    parser.add_argument("models", nargs="*", default=MODELS, help=", ".join(MODELS))
     parser.add_argument("--plot", type=Path, help="draw the ratios to vLLM (needs matplotlib)")
     parser.add_argument("--cold-only", action="store_true", help="leave out the second start")
     given = parser.parse_args()
     found = [engine for engine in NAMES if importlib.util.find_spec(engine)]
     if given.plot and "vllm" not in found:
         parser.error("--plot compares with vLLM, which is not installed")
+    if unknown := set(given.models) - set(MODELS):
+        parser.error(f"there is no model called {unknown.pop()}")
     results = {
-        shape: {engine: measure(shape, engine, not given.cold_only) for engine in found}
-        for shape in given.shapes
+        name: {
+            engine: measure(name, engine, not given.cold_only)
+            for engine in found
+            if engine == "inspan" or MODELS[name].beside_vllm
+        }
+        for name in given.models
     }
     print_table(results, found)
     if given.plot:

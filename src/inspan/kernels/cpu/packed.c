@@ -1,13 +1,18 @@
 // Unpacking four rows of a quantised matrix, into memory or straight into their sums.
 #include "packed.h"
 
+#define ROWS_AHEAD 16  // how far before their use codes are fetched
+
 enum { TABLE = 9, FP8 };  // the kinds of code beside whole numbers, whose kind is their bits
+
+INLINE int low_bits(int kind) { return kind == 8 || kind == FP8 ? 8 : kind < 4 ? 2 : 4; }
+INLINE int high_bits(int kind) { return kind < 8 ? kind - low_bits(kind) : 0; }
 
 // LANES unsigned integers of `size` bytes. Near the `end` of their plane, only those before it.
 INLINE Bits integers(const void *source, int size, const void *end) {
-    uint16_t padded[LANES] = {0};
+    uint16_t padded[LANES];
     int64_t left = (const char *)end - (const char *)source;
-    if (end && left < LANES * size) source = memcpy(padded, source, left);
+    if (end && left < LANES * size) source = memcpy(memset(padded, 0, sizeof padded), source, left);
 #if LANES == 16
     return (Bits)(size == 1 ? _mm512_cvtepu8_epi32(_mm_loadu_si128(source))
                             : _mm512_cvtepu16_epi32(_mm256_loadu_si256(source)));
@@ -53,6 +58,10 @@ static void find_factors(const Packed *m, int64_t row, float *multipliers, float
     int64_t groups = m->columns >> __builtin_ctzl(m->group), size = m->step_bytes;
     int shift = m->block ? __builtin_ctzl(m->block) - __builtin_ctzl(m->group) : 30;
     int64_t blocks = ((groups - 1) >> shift) + 1, total = m->rows * blocks;
+    int64_t bytes = m->scale_format < 0 ? 1 : size_of(m->scale_format);
+    prefetch((const char *)m->scales + (row + ROWS_AHEAD) * blocks * bytes, blocks * bytes);
+    int64_t high_bytes = m->high ? m->columns / 8 * high_bits(m->bits) : 0;
+    prefetch(m->high + (row + ROWS_AHEAD) * high_bytes, high_bytes);
     Bits own_block = (Bits)LANE_NUMBERS >> shift;
     for (int64_t group = 0; group < groups; group += LANES) {
         int64_t block = row * blocks + (group >> shift);
@@ -73,9 +82,8 @@ static void find_factors(const Packed *m, int64_t row, float *multipliers, float
     }
 }
 
-// Each lane has the codes of two neighbouring columns, in its lowest bits.
-INLINE Bits pairs_of(int bits, const uint8_t *plane, int64_t index) {
-    const uint8_t *source = plane + (index >> 3) * bits;
+// Each lane has the codes of two neighbouring columns in its lowest bits, and garbage above them.
+INLINE Bits pairs_of(int bits, const uint8_t *source) {
     if (bits == 4) return integers(source, 1, 0);
     uint32_t words[2] = {0};
     memcpy(words, source, STEP * bits / 8);
@@ -85,18 +93,6 @@ INLINE Bits pairs_of(int bits, const uint8_t *plane, int64_t index) {
     return own >> (Bits)(LANE_NUMBERS * 2 * bits & 31);
 }
 
-// Half of the step that begins at value `index` of the matrix.
-INLINE Floats levels_of(int kind, const Packed *m, int64_t index, int half) {
-    if (kind == FP8) return widen(FLOAT8_E4M3, m->codes, index + half * LANES);
-    if (kind == 8) return floats(integers(m->codes + index + half * LANES, 1, 0));
-    int low = kind < 4 ? 2 : 4, high = kind == TABLE ? 0 : kind - low;
-    Bits codes = pairs_of(low, m->codes, index) >> half * low;
-    if (!(low == 4 && half)) codes &= (1 << low) - 1;
-    uint32_t high_mask = ((1 << high) - 1) << low;
-    if (high) codes |= pairs_of(high, m->high, index) << (low - half * high) & high_mask;
-    return kind == TABLE ? look_up(m->levels, codes) : floats(codes);
-}
-
 // Only the widest vectors have a step of two groups.
 INLINE Floats by_lane(int kind, bool two_groups, const float *factors, int half) {
     if (!two_groups) return splat(factors[0]);
@@ -104,24 +100,55 @@ INLINE Floats by_lane(int kind, bool two_groups, const float *factors, int half)
     return choose(LANE_NUMBERS < 8, splat(factors[0]), splat(factors[1]));
 }
 
-INLINE Quad read_as(int kind, bool two_groups, bool stores, const Packed *matrix,
-                    const int64_t rows[4], const Floats *x, float *values) {
-    const Packed m = *matrix;
-    int64_t room = m.columns / 16 + LANES, shift = __builtin_ctzl(m.group);
-    float multipliers[4][room], offsets[4][room];
-    for (int i = 0; i < 4; i++) find_factors(matrix, rows[i], multipliers[i], offsets[i]);
+// Half of a step.
+INLINE Floats values_of(int kind, bool two_groups, const float *table, const uint8_t *low_plane,
+                        const uint8_t *high_plane, Floats multiplier, Floats offset, int half) {
+    if (kind == FP8) return widen(FLOAT8_E4M3, low_plane, half * LANES) * multiplier;
+    if (kind == 8) return floats(integers(low_plane + half * LANES, 1, 0)) * multiplier - offset;
+    int low = low_bits(kind), high = high_bits(kind);
+    Bits codes = pairs_of(low, low_plane) >> half * low;
+    Bits upper = high ? pairs_of(high, high_plane) : (Bits){0};
+#if LANES == 16
+    // A vector holds all of a group's values, and one instruction picks among them.
+    if (!two_groups && low == 4 && high < 2) {
+        Floats levels = kind == TABLE ? load(table) : floats((Bits)LANE_NUMBERS);
+        Floats values = permuted(levels * multiplier - offset, codes);
+        __mmask16 is_high = _mm512_test_epi32_mask((__m512i)upper, _mm512_set1_epi32(1 << half));
+        if (high) values = _mm512_mask3_fmadd_ps(multiplier, splat(16), values, is_high);
+        return values;
+    }
+#endif
+    (void)two_groups;
+    if (!(low == 4 && half)) codes &= (1 << low) - 1;
+    codes |= upper << (low - half * high) & ((1u << high) - 1) << low;
+    return (kind == TABLE ? look_up(table, codes) : floats(codes)) * multiplier - offset;
+}
+
+INLINE Quad read_as(int kind, bool two_groups, bool stores, const Packed *m, const int64_t rows[4],
+                    const Floats *x, float *values) {
+    int64_t columns = m->columns, shift = STEP > 16 ? 5 - two_groups : __builtin_ctzl(m->group);
+    int low = low_bits(kind), high = high_bits(kind);
+    float multipliers[4][columns / 16 + LANES], offsets[4][columns / 16 + LANES];
+    const uint8_t *codes[4], *highs[4];
+    for (int i = 0; i < 4; i++) {
+        find_factors(m, rows[i], multipliers[i], offsets[i]);
+        codes[i] = m->codes + rows[i] * (columns / 8) * low;
+        highs[i] = m->high + rows[i] * (columns / 8) * high;
+    }
+    const float *table = m->levels;
+    const uint8_t *ahead = codes[0] + ROWS_AHEAD * (columns / 8) * low;
     Floats sums[4] = {0};
-    for (int64_t column = 0; column < m.columns; column += STEP, x += 2) {
+    for (uint64_t step = 0; step < (uint64_t)columns / STEP; step++, x += 2) {
+        prefetch(ahead + step * 4 * (STEP * low / 8), 4 * STEP * low / 8);
         UNROLLED for (int i = 0; i < 4; i++) {
-            int64_t index = rows[i] * m.columns + column, group = column >> shift;
-            int low = kind == 8 || kind == FP8 ? 8 : kind < 4 ? 2 : 4;
-            __builtin_prefetch(m.codes + ((index + 16 * m.columns) >> 3) * low, 0, 2);
             UNROLLED for (int half = 0; half < 2; half++) {
-                Floats value = levels_of(kind, &m, index, half) *
-                                   by_lane(kind, two_groups, &multipliers[i][group], half) -
-                               by_lane(kind, two_groups, &offsets[i][group], half);
-                int64_t cell = i * m.columns + column + half * LANES;
-                if (stores) store_some(values + cell, value, LANES);
+                uint64_t group = step * STEP >> shift, cell = i * columns + step * STEP;
+                Floats value = values_of(kind, two_groups, table,
+                                         codes[i] + step * (STEP * low / 8),
+                                         highs[i] + step * (STEP * high / 8),
+                                         by_lane(kind, two_groups, &multipliers[i][group], half),
+                                         by_lane(kind, two_groups, &offsets[i][group], half), half);
+                if (stores) store_some(values + cell + half * LANES, value, LANES);
                 else sums[i] = multiply_add(x[half], value, sums[i]);
             }
         }
