@@ -16,13 +16,13 @@ STRICT_LIMITS = {
     "json_depth": 32,
     "json_values": 50_000,
     "prompt_bytes": 10_000,
-    "choices": 2000,
+    "choices": 1200,
     "stop_strings": 300,
     "stop_characters": 50,
     "schema_bytes": 2000,
     "image_bytes": 100_000,
     "image_pixels": 40_000,
-    "queued_bytes": 64 << 20,
+    "queued_bytes": 48 << 20,
     "client_seconds": 5,
 }
 

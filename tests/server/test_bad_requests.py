@@ -39,6 +39,7 @@ BAD_ANYWHERE = [
     ("logit_bias", {"5": "much"}),
     ("allowed_token_ids", []),
     ("allowed_token_ids", [10**6]),
+    ("request_id", "a" * 2000),
     ("best_of", 3),
     ("response_format", {"type": "json_schema"}),
     ("structured_outputs", {"regex": "a", "choice": ["a"]}),

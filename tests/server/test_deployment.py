@@ -46,7 +46,7 @@ def deployed(tmp_path_factory):
         enable-prefix-caching: false
         override-generation-config: {{max_new_tokens: 3}}
         chat-template: "{{{{ messages[-1].content }}}}"
-        trust-remote-code: true
+        async-scheduling: true
         """
     )
     tls = ssl.create_default_context(cafile=folder / "ca.pem")
@@ -65,7 +65,7 @@ def client(server, tls):
 
 
 def test_the_start_says_what_was_set_aside_and_where_it_listens(deployed):
-    assert deployed.log.startswith("--trust-remote-code is not needed. ")
+    assert deployed.log.startswith("--async-scheduling is not needed. ")
     assert deployed.url in deployed.log
 
 

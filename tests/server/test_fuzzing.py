@@ -124,7 +124,7 @@ def test_sound_requests_with_a_value_or_two_changed(strict, route):
     """The schema leaves messages and tools free, so requests made from it seldom get that far."""
     assert strict.http.post(route, json=SOUND[route]).status_code == 200
 
-    @examples(60)
+    @examples(100)
     @given(st.randoms(use_true_random=True), st.booleans(), st.integers(1, 2))
     def send(random, streams, changes):
         body = copy.deepcopy(SOUND[route])

@@ -5,6 +5,7 @@ import base64
 import anthropic
 import pytest
 
+from inspan import LLM, RequestError, SamplingParams
 from tests.image_host import data_url, image_host, png
 from tests.server.support import CHAT, MOST_IMAGES, chat, error_of
 from tests.serving import MODEL
@@ -124,6 +125,23 @@ def test_truncation_leaves_old_images_out_with_their_exchange(strict):
     new = user(responses_part(SECOND), text("Well?", "input_text"))
     response = by_responses(strict, [*old, new], truncation="auto")
     assert (response.output_text, response.usage.input_tokens) == by_chat(strict, showing(SECOND))
+
+
+def test_the_python_class_gives_the_same_answer(strict, vision_model, allowed_host):
+    allowed_host.files["/third.png"] = png(IMAGES[2])
+    expected = by_chat(strict, showing(*URLS))
+    parts = [{"type": "image_pil", "image_pil": IMAGES[0]}, chat_part(SECOND)]
+    messages = [SYSTEM, user(*parts, chat_part(f"{allowed_host.url}/third.png"), text("Well?"))]
+    params = SamplingParams(temperature=0, max_tokens=8)
+    domains = [allowed_host.address]
+    with LLM(vision_model.folder, dtype="float32", allowed_media_domains=domains) as llm:
+        (result,) = llm.chat(messages, params)
+        assert (result.outputs[0].text, len(result.prompt_token_ids)) == expected
+        prompt = {"prompt": result.prompt, "multi_modal_data": {"image": IMAGES}}
+        assert llm.generate(prompt, params)[0].outputs[0].text == expected[0]
+        with pytest.raises(RequestError, match="only `image`"):
+            llm.generate(prompt | {"multi_modal_data": {"video": IMAGES}})
+    assert parts[0]["image_pil"] is IMAGES[0] and parts[1] == chat_part(SECOND)
 
 
 def test_the_cache_tells_images_and_salts_apart(strict):

@@ -74,8 +74,8 @@ def load(server):
         ("json_values", 413, {"user": [0] * 49_000}, {"user": [0] * 50_000}),
         ("json_values", 413, {"user": [[]] * 5000}, {"user": [[]] * 6000}),
         ("prompt_bytes", 400, {}, {"prompt": "é" * 5001}),
-        ("choices", 400, {"n": 2000}, {"n": 2001}),
-        ("choices", 400, {"n": 2, "prompt": ["a"] * 1000}, {"n": 3, "prompt": ["a"] * 1000}),
+        ("choices", 400, {"n": 1200}, {"n": 1201}),
+        ("choices", 400, {"n": 3, "prompt": ["a"] * 400}, {"n": 4, "prompt": ["a"] * 400}),
         ("stop_strings", 400, {"stop": ["a"] * 300}, {"stop": ["a"] * 301}),
         ("stop_characters", 400, {"stop": "a" * 50}, {"stop": "a" * 51}),
         ("schema_bytes", 400, {"guided_json": described(1900)}, {"guided_json": described(2000)}),
@@ -110,6 +110,13 @@ def test_a_body_of_unknown_length_is_refused_once_it_passes_the_limit(strict):
     piece = b"10000\r\n" + b" " * 0x10000 + b"\r\n"
     with connected(strict, head(None) + piece * (BODY_BYTES // 0x10000 + 1)) as client:
         assert client.recv(12) == b"HTTP/1.1 413"
+
+
+def test_a_client_that_goes_on_sending_after_its_refusal_is_cut_off(scripted):
+    with connected(scripted, head(1 << 50)) as client:
+        with pytest.raises(ConnectionError):
+            wait_until(lambda: client.sendall(b" "), "the connection to close")
+        assert all_until_closed(client).startswith(b"HTTP/1.1 413")
 
 
 def test_headers_without_end_are_cut_off(strict):
@@ -163,21 +170,25 @@ def test_a_full_queue_gets_429_until_there_is_room(strict):
 
 
 def test_what_would_never_fit_the_queue_is_not_told_to_come_back(strict):
-    for change, words in [({"n": QUEUE + 1}, "queued-reqs"), ({"n": 500}, "queued_bytes")]:
-        response = strict.http.post(COMPLETIONS, json={"prompt": "a" * 400} | change)
+    copies = {"n": 500, "prompt": "a" * 400}
+    for change, words in [
+        ({"n": QUEUE + 1, "prompt": "a"}, "queued-reqs"),
+        (copies, "queued_bytes"),
+    ]:
+        response = strict.http.post(COMPLETIONS, json=change)
         assert words in error_of(response, 400)["message"]
 
 
-def test_bodies_that_are_still_arriving_fill_the_queue_and_leave_it_when_dropped(strict):
-    def status():
-        return strict.http.post("/tokenize", json={"prompt": "a", "user": "a" * 1000}).status_code
-
+def test_bodies_that_are_still_arriving_fill_the_queue_and_then_leave_it(strict):
     unfinished = head(BODY_BYTES) + bytes(BODY_BYTES - 1)
+    room = STRICT_LIMITS["queued_bytes"] // BODY_BYTES
     with contextlib.ExitStack() as stack:
-        for _ in range(STRICT_LIMITS["queued_bytes"] // BODY_BYTES):
-            stack.enter_context(connected(strict, unfinished))
-        wait_until(lambda: status() == 429, "a refusal")
-    wait_until(lambda: status() == 200, "room")
+        clients = [stack.enter_context(connected(strict, unfinished)) for _ in range(room + 1)]
+        statuses = [client.recv(12) for client in clients]
+    assert set(statuses) == {b"HTTP/1.1 408", b"HTTP/1.1 429"}
+    large = {"prompt": "a", "user": "a" * (BODY_BYTES - 100)}
+    for _ in range(room + 1):
+        assert strict.http.post("/tokenize", json=large).status_code == 200
 
 
 def test_a_thousand_streams_lose_nothing(strict):

@@ -1,5 +1,6 @@
 """Each sampling field has its visible effect."""
 
+import openai
 import pytest
 
 from tests.server.support import chat, complete
@@ -97,3 +98,19 @@ def test_defaults_come_from_generation_config(tiny_server):
     (only,) = outputs()  # top_k is 1
     assert len(only) == 5  # max_new_tokens
     assert len(outputs(top_k=-1)) == 3
+
+
+def test_allowed_token_ids_leave_the_likeliest_of_them(server):
+    first = complete(server, STORY, max_tokens=1, logprobs=5, return_tokens_as_token_ids=True)
+    (top,) = first.choices[0].logprobs.top_logprobs
+    ranked = [
+        int(name.removeprefix("token_id:")) for name in sorted(top, key=top.get, reverse=True)
+    ]
+    allowed = tokens(server, STORY, allowed_token_ids=[ranked[4], ranked[2]])
+    assert allowed[0] == ranked[2] and set(allowed) <= {ranked[2], ranked[4]}
+
+
+@pytest.mark.parametrize("other", [{"min_tokens": 1}, {"guided_regex": "a"}])
+def test_allowed_token_ids_that_could_leave_no_token_are_refused(server, other):
+    with pytest.raises(openai.BadRequestError, match="allowed_token_ids"):
+        complete(server, allowed_token_ids=[END_OF_TURN], **other)

@@ -102,7 +102,7 @@ class LLM:
             case str(text):
                 return self._encode(text, True, [])
             case {"prompt_token_ids": tokens, **rest} if set(rest) <= {"prompt"}:
-                return _Tokenized(rest.get("prompt"), Prompt(tokens))
+                return _Tokenized(prompt.get("prompt"), Prompt(tokens))
             case {"prompt": text, **rest} if not rest:
                 return self._tokenize(text)
             case {"prompt": str(text), "multi_modal_data": data, **rest} if not rest:

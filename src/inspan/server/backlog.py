@@ -1,10 +1,11 @@
 """A bound on all that the server holds for its clients. Past it, they are told to come back."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from inspan.core.errors import RequestError
 from inspan.core.limits import which_limit
+from inspan.core.request import Request
 from inspan.front.footprint import footprint
 from inspan.front.front import Front
 from inspan.front.generation import Generation
@@ -16,44 +17,49 @@ class Backlog:
     """Counts bodies, even those that are still arriving, and the choices that are open."""
 
     def __init__(self, front: Front, most_choices: int) -> None:
-        self.held_bytes = 0
+        self._held_bytes = 0
         self._front = front
         self._most_choices = most_choices
         self._limits = front.settings.request_limits
 
     def hold(self, size: int) -> None:
-        if self.held_bytes + size > self._limits.queued_bytes:
-            raise _full(f"{self.held_bytes:,} bytes of requests", which_limit("queued_bytes"))
-        self.held_bytes += size
+        if self._held_bytes + size > self._limits.queued_bytes:
+            raise _full(f"{self._held_bytes:,} bytes of requests", which_limit("queued_bytes"))
+        self._held_bytes += size
 
     def release(self, size: int) -> None:
-        self.held_bytes -= size
+        self._held_bytes -= size
 
-    @contextlib.contextmanager
-    def generate(self, job: Job, streams: bool) -> Iterator[Generation]:
+    def weigh(self, requests: Iterable[Request]) -> int:
         """What could never fit gets a 400, so that no client tries it again and again."""
-        choices, most = len(job.prompts) * job.params.n, self._most_choices
-        if choices > most:
-            message = f"The request has {choices} choices, and --max-num-queued-reqs is {most}."
-            raise RequestError(f"{message} Split it.", "n")
-        if self._front.open_requests + choices > most:
-            raise _full(
-                f"{self._front.open_requests} choices", "The limit is --max-num-queued-reqs."
-            )
-        completions = self._front.admit([job])
-        size = sum(footprint(completion.request) for completion in completions)
+        size = sum(map(footprint, requests))
         if size > self._limits.request_bytes:
             raise RequestError(
                 f"Each choice has a copy of its prompt, and these would take {size:,} bytes. One "
                 f"request may take an eighth of the queue. Split it. {which_limit('queued_bytes')}",
                 "n",
             )
+        return size
+
+    @contextlib.contextmanager
+    def generate(self, job: Job, streams: bool) -> Iterator[Generation]:
+        completions = self._front.admit([job])
+        size = self.weigh(completion.request for completion in completions)
+        self._require_places(len(completions))
         self.hold(size)
         try:
             with self._front.generate(completions, streams) as generation:
                 yield generation
         finally:
             self.release(size)
+
+    def _require_places(self, choices: int) -> None:
+        most, taken = self._most_choices, self._front.open_requests
+        if choices > most:
+            message = f"The request has {choices} choices, and --max-num-queued-reqs is {most}."
+            raise RequestError(f"{message} Split it.", "n")
+        if taken + choices > most:
+            raise _full(f"{taken} choices", "The limit is --max-num-queued-reqs.")
 
 
 def _full(held: str, limit: str) -> HttpError:

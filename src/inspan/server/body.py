@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 
@@ -11,6 +11,7 @@ from inspan.core.errors import RequestError
 from inspan.core.limits import Limits, which_limit
 from inspan.server.errors import HttpError
 
+Label = Annotated[str, msgspec.Meta(max_length=1024)]  # copied into each chunk, or each choice
 _VALUES_A_CONTAINER = 8
 _MOST_NAMES_LOGGED = 256
 _LONGEST_NAME_LOGGED = 80

@@ -8,6 +8,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _MOST_HEADER_BYTES = 1 << 16
 _GRACE_SECONDS = 2.0  # in which a late body gets its 408
+_LINGER_SECONDS = 1.5  # some clients read a refusal only if they could send all their body
 _HTTP2_OFFER = re.compile(rb"\r\nupgrade(?=: *h2c\r\n)", re.IGNORECASE)  # never part of valid JSON
 
 
@@ -52,15 +53,16 @@ class Connection(HttpToolsProtocol):
         if self._arrival:
             self._arrival.cancel()
             self._arrival = None
-        if (
-            self.cycle.response_complete
-        ):  # refused early, and uvicorn would now let it idle for ever
+        if self.cycle.response_complete:  # answered early, so uvicorn has no timer for it
             self._expect_request()
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
         self._expect_reading()
+        if self._arrival and self.cycle.response_complete and self.cycle.more_body:
+            self._arrival.cancel()
+            self._arrival = self.loop.call_later(_LINGER_SECONDS, self._give_up)
 
     def pause_writing(self) -> None:
         super().pause_writing()

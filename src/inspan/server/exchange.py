@@ -56,7 +56,8 @@ class Exchange:
     async def read_body(self, backlog: Backlog) -> None:
         """The backlog holds `body_bytes` for it, even if this fails."""
         seconds = self._limits.client_seconds
-        self._require_size(int(dict(self.scope["headers"]).get(b"content-length", 0)))
+        announced = dict(self.scope["headers"]).get(b"content-length", b"")
+        self._require_size(int(announced.strip().lstrip(b"0") or 0))
         try:
             await asyncio.wait_for(self._read_body(backlog), seconds)
         except asyncio.TimeoutError:

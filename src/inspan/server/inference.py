@@ -13,13 +13,12 @@ from inspan.front.completion import Delta
 from inspan.front.params import MAX_LOGPROBS
 from inspan.front.prompts import Prompt
 from inspan.front.structured import StructuredOutputsParams
-from inspan.server.body import Body, parse_body
+from inspan.server.body import Body, Label, parse_body
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
 from inspan.server.openai.generation_body import GenerationBody, StreamOptions
 from inspan.server.openai.logprobs import TokenNames, chat_logprobs, vllm_prompt_logprobs
 from inspan.server.openai.reply import Envelope, Reply
-from inspan.server.openai.sampling_fields import CacheSalt
 from inspan.server.service import Service
 
 _LONGEST_MARKER = 256
@@ -38,8 +37,8 @@ class GenerateBody(Body, kw_only=True):
     token_ids: list[int]
     sampling_params: dict[str, Any] = msgspec.field(default_factory=dict)
     model: str = ""
-    request_id: str = ""
-    cache_salt: CacheSalt = ""
+    request_id: Label = ""
+    cache_salt: Label = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 

@@ -9,9 +9,8 @@ from inspan.core.errors import RequestError
 from inspan.front.params import SamplingParams
 from inspan.front.structured import StructuredOutputsParams
 from inspan.server.anthropic.blocks import Blocks, InputMessage, chat_messages
-from inspan.server.body import Body
+from inspan.server.body import Body, Label
 from inspan.server.chat.request import Chat, ToolChoice, pass_over_hosted_tool
-from inspan.server.openai.sampling_fields import CacheSalt
 from inspan.text.tools import Tool, function_tool
 
 _FUNCTION_KEYS = {
@@ -114,7 +113,7 @@ class MessagesBody(CountTokensBody, kw_only=True):
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
-    cache_salt: CacheSalt = ""
+    cache_salt: Label = ""
 
     def sampling_params(self) -> SamplingParams:
         wanted = self.output_config.format or self.output_format

@@ -7,6 +7,7 @@ import msgspec
 
 from inspan.core.errors import RequestError
 from inspan.front.params import SamplingParams
+from inspan.server.body import Label
 from inspan.server.openai.structured_fields import StructuredFields
 
 
@@ -41,7 +42,7 @@ class GenerationBody(StructuredFields, kw_only=True):
     least_tokens: ClassVar[int] = 1
 
     model: str = ""
-    request_id: str = ""
+    request_id: Label = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False

@@ -74,7 +74,7 @@ class Reply(ABC):
         if any(prompt.images for prompt in self._job.prompts):
             raise RequestError("Token ids cannot carry images. /tokenize counts them.", "messages")
         admitter = Admitter(front.model, front.settings)  # the front's own would use up its seeds
-        admitter.admit(self._job, front.capacity.max_model_len)
+        self._service.backlog.weigh(admitter.admit(self._job, front.capacity.max_model_len))
         model, params = self._service.model_name, given_fields(self._params)
         return [{"model": model, "token_ids": p, "sampling_params": params} for p in self._prompts]
 

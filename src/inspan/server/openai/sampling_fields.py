@@ -1,12 +1,8 @@
 """The sampling fields that completions, chat completions and Responses all take."""
 
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
-
-from inspan.server.body import Body
-
-CacheSalt = Annotated[str, msgspec.Meta(max_length=1024)]
+from inspan.server.body import Body, Label
 
 
 class SamplingFields(Body, kw_only=True):
@@ -26,7 +22,7 @@ class SamplingFields(Body, kw_only=True):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
-    cache_salt: CacheSalt = ""
+    cache_salt: Label = ""
 
     def shared_sampling(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in SamplingFields.__struct_fields__}

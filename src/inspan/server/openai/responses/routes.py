@@ -33,14 +33,16 @@ async def create(service: Service, exchange: Exchange) -> None:
         raise RequestError("The previous response has not ended yet.", "previous_response_id")
     history = await load_history(service, exchange, body, _store)
     run = await exchange.prepare(lambda: Run(service, body, _store, history), history.is_large)
-    await (_start_in_background(run, exchange) if run.body.background else run.send(exchange))
+    await (_start_in_background(service, run, exchange) if body.background else run.send(exchange))
 
 
-async def _start_in_background(run: Run, exchange: Exchange) -> None:
+async def _start_in_background(service: Service, run: Run, exchange: Exchange) -> None:
     if len(_in_background) >= _MOST_IN_BACKGROUND:
         message = f"{_MOST_IN_BACKGROUND} responses are in the background. Wait, or cancel some."
         raise HttpError(429, message, param="background", code="rate_limit_exceeded")
     with contextlib.ExitStack() as cleanup:
+        service.backlog.hold(exchange.body_bytes)  # the run keeps it beyond the exchange
+        cleanup.callback(service.backlog.release, exchange.body_bytes)
         generation = cleanup.enter_context(run.generate())
         await generation.accepted()
         cleanup.callback(_in_background.pop, run.response.id)
