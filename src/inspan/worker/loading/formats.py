@@ -35,14 +35,16 @@ def stored_quantised(files: Files, matrix: StoredMatrix, module: str) -> Quantis
         form, take_apart = ggml.TYPES[matrix.codes.dtype]
         reader = partial(_ggml, files, matrix.codes, with_byte_codes(form), take_apart)
         return Quantised(form, reader, interleaved_head=head)
-    assert matrix.scales
     if rule.symmetric and matrix.zeros:  # GPTQ stores them anyway, and its `sym` can be wrong
         first = _zeros(files.read(matrix.zeros.rows(0, 1), CPU), rule)
         if (first == 1 << rule.bits - 1).all():
             matrix = dataclasses.replace(matrix, zeros=None)
         else:
             rule = msgspec.structs.replace(rule, symmetric=False)
-    inputs = matrix.input_scale and read_scale(files, matrix.input_scale, f"{module}'s input scale")
+    inputs = None
+    if matrix.input_scale:
+        inputs = read_scale(files, matrix.input_scale, f"{module}'s input scale")
+    assert matrix.scales
     form = form_of_rule(rule, TYPES[matrix.scales.dtype], inputs)
     layout = _by_input if rule.format in ("awq", "gptq", "gptq_v2") else _by_output
     reader = partial(layout, files, matrix, rule, with_byte_codes(form))
