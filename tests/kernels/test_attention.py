@@ -29,7 +29,7 @@ SMALL = Shape(2, 1, 32, 16, float32)
 LLAMA_8B = Shape(32, 8, 128, 16, bfloat16)
 
 
-def dense_attention(queries, keys, values, window, ends, sinks):
+def dense_attention(queries, keys, values, window, ends, sinks, cap):
     """The queries are those of the context's last tokens."""
     count, heads, head_size = queries.shape
     hidden = torch.arange(len(keys), device=DEVICE) >= ends[:, None]
@@ -39,6 +39,7 @@ def dense_attention(queries, keys, values, window, ends, sinks):
     for head in range(heads):
         kv_head = head * keys.shape[1] // heads
         scores = queries[:, head].double() @ keys[:, kv_head].double().T / math.sqrt(head_size)
+        scores = cap * (scores / cap).tanh() if cap else scores
         scores.masked_fill_(hidden, -math.inf)
         sink = scores.new_full((count, 1), -math.inf if sinks is None else sinks[head].item())
         out.append(torch.cat([scores, sink], 1).softmax(1)[:, :-1] @ values[:, kv_head].double())
@@ -50,7 +51,7 @@ class Step:
 
     def __init__(
         self, shape, starts_and_counts, padding=0, sharpness=3.0, window=0,
-        *, gated=False, sinks=False, images=(), fp8=None,
+        *, gated=False, sinks=False, cap=0.0, images=(), fp8=None,
     ):  # fmt: skip
         """`images` are spans of positions whose tokens see each other, in rows that hold them."""
         heads, kv_heads, head_size, page_size, dtype = shape
@@ -62,7 +63,7 @@ class Step:
         qkv = normal(counts.sum() + padding, width + 2, head_size, dtype=dtype, scale=sharpness)
         self.queries = qkv[:, : width : 1 + gated]
         gates = qkv[:, 1:width:2] if gated else None
-        self.extras = HeadExtras(gates, normal(heads, scale=2.0) + 6 if sinks else None)
+        self.extras = HeadExtras(gates, normal(heads, scale=2.0) + 6 if sinks else None, cap)
         scales = (0.7, 0.3) if fp8 else (1.0, 1.0)
 
         needs = [ceil_div(int(length), page_size) for length in starts + counts]
@@ -85,7 +86,7 @@ class Step:
                 if start <= begin and end <= context.shape[1]:
                     ends[begin - start : end - start] = end
             keys, values = context[0].double() * scales[0], context[1].double() * scales[1]
-            expected.append(dense_attention(queries, keys, values, window, ends, self.extras.sinks))
+            expected.append(dense_attention(queries, keys, values, window, ends, *self.extras[1:]))
             all_ends.append(ends)
         self.cache = LayerCache(*stored.to(fp8 or dtype), *scales)
         self.ends = ints(torch.cat(all_ends)) if images else None
@@ -215,6 +216,7 @@ IMAGES = [(0, 6), (9, 19), (72, 141)]
 OPTIONS = {
     "gates": {"gated": True},
     "sinks": {"sinks": True},
+    "a cap": {"cap": 4.0, "sinks": True, "window": 100, "fp8": float8_e4m3fn},
     "images": {"images": IMAGES},
     "images past a window": {"images": IMAGES, "window": 40},
     "e4m3": {"fp8": float8_e4m3fn},

@@ -29,15 +29,17 @@ def reference(
         values = _gather(cache.values, cache.value_scale, pages, queries.dtype)[:, :, seen]
         is_plain = layout.visible_ends is None and start == 0 and end <= window
         visible = None
-        if extras.sinks is not None or (count > 1 and not is_plain):
+        if extras.sinks is not None or extras.cap or (count > 1 and not is_plain):
             positions = torch.arange(begin, end, device=out.device)
             own = positions[start - begin :, None]
             ends = own + 1 if layout.visible_ends is None else layout.visible_ends[tokens, None]
             visible = (positions > own - window) & (positions < ends)
-            if extras.sinks is not None:
-                keys, values, visible = _with_sinks(keys, values, visible, extras.sinks)
+        own_queries = queries[None, tokens].transpose(1, 2)
+        if visible is not None and (extras.sinks is not None or extras.cap):
+            out[tokens] = _by_hand(own_queries, keys, values, visible, extras)[0].transpose(0, 1)
+            continue
         out[tokens] = torch.nn.functional.scaled_dot_product_attention(
-            queries[None, tokens].transpose(1, 2),
+            own_queries,
             keys,
             values,
             attn_mask=visible,
@@ -56,15 +58,19 @@ def _gather(part: Tensor, scale: float, pages: Tensor, dtype: torch.dtype) -> Te
     return held.to(dtype).transpose(0, 1).flatten(1, 2)[None]
 
 
-def _with_sinks(
-    keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Adds a key and a value of zeros, and makes a mask that gives that key each head's score."""
-    keys, values = (torch.nn.functional.pad(part, (0, 0, 0, 1)) for part in (keys, values))
-    mask = keys.new_zeros(1, len(sinks), len(visible), keys.shape[2])
-    mask[..., :-1].masked_fill_(~visible, -math.inf)
-    mask[..., -1] = sinks[:, None]
-    return keys, values, mask
+def _by_hand(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, extras: HeadExtras
+) -> Tensor:
+    """For what PyTorch's attention does not take: sinks, and a cap."""
+    _, heads, count, head_size = queries.shape
+    keys, values = (part.repeat_interleave(heads // part.shape[1], 1) for part in (keys, values))
+    scores = (queries * head_size**-0.5 @ keys.mT).float()
+    if extras.cap:
+        scores = extras.cap * (scores / extras.cap).tanh()
+    scores.masked_fill_(~visible, -math.inf)
+    if extras.sinks is not None:
+        scores = torch.cat([scores, extras.sinks[:, None, None].expand(1, -1, count, 1)], dim=3)
+    return scores.softmax(3)[..., : keys.shape[2]].to(values.dtype) @ values
 
 
 def paged_attention(

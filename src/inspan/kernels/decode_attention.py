@@ -110,11 +110,12 @@ def decode_attention(
     launch(
         _attend_to_piece,
         (kv_heads * ceil_div(heads // kv_heads, _TILE_HEADS), pieces),
-        *(queries, *extras, *cache_arguments(cache)),
+        *(queries, extras.gates, extras.sinks, *cache_arguments(cache)),
         *(layout.page_table, layout.pieces, out, partials, log_totals),
         *(queries.stride(0), layout.page_table.stride(0)),
         HEAD_STRIDE=queries.stride(1),
         SCALE=score_scale(head_size),
+        CAP=extras.cap,
         KV_HEADS=kv_heads,
         PAGE_SIZE=page_size,
         TILE_HEADS=_TILE_HEADS,
@@ -153,6 +154,7 @@ def _attend_to_piece(
     table_stride: tl.tensor,
     HEAD_STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -194,7 +196,7 @@ def _attend_to_piece(
     for position in range(start, end, TILE_KEYS):
         state = attend_to_tile(
             query, state, cache, position, end, ends,
-            scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=True,
+            scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=True,
             begin=begin if WINDOWED else None, visible_begins=tl.zeros_like(ends) + begin,
         )  # fmt: skip
     weighted, top, total = state

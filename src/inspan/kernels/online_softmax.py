@@ -42,6 +42,7 @@ def attend_to_tile(
     HEAD_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     TILE_KEYS: tl.constexpr,
+    CAP: tl.constexpr,
     MASKED: tl.constexpr,
     begin: tl.tensor = None,
     visible_begins: tl.tensor = None,
@@ -74,14 +75,18 @@ def attend_to_tile(
     if key.dtype.primitive_bitwidth == 8:
         key, value = widen(key).to(query.dtype), widen(value).to(query.dtype)
     scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+    if CAP:
+        tanh = 1 - 2 / (tl.exp2(scores * (scale * (2 / CAP))) + 1)
+        scores = tanh * (CAP * 1.4426950408889634)  # in base two
+    factor = 1.0 if CAP else scale
     if MASKED:
         scores = tl.where(positions[None, :] < visible_ends[:, None], scores, float("-inf"))
     if begin is not None:
         scores = tl.where(positions[None, :] >= visible_begins[:, None], scores, float("-inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    new_top = tl.maximum(top, tl.max(scores, 1) * factor)
     if begin is not None:
         new_top = tl.maximum(new_top, -1e30)  # a query may have seen no key yet
-    weights = tl.exp2(scores * scale - new_top[:, None])
+    weights = tl.exp2(scores * factor - new_top[:, None])
     fade = tl.exp2(top - new_top)
     weighted = tl.dot(
         weights.to(value.dtype), value, weighted * fade[:, None], input_precision="ieee"

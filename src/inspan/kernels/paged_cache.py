@@ -37,6 +37,7 @@ class HeadExtras(NamedTuple):
 
     gates: Tensor | None = None  # laid out as the queries; the output is times their sigmoid
     sinks: Tensor | None = None  # [heads] in float32: the score of a key whose value is zero
+    cap: float = 0.0  # if any, a key's score s becomes cap × tanh(s / cap)
 
 
 NO_EXTRAS = HeadExtras()

@@ -95,11 +95,12 @@ def prefill_attention(
     launch(
         _attend_causally,
         (heads, len(layout.tiles)),
-        *(queries, *extras, *cache_arguments(cache)),
+        *(queries, extras.gates, extras.sinks, *cache_arguments(cache)),
         *(layout.page_table, layout.tiles, layout.visible_ends, out),
         *(queries.stride(0), layout.page_table.stride(0)),
         HEAD_STRIDE=queries.stride(1),
         SCALE=score_scale(head_size),
+        CAP=extras.cap,
         HEADS=heads,
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
@@ -130,6 +131,7 @@ def _attend_causally(
     table_stride: tl.tensor,
     HEAD_STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -173,18 +175,18 @@ def _attend_causally(
         for position in range(begin // TILE_KEYS * TILE_KEYS, inside_every_window, TILE_KEYS):
             state = attend_to_tile(
                 query, state, cache, position, end, ends,
-                scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=True,
+                scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=True,
                 begin=begin, visible_begins=begins,
             )  # fmt: skip
     for position in range(inside_every_window if WINDOW else 0, seen_by_all, TILE_KEYS):
         state = attend_to_tile(
             query, state, cache, position, end, ends,
-            scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=False,
+            scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=False,
         )  # fmt: skip
     for position in range(seen_by_all, end, TILE_KEYS):
         state = attend_to_tile(
             query, state, cache, position, end, ends,
-            scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, MASKED=True,
+            scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=True,
             begin=begin if WINDOW else None, visible_begins=begins,
         )  # fmt: skip
     weighted, top, total = state

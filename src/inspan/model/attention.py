@@ -42,7 +42,7 @@ class PagedAttention:
         return LayerCache(keys, torch.empty_like(keys), *scales)
 
     def attend(
-        self, qkv: Tensor, positions: Tensor, batch: Batch, cache: LayerCache, sinks: Tensor | None
+        self, qkv: Tensor, positions: Tensor, batch: Batch, cache: LayerCache, extras: HeadExtras
     ) -> Tensor:
         """[tokens, heads, head size]. `positions` are rows of the rope's tables."""
         places, layout = batch.places, batch.attention
@@ -50,8 +50,7 @@ class PagedAttention:
             assert batch.windowed
             places, layout = batch.windowed
         queries = self._kernels.rope_and_cache(qkv, positions, places, self._rope, cache)
-        gates = split_heads(qkv, self._rope, cache)[1] if self._rope.gated else None
-        return self._kernels.attention(queries, cache, layout, HeadExtras(gates, sinks))
+        return self._kernels.attention(queries, cache, layout, extras)
 
 
 class Attention(PagedAttention):
@@ -96,4 +95,5 @@ class Attention(PagedAttention):
     def _attend(self, stream: Residual, batch: Batch, cache: LayerCache) -> Tensor:
         qkv = self._qkv(stream, self._norm)
         positions = batch.positions if batch.rope_positions is None else batch.rope_positions
-        return self.attend(qkv, positions, batch, cache, self._sinks).flatten(1)
+        gates = split_heads(qkv, self._rope, cache)[1] if self._rope.gated else None
+        return self.attend(qkv, positions, batch, cache, HeadExtras(gates, self._sinks)).flatten(1)

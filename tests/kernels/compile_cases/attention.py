@@ -26,7 +26,7 @@ def launch_attention(head_size, dtype, like="llama", fp8=None):
     if is_gemma:
         layout.window, layout.visible_ends = 1024, ints(4)
     extras = HeadExtras(split_heads(qkv, rope, cache)[1], torch.empty(32) if is_gpt_oss else None)
-    TRITON.attention(queries, cache, layout, extras)
+    TRITON.attention(queries, cache, layout, extras._replace(cap=50.0 * is_gemma))
 
 
 # The widest head in each line of the tile tables takes the most shared memory.

@@ -22,8 +22,8 @@ class _Step:
 
 class Attention:
     def __init__(self, library: Library) -> None:
-        self._decode = library.function("decode_attention", pointers=8, integers=8, floats=2)
-        self._prefill = library.function("prefill_attention", pointers=10, integers=9, floats=2)
+        self._decode = library.function("decode_attention", pointers=8, integers=8, floats=3)
+        self._prefill = library.function("prefill_attention", pointers=10, integers=9, floats=3)
         self._step: _Step | None = None
 
     def __call__(
@@ -51,7 +51,7 @@ class Attention:
         )
         window = layout.window or _NO_WINDOW
         shape = (heads, kv_heads, head_size, page_size, table.shape[1], window, FORMATS[stored])
-        scales = cache.key_scale * head_size**-0.5, cache.value_scale
+        scales = cache.key_scale * head_size**-0.5, cache.value_scale, extras.cap
         ends = None if layout.visible_ends is None else address(layout.visible_ends, int32)
         decoding, rows = step.decoding, len(step.rows.slots)
         if decoding and not self._decode(*inputs, out.data_ptr(), decoding, *shape, *scales):

@@ -22,7 +22,7 @@ typedef struct {
     float *out;
     int64_t heads, kv_heads, head_size, page_size, table_width, window;
     Format format;
-    float score_scale, value_scale;
+    float score_scale, value_scale, cap;
     Piece *pieces;
     float *partials;  // [piece][head]: the top score, the mass, then the weighted values
 } Decode;
@@ -75,8 +75,14 @@ static void score_rest(Format format, const float *query, const char *keys, cons
 }
 
 // Turns scores into weights relative to the top one.
-static void soften(float scores[PIECE], int64_t length, float scale, float *top, float *mass) {
+static void soften(float scores[PIECE], int64_t length, float scale, float cap, float *top,
+                   float *mass) {
     Floats tops = splat(-INFINITY), masses = {0};
+    if (cap) {
+        for (int64_t i = 0; i < length; i += LANES)
+            store_some(scores + i, capped(load_some(scores + i, length - i, 0) * scale, cap), LANES);
+        scale = 1;
+    }
     for (int64_t i = length; i % LANES; i++) scores[i] = -INFINITY;
     for (int64_t i = 0; i < length; i += LANES) tops = larger(tops, load(scores + i));
     float unscaled_top = largest(tops);
@@ -132,7 +138,7 @@ INLINE void attend_with(Format format, int heads, const Decode *d, int64_t piece
         float *partial = partial_of(d, piece, first_head + head);
         if (size % LANES)
             score_rest(format, queries + head * size, d->keys, cells, length, size, scores[head]);
-        soften(scores[head], length, d->score_scale, &partial[0], &partial[1]);
+        soften(scores[head], length, d->score_scale, d->cap, &partial[0], &partial[1]);
         mix_rest(format, scores[head], d->values, cells, length, size, partial + 2);
     }
     for (int64_t dim = 0; dim + 4 * LANES <= size; dim += 4 * LANES)
@@ -182,7 +188,8 @@ bool decode_attention(const float *queries, const float *sinks, const void *keys
                       const void *values, const int32_t *page_table, const int32_t *slots,
                       const int32_t *positions, float *out, int64_t rows, int64_t heads,
                       int64_t kv_heads, int64_t head_size, int64_t page_size, int64_t table_width,
-                      int64_t window, int64_t format, float score_scale, float value_scale) {
+                      int64_t window, int64_t format, float score_scale, float value_scale,
+                      float cap) {
     int64_t count = 0;
     for (int64_t row = 0; row < rows; row++)
         count += smaller(positions[row], window - 1) / PIECE + 1;
@@ -192,8 +199,8 @@ bool decode_attention(const float *queries, const float *sinks, const void *keys
         for (int64_t at = window_begin(positions[row], window); at <= positions[row]; at += PIECE)
             pieces[index++] = (Piece){row, at};
     Decode d = {queries, sinks, keys, values, page_table, slots, positions, out, heads, kv_heads,
-                head_size, page_size, table_width, window, format, score_scale, value_scale, pieces,
-                (float *)(pieces + count)};
+                head_size, page_size, table_width, window, format, score_scale, value_scale, cap,
+                pieces, (float *)(pieces + count)};
     for_each(attend, &d, count * kv_heads, true);
     for_each(merge, &d, count, rows >= 8);
     free(pieces);

@@ -25,7 +25,7 @@ typedef struct {
     float *out;
     int64_t heads, kv_heads, head_size, page_size, table_width, window;
     Format format;
-    float score_scale, value_scale;
+    float score_scale, value_scale, cap;
     Tile *tiles;
     int64_t tile_count;
 } Prefill;
@@ -117,6 +117,9 @@ static void attend(const void *job, int64_t index) {
         gather(p, p->keys, pages, kv_head, first, end, width, widened);
         for (int i = 0; i < KEYS; i += 4)
             accumulate(scores + i, widened + i * width, width, 1, queries, size);
+        if (p->cap)
+            for (int i = 0; i < KEYS; i++)
+                for (int v = 0; v < VECTORS; v++) scores[i][v] = capped(scores[i][v], p->cap);
         soften(scores, first, begins, ends, tops, masses, mixed, width);
         gather(p, p->values, pages, kv_head, first, end, width, widened);
         for (int64_t dim = 0; dim < size; dim += 4)
@@ -136,7 +139,7 @@ bool prefill_attention(const float *queries, const float *sinks, const void *key
                        const int32_t *starts, const int32_t *counts, const int32_t *visible_ends,
                        float *out, int64_t first_row, int64_t rows, int64_t heads, int64_t kv_heads,
                        int64_t head_size, int64_t page_size, int64_t table_width, int64_t window,
-                       int64_t format, float score_scale, float value_scale) {
+                       int64_t format, float score_scale, float value_scale, float cap) {
     int64_t group = heads / kv_heads, count = 0;
     for (int64_t row = first_row; row < rows; row++)
         count += ceil_div(counts[row] * group, QUERIES);
@@ -147,7 +150,7 @@ bool prefill_attention(const float *queries, const float *sinks, const void *key
             tiles[index++] = (Tile){row, token, query};
     Prefill p = {queries, sinks, keys, values, page_table, slots, starts, counts, visible_ends, out,
                  heads, kv_heads, head_size, page_size, table_width, window, format, score_scale,
-                 value_scale, tiles, count};
+                 value_scale, cap, tiles, count};
     for_each(attend, &p, count * kv_heads, true);
     free(tiles);
     return true;

@@ -137,3 +137,8 @@ INLINE Floats exponential(Floats x) {
     Floats result = series * (Floats)(((Bits)shifted + 127) << 23);
     return choose(x < -87.0f, splat(0), choose(x > 88.0f, splat(INFINITY), result));
 }
+
+// cap × tanh(x / cap)
+INLINE Floats capped(Floats x, float cap) {
+    return cap - 2 * cap / (exponential(x * (2 / cap)) + 1);
+}
