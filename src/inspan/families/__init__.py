@@ -51,8 +51,9 @@ def read_spec(config: Config) -> ModelSpec:
     architectures = config.get("architectures", list[str], [])
     family = FAMILIES.get(model_type)
     if family is None or (architectures and family.architecture not in architectures):
+        name = f"{architectures[0]} (model_type {model_type!r})" if architectures else model_type
         raise unsupported(
-            f"the architecture {(architectures or [model_type])[0]}",
+            f"the architecture {name}",
             f"Use one of: {', '.join(known.architecture for known in FAMILIES.values())}.",
         )
     return family.read_spec(config)

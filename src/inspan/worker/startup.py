@@ -6,15 +6,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from inspan.core.channel import Channel
 from inspan.core.errors import Cause, InspanError
+from inspan.core.fallback import FALLBACK
 from inspan.core.heart import Heart
 from inspan.core.messages import Capacity, Load, Loaded, Notice, Progress, WorkerInfo
 from inspan.core.rendezvous import Rendezvous
 from inspan.kernels.suite import TRITON
 from inspan.kernels.toolchain import compiling_only
+from inspan.model.attention import PagedAttention
 from inspan.model.decoder import Decoder
+from inspan.model.interface import AnyDecoder
 from inspan.model.sharding import Shard
 from inspan.model.vision import Tower, load_tower
 from inspan.model.weights import Weights, WeightSource
@@ -80,6 +84,11 @@ class Startup:
         links = self._connect()
         limits = self._limits(before.total)
         decoder, tower = self._load_model(limits.max_model_len)
+        if is_fallback := self._spec.family == FALLBACK:
+            windows = (
+                mixer.window for mixer in decoder.mixers if isinstance(mixer, PagedAttention)
+            )
+            limits = replace(limits, window=max(windows))
         runner = Runner(decoder, device, links, limits, tower)
         if device.is_gpu:
             self._warm_up(runner, tower, limits)
@@ -93,7 +102,8 @@ class Startup:
             memory = self._keep_room_for_images(tower, limits, memory)
         capacity = fit_cache(self._load, limits, runner.caches, memory, peers, self._notify)
         runner.caches.allocate(capacity)
-        if peers.least("graphs", int(device.kernels is TRITON and not settings.enforce_eager)):
+        is_eager = settings.enforce_eager or is_fallback  # whose code may wait for the device
+        if peers.least("graphs", int(device.kernels is TRITON and not is_eager)):
             self._capture(runner, capacity.max_num_seqs)
         return runner, Loaded(capacity, self._describe(runner))
 
@@ -142,7 +152,7 @@ class Startup:
             whole_image=whole_image,
         )
 
-    def _load_model(self, length: int) -> tuple[Decoder, Tower | None]:
+    def _load_model(self, length: int) -> tuple[AnyDecoder, Tower | None]:
         self._heart.enter("loading")
         spec, device, tick = self._spec, self._device, self._heart.tick
         kernels, dtype = device.kernels, device.activation_dtype
@@ -158,6 +168,10 @@ class Startup:
             sizing.require_room_for_weights(size, device.memory().free, device.is_gpu)
             return _Bar(self._engine, "Loading weights", size).advance
 
+        if spec.family == FALLBACK:
+            from inspan.worker.fallback.loading import load_fallback  # imports transformers
+
+            return load_fallback(self._load, device, length, begin, tick, self._notify), None
         return load_weights(self._load, device.place, build, begin, self._notify)
 
     def _keep_room_for_images(
