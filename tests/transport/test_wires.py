@@ -75,7 +75,8 @@ def test_ranks_of_one_machine_among_several_share_memory(transport, machines, ki
     assert [type(wire).__name__ for wire in wires(transport, machines)] == [kind] * 2
 
 
-def test_shared_memory_is_no_file_in_dev_shm():
+def test_shared_memory_is_no_file_in_dev_shm(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Pythons
     gc.collect()  # or an earlier test's addresses could be freed and used again
 
     def shared():
