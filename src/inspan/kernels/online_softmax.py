@@ -75,10 +75,10 @@ def attend_to_tile(
     if key.dtype.primitive_bitwidth == 8:
         key, value = widen(key).to(query.dtype), widen(value).to(query.dtype)
     scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-    if CAP:
+    if CAP != 0.0:
         tanh = 1 - 2 / (tl.exp2(scores * (scale * (2 / CAP))) + 1)
         scores = tanh * (CAP * 1.4426950408889634)  # in base two
-    factor = 1.0 if CAP else scale
+    factor = 1.0 if CAP != 0.0 else scale
     if MASKED:
         scores = tl.where(positions[None, :] < visible_ends[:, None], scores, float("-inf"))
     if begin is not None:
