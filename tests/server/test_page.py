@@ -157,7 +157,7 @@ def test_states_that_this_machine_cannot_be_kept_in(page, server):
     replica["routes"].append({"name": "nccl", "is_chosen": False, "fault": FAULT})
     status["incidents"] = [FAULT | {"time": "2026-01-02T03:04:05+00:00", "stack": MARKUP * 9}]
     pretend(page, status | {"has_chat_template": False})
-    expect(page.locator(".routes .rejected")).to_contain_text(FAULT["fix"])
+    expect(page.locator(".routes .rejected").last).to_contain_text(FAULT["fix"])
     expect(page.locator(".machine h3").last).to_have_text(MARKUP)
     page.get_by_text("Stack").click()
     expect(page.locator("#incidents pre")).to_have_text(MARKUP * 9)
