@@ -40,7 +40,7 @@ def call(arguments):
 
 CASES = {
     "a 300 MB body": lambda: (TEXT, b" " * 300_000_000),
-    "the same in chunks": lambda: (TEXT, (b" " * 1_000_000 for _ in range(300))),
+    "the same in chunks": lambda: (TEXT, b" " * 300_000_000),
     "a 20 MB prompt": lambda: (TEXT, prompt(prompt="word " * 4_000_000)),
     "a 20 MB message": lambda: (CHAT, said({"role": "user", "content": "word " * 4_000_000})),
     "a prompt just within prompt_bytes": lambda: (TEXT, prompt(prompt="word " * 838_000)),
@@ -77,6 +77,11 @@ class Neighbour:
                         self.longest_gap, last = max(self.longest_gap, now - last), now
 
 
+def pieces(body):
+    """Given all at once, httpx would copy the rest after each write, and stall the neighbour."""
+    return (body[start : start + (1 << 18)] for start in range(0, len(body), 1 << 18))
+
+
 def megabytes(pid, name):
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(name)) / 1000
@@ -84,6 +89,7 @@ def megabytes(pid, name):
 
 @contextlib.contextmanager
 def measured(name, server, neighbour):
+    time.sleep(0.5)  # making a large body holds up the neighbour's thread
     pid = server.process.pid
     Path(f"/proc/{pid}/clear_refs").write_text("5")  # forget the peak so far
     before, busy = megabytes(pid, "VmRSS"), sum(psutil.Process(pid).cpu_times()[:2])
@@ -118,8 +124,10 @@ def main():
             print("|---|---|---|---|---|---|---|")
             for name, case in CASES.items():
                 route, body = case()
+                length = {} if "chunks" in name else {"content-length": str(len(body))}
                 with measured(name, server, neighbour) as result:
-                    result["status"] = server.http.post(route, content=body).status_code
+                    response = server.http.post(route, content=pieces(body), headers=length)
+                    result["status"] = response.status_code
                 if result["status"] // 100 != 4 or result["seconds"] > GOAL_SECONDS:
                     misses.append(name)
             body = prompt(max_tokens=100_000, ignore_eos=True, stream=True)

@@ -67,6 +67,12 @@ def test_chat_continues_a_final_message_and_checks_its_tools(llm):
         llm.chat(begun, GREEDY, tools=[{"type": "function"}])
 
 
+def test_chat_says_that_a_text_model_takes_no_image(llm):
+    image = {"type": "image_url", "image_url": "data:image/png;base64,AAAA"}
+    with pytest.raises(RequestError, match="takes only text"):
+        llm.chat([{"role": "user", "content": [image]}], GREEDY)
+
+
 def test_the_output_is_cut_to_the_room_left(llm):
     (result,) = llm.generate([100] * 126, FOUR)
     assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (2, "length")

@@ -78,6 +78,7 @@ class LLM:
         is_batch = isinstance(messages, Sequence) and messages and isinstance(messages[0], list)
         prompts = []
         for conversation in map(plain_messages, messages if is_batch else [messages]):
+            images = self._loaded(image_parts(conversation))
             text = self._front.model.render_chat(
                 conversation,
                 add_generation_prompt,
@@ -85,7 +86,7 @@ class LLM:
                 chat_tools(tools or ()),
                 continue_final_message,
             )
-            prompts.append(self._encode(text, False, image_parts(conversation)))
+            prompts.append(self._encode(text, False, images))
         return self._run(prompts, sampling_params, use_tqdm)
 
     def shutdown(self) -> None:
@@ -106,7 +107,7 @@ class LLM:
             case {"prompt": text, **rest} if not rest:
                 return self._tokenize(text)
             case {"prompt": str(text), "multi_modal_data": data, **rest} if not rest:
-                return self._encode(text, True, _image_parts(data))
+                return self._encode(text, True, self._loaded(_image_parts(data)))
             case Mapping():
                 raise RequestError(
                     "A prompt takes `prompt_token_ids`, or `prompt` and perhaps "
@@ -115,9 +116,12 @@ class LLM:
                 )
         return _Tokenized(None, Prompt(prompt))
 
-    def _encode(self, text: str, add_special_tokens: bool, images: list[Part]) -> _Tokenized:
+    def _loaded(self, images: list[Part]) -> list[Part]:
         if images:
             self._background.run(self._front.load_pictures([images]))
+        return images
+
+    def _encode(self, text: str, add_special_tokens: bool, images: list[Part]) -> _Tokenized:
         return _Tokenized(text, self._front.encode(text, add_special_tokens, images))
 
     def _run(self, prompts: list[_Tokenized], given: Params, show: bool) -> list[RequestOutput]:

@@ -93,23 +93,23 @@ class Habits:
 
     def _place_system_messages(self, messages: list[Message]) -> list[Message]:
         """One that cannot stay keeps its place as the user's words, which spares the cache."""
-        placed: list[Message] = []
+        runs: list[list[Message]] = []  # each becomes one message
         last_was_moved = False
         for message in messages:
             if message["role"] == "developer" and not self._knows_developer:
                 message = message | {"role": "system"}
-            role, before = message["role"], placed[-1]["role"] if placed else ""
+            role, before = message["role"], runs[-1][0]["role"] if runs else ""
             is_moved = role in _SYSTEM_ROLES and before and not self._keeps_system_after(before)
             if is_moved and (before == "user" or before in _SYSTEM_ROLES):
-                placed[-1] = _joined(placed[-1], message)
+                runs[-1].append(message)
             elif is_moved:
-                placed.append(message | {"role": "user"})
+                runs.append([message | {"role": "user"}])
             elif last_was_moved and role == before == "user":
-                placed[-1] = _joined(placed[-1], message)
+                runs[-1].append(message)
             else:
-                placed.append(message)
+                runs.append([message])
             last_was_moved = bool(is_moved)
-        return placed
+        return list(map(_as_one, runs))
 
     @functools.cached_property
     def _needs_parts(self) -> bool:
@@ -196,8 +196,8 @@ def _is_silent(message: Message) -> bool:
     return message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
 
 
-def _joined(first: Message, second: Message) -> Message:
-    return first | {"content": joined([first["content"], second["content"]], gap="\n\n")}
+def _as_one(run: list[Message]) -> Message:
+    return run[0] | {"content": joined((message["content"] for message in run), gap="\n\n")}
 
 
 def _with_short_ids(message: Message) -> Message:

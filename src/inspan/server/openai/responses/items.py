@@ -36,6 +36,9 @@ def add_items(
         else:
             message = f"`{where}` is of type {str(kind)[:80]!r}, which this server does not take."
             raise RequestError(message, where)
+    for turn in messages:
+        for key, pieces in turn.pop("pieces", {}).items():
+            turn[key] = joined(filter(None, pieces))
 
 
 def _add_message(messages: list[Message], item: Item, where: str) -> None:
@@ -71,4 +74,5 @@ def _assistant(messages: list[Message]) -> Message:
 
 
 def _extend(message: Message, key: str, more: Content) -> None:
-    message[key] = joined(filter(None, (message.get(key), more)))
+    """Pieces are joined at the end, or many items would take quadratic time."""
+    message.setdefault("pieces", {}).setdefault(key, [message.get(key)]).append(more)
