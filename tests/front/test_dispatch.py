@@ -30,6 +30,9 @@ class FakeReplica:
     def note_ended_request(self):
         pass
 
+    def note_failed_request(self):
+        pass
+
     def break_down(self, incident):
         self.is_up, self.made = False, {}
         self.dispatcher.close_lane(self, incident)

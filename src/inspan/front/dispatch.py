@@ -139,7 +139,7 @@ class Dispatcher:
             fix = "Report it as a bug, with the request and the incident file."
             ticket.generation.fail(InspanError(Cause.REQUEST_FAILED, seen, fix))
             self._close(request_id)
-            lane.replica.note_ended_request()
+            lane.replica.note_failed_request()
 
     def _close(self, request_id: int) -> _Lane | None:
         ticket = self._tickets.pop(request_id, None)

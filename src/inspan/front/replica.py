@@ -18,7 +18,7 @@ from inspan.core.messages import (
     Start,
     Submit,
 )
-from inspan.core.request import Request
+from inspan.core.request import Request, Sampling
 from inspan.core.settings import Settings
 from inspan.front.engine_link import EngineLink
 from inspan.front.footprint import footprint
@@ -27,6 +27,7 @@ State = Literal["starting", "ready", "recovering", "failed"]
 _BATCH_BYTES = 32 << 20
 _START_SILENCE = 100.0  # importing a cluster's client holds the GIL
 _CALM_SECONDS = 600.0  # an incident this long ago no longer counts against the budget
+_LEAST_REQUEST = Request(-1, [0], 2, Sampling())  # only a second token shows that it decodes
 
 
 class Replica:
@@ -48,6 +49,7 @@ class Replica:
         self._model: Model | None = None
         self._restarts_in_a_row = 0
         self._last_incident = 0.0
+        self._is_in_doubt = False
         self._next_step: asyncio.Future[bool] | None = None
         self._engine = self._start_engine()
 
@@ -91,6 +93,14 @@ class Replica:
         """A replica that gets work done between its restarts is not in an endless loop."""
         self._restarts_in_a_row = 0
 
+    def note_failed_request(self) -> None:
+        """One request is blamed for the restarts, but any might kill these workers.
+
+        So it is not ready again until it has ended one of its own, and those restarts count.
+        """
+        self._restarts_in_a_row = 0
+        self._is_in_doubt = True
+
     def probe(self, request: Request) -> asyncio.Future[bool]:
         """True when any step ends, so that a long queue is no stall. False if it breaks down."""
         if self._next_step is None:
@@ -124,8 +134,17 @@ class Replica:
             self.occupancy = message.occupancy
             if message.stepped:
                 self._end_probe(True)
+            if self._is_in_doubt and any(o.finish_reason or o.fault for o in message.outputs):
+                assert self.ready
+                self._is_in_doubt = False
+                self.note_ended_request()
+                self._hear(self.ready)
         elif isinstance(message, Progress):
             self.progress[message.phase] = message
+        elif isinstance(message, Ready) and self._is_in_doubt:
+            self.ready = message
+            self.submit([_LEAST_REQUEST])
+            return
         elif isinstance(message, Ready):
             self.state, self.ready = "ready", message
             self._engine.patience = self._settings.stall_timeout
