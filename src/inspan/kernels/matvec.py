@@ -46,12 +46,16 @@ def _candidates(rows: int, columns: int, bits: int) -> list[Tile]:
 def tile_for(rows: int, columns: int, bits: int) -> Tile:
     """`bits` is a packed matrix's, and else zero."""
     if bits:
-        threads = max(min(padded(columns // UNIT), 128), target().lanes)
+        units = columns // UNIT
+        fitting = (n for n in (128, 64) if ceil_div(units, n) * n <= 1.2 * units)
+        threads = next(fitting, target().lanes)
         return Tile(8 if bits < 8 and columns <= 4096 else 4, UNIT * threads, threads)
     if columns <= 1024:
         return Tile(8, padded(columns), 128)
     if rows <= 1024 or (rows >= 16384 and columns % 4096 == 0):
         return Tile(2, 2048, 128) if columns <= 2048 else Tile(2, 4096, 256)
+    if columns > 2048 and columns % 2048:
+        return Tile(4, 4096, 256) if columns < 4096 else Tile(4, 1024, 128)
     return Tile(8, 2048, 128 if columns <= 2048 else 256)
 
 

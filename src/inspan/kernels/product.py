@@ -67,7 +67,7 @@ def packed_tile_for(tokens: int, rows: int, columns: int, gated: bool, fp8: bool
         width, crowd = (fp8_inputs.TILE_COLUMNS, 1) if fp8 else (64, 4)
         return Tile(min(tokens, 64), 64, width, 2, 4, crowd)
     if not fp8:
-        return Tile(tokens, 64, 128, 3, 4, 4 if tokens <= 32 else 2)
+        return Tile(tokens, 128, 128, 3, 8, 2)
     stage_bytes = ((128 if gated else 64) + tokens) * fp8_inputs.TILE_COLUMNS
     return Tile(tokens, 64, fp8_inputs.TILE_COLUMNS, min(_HOPPER_SHARED_BYTES // stage_bytes, 8))
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -97,11 +97,20 @@ def compiling_only(on_progress: Callable[[int, int], None]) -> Iterator[None]:
         finally:
             _pending.reset(outside)
         futures = [kernel.future for kernel in pending if hasattr(kernel, "future")]
-        # Asking for `run` builds the kernel's launcher, which takes as long as the kernel.
-        loads = [pool.submit(lambda f: f.result().run, future) for future in futures]
-        for done, load in enumerate(as_completed(loads), 1):
-            load.result()
-            on_progress(done, len(loads))
+        builds = [pool.submit(_build_launcher, future) for future in futures]
+        for done, build in enumerate(as_completed(builds), 1):
+            build.result()
+            on_progress(done, len(builds))
+
+
+def _build_launcher(compiling: Future[Any]) -> None:
+    """Into Triton's cache, as it takes as long as the kernel. The first launch then loads it.
+
+    The one made here is dropped. All launchers are modules of one name, so a thread that loads one
+    may get another thread's.
+    """
+    kernel = compiling.result()
+    triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
 
 
 @jit()

@@ -2,12 +2,14 @@
 
 import random
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from msgspec.structs import replace
+from torch import Tensor
 
 from inspan.core.channel import Channel, wait
 from inspan.core.errors import Cause, InspanError
@@ -19,6 +21,7 @@ from inspan.core.step import StepPlan
 from inspan.diagnosis.startup import diagnosed
 from inspan.kernels import tiles
 from inspan.kernels.choice import tiles_file
+from inspan.kernels.recurrent_state import LayerState
 from inspan.kernels.suite import TRITON
 from inspan.model.decoder import Decoder
 from inspan.model.weights import Weights
@@ -61,7 +64,7 @@ def _tune_all(parent: Channel[Any], load: Load) -> None:
     settled: set[str] = set()
     for done, (name, (rows, length)) in enumerate(cases.items()):
         plan = _plan(runner, limits, rows, length, decodes=name.startswith("Decoding"))
-        step = partial(runner.lay_out, plan)
+        step = partial(_from_the_same_state, runner, plan)
         before = time_step(step).milliseconds
         tune(step, settled, partial(parent.send, Progress("Tuning", done, len(cases))))
         after = time_step(step).milliseconds
@@ -74,6 +77,15 @@ def _tune_all(parent: Channel[Any], load: Load) -> None:
         fix = "Set XDG_CACHE_HOME to a folder that you can write to, here and for the server."
         raise InspanError(Cause.BAD_SETTING, f"The tiles cannot be saved: {error}.", fix) from None
     parent.send(Notice(f"Saved {len(tiles.measured)} tiles in {path}. Delete it to undo this."))
+
+
+def _from_the_same_state(runner: Runner, plan: StepPlan) -> Callable[[], Tensor]:
+    """A step changes recurrent state, and two tiles are compared by their logits."""
+    for cache in runner.caches.by_layer:
+        if isinstance(cache, LayerState):
+            for tensor in cache:
+                tensor.zero_()
+    return runner.lay_out(plan)
 
 
 def _plan(runner: Runner, limits: Capacity, rows: int, length: int, decodes: bool) -> StepPlan:
