@@ -3,6 +3,7 @@
 import json
 import random
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -13,12 +14,15 @@ from inspan.core.messages import Capacity, Load, Model
 from inspan.core.request import Request, Sampling
 from inspan.core.seats import Placement, Route
 from inspan.core.settings import Settings
+from inspan.front import fallback
+from inspan.front.served_model import open_model
 from inspan.kernels.suite import REFERENCE
 from inspan.scheduler.scheduler import Scheduler
 from inspan.worker.device import Device
 from inspan.worker.fallback.loading import load_fallback
 from inspan.worker.fallback.survey import survey
 from inspan.worker.runner import Runner
+from tests.checkpoint.mock_hub import REPO, mock_hub
 from tests.fallback_models import BUILT_IN, remote_model, saved_model
 
 LENGTH = 48
@@ -108,7 +112,7 @@ def test_a_rope_that_changes_with_the_length_ends_the_context_there(tmp_path):
     "quirk, reason",
     [
         ("hidden = hidden + 1e-6 * hidden.roll(1, 1)", "outside attention"),
-        ("hidden = hidden * (1 + torch.arange(hidden.shape[1])[:, None])", "logits.*differ"),
+        ("hidden = hidden * (1 + torch.arange(hidden.shape[1])[:, None])", "place in the step"),
         (
             "hidden = hidden * (1 + (position_ids is not None and position_ids.max() > 99))",
             "differ",
@@ -131,6 +135,25 @@ def test_remote_code_does_not_run_without_the_flag(tmp_path):
     with pytest.raises(InspanError, match=r"(?s)model-unsupported.*--trust-remote-code"):
         served(tmp_path)
     assert not witness.exists()
+
+
+def test_from_the_hub_code_comes_with_the_flag_and_weights_after_it(tmp_path, monkeypatch):
+    remote_model(tmp_path)
+    files = {path.name: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+    monkeypatch.setattr(fallback, "_survey", lambda settings, path: survey(settings, str(path)))
+    settings = {"model": REPO, "download_dir": str(tmp_path / "cache")}
+    with mock_hub(files) as (url, sent):
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", url)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        with pytest.raises(InspanError, match="--trust-remote-code"):
+            open_model(Settings(**settings), print)
+        assert sent == ["config.json"]
+        open_model(Settings(**settings, trust_remote_code=True), print)
+    assert sent == ["config.json", "toy.py", "model.safetensors"]
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,8 @@ def choose_spec(
 def _check_settings(settings: Settings, path: Path, config: Config) -> None:
     if not path.is_dir():
         raise refusal("it is a GGUF file or in Mistral's format", "Use its Hugging Face layout.")
-    if config.has("quantization_config"):
+    text = config.section("text_config") or config
+    if config.has("quantization_config") or text.has("quantization_config"):
         raise refusal("the checkpoint is quantised", "Use the model's 16-bit checkpoint.")
     if settings.replica_size > 1:
         flag = "tensor" if settings.tensor_parallel_size > 1 else "pipeline"

@@ -70,7 +70,7 @@ def _by_hand(
     scores.masked_fill_(~visible, -math.inf)
     if extras.sinks is not None:
         scores = torch.cat([scores, extras.sinks[:, None, None].expand(1, -1, count, 1)], dim=3)
-    return scores.softmax(3)[..., : keys.shape[2]].to(values.dtype) @ values
+    return torch.matmul(scores.softmax(3)[..., : keys.shape[2]].to(values.dtype), values)
 
 
 def paged_attention(

@@ -79,8 +79,10 @@ static void soften(float scores[PIECE], int64_t length, float scale, float cap, 
                    float *mass) {
     Floats tops = splat(-INFINITY), masses = {0};
     if (cap) {
-        for (int64_t i = 0; i < length; i += LANES)
-            store_some(scores + i, capped(load_some(scores + i, length - i, 0) * scale, cap), LANES);
+        for (int64_t i = 0; i < length; i += LANES) {
+            Floats scaled = load_some(scores + i, length - i, 0) * scale;
+            store_some(scores + i, capped(scaled, cap), LANES);
+        }
         scale = 1;
     }
     for (int64_t i = length; i % LANES; i++) scores[i] = -INFINITY;

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from inspan.core.spec import ModelSpec
-from inspan.kernels.paged_cache import HeadExtras, LayerCache
+from inspan.kernels.paged_cache import HeadExtras
 from inspan.kernels.rope import Rope
 from inspan.kernels.suite import Kernels
 from inspan.model.attention import PagedAttention
@@ -51,7 +51,7 @@ class TransformersDecoder:
     def __call__(
         self,
         batch: Batch,
-        caches: Sequence[LayerCache],
+        caches: Sequence[Any],
         links: Collectives | None = None,
         incoming: Tensor | None = None,
     ) -> Tensor:
@@ -63,7 +63,7 @@ class TransformersDecoder:
     def run_layers(
         self,
         batch: Batch,
-        caches: Sequence[LayerCache],
+        caches: Sequence[Any],
         links: Collectives | None,
         incoming: Tensor | None,
     ) -> Residual:

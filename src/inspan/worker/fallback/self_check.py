@@ -41,6 +41,8 @@ def check_against_plain_pass(
     )
     use_attention(model, SERVING)
     ours = _through_the_cache(decoder, device, page_size, tokens.tolist(), shift)
+    if (width := ours[0].shape[1]) != vocab_size:
+        raise refusal(f"it makes {width} logits from a head of {vocab_size}")
     gap = float(torch.stack(list(map(_typical_gap, ours, expected))).max())
     if not gap <= _TOLERANCES[device.activation_dtype]:
         fix = "Use a model of a built-in family."

@@ -1,6 +1,7 @@
 """Finding a model's class, in transformers or in the model's own files."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,8 +39,8 @@ class Source:
     """transformers' own class is preferred, since remote code is seldom kept up with it."""
 
     def __init__(self, folder: str, trusts_remote_code: bool) -> None:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity(logging.ERROR)
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         self._folder = folder
         stored = Config.of_model(Path(folder))
         built_in = _built_in_class(stored)
@@ -59,18 +60,18 @@ class Source:
             self.config: Any = transformers.AutoConfig.from_pretrained(
                 folder, trust_remote_code=not built_in
             )
-            self.model_class: Any = (
+            self._model_class: Any = (
                 getattr(transformers, built_in)
                 if built_in
                 else get_class_from_dynamic_module(remote, folder)
             )
-        if self.model_class.config_class is type(self.config.get_text_config()):
+        if getattr(self._model_class, "config_class", None) is type(self.config.get_text_config()):
             self.config = self.config.get_text_config()
 
     def build(self, dtype: torch.dtype, place: torch.device) -> Any:
         """With random weights."""
         with refusing_failures("building it"), place:
-            model = self.model_class._from_config(
+            model = self._model_class._from_config(
                 self.config, dtype=dtype, attn_implementation="eager"
             )
         return model.eval()
@@ -78,11 +79,12 @@ class Source:
     def load(self, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
         """On the host, with transformers' report of the tensors that did not fit."""
         with refusing_failures("loading its weights"):
-            model, report = self.model_class.from_pretrained(
+            model, report = self._model_class.from_pretrained(
                 self._folder,
                 config=self.config,
                 dtype=dtype,
                 attn_implementation="eager",
+                trust_remote_code=False,  # the class is chosen, and no other code is wanted
                 ignore_mismatched_sizes=True,  # so that the report names them
                 output_loading_info=True,
             )

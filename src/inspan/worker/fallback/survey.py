@@ -28,7 +28,7 @@ def survey(settings: Settings, folder: str) -> Surveyed:
     source = Source(folder, settings.trust_remote_code)
     with refusing_failures("reading its config"):
         text = source.config.get_text_config()
-        _check_config(source, text)
+        _check_config(source.config, text)
         model = source.build(torch.bfloat16, torch.device("meta"))
         _check_body(body_of(model))
         length, notes = _longest_sequence(text, settings)
@@ -45,8 +45,8 @@ def survey(settings: Settings, folder: str) -> Surveyed:
     )
 
 
-def _check_config(source: Source, text: Any) -> None:
-    if source.config.is_encoder_decoder:
+def _check_config(config: Any, text: Any) -> None:
+    if config.is_encoder_decoder:
         raise refusal("it is an encoder-decoder")
     if other_layers := set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES:
         raise refusal(f"it has layers of the type {min(other_layers)}")

@@ -15,6 +15,8 @@ from inspan.worker.fallback.hooks import TRACING, run_body, use_attention
 
 _TOKENS = 5
 _POISONED = 2
+_EARLY_LAYERS = 4  # in which rounding has had no room to grow
+_ROUNDING = 0.03
 _LONGEST_MASK = 1 << 20
 # Arguments that we apply, that the mask repeats, or that do not change attention's result.
 _KNOWN_OPTIONS = {
@@ -97,37 +99,43 @@ transformers.AttentionMaskInterface.register(TRACING, _note_mask)
 def trace_attention(model: Any, length: int) -> list[AttentionCall]:
     """Each call in a pass, for sequences of up to `length`. Refuses what we would get wrong.
 
-    These tests are exact in any dtype, so they find what the self-check could take for rounding.
+    These tests are sharp in any dtype, so they find what the self-check could take for rounding.
     """
     use_attention(model, TRACING)
     positions = torch.arange(_TOKENS, device=model.device)
-    trace, hidden = _run_poisoned(model, length, position_ids=positions)
+    tokens = positions + _TOKENS
+    trace, _ = _run(model, length, tokens, position_ids=positions)
     if not trace.calls:
         raise refusal("none of its attention goes through AttentionInterface")
     if len(windows := {call.window for call in trace.calls} - {0}) > 1:
         raise refusal(f"its layers have windows of several sizes ({sorted(windows)})")
-    if hidden.is_meta:
+    if tokens.is_meta:
         return trace.calls
+
+    with model.get_input_embeddings().register_forward_hook(_poison):
+        _, hidden = _run(model, length, tokens, position_ids=positions)
     if hidden[positions != _POISONED].isnan().any():
         raise refusal("its tokens affect each other outside attention")
-    left_to_itself, _ = _run_poisoned(model, length)
-    if not torch.equal(trace.keys[0].nan_to_num(), left_to_itself.keys[0].nan_to_num()):
+    if not torch.equal(trace.keys[0], _run(model, length, tokens)[0].keys[0]):
         raise refusal("it does not count positions from zero")
+    same = torch.full_like(tokens, _TOKENS)
+    for keys in _run(model, length, same, position_ids=same)[0].keys[:_EARLY_LAYERS]:
+        if (keys - keys[:, :, :1]).abs().max() > _ROUNDING * keys.abs().max():
+            raise refusal("it takes a token's place in the step for its position")
     return trace.calls
 
 
-def _run_poisoned(model: Any, length: int, **inputs: Tensor) -> tuple[_Trace, Tensor]:
-    """One token's embedding is NaN, which a convolution or a recurrence would spread."""
+def _poison(_module: Any, _inputs: Any, embeddings: Tensor) -> None:
+    """A convolution or a recurrence spreads this, however faint it is."""
+    embeddings[0, _POISONED] = math.nan
 
-    def poison(_module: Any, _inputs: Any, embeddings: Tensor) -> None:
-        embeddings[0, _POISONED] = math.nan
 
-    trace, tokens = _Trace(length), torch.arange(_TOKENS, 2 * _TOKENS, device=model.device)
+def _run(model: Any, length: int, tokens: Tensor, **inputs: Tensor) -> tuple[_Trace, Tensor]:
+    trace = _Trace(length)
     # Without a padding mask, transformers reads the positions, which the meta device cannot do.
     inputs |= {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     before = _trace.set(trace)
     try:
-        with model.get_input_embeddings().register_forward_hook(poison):
-            return trace, run_body(model, trace.attend, **inputs).last_hidden_state[0]
+        return trace, run_body(model, trace.attend, **inputs).last_hidden_state[0]
     finally:
         _trace.reset(before)
