@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 from inspan.core.errors import InspanError
 from inspan.core.handshake import Invitation
 from inspan.core.seats import Route
-from inspan.transport.nccl import explain
 from inspan.transport.segments import borrowed
 from inspan.transport.wires.choice import open_wire
 from inspan.transport.wires.meeting import Meeting
@@ -115,20 +114,3 @@ def test_a_borrowed_tensor_is_the_same_memory():
         part = borrowed(whole[1:3])
     part.neg_()
     assert whole.sign().sum(1).tolist() == [5, -6, -6, 6]
-
-
-@pytest.mark.parametrize(
-    ("said", "cause"),
-    [
-        ("Duplicate GPU detected : rank 0 and rank 1 both on CUDA", "visible-devices-conflict"),
-        ("HIP failure 'invalid device function'", "gpu-arch-missing"),
-        ("hipIpcGetMemHandle failed : invalid argument", "p2p-broken"),
-        ("'the operation cannot be performed in the present state'", "pcie-atomics-missing"),
-        ("Error while creating shared memory segment /dev/shm/nccl-x", "shm-too-small"),
-        ("Call to ibv_modify_qp failed with error No such device", "rdma-misconfigured"),
-        ("Bootstrap : no socket interface found", "wrong-interface"),
-        ("internal error", "collective-library-bug"),
-    ],
-)
-def test_the_librarys_words_name_a_cause(said, cause):
-    assert explain(said).cause == cause

@@ -16,36 +16,14 @@ import torch
 from torch import Tensor
 
 from inspan.core.errors import Cause, InspanError
+from inspan.diagnosis.recognise import recognise
 from inspan.transport.wires.meeting import Meeting
 
 _TYPES = {torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
 _BYTE = 1
 _SUM = 0
 _NAME = "RCCL" if torch.version.hip else "NCCL"
-_SYMPTOMS = {
-    "Duplicate GPU|same GPU": (Cause.VISIBLE_DEVICES_CONFLICT, "Give each rank its own GPU."),
-    "invalid device function|invalid kernel file|no kernel image": (
-        Cause.GPU_ARCH_MISSING,
-        f"Install a build of PyTorch whose {_NAME} has code for this card.",
-    ),
-    "in the present state": (
-        Cause.PCIE_ATOMICS_MISSING,
-        "Move the card to a slot on the processor's own lanes, or use the RCCL of ROCm 7.2.0.",
-    ),
-    "Ipc|peer access": (
-        Cause.P2P_BROKEN,
-        "Turn ACS off or boot with iommu=pt. On AMD, install amdgpu-dkms.",
-    ),
-    "/dev/shm": (Cause.SHM_TOO_SMALL, "Start the container with --ipc=host or --shm-size=1g."),
-    "ibv_|NET/IB": (Cause.RDMA_MISCONFIGURED, "Unset NCCL_IB_GID_INDEX, and check NCCL_IB_HCA."),
-    "no socket interface": (Cause.WRONG_INTERFACE, "Correct or unset NCCL_SOCKET_IFNAME."),
-    "[Ss]ocket|remote process": (Cause.PEER_UNREACHABLE, "Allow all TCP between the machines."),
-    "out of memory": (Cause.GPU_OUT_OF_MEMORY, "Free some of the GPU's memory."),
-    "": (
-        Cause.COLLECTIVE_LIBRARY_BUG,
-        f"Try a PyTorch with another {_NAME}. NCCL_DEBUG=INFO shows more.",
-    ),
-}
+_REMOTE_ERROR = 6
 
 
 class _UniqueId(ctypes.Structure):
@@ -101,9 +79,16 @@ def library_version() -> str:
     return f"{major}.{minor}.{patch} ({Path(_library()._name).name})"
 
 
-def explain(problem: str) -> InspanError:
-    cause, fix = next(found for sign, found in _SYMPTOMS.items() if re.search(sign, problem))
-    return InspanError(cause, f"{_NAME} failed in {problem.rstrip('. ')}.", fix)
+def explain(problem: str, code: int) -> InspanError:
+    seen = f"{_NAME} failed in {problem.rstrip('. ')}."
+    platform = f"rocm{torch.version.hip}\n" if torch.version.hip else ""  # RCCL may say "Cuda"
+    if known := recognise(platform + seen):
+        return InspanError(known.cause, seen, known.fix)
+    if code == _REMOTE_ERROR:
+        fix = "Look in the log for how the other ranks ended, and allow all TCP between machines."
+        return InspanError(Cause.PEER_UNREACHABLE, seen, fix)
+    fix = f"Try a PyTorch with another {_NAME}. NCCL_DEBUG=INFO shows more."
+    return InspanError(Cause.COLLECTIVE_LIBRARY_BUG, seen, fix)
 
 
 @functools.cache
@@ -130,7 +115,7 @@ def _call(function: str, *arguments: object) -> None:
 
 def _failure(where: str, code: int) -> InspanError:
     detail = _library().ncclGetLastError(None) or _library().ncclGetErrorString(code)
-    return explain(f"{where}: {detail.decode(errors='replace').strip()}")
+    return explain(f"{where}: {detail.decode(errors='replace').strip()}", code)
 
 
 def _at(x: Tensor) -> c_void_p:

@@ -174,7 +174,9 @@ SIGNS = (
     Sign(
         Cause.VISIBLE_DEVICES_CONFLICT,
         "Two ranks were given the same GPU.",
-        r"duplicate gpu detected: rank",
+        r"duplicate gpu detected: rank|multiple ranks are using the same gpu",
+        fix="Give each rank a GPU of its own. Check that HIP_VISIBLE_DEVICES or "
+        "CUDA_VISIBLE_DEVICES shows enough cards, and that only one of the two is set.",
     ),
     Sign(
         Cause.VERSION_SKEW,
