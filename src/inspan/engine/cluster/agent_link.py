@@ -13,7 +13,7 @@ from inspan.core.deadline import Deadline
 from inspan.core.errors import InspanError
 from inspan.core.handshake import visit
 from inspan.engine.cluster import lifeline
-from inspan.engine.cluster.survey import Node, out_of_reach, remote_fault
+from inspan.engine.cluster.survey import Node, out_of_reach, rays_reason, remote_fault
 
 _CALL_SECONDS = 60.0
 _PATIENT_SECONDS = 30.0  # a machine that is loading a model may be slow to answer
@@ -45,8 +45,7 @@ class AgentLink:
         except ray.exceptions.RayError as error:
             if isinstance(error, ray.exceptions.RayTaskError) or "No module named" in str(error):
                 raise remote_fault(self.node.host, error) from None
-            reason = str(error).strip().rpartition("\n")[2].rstrip(".")
-            raise out_of_reach(self.node.host, f"Ray says: {reason}") from None
+            raise out_of_reach(self.node.host, rays_reason(error)) from None
 
     def answers(self, seconds: float = _BRISK_SECONDS) -> bool:
         """Time that an earlier ping has gone unanswered counts, so asking again costs none."""

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import inspan
 from inspan.checkpoint.layouts import open_checkpoint
-from inspan.checkpoint.locate import fetch_copy, locate_checkpoint
+from inspan.checkpoint.locate import fetch_copy, locate_checkpoint, split_name
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings
 
 Description = dict[str, str]
+_CODE_SUFFIXES = (".py", ".c", ".h")
 _SAMPLES = 64
 _SAMPLE_BYTES = 1 << 16
 _DIGEST_DIGITS = 12
@@ -23,8 +24,9 @@ def describe_inspan() -> Description:
     """Two clones have the same version whatever their commits, so the code is compared too."""
     package = Path(inspan.__file__).parent
     digest = hashlib.sha256()
-    for path in sorted(package.rglob("*.py")):
-        digest.update(path.read_bytes())
+    for path in sorted(package.rglob("*")):
+        if path.suffix in _CODE_SUFFIXES:
+            digest.update(path.read_bytes())
     return {"Inspan": f"{inspan.__version__} (code {digest.hexdigest()[:_DIGEST_DIGITS]})"}
 
 
@@ -44,7 +46,7 @@ def find_model(settings: Settings, path: Path, is_from_hub: bool) -> Path:
         return path if is_here else fetch_copy(settings, path)
     if os.path.exists(path):
         return path
-    if os.path.exists(os.path.expanduser(settings.model)):
+    if os.path.exists(os.path.expanduser(split_name(settings.model)[0])):
         return locate_checkpoint(settings)
     raise InspanError(
         Cause.MODEL_NOT_FOUND,

@@ -24,6 +24,7 @@ LOST_NODE_SECONDS = 300.0  # time for a machine to boot and join again
 SPARE_AFTER_SECONDS = 10.0  # a spare may have to fetch the model, so the lost node goes first
 _SILENCE_MARGIN_SECONDS = 5.0  # past the stall timeout, so that the engine gives the verdict
 _DOWNLOAD_SECONDS = 6 * 3600.0
+_READ_SECONDS = 600.0  # for samples of every file, from a cold network disk
 _POLL_SECONDS = 0.5
 
 
@@ -57,8 +58,8 @@ class RayLauncher:
 
     def model_folders(self, folder: str) -> list[str]:
         from_hub = is_from_hub(self._settings.model)
-        agents = self._held.agents
-        found = _ask_all(agents, "find_model", folder, from_hub, seconds=_DOWNLOAD_SECONDS)
+        seconds = _DOWNLOAD_SECONDS if from_hub else _READ_SECONDS
+        found = _ask_all(self._held.agents, "find_model", folder, from_hub, seconds=seconds)
         ours = copies.describe_model(self._settings, Path(folder))
         theirs = {agent.node.host: files for agent, (_, files) in found.items()}
         if different := copies.differences({"this machine": ours} | theirs):

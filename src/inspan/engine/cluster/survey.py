@@ -88,12 +88,13 @@ def run_on_every_node(function: Callable[[], object], seconds: float = 60.0) -> 
     for node, call in zip(nodes, calls, strict=True):
         try:
             result = ray.get(call, timeout=deadline.remaining)
+        except (ray.exceptions.RayTaskError, ray.exceptions.WorkerCrashedError) as error:
+            result = remote_fault(node.host, error)
+        except ray.exceptions.GetTimeoutError:
+            ray.cancel(call, force=True)
+            result = out_of_reach(node.host, f"Inspan {deadline}")
         except ray.exceptions.RayError as error:
-            if isinstance(error, ray.exceptions.RayTaskError | ray.exceptions.WorkerCrashedError):
-                result = remote_fault(node.host, error)
-            else:
-                ray.cancel(call, force=True)
-                result = out_of_reach(node.host, f"Inspan {deadline}")
+            result = out_of_reach(node.host, rays_reason(error))
         findings.append(Finding(node.host, node.address, result))
     return findings
 
@@ -104,6 +105,10 @@ def out_of_reach(host: str, detail: str) -> InspanError:
         f"{host} does not answer. {detail}.",
         "Check `ray status`, and that the machines allow all TCP between each other.",
     )
+
+
+def rays_reason(error: Exception) -> str:
+    return "Ray says: " + str(error).strip().rpartition("\n")[2].rstrip(".")
 
 
 def remote_fault(host: str, error: Exception) -> InspanError:
