@@ -40,9 +40,8 @@ def _use_less_memory(
     if breakdown.phase not in ("compiling", "warming up", "capturing", "serving"):
         return None  # the weights or a cache of the user's size do not fit
     flags = []
-    step_tokens = settings.max_num_batched_tokens or _UNMEASURED_STEP_TOKENS
-    step_tokens = capacity.max_num_batched_tokens if capacity else step_tokens
-    step_tokens = min(step_tokens, settings.max_num_batched_tokens or step_tokens) // 2
+    known = (settings.max_num_batched_tokens, capacity.max_num_batched_tokens if capacity else 0)
+    step_tokens = min(filter(None, known), default=_UNMEASURED_STEP_TOKENS) // 2
     if step_tokens >= _LEAST_STEP_TOKENS:
         settings = replace(settings, max_num_batched_tokens=step_tokens)
         flags.append(f"--max-num-batched-tokens {step_tokens}")
