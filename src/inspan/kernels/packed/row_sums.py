@@ -69,7 +69,7 @@ def _load_units(
     LOW: tl.constexpr = PACKING.low_bits
     HIGH: tl.constexpr = PACKING.high_bits
     GROUPS: tl.constexpr = 32 // PACKING.group
-    first = load_words(planes[0], row, _run(unit, LOW, min(LOW, 4)), COLUMNS, LOW)
+    first = load_words(planes[0], row, _run(unit, LOW, 4 if LOW == 8 else LOW), COLUMNS, LOW)
     second, high = first, first
     if LOW == 8:
         second = load_words(planes[0], row, _run(unit, LOW, 4) + 4, COLUMNS, LOW)
