@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inspan.checkpoint.gguf.header import read_header as read_gguf_header
-from inspan.checkpoint.tensors import read_header
+from inspan.checkpoint.weight_files import read_header
 from inspan.cli import explain
 from inspan.core.errors import InspanError
 from tests.checkpoint.gguf_files import convert, opened, save_model

@@ -6,7 +6,7 @@ import huggingface_hub
 import pytest
 
 from inspan.checkpoint.locate import fetch_weights, locate
-from inspan.checkpoint.tensors import INDEX_FILE
+from inspan.checkpoint.weight_files import INDEX_FILE
 from inspan.core.errors import InspanError
 
 

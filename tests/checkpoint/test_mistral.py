@@ -5,9 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from inspan.checkpoint.layouts import open_checkpoint
+from inspan.checkpoint.quantisation import read_scheme
 from inspan.cli.doctor_model import check_model
 from inspan.core.errors import InspanError
 from inspan.diagnosis.checks.notes import Notes
@@ -52,11 +53,12 @@ def test_the_files_are_the_model_that_transformers_saves(model_type, tmp_path):
 @pytest.mark.parametrize(
     "removed, settings, model, tokenizer",
     [
-        ([], {}, "model", "model"),
+        ([], {}, "model", "tekken.json"),
+        (["params.json"], {}, "model", "model"),
         (["config.json"], {}, "params.json", "tekken.json"),
         (["model.safetensors"], {}, "params.json", "tekken.json"),
-        (["tokenizer.json"], {}, "model", "tekken.json"),
-        ([], {"tokenizer_mode": "mistral"}, "model", "tekken.json"),
+        (["params.json", "tokenizer.json"], {}, "model", "tekken.json"),
+        (["params.json"], {"tokenizer_mode": "mistral"}, "model", "tekken.json"),
         ([], {"config_format": "mistral"}, "params.json", "tekken.json"),
         ([], {"load_format": "mistral", "tokenizer_mode": "hf"}, "params.json", "model"),
     ],
@@ -67,6 +69,23 @@ def test_which_files_are_used(both, removed, settings, model, tokenizer):
     served = opened(both, **settings)
     assert (served.folder.name, served.tokenizer.path.name) == (model, tokenizer)
     assert 2 in served.defaults.eos_tokens
+
+
+def test_a_later_tekken_takes_the_template_beside_it(both):
+    tekken = both / "tekken.json"
+    tekken.write_text(tekken.read_text().replace('"v7"', '"v99"'))
+    (both / "chat_template.jinja").write_text("{{ bos_token }}[INST]{{ messages[0].content }}")
+    assert opened(both).render_chat([{"role": "user", "content": "Hi"}], True, {}) == "<s>[INST]Hi"
+
+
+def test_the_caches_scales_and_a_scheme_that_others_added(tmp_path):
+    scheme = {"quant_method": "awq", "group_size": 64}
+    (tmp_path / "params.json").write_text(json.dumps(TEXT_PARAMS | {"quantization_config": scheme}))
+    scale = {"layers.0.attention.k_fake_quantizer.qscale_act": np.ones((), np.float32)}
+    save_file(scale, tmp_path / "consolidated.safetensors")
+    native = open_checkpoint(tmp_path / "params.json")
+    assert read_scheme(native.config()).rules[0].group == 64
+    assert list(native.tensors()) == ["model.layers.0.self_attn.k_scale"]
 
 
 @pytest.mark.parametrize(

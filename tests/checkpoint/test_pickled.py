@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from inspan.checkpoint.tensors import PICKLED_FILE, PICKLED_INDEX_FILE, find_tensors
+from inspan.checkpoint.weight_files import PICKLED_FILE, PICKLED_INDEX_FILE, find_tensors
 from inspan.core.errors import InspanError
 from inspan.model.sharding import Cut
 from inspan.model.weights import Piece

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from inspan.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, find_tensors, read_header
+from inspan.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE, find_tensors, read_header
 from inspan.core.errors import InspanError
 
 QUICK = settings(derandomize=True, database=None, deadline=None)

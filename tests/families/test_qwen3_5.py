@@ -8,7 +8,7 @@ import transformers
 from inspan.checkpoint.config import Config
 from inspan.core.errors import InspanError
 from inspan.core.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, GatedMlpSpec, RopeSpec
-from inspan.families import read_spec
+from inspan.families import qwen3_5, read_spec
 
 PUBLISHED = {
     "attn_output_gate": True,
@@ -100,7 +100,7 @@ def test_a_sparse_config_gets_transformers_defaults():
         ({"linear_value_head_dim": 256}, "heads of size 256"),
         ({"linear_conv_kernel_dim": 100}, "over 100 tokens"),
         ({"layer_types": FOUR_LAYERS}, "4 layer_types for 40 layers"),
-        ({"layer_types": ["mamba"] * 40}, "bad 'layer_types'"),
+        ({"layer_types": ["mamba"] * 40}, "'mamba' in layer_types"),
         ({"norm_topk_prob": False}, "norm_topk_prob set to false"),
         ({"mlp_only_layers": [0]}, "layers without experts"),
     ],
@@ -108,3 +108,16 @@ def test_a_sparse_config_gets_transformers_defaults():
 def test_what_would_run_wrongly_is_refused(changes, complaint):
     with pytest.raises(InspanError, match=complaint):
         spec_of(QWEN_35B_A3B | changes)
+
+
+@pytest.mark.parametrize(
+    "text, tower",
+    [
+        ("model.language_model.", "model."),
+        ("model.language_model.", "model.language_model."),
+        ("model.language_model.language_model.language_model.", "model.language_model."),
+    ],
+)
+def test_the_prefixes_that_releases_of_transformers_save(text, tower):
+    stored = {f"{text}norm.weight": 1, f"{tower}visual.pos_embed.weight": 2, "mtp.fc.weight": 3}
+    assert qwen3_5.arrange(stored) == {"model.norm.weight": 1, "vision.pos_embed.weight": 2}

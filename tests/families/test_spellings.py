@@ -42,6 +42,7 @@ YARN = {
     "llama_4_scaling_beta": 0.1,
 }
 DEVSTRAL = MISTRAL | {"model_type": "ministral3", "rope_theta": 1e8, "rope_scaling": YARN}
+GPT_OSS = MISTRAL | {"model_type": "gpt_oss", "num_local_experts": 32, "num_experts_per_tok": 4}
 OPT = {
     "model_type": "opt",
     "vocab_size": 50272,
@@ -92,6 +93,11 @@ def test_gemma_has_five_window_layers_to_each_full_one(tmp_path):
     kinds = [(layer.mixer.window, layer.mixer.rope) for layer in spec.layers[:6]]
     assert kinds == [(1024, RopeSpec(1e4))] * 5 + [(0, RopeSpec(1e6, "linear", 8.0))]
     assert (spec.dtype, spec.tied_embeddings) == ("bfloat16", True)
+
+
+@pytest.mark.parametrize("values", [GEMMA_4B | {"torch_dtype": "float16"}, GPT_OSS])
+def test_bfloat16_is_chosen_where_the_config_misleads(tmp_path, values):
+    assert spec_of(tmp_path, values).dtype == "bfloat16"
 
 
 def test_devstral_in_the_older_spelling(tmp_path):

@@ -6,7 +6,7 @@ import torch
 
 from inspan.checkpoint.config import Config
 from inspan.checkpoint.quantisation import check_matrices, read_scheme
-from inspan.checkpoint.tensors import find_tensors
+from inspan.checkpoint.weight_files import find_tensors
 from inspan.kernels.packed.layout import Packed, ordered, unpacked
 from inspan.model.weights import Weights
 from inspan.worker.loading.checkpoint import CheckpointWeights

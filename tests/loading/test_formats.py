@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from inspan.checkpoint.tensors import PICKLED_FILE, find_tensors
+from inspan.checkpoint.weight_files import PICKLED_FILE, find_tensors
 from inspan.model.sharding import Cut
 from inspan.model.weights import bytes_of
 from inspan.worker.loading import files, packing
@@ -59,7 +59,7 @@ def test_memory_is_within_a_tenth_of_the_file(name, tmp_path):
 
 
 def test_fp8_keeps_its_input_scale_and_loses_minus_zero(tmp_path):
-    config, write = FORMATS["fp8 Mistral"]
+    config, write = FORMATS["fp8 Devstral"]
     weight = noise(32, 64)
     weight[0, 0] = -0.0
     stored, _ = write(weight)

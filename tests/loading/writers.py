@@ -125,7 +125,6 @@ FORMATS = {
     "fp8 tensor": fp8_format((0, 0), "weight_scale", "input_scale"),
     "fp8 block": fp8_format((128, 128), "weight_scale_inv"),
     "fp8 Devstral": fp8_format((0, 0), "weight_scale_inv", "activation_scale"),
-    "fp8 Mistral": fp8_format((0, 0), "qscale_weight", "qscale_act"),
     "compressed fp8 tensor": compressed_fp8_format("tensor", (0, 0), "input_scale"),
     "compressed fp8 channel": compressed_fp8_format("channel", (1, 0)),
     "compressed fp8 block": compressed_fp8_format("block", (128, 128)),

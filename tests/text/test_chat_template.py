@@ -39,12 +39,12 @@ def test_a_failing_template_is_a_bad_request(source, reason):
 
 
 def test_where_a_models_template_comes_from(tmp_path):
-    assert ChatTemplate.of_model(tmp_path) is None
+    assert ChatTemplate.of_model(tmp_path, {}) is None
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
-    assert ChatTemplate.of_model(tmp_path).source == "plain"
+    assert ChatTemplate.of_model(tmp_path, {}).source == "plain"
     (tmp_path / "chat_template.jinja").write_text("own file")
-    assert ChatTemplate.of_model(tmp_path).source == "own file"
+    assert ChatTemplate.of_model(tmp_path, {}).source == "own file"
     (tmp_path / "chat_template.jinja").write_text("{% for %}")
     with pytest.raises(InspanError, match="broken chat template"):
-        ChatTemplate.of_model(tmp_path)
+        ChatTemplate.of_model(tmp_path, {})

@@ -29,15 +29,17 @@ def byte_level():
 def byte_fallback(tmp_path_factory):
     """The SentencePiece kind, as Llama 2 and Mistral have."""
     pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
+    pieces.append("▁▁")
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     made = tokenizers.Tokenizer(
-        models.BPE(vocabulary, [("▁", "a"), ("a", "b")], byte_fallback=True)
+        models.BPE(vocabulary, [("▁", "▁"), ("▁", "a"), ("a", "b")], byte_fallback=True)
     )
     made.normalizer = normalizers.Sequence(
         [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     )
     steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
     made.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    made.add_tokens([tokenizers.AddedToken("▁▁", normalized=False)])  # as Gemma has
     folder = tmp_path_factory.mktemp("tokenizer")
     made.save(str(folder / "tokenizer.json"))
     return both(folder)
@@ -66,3 +68,8 @@ def test_a_continuation_keeps_its_first_space(byte_fallback, text):
 def test_a_character_comes_whole_with_its_last_byte(byte_fallback):
     ours, _ = byte_fallback
     assert pieces_of(ours, ours.encode("😀")) == [" ", "", "", "", "😀", ""]
+
+
+def test_an_added_run_of_spaces_comes_as_spaces(byte_fallback):
+    ours, _ = byte_fallback
+    assert pieces_of(ours, ours.encode("   ab")) == ["  ", "  ", "ab", ""]

@@ -74,6 +74,19 @@ def test_sentence_piece_without_a_space_first_as_in_gemma(tmp_path):
     assert ours.decode(ours.encode(" Hi", add_special_tokens=False)) == " Hi"
 
 
+def test_gemmas_markers_stay_whole_where_a_file_calls_them_normal(tmp_path):
+    def add(writer):
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(["<start_of_turn>", "<end_of_turn>", "a", "  "])
+        writer.add_token_scores([0.0] * 4)
+        writer.add_token_types([1, 1, 1, 4])
+        writer.add_add_space_prefix(False)
+
+    ours = rebuilt(tmp_path, add)
+    assert ours.encode("<start_of_turn>  a<end_of_turn>") == [0, 3, 2, 1]
+    assert (ours.special_tokens, ours.token_text(3)) == ({0, 1}, "  ")
+
+
 def test_smollm(tmp_path):
     theirs = tokenizers.Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
     ours = rebuilt(tmp_path, byte_level_vocabulary(theirs.to_str(), "smollm", "{{ messages }}"))

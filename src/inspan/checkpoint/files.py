@@ -13,6 +13,14 @@ def damaged(path: Path, problem: str, fix: str = "Download the file again.") -> 
     return InspanError(Cause.MODEL_DAMAGED, f"{path} {problem}.", fix)
 
 
+def unsupported_in(path: Path, feature: str) -> InspanError:
+    return InspanError(
+        Cause.MODEL_UNSUPPORTED,
+        f"{path} asks for {feature}, which Inspan does not run.",
+        "Use the model in Hugging Face's layout, or another model.",
+    )
+
+
 def read_bytes(path: Path, limit: int = -1) -> bytes:
     try:
         with path.open("rb") as file:

@@ -12,7 +12,8 @@ from inspan.checkpoint.config import Config
 from inspan.checkpoint.gguf import GgufCheckpoint
 from inspan.checkpoint.gguf.sets import is_gguf
 from inspan.checkpoint.mistral import PARAMS_FILE, MistralCheckpoint
-from inspan.checkpoint.tensors import Tensors, check_pickled, entry_file, files_of, find_tensors
+from inspan.checkpoint.tensors import Tensors
+from inspan.checkpoint.weight_files import check_pickled, entry_file, files_of, find_tensors
 
 
 class Checkpoint(Protocol):

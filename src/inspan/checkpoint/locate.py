@@ -8,7 +8,7 @@ from inspan.checkpoint.config import GENERATION_FILE
 from inspan.checkpoint.gguf.sets import is_gguf, models_among, parts, pick
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.mistral import CONSOLIDATED_INDEX_FILE, PARAMS_FILE
-from inspan.checkpoint.tensors import INDEX_FILE, PICKLED_FILE, PICKLED_INDEX_FILE, entry_file
+from inspan.checkpoint.weight_files import INDEX_FILE, PICKLED_FILE, PICKLED_INDEX_FILE, entry_file
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings
 

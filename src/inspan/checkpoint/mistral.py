@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from inspan.checkpoint.config import Config, Positive, Size
-from inspan.checkpoint.files import read_json
-from inspan.checkpoint.tensors import Tensors, check_pickled, files_of, read_header, read_tensors
+from inspan.checkpoint.files import read_json, unsupported_in
+from inspan.checkpoint.tensors import Tensors
+from inspan.checkpoint.weight_files import check_pickled, files_of, read_header, read_tensors
 from inspan.core.errors import Cause, InspanError
 
 PARAMS_FILE = "params.json"
@@ -17,6 +18,7 @@ CONSOLIDATED_INDEX_FILE = "consolidated.safetensors.index.json"
 _END_TOKEN = 2
 # Each is applied in turn.
 _RENAMINGS = (
+    (r"\.(q|k|v|kv)_fake_quantizer\.qscale_act$", r".\1_scale"),  # for attention in fp8
     (r"\.qscale_weight$", ".weight_scale_inv"),
     (r"\.qscale_act$", ".activation_scale"),
     (r"^tok_embeddings\.", "model.embed_tokens."),
@@ -100,9 +102,9 @@ class MistralCheckpoint:
 def _text_config(params: Config) -> dict[str, Any]:
     for key, feature in _UNSUPPORTED.items():
         if params.has(key):
-            raise _unsupported(params, f"{feature} ({key})")
+            raise unsupported_in(params.path, f"{feature} ({key})")
     if isinstance(window := params.get("sliding_window", Size | list[Any], None), list):
-        raise _unsupported(params, "a sliding_window that differs between layers")
+        raise unsupported_in(params.path, "a sliding_window that differs between layers")
     hidden_size, heads = params.get("dim", Size), params.get("n_heads", Size)
     length = params.get("max_position_embeddings", Size, params.get("max_seq_len", Size, 128000))
     text = {
@@ -142,7 +144,7 @@ def _rope_parameters(params: Config) -> dict[str, Any]:
     if growth := params.section("llama_4_scaling"):
         period = growth.get(length_key, Size)
         if rope.setdefault(length_key, period) != period:
-            raise _unsupported(params, "llama_4_scaling and yarn over different lengths")
+            raise unsupported_in(params.path, "llama_4_scaling and yarn over different lengths")
         rope["llama_4_scaling_beta"] = growth.get("beta", float)
     return rope
 
@@ -169,22 +171,15 @@ def _with_tower(text: dict[str, Any], tower: Config) -> dict[str, Any]:
 
 def _quantisation(params: Config) -> dict[str, Any] | None:
     own = params.section("quantization")
-    if not own:
-        return None
+    if not own:  # others who quantise these models write transformers' section
+        given: dict[str, Any] | None = params.get("quantization_config", dict, None)
+        return given
     weights = own.get("qformat_weight", str, ""), own.get("qscheme_weight", str, "TENSOR")
     activations = own.get("qscheme_act", str, "TENSOR")
     if weights != ("fp8_e4m3", "TENSOR") or activations not in ("TENSOR", "NO_SCALES"):
-        raise _unsupported(params, "a quantization other than fp8_e4m3 with one scale a tensor")
+        raise unsupported_in(params.path, "a quantization other than fp8_e4m3 per tensor")
     return {
         "quant_method": "fp8",
         "activation_scheme": "static" if activations == "TENSOR" else "dynamic",
         "modules_to_not_convert": ["vision_tower", "multi_modal_projector", "lm_head"],
     }
-
-
-def _unsupported(params: Config, feature: str) -> InspanError:
-    return InspanError(
-        Cause.MODEL_UNSUPPORTED,
-        f"{params.path} asks for {feature}, which Inspan does not run.",
-        "Use the model in Hugging Face's layout, or another model.",
-    )

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 from msgspec.structs import replace
 
@@ -142,14 +141,19 @@ def read_experts(config: Config, width: int, renormalise: bool) -> ExpertsSpec:
     return ExpertsSpec(count, active, width, renormalise)
 
 
-def which_slide(config: Config, count: int, period: int) -> list[bool]:
-    """For each layer, whether it has a window. By default, all but the last of each period do."""
-    types = config.get("layer_types", list[Literal["sliding_attention", "full_attention"]], None)
-    if types is None:
-        return [(index + 1) % period > 0 for index in range(count)]
+def mixed_layers(
+    config: Config, full: LayerSpec, other: LayerSpec, other_type: str, period: int
+) -> tuple[LayerSpec, ...]:
+    """As `layer_types` lists them. Without that, the last of each period has full attention."""
+    count = config.get("num_hidden_layers", Size)
+    usual = [other_type if (index + 1) % period else "full_attention" for index in range(count)]
+    types = config.get("layer_types", list[str], usual)
     if len(types) != count:
         raise damaged(config.path, f"has {len(types)} layer_types for {count} layers")
-    return [kind == "sliding_attention" for kind in types]
+    by_type = {"full_attention": full, other_type: other}
+    if unknown := sorted(set(types) - by_type.keys()):
+        raise damaged(config.path, f"has {unknown[0]!r} in layer_types, which this family lacks")
+    return tuple(by_type[kind] for kind in types)
 
 
 def _has_window_layers(config: Config, layer_count: int) -> bool:

@@ -12,11 +12,11 @@ from inspan.families import qwen3, towers
 from inspan.families.common import (
     Family,
     dense_decoder,
+    mixed_layers,
     read_activation,
     read_rope,
     require,
     unsupported,
-    which_slide,
 )
 from inspan.families.text_part import text_config, text_tensors
 
@@ -65,14 +65,16 @@ def read_spec(config: Config) -> ModelSpec:
     if (ratio := mixer.head_size / config.get("query_pre_attn_scalar", Positive)) != 1:
         mixer = replace(mixer, query_scale=QueryScale(ratio**0.5))
     global_rope, local_rope = _read_ropes(config, spec.max_length)
-    full = replace(mixer, rope=global_rope)
-    sliding = replace(mixer, rope=local_rope, window=config.get("sliding_window", Size))
     activation = read_activation(config, "hidden_activation")
     mlp = GatedMlpSpec(config.get("intermediate_size", Size), activation=activation)
-    slides = which_slide(config, len(spec.layers), config.get("sliding_window_pattern", Size, 6))
+    window = config.get("sliding_window", Size)
+    period = config.get("sliding_window_pattern", Size, 6)
+    full = LayerSpec(replace(mixer, rope=global_rope), mlp)
+    sliding = LayerSpec(replace(mixer, rope=local_rope, window=window), mlp)
     return replace(
         spec,
-        layers=tuple(LayerSpec(sliding if one else full, mlp) for one in slides),
+        layers=mixed_layers(config, full, sliding, "sliding_attention", period),
+        dtype="bfloat16" if spec.dtype == "float16" else spec.dtype,  # its values overflow float16
         norm="rms_plus_one",
         post_norms=True,
         embedding_scale=spec.hidden_size**0.5,

@@ -8,14 +8,20 @@ from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.tensors import Tensors
 from inspan.core.spec import LayerSpec, ModelSpec
 from inspan.families import qwen3_moe
-from inspan.families.common import Family, dense_decoder, read_experts, unsupported, which_slide
+from inspan.families.common import Family, dense_decoder, mixed_layers, read_experts, unsupported
 
 WEIGHT_NAMES = {
     **qwen3_moe.WEIGHT_NAMES,
     "sinks": "model.layers.{layer}.self_attn.sinks",
     "router": "model.layers.{layer}.mlp.router",
 }
-_DEFAULTS = {"head_dim": 64, "rms_norm_eps": 1e-5, "rope_theta": 150000.0, "sliding_window": 128}
+_DEFAULTS = {
+    "head_dim": 64,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 150000.0,
+    "sliding_window": 128,
+    "torch_dtype": "bfloat16",  # OpenAI's configs name no type
+}
 _DEFAULT_SCALING = {
     "rope_type": "yarn",
     "factor": 32.0,
@@ -37,14 +43,12 @@ def read_spec(config: Config) -> ModelSpec:
     dense = dense_decoder(
         config.changed(layer_types=None), default_length=131072, qkv_bias=bias, output_bias=bias
     )
-    full = replace(dense.layers[0].mixer, sinks=True)
-    sliding = replace(full, window=config.get("sliding_window", Size, 0))
     experts = read_experts(config, config.get("intermediate_size", Size), renormalise=True)
     experts = replace(experts, bias=True, activation="clamped_silu")
-    slides = which_slide(config, len(dense.layers), period=2)
-    return replace(
-        dense, layers=tuple(LayerSpec(sliding if one else full, experts) for one in slides)
-    )
+    mixer = replace(dense.layers[0].mixer, sinks=True)
+    window = config.get("sliding_window", Size, 0)
+    full, sliding = LayerSpec(mixer, experts), LayerSpec(replace(mixer, window=window), experts)
+    return replace(dense, layers=mixed_layers(config, full, sliding, "sliding_attention", period=2))
 
 
 def arrange(tensors: Tensors) -> Tensors:

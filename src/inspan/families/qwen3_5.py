@@ -1,8 +1,8 @@
 """Qwen3.5: three gated delta nets to each layer of gated attention."""
 
+import re
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
 from msgspec.structs import replace
 
@@ -11,7 +11,7 @@ from inspan.checkpoint.files import damaged
 from inspan.checkpoint.tensors import Tensors
 from inspan.core.spec import AttentionSpec, DeltaNetSpec, ModelSpec
 from inspan.families import qwen3, qwen_vision
-from inspan.families.common import Family, dense_decoder, require, unsupported
+from inspan.families.common import Family, dense_decoder, mixed_layers, require, unsupported
 from inspan.families.text_part import text_config
 from inspan.families.towers import tower_tensors
 
@@ -29,6 +29,8 @@ WEIGHT_NAMES = {
     "delta_norm": f"{_DELTA_NET}.norm",
     "delta_output": f"{_DELTA_NET}.out_proj",
 }
+# Some releases of transformers repeat it, and put it before the tower's names too.
+_TEXT_PREFIX = re.compile(r"^model\.(language_model\.)+")
 _MOST_DELTA_HEAD_SIZE = 128  # the kernels hold a head's whole memory in registers
 _MOST_TAPS = 16
 
@@ -52,10 +54,9 @@ def read_spec(config: Config) -> ModelSpec:
     rope = replace(layer.mixer.rope, axis_pairs=layer.mixer.rope.axis_pairs or (11, 11, 10))
     full = replace(layer, mixer=replace(layer.mixer, rope=rope, output_gate=True))
     linear = replace(layer, mixer=_read_delta_net(config))
-    attends = _which_attend(config, len(spec.layers))
-    return replace(
-        spec, layers=tuple(full if one else linear for one in attends), norm="rms_plus_one"
-    )
+    period = config.get("full_attention_interval", Size, 4)
+    layers = mixed_layers(config, full, linear, "linear_attention", period)
+    return replace(spec, layers=layers, norm="rms_plus_one")
 
 
 def _read_delta_net(config: Config) -> DeltaNetSpec:
@@ -78,16 +79,6 @@ def _read_delta_net(config: Config) -> DeltaNetSpec:
     return net
 
 
-def _which_attend(config: Config, count: int) -> list[bool]:
-    types = config.get("layer_types", list[Literal["linear_attention", "full_attention"]], None)
-    if types is None:
-        period = config.get("full_attention_interval", Size, 4)
-        return [(index + 1) % period == 0 for index in range(count)]
-    if len(types) != count:
-        raise damaged(config.path, f"has {len(types)} layer_types for {count} layers")
-    return [kind == "full_attention" for kind in types]
-
-
 def read_with_images(read_text: Callable[[Config], ModelSpec], config: Config) -> ModelSpec:
     spec = read_text(text_config(config))
     tied = config.get("tie_word_embeddings", bool, spec.tied_embeddings)
@@ -96,11 +87,12 @@ def read_with_images(read_text: Callable[[Config], ModelSpec], config: Config) -
 
 def arrange(tensors: Tensors) -> Tensors:
     """Either class may be saved with either prefix. `mtp` is a layer that drafts tokens."""
+    tensors = {_TEXT_PREFIX.sub("model.", name): tensor for name, tensor in tensors.items()}
     arranged = tower_tensors(tensors)
     for name, tensor in tensors.items():
         if not name.startswith(("mtp.", "model.visual.")):
             suffix = ".weight" if name.endswith((".A_log", ".dt_bias")) else ""
-            arranged[name.replace("model.language_model.", "model.") + suffix] = tensor
+            arranged[name + suffix] = tensor
     return arranged
 
 

@@ -12,7 +12,7 @@ from inspan.checkpoint.config import (
     GenerationDefaults,
     read_generation_defaults,
 )
-from inspan.checkpoint.files import damaged, read_text
+from inspan.checkpoint.files import read_text
 from inspan.checkpoint.gguf import GgufCheckpoint
 from inspan.checkpoint.layouts import Checkpoint
 from inspan.checkpoint.locate import locate
@@ -50,9 +50,10 @@ def tokenizer_path(settings: Settings, model_path: Path) -> Path | None:
     path = model_path
     if not is_own:
         path = _locate_part("tokenizer", name, settings.tokenizer_revision, settings)
-    is_native = path.name == PARAMS_FILE or os.path.basename(name) == TEKKEN_FILE
     usual = path.parent if path.name == PARAMS_FILE else path
-    tekken = usual / TEKKEN_FILE
+    tekken, file = usual / TEKKEN_FILE, os.path.basename(name)
+    # In Mistral's own repositories tokenizer.json may split words wrongly and know no tools.
+    is_native = file == TEKKEN_FILE or (file != TOKENIZER_FILE and (usual / PARAMS_FILE).exists())
     either = [tekken, usual] if is_native else [usual, tekken]
     found = next(
         filter(has_tokenizer, {"hf": [usual], "mistral": [tekken]}.get(mode, either)), None
@@ -114,13 +115,11 @@ def _own_template(tokenizer: Tokenizer) -> ChatTemplate | None:
     source = tokenizer.own_template
     if source in mistral_chat.VERSIONS:
         return mistral_chat.MistralTemplate(mistral_chat.VERSIONS[source], tokenizer)
-    if "{" not in source:  # nothing, or the name of a format that is not known here
-        return ChatTemplate.of_model(tokenizer.path) if tokenizer.path.is_dir() else None
-    try:
-        return ChatTemplate(source, tokenizer.named_tokens)
-    except jinja2.TemplateSyntaxError as error:
-        problem = f"has a broken chat template (its line {error.lineno}: {error.message})"
-        raise damaged(tokenizer.path, problem, "Pass --chat-template.") from None
+    path, named = tokenizer.path, tokenizer.named_tokens
+    if "{" in source:  # and not just the name of a format that is not known here
+        return ChatTemplate.of_file(path, source, named)
+    folder = path.parent if path.name == TEKKEN_FILE else path
+    return ChatTemplate.of_model(folder, named) if folder.is_dir() else None
 
 
 def generation_defaults(

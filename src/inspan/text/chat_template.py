@@ -16,7 +16,6 @@ from inspan.checkpoint.config import Config
 from inspan.checkpoint.files import damaged, read_text
 from inspan.core.errors import RequestError
 from inspan.text.content import as_parts, joined
-from inspan.text.tokenizer import named_special_tokens
 
 _CUT = "END_OF_THE_UNFINISHED_MESSAGE"
 
@@ -57,7 +56,7 @@ class ChatTemplate:
         self._special_tokens = special_tokens
 
     @classmethod
-    def of_model(cls, folder: Path) -> "ChatTemplate | None":
+    def of_model(cls, folder: Path, special_tokens: Mapping[str, str]) -> "ChatTemplate | None":
         path = folder / "chat_template.jinja"
         if path.exists():
             source = read_text(path)
@@ -65,11 +64,15 @@ class ChatTemplate:
             path = folder / "chat_template.json"  # a vision model's, which knows images
             path = path if path.exists() else folder / "tokenizer_config.json"
             source = _configured_source(Config.if_present(path))
+        return cls.of_file(path, source, special_tokens) if source else None
+
+    @classmethod
+    def of_file(cls, path: Path, source: str, special_tokens: Mapping[str, str]) -> "ChatTemplate":
         try:
-            return cls(source, named_special_tokens(folder)) if source else None
+            return cls(source, special_tokens)
         except jinja2.TemplateSyntaxError as error:
             problem = f"has a broken chat template (its line {error.lineno}: {error.message})"
-            raise damaged(path, problem) from None
+            raise damaged(path, problem, "Download it again, or pass --chat-template.") from None
 
     def render(
         self,

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from inspan.checkpoint.config import Config
 from inspan.checkpoint.files import damaged
+from inspan.checkpoint.gguf.config import END_TOKENS
 from inspan.checkpoint.gguf.header import read_header
 from inspan.core.errors import Cause, InspanError
 from inspan.text import bpe, tekken
@@ -14,6 +15,8 @@ from inspan.text import bpe, tekken
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SPACE = "▁"
+# Some of Gemma's files call these normal, and a chat's markers would then be cut into pieces.
+_ALWAYS_CONTROL = END_TOKENS | {"<start_of_turn>"}
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
@@ -81,6 +84,8 @@ def _read_tokens(metadata: Config) -> tuple[dict[str, int], list[int]]:
     ids = bpe.token_ids(spellings[:count])
     if not ids or len(ids) != count:
         raise damaged(metadata.path, "has a broken vocabulary")
+    for spelling in _ALWAYS_CONTROL & ids.keys():
+        kinds[ids[spelling]] = _CONTROL
     return ids, kinds[:count]
 
 

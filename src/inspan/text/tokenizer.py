@@ -20,7 +20,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def named_special_tokens(folder: Path) -> dict[str, str]:
+def _named_special_tokens(folder: Path) -> dict[str, str]:
     """`bos_token`, `eos_token` and the like."""
     named = {}
     for file in ("special_tokens_map.json", "tokenizer_config.json"):
@@ -47,7 +47,7 @@ def _read_vocabulary(path: Path) -> Vocabulary:
         return read_gguf_tokenizer(path)
     if path.name == TEKKEN_FILE:
         return read_tekken(path)
-    named = named_special_tokens(path)
+    named = _named_special_tokens(path)
     if not (path / TOKENIZER_FILE).exists() and has_tokenizer(path):
         backend = read_vocab_and_merges(path, named)
     else:
@@ -82,12 +82,17 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
-        self._bytes: dict[int, bytes] = {id: token.content.encode() for id, token in added.items()}
         self.special_tokens = frozenset(id for id, token in added.items() if token.special)
         eos = self.named_tokens.get("eos_token")
         self.eos_token: int | None = self._backend.token_to_id(eos) if eos else None
         decoder = self._backend.decoder
         self._is_byte_level = decoder is not None and decoder.decode(["aĠb"]) == "a b"
+        # Elsewhere added tokens are spelled like the rest: Gemma's runs of spaces are among them.
+        self._bytes: dict[int, bytes] = {
+            id: token.content.encode()
+            for id, token in added.items()
+            if token.special or self._is_byte_level
+        }
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:

@@ -9,7 +9,8 @@ from inspan.checkpoint.gguf.config import model_config, sampling_config
 from inspan.checkpoint.gguf.header import Header, read_set
 from inspan.checkpoint.gguf.names import renamed_tensors
 from inspan.checkpoint.gguf.sets import parts
-from inspan.checkpoint.tensors import Tensors, check_pickled
+from inspan.checkpoint.tensors import Tensors
+from inspan.checkpoint.weight_files import check_pickled
 
 
 class GgufCheckpoint:

@@ -18,9 +18,10 @@ _MODEL_TYPES = {
     "gemma3": "gemma3_text",
 }
 # A file names one end token. A chat's turn often ends with another, known only by its spelling.
-_END_TOKENS = frozenset(
-    {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>"}
-)
+END_TOKENS = frozenset({
+    "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>",
+    "<eos>",
+})  # fmt: skip
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -119,7 +120,7 @@ def _end_tokens(metadata: Config) -> list[int]:
         metadata.get(f"tokenizer.ggml.{role}_token_id", int, None) for role in ("eos", "eot", "eom")
     ]
     tokens = metadata.get("tokenizer.ggml.tokens", list[str], [])
-    spelled = [token for token, spelling in enumerate(tokens) if spelling in _END_TOKENS]
+    spelled = [token for token, spelling in enumerate(tokens) if spelling in END_TOKENS]
     return sorted({token for token in named if token is not None} | set(spelled))
 
 

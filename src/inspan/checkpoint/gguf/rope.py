@@ -6,9 +6,8 @@ import struct
 from typing import Any
 
 from inspan.checkpoint.config import Config, Positive, Size
-from inspan.checkpoint.files import damaged
+from inspan.checkpoint.files import damaged, unsupported_in
 from inspan.checkpoint.tensors import StoredTensor
-from inspan.core.errors import Cause, InspanError
 
 ROPE_DIVISORS = "rope_freqs.weight"
 _LLAMA3_LENGTH = 8192
@@ -31,15 +30,15 @@ def rope_parameters(
         return metadata.get(f"{architecture}.rope.{key}", value_type, default)
 
     if get("dimension_count", Size, head_size) != head_size:
-        raise _unsupported(metadata, "rope on a part of each head")
+        raise unsupported_in(metadata.path, "rope on a part of each head")
     if get("scaling.attn_factor", float, 1.0) != 1.0:
-        raise _unsupported(metadata, "rope.scaling.attn_factor")
+        raise unsupported_in(metadata.path, "rope.scaling.attn_factor")
     theta = get("freq_base", Positive, 10000.0)
     scaling = {own: get(f"scaling.{key}", int | float) for key, own in _SCALING_KEYS.items()}
     scaling["factor"] = scaling["factor"] or get("scale_linear", float)  # the older key
     kind = get("scaling.type", str, "linear" if scaling["factor"] else "none")
     if divisors and kind != "none":
-        raise _unsupported(metadata, f"both {ROPE_DIVISORS} and {kind} scaling")
+        raise unsupported_in(metadata.path, f"both {ROPE_DIVISORS} and {kind} scaling")
     if divisors:
         return {"rope_theta": theta, **_llama3_scaling(metadata, divisors, theta, head_size)}
     if kind == "none":
@@ -68,7 +67,7 @@ def _llama3_scaling(
                 "low_freq_factor": low,
                 "high_freq_factor": high,
             }
-    raise _unsupported(metadata, f"a {ROPE_DIVISORS} that is not of Llama 3's kind")
+    raise unsupported_in(metadata.path, f"a {ROPE_DIVISORS} that is not of Llama 3's kind")
 
 
 def _ramp_through(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -91,11 +90,3 @@ def _read_divisors(stored: StoredTensor, count: int) -> tuple[float, ...]:
         if all(1 <= divisor < math.inf for divisor in divisors):
             return divisors
     raise damaged(stored.path, f"has a broken {ROPE_DIVISORS} ({stored.dtype})")
-
-
-def _unsupported(metadata: Config, feature: str) -> InspanError:
-    return InspanError(
-        Cause.MODEL_UNSUPPORTED,
-        f"{metadata.path} has {feature}, which Inspan does not run.",
-        "Use the model's safetensors, or another model.",
-    )

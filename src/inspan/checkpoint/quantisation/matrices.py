@@ -86,12 +86,10 @@ class _Module:
         return self._packed(rule) if rule.format == "packed" else self._transposed(rule)
 
     def _fp8(self, rule: Rule) -> StoredMatrix:
-        names = ["weight_scale", "weight_scale_inv", "qscale_weight"]
-        scales, rule = self._scales(names, rule, self.codes.shape)
+        scales, rule = self._scales(["weight_scale", "weight_scale_inv"], rule, self.codes.shape)
         inputs = None
         if rule.static_inputs:
-            names = ["input_scale", "activation_scale", "qscale_act"]
-            inputs = self._tensor(names, None, (), (1,), (1, 1))
+            inputs = self._tensor(["input_scale", "activation_scale"], None, (), (1,), (1, 1))
         return StoredMatrix(rule, self.codes.shape, self.codes, scales, input_scale=inputs)
 
     def _packed(self, rule: Rule) -> StoredMatrix:

@@ -36,7 +36,11 @@ def read_scheme(config: Config, asked: str | None = None, is_gguf: bool = False)
 
 def _stored_scheme(config: Config) -> Scheme | None:
     text = config.section("text_config") or config
-    section = config.section("quantization_config") or text.section("quantization_config")
+    section = (
+        config.section("quantization_config")
+        or text.section("quantization_config")
+        or config.section("compression_config")  # where compressed-tensors first kept it
+    )
     if section is None:
         return None
     method = section.get("quant_method", str, "").lower().replace("_", "-")

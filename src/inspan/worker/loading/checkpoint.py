@@ -14,6 +14,7 @@ from inspan.core.errors import Cause, InspanError
 from inspan.core.quantisation import Scheme
 from inspan.core.spec import ModelSpec
 from inspan.families import FAMILIES
+from inspan.families.towers import TEXT_ONLY
 from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.model.forms import Form
 from inspan.model.weights import Piece, WeightSource, bytes_of, planes_of
@@ -120,7 +121,8 @@ class CheckpointWeights(WeightSource):
     def _plain(self, piece: Piece) -> StoredTensor:
         name = f"{piece.module(self._names)}.{piece.kind}"
         if name not in self._tensors:
-            raise damaged(self._path, f"has no tensor {name}", _SAME_MODEL)
+            fix = TEXT_ONLY if name.startswith("vision.") else _SAME_MODEL
+            raise damaged(self._path, f"has no tensor {name}", fix)
         self._used.add(name)
         stored = self._floats(name)
         if len(stored.shape) > len(piece.cuts) == 2:

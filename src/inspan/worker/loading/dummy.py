@@ -36,9 +36,8 @@ class RandomWeights(WeightSource):
         scheme, family = spec.quantisation, FAMILIES[spec.family]
         self._quantises_head = scheme and scheme.quantises_head
         self._names = family.weight_names
-        self._rule_for = (
-            cache(scheme.rule_for) if scheme else None
-        )  # a config may list hundreds of modules
+        # A config may list hundreds of modules.
+        self._rule_for = cache(scheme.rule_for) if scheme else None
         is_gguf = scheme and scheme.method == "gguf"
         self._header = family.arrange(open_checkpoint(path).tensors()) if is_gguf else {}
 
