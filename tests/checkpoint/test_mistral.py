@@ -71,6 +71,10 @@ def test_which_files_are_used(both, removed, settings, model, tokenizer):
     assert 2 in served.defaults.eos_tokens
 
 
+def test_a_tokenizer_named_by_its_file_is_the_one_used(both):
+    assert opened(both, tokenizer=str(both / "tokenizer.json")).tokenizer.path.name == "model"
+
+
 def test_a_later_tekken_takes_the_template_beside_it(both):
     tekken = both / "tekken.json"
     tekken.write_text(tekken.read_text().replace('"v7"', '"v99"'))

@@ -162,7 +162,9 @@ def test_as_compressed_tensors_unpacks_it(name, tmp_path):
 
 
 def test_awq_as_compressed_tensors_unpacks_it(tmp_path):
-    converter = pytest.importorskip("compressed_tensors.entrypoints.convert").AutoAWQConverter
+    library = pytest.importorskip("compressed_tensors.entrypoints.convert")
+    if not (converter := getattr(library, "AutoAWQConverter", None)):
+        pytest.skip("this release of compressed-tensors cannot read AWQ")
     config, write = FORMATS["AWQ"]
     stored, _ = write(noise(64, 128))
     fields = converter.unpack_awq(stored["qweight"], stored["qzeros"], 4)

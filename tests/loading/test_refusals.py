@@ -1,10 +1,15 @@
 """What cannot be loaded is named, from the config and the tensors' headers alone."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
-from inspan.checkpoint.quantisation import check_matrices
+from inspan.checkpoint.config import Config
+from inspan.checkpoint.quantisation import check_matrices, read_scheme
 from inspan.core.errors import InspanError
+from inspan.model.weights import Weights
+from inspan.worker.loading.checkpoint import CheckpointWeights
 from tests.loading.support import noise, saved, scheme_of, weights_of
 from tests.loading.writers import FORMATS, compressed_config
 
@@ -36,6 +41,11 @@ def changed(name, **changes):
 def test_schemes(config, words):
     with pytest.raises(InspanError, match=words):
         scheme_of(config)
+
+
+def test_the_older_key_of_compressed_tensors():
+    older = Config(Path("config.json"), {"compression_config": FORMATS["W4A16"][0]})
+    assert read_scheme(older) == scheme_of(FORMATS["W4A16"][0])
 
 
 def test_the_flag_must_agree_with_the_checkpoint():
@@ -109,3 +119,12 @@ def test_a_cache_scale_that_nothing_can_be_divided_by(value, tmp_path):
     weights = weights_of(saved(tmp_path, {"attention": {"k_scale": torch.tensor(value)}}))
     with pytest.raises(InspanError, match=r"model-damaged.*attention.k_scale"):
         weights.cache_scale("key")
+
+
+@pytest.mark.parametrize(
+    "module, fix", [("model.norm", "the same model"), ("vision.ln_pre", "--language-model-only")]
+)
+def test_a_missing_tensor(module, fix):
+    source = CheckpointWeights(Path("model"), {}, {"norm": module})
+    with pytest.raises(InspanError, match=f"(?s)has no tensor {module}.weight.*{fix}"):
+        Weights(source, torch.float32, torch.device("meta")).stacked({"norm": 8})

@@ -79,7 +79,7 @@ def test_a_model_of_transformers_matches_its_plain_pass(name, tmp_path):
     [
         ("lfm2", {"full_attn_idxs": [2]}, "layers of the type conv"),
         ("bloom", {}, "no position_ids"),
-        ("falcon", {"alibi": True}, "mask or bias|ours does not apply"),
+        ("falcon", {"alibi": True}, "mask or bias|ours does not apply|AttentionInterface"),
         ("llama", {"head_dim": 512}, "size 512"),
         ("llama", {"is_causal": False}, "neither causal nor"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "no causal language"),
