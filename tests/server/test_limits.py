@@ -179,6 +179,13 @@ def test_what_would_never_fit_the_queue_is_not_told_to_come_back(strict):
         assert words in error_of(response, 400)["message"]
 
 
+def test_a_batch_is_refused_while_it_is_tokenised(strict):
+    tool = {"type": "function", "function": {"name": "f", "description": "a b " * 2000}}
+    body = {"messages": [[{"role": "user", "content": "Hi"}]] * 500, "tools": [tool]}
+    response = strict.http.post("/v1/chat/completions/batch", json=body)
+    assert "The prompts come to over" in error_of(response, 400)["message"]
+
+
 def test_bodies_that_are_still_arriving_fill_the_queue_and_then_leave_it(strict):
     unfinished = head(BODY_BYTES) + bytes(BODY_BYTES - 1)
     room = STRICT_LIMITS["queued_bytes"] // BODY_BYTES

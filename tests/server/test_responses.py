@@ -10,7 +10,10 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from inspan import RequestError
+from inspan.core.limits import Limits
 from inspan.server.errors import HttpError
+from inspan.server.openai.responses.history import References
 from inspan.server.openai.responses.store import Store, Stored
 from tests.scripted_model import CONTEXT, cue, write_scripted_model
 from tests.server.scripts import CITIES, SCHEMA, WEATHER, asking
@@ -239,3 +242,12 @@ def test_the_store_pushes_out_the_oldest():
     assert store.get("b", "") == store.get("c", "") == one
     with pytest.raises(HttpError, match="pushed out"):
         store.get("a", "")
+
+
+def test_references_bring_no_more_than_could_be_sent():
+    item, store = {"id": "msg_1_0", "content": "a" * 400}, Store()
+    store.add("resp_1", Stored(json.dumps({"output": [item]}).encode(), b"[]"))
+    references = References(store, Limits(body_bytes=1000))
+    assert [references.item("msg_1_0") for _ in range(2)] == [item, item]
+    with pytest.raises(RequestError, match="body_bytes"):
+        references.item("msg_1_0")

@@ -2,9 +2,12 @@
 
 import itertools
 import json
+import re
 
 import jinja2
 import pytest
+import transformers
+from packaging.version import Version
 from transformers import PreTrainedTokenizerFast
 
 from inspan import RequestError
@@ -57,6 +60,13 @@ def in_parts(message):
     return message | {"content": [said(message["content"])]}
 
 
+def for_the_reference(message):
+    """An older transformers does not pass `reasoning` on under the names that templates read."""
+    if "reasoning" not in message or Version(transformers.__version__) >= Version("5.27"):
+        return message
+    return message | dict.fromkeys(("reasoning_content", "thinking"), message["reasoning"])
+
+
 def calling(arguments, **fields):
     calls = [tool_call("abcdefghi", "weather", arguments)]
     return {"role": "assistant", "content": "", "tool_calls": calls, **fields}
@@ -81,7 +91,8 @@ def test_prompts_equal_those_of_transformers(folder, name):
 
     def both(messages, sent=None, tools=None, continues=False, **variables):
         options = {"add_generation_prompt": not continues, "continue_final_message": continues}
-        given = list(map(in_parts, messages)) if name in PARTS_ONLY else messages
+        given = list(map(for_the_reference, messages))
+        given = list(map(in_parts, given)) if name in PARTS_ONLY else given
         try:
             expected = theirs.apply_chat_template(
                 given, tools=tools, tokenize=False, **options, **variables
@@ -172,6 +183,24 @@ def test_an_image_keeps_its_place_whoever_sends_it(folder, name):
 def test_a_template_that_knows_no_images_says_so(folder, name):
     with pytest.raises(RequestError, match="--chat-template"):
         served(folder, source(name)).render_chat([USER | {"content": [IMAGE]}], True, {})
+
+
+def test_each_call_goes_before_its_own_result_or_else_the_first_without_one(folder):
+    calls = [tool_call(id, f"call-{n}", {}) for n, id in enumerate("abacd")]
+    results = [RESULT | {"tool_call_id": id, "content": f"result-{id}"} for id in "cxaa"]
+    messages = [USER, calling({}, tool_calls=calls), *results]
+    prompt = served(folder, source("llama3_1")).render_chat(messages, True, {})
+    order = "call-3 result-c call-0 result-x call-2 result-a call-1 result-a call-4"
+    assert re.findall(r"(?:call|result)-\w", prompt) == order.split()
+
+
+def test_a_template_that_takes_too_long_is_stopped(monkeypatch):
+    monkeypatch.setattr("inspan.text.chat_template._MOST_SECONDS", 0.001)
+    endless = (
+        "{% for a in range(99999) %}{% for b in range(99999) %}{{ b }}{% endfor %}{% endfor %}"
+    )
+    with pytest.raises(RequestError, match="fewer messages"):
+        ChatTemplate(endless, {}).render([USER], True, {})
 
 
 def test_call_ids_are_shortened_for_a_template_that_insists(folder):

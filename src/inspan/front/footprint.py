@@ -2,9 +2,9 @@
 
 from inspan.core.request import Request
 
-_BASE_BYTES = 4096
-_LISTED_BYTES = 40  # an integer, and its place in a list
+TOKEN_BYTES = 40  # an integer, and its place in a list
 _KEYED_BYTES = 128  # the same in a dict or a set
+_BASE_BYTES = 4096
 
 
 def footprint(request: Request) -> int:
@@ -12,7 +12,7 @@ def footprint(request: Request) -> int:
     keyed = (sampling.logit_bias, sampling.stop_tokens, sampling.allowed_tokens)
     return (
         _BASE_BYTES
-        + _LISTED_BYTES * (len(request.prompt) + len(request.output))
+        + TOKEN_BYTES * (len(request.prompt) + len(request.output))
         + _KEYED_BYTES * sum(map(len, keyed))
         + sum(len(image.pixels) for image in request.images)
         + (len(request.constraint.source) if request.constraint else 0)

@@ -55,6 +55,8 @@ class PictureLoader:
         self._fetcher = Fetcher(settings.allowed_media_domains, self._limits)
         self._threads = ThreadPoolExecutor(_THREADS, "inspan-images")
         self._turns = asyncio.Semaphore(_THREADS)  # or each waiting request would hold pixels
+        fetchers = max(1, self._limits.queued_bytes // self._limits.body_bytes)
+        self._fetching = asyncio.Semaphore(fetchers)  # a small body can name large files
         self._recent = _Recent()
 
     async def load(self, model: ServedModel, context: int, prompts: Sequence[list[Part]]) -> None:
@@ -62,7 +64,14 @@ class PictureLoader:
         if not any(prompts):
             return
         self._require_allowed(model, max(map(len, prompts)))
-        await self._fetch(prompts)
+        fetches = any(_is_remote(part["image"]) for parts in prompts for part in parts)
+        async with self._fetching if fetches else contextlib.nullcontext():
+            await self._fetch(prompts)
+            await self._prepare_all(model, context, prompts)
+
+    async def _prepare_all(
+        self, model: ServedModel, context: int, prompts: Sequence[list[Part]]
+    ) -> None:
         held = 0
         async with self._turns:
             for parts in prompts:
@@ -96,7 +105,7 @@ class PictureLoader:
         fetched = 0
         for parts in prompts:
             for number, part in enumerate(parts, 1):
-                if isinstance(url := part["image"], str) and not is_data_url(url):
+                if _is_remote(url := part["image"]):
                     with _blaming(number):
                         part["image"] = await self._fetcher.fetch(url)
                     fetched += len(part["image"])
@@ -114,6 +123,10 @@ class PictureLoader:
         picture = self._recent.get(key) or model.images.prepare(source, self._limits.image_pixels)
         self._recent.add(key, picture, _size(picture))
         return picture
+
+
+def _is_remote(source: object) -> bool:
+    return isinstance(source, str) and not is_data_url(source)
 
 
 def _size(picture: Picture) -> int:

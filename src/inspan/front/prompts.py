@@ -10,8 +10,11 @@ from inspan.core.vision import Image
 from inspan.front.params import SamplingParams
 from inspan.front.served_model import ServedModel
 from inspan.text.images import Picture
+from inspan.text.tokenizer import Tokenizer
 
 _BYTES_A_TOKEN = 16  # four times what English or code comes to
+_LIKELY_BYTES_A_TOKEN = 6
+_PIECE_BYTES = 1 << 15
 _LEAST_CONTEXT = 1 << 16
 
 
@@ -53,10 +56,13 @@ def encode_prompt(
     tokenizer = model.require_tokenizer("prompt")
     # Tokenising takes a hundred bytes of memory for each of the text's.
     most = limits.prompt_bytes or countable_tokens(context) * _BYTES_A_TOKEN
-    if len(text) > most or len(text.encode(errors="replace")) > most:
+    if len(text) > most or len(data := text.encode(errors="replace")) > most:
         raise PromptTooLong(
             context, f"the prompt has over {most:,} bytes", which_limit("prompt_bytes")
         )
+    likely_to_fit = max(context * _LIKELY_BYTES_A_TOKEN, _LEAST_CONTEXT * _BYTES_A_TOKEN)
+    if len(data) > (limits.prompt_bytes or likely_to_fit):
+        _require_near_context(tokenizer, data, context)
 
     def encode(whole: str) -> list[int]:
         return tokenizer.encode(whole, add_special_tokens)
@@ -64,3 +70,13 @@ def encode_prompt(
     if pictures and model.images:
         return Prompt(*model.images.encode(text, pictures, encode))
     return Prompt(encode(text))
+
+
+def _require_near_context(tokenizer: Tokenizer, data: bytes, context: int) -> None:
+    """Counts piece by piece, in little memory. A cut may add a token or two, hence the margin."""
+    most, count = context + context // 4, 0
+    for start in range(0, len(data), _PIECE_BYTES):
+        piece = data[start : start + _PIECE_BYTES].decode(errors="ignore")
+        count += len(tokenizer.encode(piece, add_special_tokens=False))
+        if count > most:
+            raise PromptTooLong(context, f"the prompt has over {most:,}")

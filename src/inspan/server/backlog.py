@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from inspan.core.errors import RequestError
 from inspan.core.limits import which_limit
 from inspan.core.request import Request
-from inspan.front.footprint import footprint
+from inspan.front.footprint import TOKEN_BYTES, footprint
 from inspan.front.front import Front
 from inspan.front.generation import Generation
 from inspan.front.prompts import Job
@@ -40,6 +40,12 @@ class Backlog:
                 "n",
             )
         return size
+
+    def require_tokens(self, count: int, param: str) -> None:
+        """For a batch while it is tokenised, which is before it can be weighed."""
+        if count > (most := self._limits.request_bytes // TOKEN_BYTES):
+            message = f"The prompts come to over {most:,} tokens. Split the request."
+            raise RequestError(f"{message} {which_limit('queued_bytes')}", param)
 
     @contextlib.contextmanager
     def generate(self, job: Job, streams: bool) -> Iterator[Generation]:

@@ -1,7 +1,9 @@
 """Rendering a conversation with the model's Jinja template, in a sandbox."""
 
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +20,8 @@ from inspan.core.errors import RequestError
 from inspan.text.content import as_parts, joined
 
 _CUT = "END_OF_THE_UNFINISHED_MESSAGE"
+_MOST_SECONDS = 10.0  # of CPU: some templates read all later messages for each one
+_PIECES_BETWEEN_CHECKS = 32
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -89,7 +93,7 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt,
         }
         try:
-            return self._template.render(context)
+            return "".join(_in_time(self._template.generate(context)))
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(
                 f"The model's chat template refused these messages: {error}", "messages"
@@ -110,6 +114,14 @@ class ChatTemplate:
                 "messages",
             )
         return text if rest.startswith(" ") else text.rstrip()  # the template may trim messages
+
+
+def _in_time(pieces: Iterator[str]) -> Iterator[str]:
+    deadline = time.thread_time() + _MOST_SECONDS
+    while some := list(itertools.islice(pieces, _PIECES_BETWEEN_CHECKS)):
+        if time.thread_time() > deadline:
+            _refuse(f"it ran for over {_MOST_SECONDS:g} s. Send fewer messages or tool calls.")
+        yield from some
 
 
 def _configured_source(config: Config) -> str:

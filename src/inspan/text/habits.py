@@ -4,7 +4,6 @@ A conversation is changed only where the template would refuse it or drop a part
 """
 
 import functools
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,8 @@ from inspan.core.errors import RequestError
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.content import Content, as_parts, joined
 from inspan.text.conversation import Message, tool_call
-from inspan.text.tools import MISTRAL_ID_LENGTH, Tool
+from inspan.text.past_calls import one_call_a_message, with_short_ids, with_text_in_reasoning
+from inspan.text.tools import Tool
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SIGN = "Zq7probe"
@@ -86,10 +86,10 @@ class Habits:
 
     def _fit_calls(self, messages: list[Message]) -> list[Message]:
         if self._needs_short_ids:
-            messages = list(map(_with_short_ids, messages))
+            messages = list(map(with_short_ids, messages))
         if self._refuses_text_with_reasoning:
-            messages = list(map(_with_text_in_reasoning, messages))
-        return _one_call_a_message(messages) if self._drops_later_calls else messages
+            messages = list(map(with_text_in_reasoning, messages))
+        return one_call_a_message(messages) if self._drops_later_calls else messages
 
     def _place_system_messages(self, messages: list[Message]) -> list[Message]:
         """One that cannot stay keeps its place as the user's words, which spares the cache."""
@@ -198,45 +198,3 @@ def _is_silent(message: Message) -> bool:
 
 def _as_one(run: list[Message]) -> Message:
     return run[0] | {"content": joined((message["content"] for message in run), gap="\n\n")}
-
-
-def _with_short_ids(message: Message) -> Message:
-    def short(call_id: str) -> str:
-        if len(call_id) == MISTRAL_ID_LENGTH and call_id.isascii() and call_id.isalnum():
-            return call_id
-        return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:MISTRAL_ID_LENGTH]
-
-    if "tool_calls" in message:
-        calls = [call | {"id": short(str(call.get("id")))} for call in message["tool_calls"]]
-        return message | {"tool_calls": calls}
-    if message["role"] == "tool":
-        return message | {"tool_call_id": short(str(message.get("tool_call_id")))}
-    return message
-
-
-def _with_text_in_reasoning(message: Message) -> Message:
-    text = message["content"]
-    if "tool_calls" in message and text and isinstance(text, str) and message.get("thinking"):
-        return message | {"thinking": f"{message['thinking']}\n\n{text}", "content": ""}
-    return message
-
-
-def _one_call_a_message(messages: list[Message]) -> list[Message]:
-    """Each call gets a message of its own, just before its result."""
-    fitted: list[Message] = []
-    waiting: list[Message] = []
-    for message in messages:
-        if message["role"] != "tool":
-            fitted += waiting
-            calls = message.get("tool_calls", [])
-            speakers = [message, *[{"role": "assistant", "content": ""}] * len(calls)]
-            waiting = [
-                one | {"tool_calls": [call]} for one, call in zip(speakers, calls, strict=False)
-            ]
-        elif waiting:
-            ids = [one["tool_calls"][0].get("id") for one in waiting]
-            own = message.get("tool_call_id")
-            fitted.append(waiting.pop(ids.index(own) if own in ids else 0))
-        if "tool_calls" not in message:
-            fitted.append(message)
-    return fitted + waiting

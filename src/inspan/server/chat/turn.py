@@ -114,7 +114,17 @@ async def open_turns(
     chats = await exchange.prepare(make_chats)
     images = [image_parts(chat.messages) for chat in chats]
     await service.front.load_pictures(images)
-    return await exchange.prepare(lambda: [Turn(service, chat) for chat in chats], any(images))
+    return await exchange.prepare(lambda: _turns(service, chats), any(images))
+
+
+def _turns(service: Service, chats: list[Chat]) -> list[Turn]:
+    """A batch repeats its tools for each chat, so it can be far larger than its body."""
+    turns, size = [], 0
+    for chat in chats:
+        turns.append(turn := Turn(service, chat))
+        size += len(turn.prompt.tokens) + len(turn.tools)
+        service.backlog.require_tokens(size, "messages")
+    return turns
 
 
 def _variables(service: Service, chat: Chat) -> dict[str, object]:

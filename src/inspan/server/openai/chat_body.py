@@ -1,5 +1,6 @@
 """The body of a chat completion, and its translation into a `Chat`."""
 
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
@@ -49,6 +50,11 @@ class ChatBody(GenerationBody, kw_only=True):
     # What OpenAI had before `tools`.
     functions: list[Any] = msgspec.field(default_factory=list)
     function_call: str | dict[str, Any] = "auto"
+
+    def chats(self, conversations: Sequence[Sequence[Any]]) -> list[Chat]:
+        """They share one copy of the tools."""
+        first = self.chat(conversations[0])
+        return [first, *(dataclasses.replace(first, messages=one) for one in conversations[1:])]
 
     def chat(self, messages: Sequence[Any]) -> Chat:
         if self.top_logprobs and not self.logprobs:

@@ -127,10 +127,12 @@ def _tokenized_prompts(
     service: Service, body: CompletionBody, given: list[str | list[int]]
 ) -> list[Prompt]:
     service.require_choices(len(given), body.n, "prompt")
-    encode, prompts = service.front.encode, []
+    encode, prompts, tokens = service.front.encode, [], 0
     for one in given:
         prompt = encode(one, body.add_special_tokens) if isinstance(one, str) else Prompt(one)
         service.require_room(prompt.tokens, "prompt", body.token_limit, body.token_limit_field)
+        tokens += len(prompt.tokens)
+        service.backlog.require_tokens(tokens, "prompt")
         prompts.append(prompt)
     return prompts
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from inspan.core.errors import RequestError
+from inspan.core.limits import Limits, which_limit
 from inspan.server.exchange import Exchange
 from inspan.server.openai.responses.body import ResponsesBody
 from inspan.server.openai.responses.items import Item, add_items
@@ -28,7 +29,7 @@ async def load_history(
         if body.previous_response_id:
             previous = store.get(body.previous_response_id, "previous_response_id")
             messages = msgspec.json.decode(previous.history)
-        add_items(messages, body.items, lambda item_id: _stored_item(store, item_id))
+        add_items(messages, body.items, References(store, service.limits).item)
         if not messages:
             raise RequestError("`input` must be text, or a list of at least one item.", "input")
         return messages, plain_messages(messages)
@@ -40,10 +41,24 @@ async def load_history(
     return History(given, loaded, goes_on or bool(images))
 
 
-def _stored_item(store: Store, item_id: str) -> Item:
-    stored = store.get(response_of_item(item_id), "input")
-    items: list[Item] = msgspec.json.decode(stored.response)["output"]
-    for item in items:
-        if item["id"] == item_id:
-            return item
-    raise RequestError(f"No stored item has the id {item_id[:80]!r}.", "input")
+class References:
+    """One request's. A short id can stand for a long item, so what they bring is bounded."""
+
+    def __init__(self, store: Store, limits: Limits) -> None:
+        self._store = store
+        self._room = self._most = limits.body_bytes
+        self._found: dict[str, bytes] = {}
+
+    def item(self, item_id: str) -> Item:
+        if item_id not in self._found:
+            stored = self._store.get(response_of_item(item_id), "input")
+            items: list[Item] = msgspec.json.decode(stored.response)["output"]
+            self._found |= {item["id"]: msgspec.json.encode(item) for item in items}
+        if item_id not in self._found:
+            raise RequestError(f"No stored item has the id {item_id[:80]!r}.", "input")
+        self._room -= len(self._found[item_id])
+        if self._room < 0:
+            message = f"The items that `input` refers to come to over {self._most:,} bytes."
+            raise RequestError(f"{message} {which_limit('body_bytes')}", "input")
+        item: Item = msgspec.json.decode(self._found[item_id])
+        return item

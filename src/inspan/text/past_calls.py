@@ -1,0 +1,63 @@
+"""Rewriting a conversation's tool calls, for templates that take them in only one form."""
+
+import hashlib
+from collections import OrderedDict, defaultdict, deque
+
+from inspan.text.conversation import Message
+from inspan.text.tools import MISTRAL_ID_LENGTH
+
+
+def with_short_ids(message: Message) -> Message:
+    def short(call_id: str) -> str:
+        if len(call_id) == MISTRAL_ID_LENGTH and call_id.isascii() and call_id.isalnum():
+            return call_id
+        return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:MISTRAL_ID_LENGTH]
+
+    if "tool_calls" in message:
+        calls = [call | {"id": short(str(call.get("id")))} for call in message["tool_calls"]]
+        return message | {"tool_calls": calls}
+    if message["role"] == "tool":
+        return message | {"tool_call_id": short(str(message.get("tool_call_id")))}
+    return message
+
+
+def with_text_in_reasoning(message: Message) -> Message:
+    text = message["content"]
+    if "tool_calls" in message and text and isinstance(text, str) and message.get("thinking"):
+        return message | {"thinking": f"{message['thinking']}\n\n{text}", "content": ""}
+    return message
+
+
+def one_call_a_message(messages: list[Message]) -> list[Message]:
+    """Each call gets a message of its own, just before its result."""
+    fitted: list[Message] = []
+    waiting = _WaitingCalls({})
+    for message in messages:
+        if message["role"] == "tool":
+            fitted += waiting.take(message.get("tool_call_id"))
+        else:
+            fitted += waiting.left.values()
+            waiting = _WaitingCalls(message)
+        if "tool_calls" not in message:
+            fitted.append(message)
+    return [*fitted, *waiting.left.values()]
+
+
+class _WaitingCalls:
+    """The calls of one message that have no result yet, each as a message."""
+
+    def __init__(self, message: Message) -> None:
+        self.left: OrderedDict[int, Message] = OrderedDict()
+        self._places: defaultdict[str, deque[int]] = defaultdict(deque)
+        for place, call in enumerate(message.get("tool_calls", [])):
+            speaker = {"role": "assistant", "content": ""} if place else message
+            self.left[place] = speaker | {"tool_calls": [call]}
+            self._places[call["id"]].append(place)
+
+    def take(self, call_id: object) -> list[Message]:
+        """The first with that id, or else the first of all, if any is left."""
+        if not self.left:
+            return []
+        if not (isinstance(call_id, str) and self._places.get(call_id)):
+            call_id = next(iter(self.left.values()))["tool_calls"][0]["id"]
+        return [self.left.pop(self._places[str(call_id)].popleft())]
