@@ -11,6 +11,18 @@ from tests.serving import MODEL, serving, write_tiny_model
 from tests.templates import source
 from tests.vision_models import TEXT, VisionModel
 
+# The tiny model has a token for each byte, and the real templates would fill its context.
+TERSE_TEMPLATE = """\
+{% if tools %}{{ tools | map(attribute="function") | list | tojson }}{% endif %}
+{% for message in messages %}
+{{ message.role[0] }}:{% if message.content is string %}{{ message.content }}{% else %}
+{% for part in message.content %}{{ part.text if "text" in part else "[IMG]" }}{% endfor %}
+{% endif %}
+{% for call in message.tool_calls or [] %}
+[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}
+{% endfor %}
+{% endfor %}"""
+
 
 @pytest.fixture(scope="session")
 def server():
@@ -50,7 +62,7 @@ def vision_model(tmp_path_factory):
     letters = model.tokenizer.encode(string.ascii_letters)  # so that answers differ as text
     network.lm_head.weight.data[[t for t in range(TEXT["vocab_size"]) if t not in letters]] = 0
     network.save_pretrained(model.folder)
-    (model.folder / "chat_template.jinja").write_text(source("mistral_medium_3_5"))
+    (model.folder / "chat_template.jinja").write_text(TERSE_TEMPLATE)
     return model
 
 

@@ -49,9 +49,11 @@ def describe_api(routes: Sequence[Route], options: ServerOptions) -> dict[str, A
         if options.api_keys and path not in OPEN_PATHS:
             operation["security"] = [{name: []} for name in _KEY_SCHEMES]
     keys = {"securitySchemes": _KEY_SCHEMES} if options.api_keys else {}
+    root = options.root_path.strip("/")
     return {
         "openapi": "3.1.0",
         "info": {"title": "Inspan", "version": __version__},
+        **({"servers": [{"url": f"/{root}"}]} if root else {}),
         "paths": paths,
         "components": {"schemas": schemas, **keys},
     }
