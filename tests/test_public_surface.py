@@ -1,27 +1,31 @@
 """What every later release must keep. A line may be added to public_surface.txt, never removed."""
 
+import dataclasses
 import importlib
+import inspect
+import json
 import re
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 import inspan
 from inspan.cli import main
 from inspan.cli.parser import Parser
+from inspan.core.errors import Cause
+from inspan.core.limits import Limits
+from inspan.core.messages import Incident
 from inspan.core.settings import Settings
+from inspan.front.incidents import Incidents
 from inspan.front.vllm_settings import RULES, VARIABLES
-from inspan.server.app import create_app
+from inspan.server.app import _PROTOCOLS, create_app
 from inspan.server.options import ServerOptions
+from tests.public_surface import PINNED, keys_in, pinned
 
 ROOT = Path(__file__).parents[1]
-PINNED = (ROOT / "tests" / "public_surface.txt").read_text().splitlines()
 BETWEEN_OUR_PROCESSES = {"INSPAN_STACKS_FD", "INSPAN_SYS_PATH"}
-
-
-def pinned(kind):
-    return {line.removeprefix(f"{kind} ") for line in PINNED if line.startswith(f"{kind} ")}
 
 
 def manual(*names):
@@ -63,6 +67,55 @@ def variables():
     return names - BETWEEN_OUR_PROCESSES - {rule.name for rule in VARIABLES}
 
 
+def request_fields():
+    return {
+        f"{route.path} {field}"
+        for routes, _ in _PROTOCOLS
+        for route in routes
+        if route.body and not route.path.endswith(("/batch", "/render"))  # which share a body
+        for field in route.body.__struct_encode_fields__
+    }
+
+
+def parameters(name, function):
+    """Each with its place, or * for a keyword, and its default."""
+    given = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    for place, one in enumerate(given):
+        spelling = one.replace(annotation=one.empty)
+        if not one.name.startswith("_"):
+            yield f"{name} {place if one.kind is one.POSITIONAL_OR_KEYWORD else '*'} {spelling}"
+
+
+def python_api():
+    """Results and errors are for reading, so how they are made is private."""
+    for name in ("LLM", "SamplingParams", "StructuredOutputsParams"):
+        yield from (f"parameter {one}" for one in parameters(name, getattr(inspan, name)))
+    for name, method in vars(inspan.LLM).items():
+        if not name.startswith("_") or name == "__enter__":
+            yield f"method LLM.{name}"
+            yield from (f"parameter {one}" for one in parameters(f"LLM.{name}", method))
+    for kind in (inspan.RequestOutput, inspan.CompletionOutput, inspan.Logprob):
+        yield from (f"attribute {kind.__name__}.{f.name}" for f in dataclasses.fields(kind))
+    for error in (inspan.InspanError("", "", ""), inspan.RequestError("")):
+        yield f"base {type(error).__name__} {type(error).__base__.__name__}"
+        yield from (f"attribute {type(error).__name__}.{name}" for name in vars(error))
+
+
+def exit_statuses():
+    """Those of `main`, with a command that ends in each way."""
+    endings = {
+        "fine": [0],
+        "fault": inspan.InspanError(Cause.PORT_IN_USE, "", ""),
+        "bad-usage": inspan.InspanError(Cause.BAD_SETTING, "", ""),
+        "interrupted": KeyboardInterrupt,
+    }
+    statuses = {}
+    for name, ending in endings.items():
+        with mock.patch("inspan.cli.explain.run", side_effect=ending):
+            statuses[name] = main.main(["explain", "-"])
+    return statuses
+
+
 def surface():
     return {
         *(f"command {command}" for command in main._COMMANDS),
@@ -70,11 +123,46 @@ def surface():
         *(f"route {route}" for route in routes()),
         *(f"variable {name}" for name in variables()),
         *(f"name {name}" for name in inspan.__all__),
+        *python_api(),
+        *(f"field {field}" for field in request_fields()),
+        *(f"limit {name}" for name in Limits.__struct_fields__),
+        *(f"cause {cause.value}" for cause in Cause),
+        *(f"exit {name} {status}" for name, status in exit_statuses().items()),
     }
 
 
 def test_the_surface_is_the_pinned_one():
-    assert surface() == set(PINNED)
+    """tests/server/test_status.py asks a running server for the other two kinds."""
+    assert surface() == {line for line in PINNED if not line.startswith(("status ", "metric "))}
+
+
+def test_an_incident_has_the_pinned_keys(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    incidents = Incidents(Settings(model="m"))
+    incidents.record(Incident(cause="worker-died", seen="", fix=""), 0)
+    keys = keys_in({"incidents": list(incidents.latest)})
+    assert {key for key in pinned("status") if key.startswith("incidents")} <= keys
+
+
+def test_the_manual_lists_the_keys_of_status():
+    example = re.search(r"## Status\s+```json(.+?)```", manual("api.md"), re.S)[1]
+    assert keys_in(json.loads(example)) == pinned("status")
+
+
+def test_the_manual_lists_the_limits_and_the_causes():
+    assert pinned("limit") <= set(re.findall(r"`(\w+)`", manual("limits.md")))
+    assert set(re.findall(r"^### (.+)", manual("troubleshooting.md"), re.M)) == pinned("cause")
+
+
+def test_the_manual_lists_the_metrics():
+    named = set(re.findall(r"`([\w:]+)`", manual("metrics.md")))
+    assert pinned("metric") <= named | {f"vllm:{name}" for name in named}
+
+
+def test_the_manual_lists_the_parameters_and_attributes():
+    named = set(re.findall(r"\w+", manual("api.md", "structured-output.md")))
+    lines = pinned("parameter") | pinned("attribute")
+    assert {re.search(r"(\w+)(=.*)?$", line)[1] for line in lines} <= named
 
 
 def test_the_manual_lists_the_commands():

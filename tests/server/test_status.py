@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 
 import msgspec
@@ -6,6 +7,7 @@ import openai
 import pytest
 
 from inspan.core.messages import Occupancy
+from tests.public_surface import keys_in, pinned
 from tests.server.support import CHAT, COMPLETIONS, USER, complete
 from tests.serving import MODEL, TINY_CONTEXT, wait_until
 
@@ -22,6 +24,16 @@ def test_health_and_status_of_a_ready_server(server):
     assert worker["pid"] in [process.pid for process in server.descendants()]
     assert worker["host"] and worker["device"]
     assert replica["capacity"]["max_model_len"] == 256
+
+
+def test_status_and_metrics_have_what_is_pinned(tiny_server):
+    """But for what only an incident brings."""
+    assert {key for key in pinned("status") if "incidents" not in key} <= keys_in(
+        tiny_server.status()
+    )
+    kinds = re.findall(r"# TYPE (\w+:\w+) (\w+)", tiny_server.http.get("/metrics").text)
+    names = {name.removesuffix("_total") if kind == "counter" else name for name, kind in kinds}
+    assert names | {"inspan:incidents"} == pinned("metric")
 
 
 def test_models(server):

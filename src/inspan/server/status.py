@@ -14,6 +14,10 @@ from inspan.server.exchange import Exchange
 from inspan.server.service import Service
 
 _HEALTH_SECONDS = 30.0  # a long prompt's step on a small CPU takes this order of time
+_CAPACITY = (
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens"),
+    *("page_size", "pages", "window", "window_pages"),
+)
 
 
 async def health(service: Service, exchange: Exchange) -> None:
@@ -86,7 +90,7 @@ def _describe(replica: Replica, tensor_size: int) -> dict[str, object]:
         "workers": [asdict(worker) | {"stage": worker.rank // tensor_size} for worker in workers],
         "occupancy": replica.occupancy,
         "cache_share": replica.cache_share,
-        "capacity": ready.capacity if ready else None,
+        "capacity": ready and {name: getattr(ready.capacity, name) for name in _CAPACITY},
     }
 
 
