@@ -42,7 +42,7 @@ def test_without_transformers_the_extra_is_named(tmp_path, monkeypatch):
         raise importlib.metadata.PackageNotFoundError(name)
 
     monkeypatch.setattr(importlib.metadata, "version", absent)
-    with pytest.raises(InspanError, match=r"pip install 'inspan\[transformers\]'"):
+    with pytest.raises(InspanError, match=r"pip install '\.\[transformers\]'"):
         open_config(tmp_path)
 
 

@@ -73,7 +73,7 @@ def _check_settings(settings: Settings, path: Path, config: Config) -> None:
 
 
 def _require_transformers() -> None:
-    fix = "Install the extra: pip install 'inspan[transformers]'."
+    fix = "Install the extra `inspan[transformers]`: `pip install '.[transformers]'` in a clone."
     try:
         version = importlib.metadata.version("transformers")
     except importlib.metadata.PackageNotFoundError:

@@ -35,6 +35,8 @@ ENTRIES = (
         "Upgrade the server, or use another model.",
         Basis.GENERAL,
         for_program={
+            Program.INSPAN: "Other decoders run through transformers, if that is installed. "
+            "docs/models.md and docs/quantisation.md say what is refused.",
             Program.VLLM: "Upgrade transformers with it.",
             Program.SGLANG: "Upgrade transformers with it.",
         },
