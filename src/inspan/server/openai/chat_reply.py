@@ -56,14 +56,14 @@ class ChatReply(Reply):
             service.require_room(
                 turn.prompt.tokens, "messages", body.token_limit, body.token_limit_field
             )
-        params, *others = (turn.steer(params) for turn in self._turns)
-        if any(other != params for other in others):
+        steered = turns[0].steer(params)
+        if any(turn.steer(params) != steered for turn in turns[1:]):  # one grammar at a time
             raise RequestError(
                 "Some of these conversations end inside the model's reasoning, and some outside. "
                 "Send them in separate batches.",
                 "messages",
             )
-        super().__init__(service, body, [turn.prompt for turn in self._turns], params)
+        super().__init__(service, body, [turn.prompt for turn in self._turns], steered)
         self._names = TokenNames(service.front.model.tokenizer, body.return_tokens_as_token_ids)
         self._is_legacy = bool(body.functions)
         self._is_plain = all(turn.is_plain for turn in self._turns)
