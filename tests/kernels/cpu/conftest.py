@@ -25,9 +25,8 @@ def compiler():
 
 
 @pytest.fixture(scope="session", params=_TARGETS)
-def kernels(request, compiler, tmp_path_factory):
+def kernels(request, compiler):
     """With three threads, whatever the cores: shares are uneven, and helpers are often late."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CC", f"{compiler} {_TARGETS[request.param]} -Wall -Wextra -Werror")
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         return c_kernels(threads=3)

@@ -1,5 +1,6 @@
 """Building, caching and falling back. Each start is a new process, as a library loads only once."""
 
+import fcntl
 import json
 import os
 import shlex
@@ -19,6 +20,15 @@ _LOAD = """
 from inspan.kernels.cpu.build_cache import load_or_build
 from inspan.kernels.cpu.compiler import Compiler
 assert load_or_build(Compiler.find()).product
+"""
+_WITH_SOURCES = """
+import pathlib
+from inspan.kernels.cpu import compiler
+compiler.SOURCES = pathlib.Path({folder!r})
+"""
+_IMPATIENTLY = """
+from inspan.kernels.cpu import build_cache
+build_cache._TURN_SECONDS = 0.2
 """
 _CHOOSE = """
 import json, torch
@@ -59,6 +69,13 @@ def builds(compiler, use_script, tmp_path):
     return lambda: len(log.read_text())
 
 
+@pytest.fixture
+def load_tiny(tmp_path):
+    """Like _LOAD, for a library that builds at once."""
+    (tmp_path / "product.c").write_text("int product(void) { return 1; }")
+    return _WITH_SOURCES.format(folder=str(tmp_path)) + _LOAD
+
+
 def start(script=_LOAD):
     return subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE)
 
@@ -76,23 +93,35 @@ def files_in(folder):
     return [path for path in folder.rglob("*") if path.is_file()]
 
 
-def test_starts_at_the_same_moment_leave_one_file_that_the_next_reuses(builds, cache):
+def test_starts_at_the_same_moment_build_one_file_that_the_next_reuses(builds, cache):
     for process in [start(), start()]:
         finish(process)
     assert len(files_in(cache)) == 1
-    before = builds()
     finish(start())
-    assert builds() == before
+    assert builds() == 1
 
 
-def test_a_damaged_file_is_built_again(builds, cache):
-    finish(start())
+def test_a_start_that_is_stuck_in_its_build_does_not_stop_another(builds, cache, load_tiny):
+    finish(start(load_tiny))
+    (library,) = files_in(cache)
+    library.unlink()
+    lock = os.open(library.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        finish(start(_IMPATIENTLY + load_tiny))
+    finally:
+        os.close(lock)
+    assert builds() == 2
+
+
+def test_a_damaged_file_is_built_again(builds, cache, load_tiny):
+    finish(start(load_tiny))
     (library,) = files_in(cache)
     whole = library.read_bytes()
     damages = [b"", whole[: len(whole) // 2], whole[:9000] + b"damage" + whole[9006:]]
     for earlier, damaged in enumerate(damages, start=1):
         library.write_bytes(damaged)
-        finish(start())
+        finish(start(load_tiny))
         assert builds() == earlier + 1
         assert library.read_bytes() != damaged
 

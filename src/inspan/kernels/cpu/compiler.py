@@ -7,6 +7,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -15,7 +16,7 @@ SOURCES = Path(__file__).parent
 _DEADLINE_SECONDS = 60.0
 # Never -ffast-math: the kernels rely on NaN, infinities and the order of their additions.
 _FLAGS = ["-std=gnu11", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno"]
-_LINKING = ["-shared", "-fPIC", "-pthread", "-lm"]
+_LINKING = ["-shared", "-pthread", "-lm"]
 
 
 class BuildError(Exception):
@@ -47,7 +48,16 @@ class Compiler:
         return digest.hexdigest()[:32]
 
     def build(self, library: Path) -> None:
-        self._run(*map(str, sorted(SOURCES.glob("*.c"))), *_LINKING, "-o", str(library))
+        """Leaves an object file for each source beside `library`."""
+
+        def compile_one(source: Path) -> str:
+            output = str(library.with_name(f"{source.stem}.o"))
+            self._run("-c", str(source), "-fPIC", "-pthread", "-o", output)
+            return output
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(compile_one, sorted(SOURCES.glob("*.c"))))
+        self._run(*objects, *_LINKING, "-o", str(library))
 
     def _run(self, *arguments: str) -> str:
         program = self.command[0]
