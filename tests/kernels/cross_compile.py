@@ -86,9 +86,12 @@ def launched_kernels():
         for value in vars(importlib.import_module(module.name)).values()
         if isinstance(value, triton.KernelInterface)
     }
-    called = {name for function in functions for name in function.__code__.co_names}
+    # By module as well as name: a private helper may share its name with another file's kernel.
+    mentions = {(one.__module__, name) for one in functions for name in one.__code__.co_names}
+    public = {name for _, name in mentions if not name.startswith("_")}
+    launched = {one.__name__ for one in functions if (one.__module__, one.__name__) not in mentions}
     only_compiled = {"_square"}  # the trial of Triton itself
-    return {function.__name__ for function in functions} - called - only_compiled
+    return launched - public - only_compiled
 
 
 def registers_and_spills(compiled):
@@ -105,13 +108,15 @@ def registers_and_spills(compiled):
     return [int(re.search(pattern, text)[1]) for pattern in patterns]
 
 
-def compile_all(target, areas):
+def compile_all(target, areas, every_variant=True):
     """Takes over Triton for good, so it needs a process of its own."""
     triton.runtime.driver.set_active(AbsentDriver(target))
-    run, compiled = JITFunction.run, []
+    run, compiled, seen = JITFunction.run, [], set()
 
     def compile_only(kernel, *args, warmup, **options):
-        compiled.append(run(kernel, *args, warmup=True, **options))
+        if every_variant or kernel.fn not in seen or "fp8" in case:
+            compiled.append(run(kernel, *args, warmup=True, **options))
+        seen.add(kernel.fn)
 
     JITFunction.run = compile_only
     modules = [importlib.import_module(f"{compile_cases.__name__}.{area}") for area in areas]
@@ -126,8 +131,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("target", choices=TARGETS)
     parser.add_argument("--only", choices=AREAS, help="one file of compile_cases")
+    parser.add_argument(
+        "--brief", action="store_true", help="one variant of each kernel, and the cases named fp8"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON list a line")
     arguments = parser.parse_args()
     areas = [arguments.only] if arguments.only else AREAS
-    for usage in compile_all(TARGETS[arguments.target], areas):
+    for usage in compile_all(TARGETS[arguments.target], areas, not arguments.brief):
         print(json.dumps(usage) if arguments.json else usage, flush=True)

@@ -35,6 +35,6 @@ CASES = {
     "head 256, Gemma": partial(launch_attention, 256, bfloat16, "gemma"),
     "head 128, float32": partial(launch_attention, 128, float32),
     "head 256, float32": partial(launch_attention, 256, float32),
-    "head 128, sinks, e4m3": partial(launch_attention, 128, bfloat16, "gpt-oss", float8_e4m3fn),
-    "head 256, Qwen3.5, e5m2": partial(launch_attention, 256, bfloat16, "qwen3.5", float8_e5m2),
+    "sinks, fp8 e4m3": partial(launch_attention, 128, bfloat16, "gpt-oss", float8_e4m3fn),
+    "Qwen3.5, fp8 e5m2": partial(launch_attention, 256, bfloat16, "qwen3.5", float8_e5m2),
 }

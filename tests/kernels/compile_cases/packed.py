@@ -11,8 +11,8 @@ HIDDEN = 4096
 
 
 def launch_one_token():
-    """Between them, these have every plane and every kind of level."""
-    for name in ("Q2_K", "Q6_K", "IQ4_XS", "fp8"):
+    """With fp8, these have every plane and every kind of level."""
+    for name in ("Q2_K", "Q6_K", "IQ4_XS"):
         TRITON.fused_product(halves(1, HIDDEN), empty_packed(name, HIDDEN, HIDDEN), None)
     gate_up, norm = empty_packed("AWQ", 28672, HIDDEN), Norm(halves(HIDDEN), 1e-5)
     TRITON.fused_product(halves(1, HIDDEN), gate_up, None, norm, gated=True)
@@ -21,9 +21,13 @@ def launch_one_token():
 
 def launch_several_tokens():
     TRITON.product(halves(4, HIDDEN), empty_packed("Q4_K", 28672, HIDDEN), None, gated=True)
-    TRITON.product(halves(128, HIDDEN), empty_packed("fp8_blocks", HIDDEN, HIDDEN), None)
     ordered = with_order(empty_packed("AWQ", HIDDEN, HIDDEN), HIDDEN)
     TRITON.product(halves(512, HIDDEN), ordered, None)
+
+
+def launch_fp8():
+    TRITON.fused_product(halves(1, HIDDEN), empty_packed("fp8", HIDDEN, HIDDEN), None)
+    TRITON.product(halves(128, HIDDEN), empty_packed("fp8_blocks", HIDDEN, HIDDEN), None)
 
 
 def launch_experts():
@@ -36,5 +40,6 @@ def launch_experts():
 CASES = {
     "packed, one token": launch_one_token,
     "packed, several tokens": launch_several_tokens,
+    "fp8 weights": launch_fp8,
     "MXFP4 experts": launch_experts,
 }
