@@ -26,8 +26,9 @@ smoke: $(VENV)/installed-to-serve
 	diff -rN -x __pycache__ src/inspan "$$folder/inspan"; \
 	cd "$$folder"; PYTHONPATH="$$folder" "$(abspath $(RUN))" "$(CURDIR)/benchmarks/smoke.py"
 
+# Hundreds of processes start, and each would compile Inspan again where bytecode is turned off.
 test: lint
-	$(RUN) -m pytest -n auto --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(RUN) -m pytest -n auto --dist loadfile $(ARGS)
 
 lint: $(VENV)/installed-to-test
 	$(RUN) -m ruff check .

@@ -11,6 +11,7 @@ from inspan.core.seats import DeviceFacts, Route
 from inspan.core.settings import Settings
 from inspan.engine.ladder import choose_route, prober
 from inspan.engine.launcher import LocalLauncher
+from tests.caches import empty_but_for_c_kernels
 from tests.serving import serving, write_tiny_model
 
 SABOTAGE = Path(__file__).parents[1] / "transport/sabotage"
@@ -28,7 +29,7 @@ class CountingLauncher(LocalLauncher):
 
 @pytest.fixture
 def sabotage(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", empty_but_for_c_kernels(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("PYTHONPATH", str(SABOTAGE), prepend=os.pathsep)
     return lambda faults: monkeypatch.setenv("SABOTAGE", faults)

@@ -6,6 +6,7 @@ import pytest
 
 from inspan import LLM
 from inspan.kernels import tiles
+from tests.caches import empty_but_for_c_kernels
 from tests.parity.support import DEVICE, assert_matches
 from tests.parity.test_random_weights import TOLERANCES, needs_gpu, run_traffic, saved_model
 
@@ -22,7 +23,7 @@ def tile_for(size):
 @pytest.fixture(autouse=True)
 def _own_tiles(monkeypatch, tmp_path):
     monkeypatch.setattr(tiles, "measured", {})
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", empty_but_for_c_kernels(tmp_path))
 
 
 def tune(folder):

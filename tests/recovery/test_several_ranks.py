@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.caches import empty_but_for_c_kernels
 from tests.recovery.sabotage.sitecustomize import Trigger
 from tests.recovery.support import (
     assert_stream_survives,
@@ -27,7 +28,8 @@ class TestTensorParallel:
     @classmethod
     def server(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("tensor")
-        with fragile_server(folder, "-tp", 2, XDG_CACHE_HOME=str(folder)) as server:
+        cache = empty_but_for_c_kernels(folder)
+        with fragile_server(folder, "-tp", 2, XDG_CACHE_HOME=cache) as server:
             yield server
 
     @pytest.mark.parametrize("rank, number", SIGNALS)
