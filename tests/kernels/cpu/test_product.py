@@ -45,7 +45,7 @@ def test_every_16_bit_value_is_widened_exactly(kernels, dtype):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_packed_weights_match_the_reference_in_any_batch(kernels, name):
-    for outputs, columns in [(1, 32), (19, 608)]:
+    for outputs, columns in [(1, 32), (19, 608), (7, 768)]:
         weight, x = random_packed(name, 2 * outputs, columns), fenced(8, columns)
         bias, norm = fenced(2 * outputs).half(), Norm(fenced(columns).half(), 0.1)
         together = kernels.fused_product(x, weight, bias, norm, gated=True)

@@ -53,32 +53,38 @@ INLINE Floats scales_from(int64_t format, const void *plane, int64_t index, int6
     return widen_some(format, plane, index, total - index);
 }
 
-// For each group of a row: a value is level × multiplier − offset.
-static void find_factors(const Packed *m, int64_t row, float *multipliers, float *offsets) {
+// For each group of `count` rows: a value is level × multiplier − offset.
+static void find_factors(const Packed *restrict m, int64_t first, int64_t count,
+                         float *restrict multipliers, float *restrict offsets) {
     int64_t groups = m->columns >> __builtin_ctzl(m->group), size = m->step_bytes;
     int shift = m->block ? __builtin_ctzl(m->block) - __builtin_ctzl(m->group) : 30;
     int64_t blocks = ((groups - 1) >> shift) + 1, total = m->rows * blocks;
-    int64_t bytes = m->scale_format < 0 ? 1 : size_of(m->scale_format);
-    prefetch((const char *)m->scales + (row + ROWS_AHEAD) * blocks * bytes, blocks * bytes);
+    int64_t bytes = blocks * (m->scale_format < 0 ? 1 : size_of(m->scale_format));
+    prefetch((const char *)m->scales + (first + ROWS_AHEAD) * bytes, count * bytes);
     int64_t high_bytes = m->high ? m->columns / 8 * high_bits(m->bits) : 0;
-    prefetch(m->high + (row + ROWS_AHEAD) * high_bytes, high_bytes);
+    prefetch(m->high + (first + ROWS_AHEAD) * high_bytes, count * high_bytes);
     Bits own_block = (Bits)LANE_NUMBERS >> shift;
-    for (int64_t group = 0; group < groups; group += LANES) {
-        int64_t block = row * blocks + (group >> shift);
-        Floats scale = permuted(scales_from(m->scale_format, m->scales, block, total), own_block);
-        Floats floor = {0}, zero = splat(m->zero);
-        if (m->floors)
-            floor = permuted(scales_from(m->scale_format, m->floors, block, total), own_block);
-        if (m->zeros)
-            zero = permuted(floats(integers(m->zeros + block, 1, m->zeros + total)), own_block);
-        if (m->steps) {
-            const char *all = m->steps, *end = all + m->rows * groups * size;
-            Bits steps = integers(all + (row * groups + group) * size, size, end);
-            if (m->floors) floor *= floats(steps >> 4 * (int)size);
-            scale *= floats(m->floors ? steps & ((1 << 4 * size) - 1) : (steps ^ 128) - 128);
+    // Rows that end with a whole block are read as one long row.
+    int64_t together = blocks << shift == groups ? count : 1;
+    for (int64_t row = first; row < first + count; row += together) {
+        for (int64_t group = 0; group < together * groups; group += LANES) {
+            int64_t block = row * blocks + (group >> shift);
+            Floats scale = scales_from(m->scale_format, m->scales, block, total);
+            Floats floor = {0}, zero = splat(m->zero);
+            scale = permuted(scale, own_block);
+            if (m->floors)
+                floor = permuted(scales_from(m->scale_format, m->floors, block, total), own_block);
+            if (m->zeros)
+                zero = permuted(floats(integers(m->zeros + block, 1, m->zeros + total)), own_block);
+            if (m->steps) {
+                const char *all = m->steps, *end = all + m->rows * groups * size;
+                Bits steps = integers(all + (row * groups + group) * size, size, end);
+                if (m->floors) floor *= floats(steps >> 4 * (int)size);
+                scale *= floats(m->floors ? steps & ((1 << 4 * size) - 1) : (steps ^ 128) - 128);
+            }
+            store_some(multipliers + (row - first) * groups + group, scale, LANES);
+            store_some(offsets + (row - first) * groups + group, scale * zero + floor, LANES);
         }
-        store_some(multipliers + group, scale, LANES);
-        store_some(offsets + group, scale * zero + floor, LANES);
     }
 }
 
@@ -107,33 +113,41 @@ INLINE Floats values_of(int kind, bool two_groups, const float *table, const uin
     if (kind == 8) return floats(integers(low_plane + half * LANES, 1, 0)) * multiplier - offset;
     int low = low_bits(kind), high = high_bits(kind);
     Bits codes = pairs_of(low, low_plane) >> half * low;
-    Bits upper = high ? pairs_of(high, high_plane) : (Bits){0};
 #if LANES == 16
-    // A vector holds all of a group's values, and one instruction picks among them.
+    // One vector or two hold all of a group's values, and one instruction picks among them.
     if (!two_groups && low == 4 && high < 2) {
         Floats levels = kind == TABLE ? load(table) : floats((Bits)LANE_NUMBERS);
-        Floats values = permuted(levels * multiplier - offset, codes);
-        __mmask16 is_high = _mm512_test_epi32_mask((__m512i)upper, _mm512_set1_epi32(1 << half));
-        if (high) values = _mm512_mask3_fmadd_ps(multiplier, splat(16), values, is_high);
-        return values;
+        Floats values = levels * multiplier - offset;
+        if (!high) return permuted(values, codes);
+        int32_t word;
+        memcpy(&word, high_plane, sizeof word);
+        Ints turns = 4 - (2 * LANE_NUMBERS + half);  // bring each lane's own bit to the fifth place
+        __m512i fifth = _mm512_rolv_epi32(_mm512_set1_epi32(word), (__m512i)turns);
+        // (codes & 15) | (fifth & ~15), of which GCC would make two instructions
+        __m512i all = _mm512_ternarylogic_epi32(fifth, (__m512i)codes, _mm512_set1_epi32(15), 0xD8);
+        return _mm512_permutex2var_ps(values, all, (levels + 16) * multiplier - offset);
     }
 #endif
     (void)two_groups;
+    Bits upper = high ? pairs_of(high, high_plane) : (Bits){0};
     if (!(low == 4 && half)) codes &= (1 << low) - 1;
     codes |= upper << (low - half * high) & ((1u << high) - 1) << low;
     return (kind == TABLE ? look_up(table, codes) : floats(codes)) * multiplier - offset;
 }
 
-INLINE Quad read_as(int kind, bool two_groups, bool stores, const Packed *m, const int64_t rows[4],
-                    const Floats *x, float *values) {
+INLINE Quad read_as(int kind, bool two_groups, bool stores, const Packed *m, int64_t first,
+                    int64_t count, const Floats *x, float *values) {
     int64_t columns = m->columns, shift = STEP > 16 ? 5 - two_groups : __builtin_ctzl(m->group);
     int low = low_bits(kind), high = high_bits(kind);
-    float multipliers[4][columns / 16 + LANES], offsets[4][columns / 16 + LANES];
+    float multipliers[4 * (columns >> shift) + LANES], offsets[4 * (columns >> shift) + LANES];
+    find_factors(m, first, count, multipliers, offsets);
     const uint8_t *codes[4], *highs[4];
-    for (int i = 0; i < 4; i++) {
-        find_factors(m, rows[i], multipliers[i], offsets[i]);
-        codes[i] = m->codes + rows[i] * (columns / 8) * low;
-        highs[i] = m->high + rows[i] * (columns / 8) * high;
+    int64_t first_groups[4];
+    UNROLLED for (int i = 0; i < 4; i++) {
+        int64_t own = smaller(i, count - 1);
+        codes[i] = m->codes + (first + own) * (columns / 8) * low;
+        highs[i] = m->high + (first + own) * (columns / 8) * high;
+        first_groups[i] = own * (columns >> shift);
     }
     const float *table = m->levels;
     const uint8_t *ahead = codes[0] + ROWS_AHEAD * (columns / 8) * low;
@@ -142,12 +156,13 @@ INLINE Quad read_as(int kind, bool two_groups, bool stores, const Packed *m, con
         prefetch(ahead + step * 4 * (STEP * low / 8), 4 * STEP * low / 8);
         UNROLLED for (int i = 0; i < 4; i++) {
             UNROLLED for (int half = 0; half < 2; half++) {
-                uint64_t group = step * STEP >> shift, cell = i * columns + step * STEP;
+                uint64_t group = first_groups[i] + (step * STEP >> shift);
+                uint64_t cell = i * columns + step * STEP;
                 Floats value = values_of(kind, two_groups, table,
                                          codes[i] + step * (STEP * low / 8),
                                          highs[i] + step * (STEP * high / 8),
-                                         by_lane(kind, two_groups, &multipliers[i][group], half),
-                                         by_lane(kind, two_groups, &offsets[i][group], half), half);
+                                         by_lane(kind, two_groups, &multipliers[group], half),
+                                         by_lane(kind, two_groups, &offsets[group], half), half);
                 if (stores) store_some(values + cell + half * LANES, value, LANES);
                 else sums[i] = multiply_add(x[half], value, sums[i]);
             }
@@ -156,12 +171,12 @@ INLINE Quad read_as(int kind, bool two_groups, bool stores, const Packed *m, con
     return four_sums(sums);
 }
 
-INLINE Quad read(bool stores, const Packed *m, const int64_t rows[4], const Floats *x,
+INLINE Quad read(bool stores, const Packed *m, int64_t first, int64_t count, const Floats *x,
                  float *values) {
     bool two_groups = STEP > 16 && m->group == 16;
+#define READ(kind, two) read_as(kind, two, stores, m, first, count, x, values)
 #define AS(kind, can_have_two) \
-    case kind: return can_have_two && two_groups ? read_as(kind, true, stores, m, rows, x, values) \
-                                                 : read_as(kind, false, stores, m, rows, x, values)
+    case kind: return can_have_two && two_groups ? READ(kind, true) : READ(kind, false)
     switch (m->is_fp8 ? FP8 : m->levels ? TABLE : m->bits) {
         AS(2, true); AS(3, true); AS(4, true); AS(5, true); AS(6, true); AS(8, true);
         AS(TABLE, false); AS(FP8, false);
@@ -169,10 +184,10 @@ INLINE Quad read(bool stores, const Packed *m, const int64_t rows[4], const Floa
     __builtin_unreachable();
 }
 
-void unpack_rows(const Packed *matrix, const int64_t rows[4], float *values) {
-    read(true, matrix, rows, 0, values);
+void unpack_rows(const Packed *matrix, int64_t first, int64_t count, float *values) {
+    read(true, matrix, first, count, 0, values);
 }
 
-Quad multiply_rows(const Packed *matrix, const int64_t rows[4], const Floats *x) {
-    return read(false, matrix, rows, x, 0);
+Quad multiply_rows(const Packed *matrix, int64_t first, int64_t count, const Floats *x) {
+    return read(false, matrix, first, count, x, 0);
 }

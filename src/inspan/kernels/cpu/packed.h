@@ -18,8 +18,8 @@ typedef struct {  // as in product.py
 // Codes that share a byte come out as a step's even columns and its odd ones.
 INLINE bool splits_columns(const Packed *matrix) { return matrix->bits < 8; }
 
-// Four rows' values, one row after the other.
-void unpack_rows(const Packed *matrix, const int64_t rows[4], float *values);
+// The values of `count` rows, one row after the other. The last is repeated until there are four.
+void unpack_rows(const Packed *matrix, int64_t first, int64_t count, float *values);
 
 // Their products with `x`, which is in halves as the values are. Each adds in the order of a tile.
-Quad multiply_rows(const Packed *matrix, const int64_t rows[4], const Floats *x);
+Quad multiply_rows(const Packed *matrix, int64_t first, int64_t count, const Floats *x);

@@ -139,14 +139,14 @@ static void multiply_quantised(const Product *p, int64_t first_row, int64_t rows
     const char *weights[4];
     Prefetch none = {(const char *)values, 0};
     for (int64_t quad = 0; quad < width; quad += 4) {
-        int64_t own[4];
-        for (int i = 0; i < 4; i++) own[i] = output + smaller(quad + i, width - 1);
+        int64_t first = output + quad, count = smaller(4, width - quad);
         if (rows == 1) {
-            Quad totals = multiply_rows(p->quantised, own, p->packed + first_row * p->steps * 2);
+            const Floats *x = p->packed + first_row * p->steps * 2;
+            Quad totals = multiply_rows(p->quantised, first, count, x);
             memcpy(&out[0][quad], &totals, sizeof totals);
             continue;
         }
-        unpack_rows(p->quantised, own, (float *)values);
+        unpack_rows(p->quantised, first, count, (float *)values);
         for (int i = 0; i < 4; i++) weights[i] = (const char *)(values + 2 * i * p->steps);
         for (int64_t row = 0; row < rows; row += TILE_ROWS) {
             const Floats *x = p->packed + (first_row + row) * p->steps * 2;
