@@ -1,6 +1,6 @@
 """Compare `inspan serve` on the CPU with transformers' generate(), and print a table.
 
-python benchmarks/cpu.py [--model NAME] [--dtype bfloat16] [--rounds 3]
+python benchmarks/cpu.py [--model NAME] [--dtype bfloat16] [--rounds 3] [--quantised FILE ...]
 """
 
 import argparse
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -66,6 +67,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
+    parser.add_argument("--quantised", nargs="+", default=[], help="GGUF files of the same model")
     args = parser.parse_args()
 
     start = functools.partial(serving, args.model, ["--dtype", args.dtype], NO_GPU)
@@ -73,6 +75,7 @@ def main() -> None:
         kernels = server.status()["replicas"][0]["workers"][0]["kernels"]
     generate = load_generate(args.model, args.dtype)
     baseline, single, batch, ready, gigabytes = [], [], [], [], []
+    packed: dict[str, list[float]] = {path: [] for path in args.quantised}
     for number in range(args.rounds):  # in turns, so that a busy spell slows both sides
         print(f"Round {number + 1} of {args.rounds}", file=sys.stderr)
         with start() as server:
@@ -80,6 +83,9 @@ def main() -> None:
             single.append(served_tokens_per_second(server, clients=1))
             batch.append(served_tokens_per_second(server, clients=16))
             gigabytes.append(resident_bytes(server) / 1e9)
+        for path, samples in packed.items():
+            with serving(path, ["--dtype", args.dtype], NO_GPU) as server:
+                samples.append(served_tokens_per_second(server, clients=1))
         baseline.append(generate())
 
     def ratio(samples: list[float]) -> str:
@@ -94,6 +100,8 @@ def main() -> None:
     print("|---|---|---|---|---|")
     print_row("transformers' generate(), tokens/s", baseline, 1, "", "")
     print_row("1 client, tokens/s", single, 1, ratio(single), "≥ 2.5×")
+    for path, samples in packed.items():
+        print_row(f"1 client, {Path(path).stem}", samples, 1, ratio(samples), "≥ unquantised")
     print_row("16 clients, tokens/s", batch, 1, ratio(batch), "≥ 11×")
     print_row("Ready with warm caches, s", ready, 1, "", "≤ 6")
     print_row("Resident in all processes, GB", gigabytes, 2, "", "≤ 1.2")
