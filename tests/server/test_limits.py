@@ -179,11 +179,19 @@ def test_what_would_never_fit_the_queue_is_not_told_to_come_back(strict):
         assert words in error_of(response, 400)["message"]
 
 
-def test_a_batch_is_refused_while_it_is_tokenised(strict):
-    tool = {"type": "function", "function": {"name": "f", "description": "a b " * 2000}}
-    body = {"messages": [[{"role": "user", "content": "Hi"}]] * 500, "tools": [tool]}
-    response = strict.http.post("/v1/chat/completions/batch", json=body)
-    assert "The prompts come to over" in error_of(response, 400)["message"]
+def test_a_batch_is_refused_before_it_is_tokenised(strict):
+    long = "a" * (STRICT_LIMITS["prompt_bytes"] + 1)  # which tokenising would refuse first
+    tool = {"type": "function", "function": {"name": "f", "description": long}}
+    for route, body in [
+        (COMPLETIONS, {"prompt": [long] * 16}),
+        (COMPLETIONS, {"prompt": [long] * 2, "n": 8}),
+        (f"{CHAT}/batch", {"messages": [[USER]] * 16, "tools": [tool]}),
+        (f"{CHAT}/batch", {"messages": [[USER]] * 2, "tools": [tool], "n": 8}),
+    ]:
+        response = strict.http.post(route, json=body)
+        assert "come to over 157,286 bytes" in error_of(response, 400)["message"]
+    response = strict.http.post(COMPLETIONS, json={"prompt": [long] * 15})
+    assert "`prompt_bytes`" in error_of(response, 400)["message"]
 
 
 def test_bodies_that_are_still_arriving_fill_the_queue_and_then_leave_it(strict):

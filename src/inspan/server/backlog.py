@@ -41,10 +41,10 @@ class Backlog:
             )
         return size
 
-    def require_tokens(self, count: int, param: str) -> None:
-        """For a batch while it is tokenised, which is before it can be weighed."""
-        if count > (most := self._limits.request_bytes // TOKEN_BYTES):
-            message = f"The prompts come to over {most:,} tokens. Split the request."
+    def require_batch(self, text_bytes: int, n: int, param: str) -> None:
+        """Tokenising a batch to weigh it would take many seconds, so a byte counts as a token."""
+        if text_bytes * n > (most := self._limits.request_bytes // TOKEN_BYTES):
+            message = f"The prompts, times `n`, come to over {most:,} bytes. Split the batch."
             raise RequestError(f"{message} {which_limit('queued_bytes')}", param)
 
     @contextlib.contextmanager

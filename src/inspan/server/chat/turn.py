@@ -18,21 +18,14 @@ from inspan.text.replies.parsers import pick_dialect
 
 
 class Turn:
-    """The chat's pictures must have been loaded."""
+    """`text` is the chat's `prompt_text`, and its pictures must have been loaded."""
 
-    def __init__(self, service: Service, chat: Chat) -> None:
+    def __init__(self, service: Service, chat: Chat, text: str) -> None:
         model, options = service.front.model, service.options
         self.chat = chat
         self.tools = chat.callable_tools()
         self._sees_tools = model.habits.shows_tools if self.tools else False
         self._check_tools(service)
-        text = model.render_chat(
-            chat.messages,
-            chat.add_generation_prompt,
-            _variables(service, chat),
-            chat.tools,
-            chat.continue_final_message,
-        )
         self.prompt = service.front.encode(
             text, chat.add_special_tokens, image_parts(chat.messages)
         )
@@ -109,22 +102,33 @@ class Turn:
 
 
 async def open_turns(
-    service: Service, exchange: Exchange, make_chats: Callable[[], list[Chat]]
+    service: Service, exchange: Exchange, make_chats: Callable[[], list[Chat]], n: int = 1
 ) -> list[Turn]:
     chats = await exchange.prepare(make_chats)
     images = [image_parts(chat.messages) for chat in chats]
     await service.front.load_pictures(images)
-    return await exchange.prepare(lambda: _turns(service, chats), any(images))
+    return await exchange.prepare(lambda: _turns(service, chats, n), any(images))
 
 
-def _turns(service: Service, chats: list[Chat]) -> list[Turn]:
+def prompt_text(service: Service, chat: Chat) -> str:
+    return service.front.model.render_chat(
+        chat.messages,
+        chat.add_generation_prompt,
+        _variables(service, chat),
+        chat.tools,
+        chat.continue_final_message,
+    )
+
+
+def _turns(service: Service, chats: list[Chat], n: int) -> list[Turn]:
     """A batch repeats its tools for each chat, so it can be far larger than its body."""
-    turns, size = [], 0
+    texts, size = [], 0
     for chat in chats:
-        turns.append(turn := Turn(service, chat))
-        size += len(turn.prompt.tokens) + len(turn.tools)
-        service.backlog.require_tokens(size, "messages")
-    return turns
+        texts.append(text := prompt_text(service, chat))
+        if len(chats) > 1:
+            size += len(text.encode(errors="replace")) + len(chat.tools)
+            service.backlog.require_batch(size, n, "messages")
+    return [Turn(service, chat, text) for chat, text in zip(chats, texts, strict=True)]
 
 
 def _variables(service: Service, chat: Chat) -> dict[str, object]:

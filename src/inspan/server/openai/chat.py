@@ -35,7 +35,7 @@ async def _reply(service: Service, exchange: Exchange, is_batch: bool) -> ChatRe
     if not conversations or not all(isinstance(one, list) for one in conversations):
         raise RequestError("`messages` must be a list of one or more conversations.", "messages")
     service.require_choices(len(conversations), body.n, "messages")
-    turns = await open_turns(service, exchange, lambda: body.chats(conversations))
+    turns = await open_turns(service, exchange, lambda: body.chats(conversations), body.n)
     return await exchange.prepare(lambda: ChatReply(service, body, turns))
 
 

@@ -127,12 +127,13 @@ def _tokenized_prompts(
     service: Service, body: CompletionBody, given: list[str | list[int]]
 ) -> list[Prompt]:
     service.require_choices(len(given), body.n, "prompt")
-    encode, prompts, tokens = service.front.encode, [], 0
+    if len(given) > 1:
+        size = sum(len(one.encode(errors="replace")) for one in given if isinstance(one, str))
+        service.backlog.require_batch(size, body.n, "prompt")
+    encode, prompts = service.front.encode, []
     for one in given:
         prompt = encode(one, body.add_special_tokens) if isinstance(one, str) else Prompt(one)
         service.require_room(prompt.tokens, "prompt", body.token_limit, body.token_limit_field)
-        tokens += len(prompt.tokens)
-        service.backlog.require_tokens(tokens, "prompt")
         prompts.append(prompt)
     return prompts
 

@@ -11,7 +11,7 @@ import msgspec
 from inspan.core.errors import RequestError
 from inspan.front.generation import Generation
 from inspan.front.prompts import Job, PromptTooLong
-from inspan.server.chat.turn import Turn
+from inspan.server.chat.turn import Turn, prompt_text
 from inspan.server.errors import as_http_error
 from inspan.server.exchange import Exchange, named_event
 from inspan.server.openai.responses.body import ResponsesBody
@@ -86,7 +86,8 @@ class Run:
         @functools.cache
         def turn_from(start: int) -> Turn:
             rules = [m for m in history[:start] if m["role"] in ("system", "developer")]
-            return Turn(self._service, self.body.chat([*rules, *history[start:]], tools))
+            chat = self.body.chat([*rules, *history[start:]], tools)
+            return Turn(self._service, chat, prompt_text(self._service, chat))
 
         def has_room(start: int) -> bool:
             try:
