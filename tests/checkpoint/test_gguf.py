@@ -95,6 +95,21 @@ def test_rope_divisors_with_another_ramp_give_the_same_angles(tmp_path):
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
+def test_yarn_has_the_amplitude_that_llama_cpp_gives_it(tmp_path):
+    """With the settings of DeepSeek-R1-0528-Qwen3-8B."""
+
+    def change(writer):
+        add_byte_vocabulary(writer)
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(4.0)
+        writer.add_rope_scaling_orig_ctx_len(32768)
+        writer.add_rope_scaling_yarn_attn_factor(0.8782488562869419)
+
+    folder = gguf_files.save_model("qwen3", tmp_path, **SMALL)
+    rope = opened(convert(folder, tmp_path / "m.gguf", change)).spec.layers[0].mixer.rope
+    assert rope.amplitude == pytest.approx(1.138629)
+
+
 def test_defaults_and_end_tokens_come_from_the_file_alone(write, tmp_path):
     def change(writer):
         writer.add_sampling_temp(0.6)

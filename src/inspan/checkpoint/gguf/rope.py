@@ -13,12 +13,12 @@ ROPE_DIVISORS = "rope_freqs.weight"
 _LLAMA3_LENGTH = 8192
 _LLAMA3_RAMP = (1.0, 4.0)
 _MOST_DIVISORS = 1024
+# Not yarn_attn_factor, which llama.cpp ignores too: its converter writes two unlike things there.
 _SCALING_KEYS = {
     "factor": "factor",
     "original_context_length": "original_max_position_embeddings",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
-    "yarn_attn_factor": "attention_factor",
     "yarn_log_multiplier": "mscale_all_dim",
 }
 
