@@ -14,6 +14,7 @@ from tests.loading.writers import save
 from tests.parity.support import DEVICE
 
 NAMES = {name: name for name in ("a", "b", "c", "head")} | {
+    "embedding": "model.embed_tokens",
     "gate": "{expert}.gate",
     "up": "{expert}.up",
     "key": "attention.k_proj",

@@ -6,12 +6,14 @@ import pytest
 import torch
 
 from inspan.checkpoint.weight_files import PICKLED_FILE, find_tensors
+from inspan.kernels import embed
 from inspan.model.sharding import Cut
 from inspan.model.weights import bytes_of
 from inspan.worker.loading import files, packing
 from inspan.worker.loading.pickled import read_pickled
 from tests.loading.support import noise, saved, scheme_of, values_of, weights_of
 from tests.loading.writers import FORMATS, mixed
+from tests.parity.support import DEVICE
 
 pytestmark = pytest.mark.gpu  # they run on the CPU too
 ROWS, COLUMNS = 200, 576
@@ -96,6 +98,25 @@ def test_gptq_that_only_says_that_it_is_symmetric(tmp_path):
     config, write = FORMATS["GPTQ v2"]
     stored, values = write(noise(32, 128))
     assert_loads_as(values, tmp_path, config | {"sym": True}, stored)
+
+
+def test_zero_points_count_whichever_rule_names_the_module(tmp_path):
+    stored, values = FORMATS["W4A16 zeros"][1](noise(32, 128))
+    config, _ = mixed(b="W4A16", under_another_name="W4A16 zeros")
+    assert_loads_as(values, tmp_path, config, stored)
+
+
+@pytest.mark.parametrize("columns", [64, 200])
+def test_an_embedding_with_a_rule_of_its_own(columns, tmp_path):
+    config, writers = mixed(a="W4A16", table="W8A16")
+    groups = config["config_groups"]
+    groups["a"] |= {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "channel"}}
+    groups["table"]["targets"] = ["Embedding"]
+    stored, values = writers["table"](noise(8, columns))
+    weights = weights_of(saved(tmp_path, {"model.embed_tokens": stored}), scheme_of(config))
+    tokens = torch.arange(8, device=DEVICE)
+    rows = embed.reference(tokens, tokens, weights.matrix("embedding", 8, columns), torch.float32)
+    assert torch.equal(rows.cpu(), values)
 
 
 def test_rows_past_the_end_are_zero(tmp_path):

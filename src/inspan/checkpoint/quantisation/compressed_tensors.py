@@ -39,7 +39,8 @@ def _rule(group: Config, config: Config) -> Rule:
     if is_fp8 and not symmetric:
         raise unsupported(f"{_NAME} with asymmetric fp8 weights")
     rows, columns = _group_shape(weights, is_fp8)
-    targets = group.get("targets", list[str], ["Linear"])
+    listed = group.get("targets", list[str], ["Linear"])
+    targets = ["embed_tokens" if target == "Embedding" else target for target in listed]
     return Rule(
         "fp8" if is_fp8 else "packed",
         checked_bits(bits, _NAME),

@@ -97,7 +97,10 @@ class _Module:
         rows, columns = self.codes.shape[0], self.codes.shape[1] * each
         scales, rule = self._scales(["weight_scale"], rule, (rows, columns))
         zeros = None
-        if not rule.symmetric:
+        # The rule may be another module's. A symmetric one's zeros, if saved, are not packed.
+        stored = self.tensors.get(f"{self.name}.weight_zero_point")
+        if not rule.symmetric or (stored and stored.dtype == "I32"):
+            rule = msgspec.structs.replace(rule, symmetric=False)
             shape = (math.ceil(rows / each), scales.shape[1])
             zeros = self._tensor(["weight_zero_point"], "I32", shape)
         groups = self._groups("weight_g_idx", rule, columns)

@@ -67,7 +67,9 @@ class CheckpointWeights(WeightSource):
         rounds = self._scheme and self._scheme.while_loading and not piece.is_vocabulary
         if source is None and rounds:
             source = rounded_to_fp8(self._files, self._plain(piece))
-        return source.form_of(piece.cuts[1]) if source else None
+        form = source.form_of(piece.cuts[1]) if source else None
+        # A row that is looked up would keep its stored order and padding.
+        return None if form and form.order and piece.part == "embedding" else form
 
     def fill(self, destination: Matrix, piece: Piece) -> None:
         source = self._quantised(piece) or self._plain(piece)
