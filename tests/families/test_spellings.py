@@ -43,6 +43,8 @@ YARN = {
 }
 DEVSTRAL = MISTRAL | {"model_type": "ministral3", "rope_theta": 1e8, "rope_scaling": YARN}
 GPT_OSS = MISTRAL | {"model_type": "gpt_oss", "num_local_experts": 32, "num_experts_per_tok": 4}
+MIXTRAL = GPT_OSS | {"model_type": "mixtral"}
+QWEN3_MOE = GPT_OSS | {"model_type": "qwen3_moe", "moe_intermediate_size": 768}
 OPT = {
     "model_type": "opt",
     "vocab_size": 50272,
@@ -79,6 +81,7 @@ def spec_of(folder, values):
         },
         {"model_type": "gpt2"},
         OPT,
+        MIXTRAL,
     ],
     ids=lambda values: values["model_type"],
 )
@@ -106,6 +109,11 @@ def test_devstral_in_the_older_spelling(tmp_path):
     assert mixer.query_scale == QueryScale(growth=0.1, period=8192)
 
 
+def test_an_original_length_beside_the_rope_wins_as_in_transformers(tmp_path):
+    values = MISTRAL | {"rope_scaling": YARN, "original_max_position_embeddings": 4096}
+    assert spec_of(tmp_path, values).layers[0].mixer.rope.original_length == 4096
+
+
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
 def test_the_text_part_is_found_under_either_prefix(prefix):
     stored = {f"{prefix}norm.weight": 1, "vision_tower.norm.weight": 2}
@@ -119,6 +127,7 @@ def test_the_text_part_is_found_under_either_prefix(prefix):
         (GEMMA | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         (GEMMA | {"layer_types": ["full_attention"]}, "1 layer_types for 26"),
         (MISTRAL | {"layer_types": ["full_attention", "sliding_attention"]}, "sliding"),
+        (QWEN3_MOE | {"use_sliding_window": True}, "use_sliding_window"),
         (OPT | {"do_layer_norm_before": False}, "do_layer_norm_before set to false"),
         (OPT | {"word_embed_proj_dim": 512}, "another width"),
         (OPT | {"activation_function": "gelu"}, "'gelu'"),

@@ -188,7 +188,8 @@ def _read_scaling(config: Config, rope: Config, theta: float, max_length: int) -
     if scaling not in ("linear", "llama3", "yarn"):
         raise unsupported(f"the rope scaling {scaling!r}")
     factor = rope.get("factor", Positive)
-    original_length = rope.get("original_max_position_embeddings", Size, max_length)
+    key = "original_max_position_embeddings"
+    original_length = config.get(key, Size, rope.get(key, Size, max_length))
     if scaling == "linear":
         return RopeSpec(theta, scaling, factor)
     if scaling == "llama3":

@@ -16,6 +16,7 @@ WEIGHT_NAMES = {
 
 
 def read_spec(config: Config) -> ModelSpec:
+    config = config.with_defaults(num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=1e6)
     dense = dense_decoder(
         config, default_length=131072, window=config.get("sliding_window", Size, 0)
     )

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from inspan.checkpoint.config import Config, Size
 from inspan.core.spec import ModelSpec
 from inspan.families import qwen3
-from inspan.families.common import Family, dense_decoder, read_experts
+from inspan.families.common import Family, dense_decoder, read_experts, require
 
 WEIGHT_NAMES = {
     **qwen3.WEIGHT_NAMES,
@@ -17,6 +17,7 @@ WEIGHT_NAMES = {
 
 
 def read_spec(config: Config) -> ModelSpec:
+    require(config, use_sliding_window=False)  # here on every layer, unlike dense Qwen3's
     bias = config.get("attention_bias", bool, False)
     dense = dense_decoder(
         config, default_length=32768, qkv_bias=bias, output_bias=bias, qk_norm=True
