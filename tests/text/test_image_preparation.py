@@ -7,9 +7,13 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+from msgspec.structs import replace
 
 from inspan.core.errors import InspanError, RequestError
+from inspan.text.images import ImageProcessor
 from inspan.text.tokenizer import Tokenizer
+from tests.checkpoint.mistral_files import write_tekken
 from tests.vision_models import TOWERS, VisionModel, noise
 
 sizes = st.tuples(st.integers(5, 300), st.integers(5, 300))
@@ -99,6 +103,15 @@ def test_text_cannot_pose_as_an_image(models, family):
     if family == "gemma3":
         with pytest.raises(RequestError, match="<image_soft_token>"):
             encoded(model, f"<image_soft_token>{model.mark}", [noise(20, 20)])
+
+
+@pytest.mark.parametrize("size", [(1000, 345), (345, 1000), (1000, 337), (50, 25)])
+def test_with_tekken_a_grid_is_that_of_mistral_common(models, size, tmp_path):
+    tekken = write_tekken(tmp_path, 7, image_patch_size=4, max_image_size=72, spatial_merge_size=2)
+    theirs = MistralTokenizer.from_file(tekken).instruct_tokenizer.image_encoder
+    spec = replace(ours(models("mistral3"))[0].spec, image_token=theirs.image_token)
+    (tile,) = ImageProcessor(spec, tmp_path, Tokenizer(tekken)).prepare(noise(*size)).tiles
+    assert (tile.columns, tile.rows) == theirs._image_to_num_tokens(noise(*size))
 
 
 def test_a_digest_tells_content_and_shape_apart(models):
