@@ -9,6 +9,7 @@ from typing import Any
 from inspan.cli import remote_flags
 from inspan.cli.bench_workload import Workload
 from inspan.cli.remote_flags import bad_flag
+from inspan.server.options import DEFAULT_HOST, DEFAULT_PORT
 
 _ROUTES = {"openai": "/completions", "vllm": "/completions", "openai-chat": "/chat/completions"}
 _RANGES = {
@@ -27,8 +28,8 @@ _TYPES = ("dtype", "quantization", "kv_cache_dtype")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--base-url", "--url", metavar="URL", help="the server, in place of --host and --port")
-    add("--host", help=f"default: {remote_flags.DEFAULT_HOST}")
-    add("--port", type=int, help=f"default: {remote_flags.DEFAULT_PORT}")
+    add("--host", help=f"default: {DEFAULT_HOST}")
+    add("--port", type=int, help=f"default: {DEFAULT_PORT}")
     add("--backend", choices=_ROUTES, default="openai", help="completions (default) or chat")
     add("--model", "--served-model-name", help="default: the first model that the server lists")
     remote_flags.add_remote_arguments(parser)
@@ -125,8 +126,7 @@ def _check_ranges(args: argparse.Namespace) -> None:
     for name, (least, most) in _RANGES.items():
         value = getattr(args, name)
         if value is not None and not least <= value <= most:
-            flag = f"--{name.replace('_', '-')}"
-            raise bad_flag(flag, value, f"Use a number from {least} to {most:,}.")
+            raise bad_flag(_flag(name), value, f"Use a number from {least} to {most:,}.")
     if not args.request_rate > 0:
         raise bad_flag("--request-rate", args.request_rate, "Use a number above 0, or inf.")
     if not 0 <= args.random_range_ratio < 1:
@@ -146,9 +146,9 @@ def _percentiles(text: str) -> list[float]:
 
 def _url(args: argparse.Namespace) -> str:
     if args.base_url is None:
-        host = args.host or remote_flags.DEFAULT_HOST
+        host = args.host or DEFAULT_HOST
         host = f"[{host.strip('[]')}]" if host.count(":") > 1 else host
-        return remote_flags.api_root(f"{host}:{args.port or remote_flags.DEFAULT_PORT}")
+        return remote_flags.api_root(f"{host}:{args.port or DEFAULT_PORT}")
     if args.host or args.port:
         raise bad_flag("With --host or --port, --base-url", args.base_url, "Use one or the other.")
     return remote_flags.api_root(args.base_url)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import resource
 import sys
 import time
 from array import array
@@ -17,6 +16,7 @@ from inspan.cli.api_client import ApiClient, Server
 from inspan.cli.api_replies import Chunk, Usage
 from inspan.cli.bench_workload import Workload
 from inspan.core.errors import Cause, Fault, InspanError
+from inspan.core.open_files import allow_many_connections
 from inspan.front.display import progress_bars
 
 
@@ -49,7 +49,7 @@ class Measurement:
 
 
 def run_load(server: Server, model: str | None, workload: Workload) -> Measurement:
-    _allow_many_sockets()
+    allow_many_connections()
     return uvloop.run(_warm_up_and_measure(server, model, workload))
 
 
@@ -119,10 +119,3 @@ def _progress(total: int) -> Iterator[Callable[[], None]]:
     task = bars.add_task("Requests", total=total)
     with bars if bars.console.is_terminal else contextlib.nullcontext():
         yield lambda: bars.advance(task)
-
-
-def _allow_many_sockets() -> None:
-    """The usual limit of 1,024 open files is less than a burst of requests needs."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -4,7 +4,6 @@ import argparse
 import functools
 import os
 import socket
-import sys
 import tempfile
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from inspan.diagnosis.checks.notes import Notes
 from inspan.diagnosis.examination import Examination, examine
 from inspan.diagnosis.finding import Finding
 from inspan.diagnosis.probing import scratch_caches
+from inspan.front.display import tell
 
 _NODE_SECONDS = 600.0  # each probe there has a deadline of its own
 _Visit = tuple[Examination, int | None]  # with the size of the model's weights
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="inspan-doctor-") as scratch:
         if not on_ray:  # other nodes would make the folder again, and keep it
             os.environ.update(scratch_caches(scratch))
-        transports = try_transports(list(nodes.values()), on_ray, notes, _notify)
+        transports = try_transports(list(nodes.values()), on_ray, notes, tell)
 
     report = Report(nodes, transports, notes)
     if args.json:
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _visit(model: str | None, libraries: list[str], probe: bool) -> _Visit:
-    node = examine(libraries, probe, _notify)
+    node = examine(libraries, probe, tell)
     return node, check_model(model, node.notes) if model is not None else None
 
 
@@ -119,13 +119,9 @@ def _write(report: Path, markdown: str) -> None:
         report.write_text(markdown, encoding="utf-8", errors="replace")
     except OSError as error:
         raise _unwritable(report, error.strerror) from None
-    _notify(f"Wrote {report}. Tokens and keys are removed; host names and paths are not.")
+    tell(f"Wrote {report}. Tokens and keys are removed; host names and paths are not.")
 
 
 def _unwritable(report: Path, reason: str | None) -> InspanError:
     seen = f"--report {report} cannot be written: {reason}."
     return InspanError(Cause.BAD_SETTING, seen, "Name a file in a folder that you may write to.")
-
-
-def _notify(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 from contextlib import closing
 
 import msgspec
@@ -17,6 +16,7 @@ from inspan.engine.cluster.attach import attach
 from inspan.engine.ladder.survey import local_gpu_count, survey
 from inspan.engine.launcher import open_launcher
 from inspan.families import read_spec
+from inspan.front.display import tell
 
 _CPU_RANKS = 2
 
@@ -42,8 +42,8 @@ def run(args: argparse.Namespace) -> int:
     spec = read_spec(open_checkpoint(locate_checkpoint(settings)).config()) if args.model else None
     if args.tensor_parallel_size is None:
         settings = msgspec.structs.replace(settings, tensor_parallel_size=_all_devices(settings))
-    with closing(open_launcher(settings, 0, _notify)) as launcher:
-        report = report_of(survey(launcher, settings, _notify), spec)
+    with closing(open_launcher(settings, 0, tell)) as launcher:
+        report = report_of(survey(launcher, settings, tell), spec)
     if args.json:
         print(json.dumps(report, indent=2))
     else:
@@ -74,7 +74,3 @@ def _all_devices(settings: Settings) -> int:
     from inspan.engine.cluster.survey import device_count  # imports Ray, which is optional
 
     return max(1, device_count())
-
-
-def _notify(text: str) -> None:
-    print(text, file=sys.stderr)

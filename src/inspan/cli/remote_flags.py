@@ -5,9 +5,8 @@ import os
 from urllib.parse import urlsplit, urlunsplit
 
 from inspan.core.errors import Cause, InspanError
+from inspan.server.options import DEFAULT_HOST, DEFAULT_PORT
 
-DEFAULT_HOST = "127.0.0.1"
-DEFAULT_PORT = 8000
 DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}/v1"
 
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from inspan.cli.parser import Parser
 from inspan.cli.serve_flags import LOG_LEVELS, SECTIONS, SHORT_NAMES
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import bad_setting
 from inspan.core.settings import Settings, checked_settings
 from inspan.front.vllm_settings import RULES, honoured_part
 from inspan.server.listener import listen, listen_at_path
@@ -57,7 +57,7 @@ def read_flags(args: argparse.Namespace) -> dict[str, Any]:
     """The command line's, over those of its --config."""
     given = vars(args).copy()
     if (model := given.pop("model_tag", None)) and given.setdefault("model", model) != model:
-        raise _bad("Both MODEL and --model are given, and they differ.", "Leave one out.")
+        raise bad_setting("Both MODEL and --model are given, and they differ.", "Leave one out.")
     if "config" in given:
         from inspan.cli.config_file import read_config  # most starts need no YAML
 
@@ -65,7 +65,7 @@ def read_flags(args: argparse.Namespace) -> dict[str, Any]:
         add_arguments(parser)
         given = read_config(given["config"], parser) | given
     if "model" not in given:
-        raise _bad("No model is named.", "Put it first: `inspan serve MODEL [flags]`.")
+        raise bad_setting("No model is named.", "Put it first: `inspan serve MODEL [flags]`.")
     return given
 
 
@@ -94,7 +94,7 @@ def _api_keys(given: list[str] | None) -> tuple[str, ...]:
     variable = os.environ.get("VLLM_API_KEY")
     keys = tuple(key.strip() for key in given or ([variable] if variable else []))
     if not all(key and key.isascii() and key.isprintable() for key in keys):
-        raise _bad(
+        raise bad_setting(
             "An API key is empty, or holds a character that an HTTP header cannot carry.",
             "Set --api-key or VLLM_API_KEY to letters, digits and punctuation.",
         )
@@ -105,7 +105,7 @@ def _api_keys(given: list[str] | None) -> tuple[str, ...]:
 
 def _start_log(level: str) -> None:
     if level.lower() not in (*LOG_LEVELS, "warn"):
-        raise _bad(
+        raise bad_setting(
             f"--log-level (or VLLM_LOGGING_LEVEL) cannot be {level!r}.",
             f"Use one of: {', '.join(LOG_LEVELS)}.",
         )
@@ -121,10 +121,6 @@ def _listener(given: dict[str, Any]) -> contextlib.AbstractContextManager[socket
     if "host" in given or "port" in given:
         _log.warning("--host and --port are not needed. --uds takes their place.")
     return listen_at_path(os.path.expanduser(given["uds"]))
-
-
-def _bad(seen: str, fix: str) -> InspanError:
-    return InspanError(Cause.BAD_SETTING, seen, fix)
 
 
 def _exit_now() -> NoReturn:

@@ -61,6 +61,10 @@ class InspanError(Exception):
         return f"[{self.cause}] {self.seen}\nFix: {self.fix}"
 
 
+def bad_setting(seen: str, fix: str) -> InspanError:
+    return InspanError(Cause.BAD_SETTING, seen, fix)
+
+
 class RequestError(ValueError):
     """A request that cannot be served as written. `param` names the field at fault."""
 

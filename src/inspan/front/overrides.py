@@ -17,7 +17,7 @@ from inspan.checkpoint.gguf import GgufCheckpoint
 from inspan.checkpoint.layouts import Checkpoint
 from inspan.checkpoint.locate import locate
 from inspan.checkpoint.mistral import PARAMS_FILE
-from inspan.core.errors import Cause, InspanError, RequestError
+from inspan.core.errors import InspanError, RequestError, bad_setting
 from inspan.core.settings import Settings
 from inspan.text import mistral_chat
 from inspan.text.chat_template import ChatTemplate
@@ -60,9 +60,11 @@ def tokenizer_path(settings: Settings, model_path: Path) -> Path | None:
     )
     if not found and mode == "mistral":
         fix = "Leave it out, or give --tokenizer a model that has one."
-        raise _bad(f"--tokenizer-mode is mistral, and {name} has no {TEKKEN_FILE}.", fix)
+        raise bad_setting(f"--tokenizer-mode is mistral, and {name} has no {TEKKEN_FILE}.", fix)
     if not found and not is_own:
-        raise _bad(f"--tokenizer {name} has no {TOKENIZER_FILE}.", "Name a model that has one.")
+        raise bad_setting(
+            f"--tokenizer {name} has no {TOKENIZER_FILE}.", "Name a model that has one."
+        )
     return found
 
 
@@ -85,14 +87,16 @@ def chat_template(
     if os.path.exists(path):
         source = read_text(Path(path))
     elif "{" not in source:
-        raise _bad(f"--chat-template {source} does not exist.", "Check the path.")
+        raise bad_setting(f"--chat-template {source} does not exist.", "Check the path.")
     if "{{" not in source and "{%" not in source:
-        raise _bad("--chat-template has no Jinja in it.", "Give a file like chat_template.jinja.")
+        raise bad_setting(
+            "--chat-template has no Jinja in it.", "Give a file like chat_template.jinja."
+        )
     try:
         template = ChatTemplate(source, tokenizer.named_tokens)
     except jinja2.TemplateSyntaxError as error:
         seen = f"--chat-template is broken at line {error.lineno}: {error.message}"
-        raise _bad(seen, "Correct the template.") from None
+        raise bad_setting(seen, "Correct the template.") from None
     if _shows_stray_spaces(template, tokenizer):
         notify(
             "--chat-template has spaces at the ends of lines, or blank lines at its end, "
@@ -134,7 +138,7 @@ def generation_defaults(
     try:
         read_generation_defaults(flag, flag)
     except InspanError as error:
-        raise _bad(error.seen, error.fix) from None
+        raise bad_setting(error.seen, error.fix) from None
     return read_generation_defaults(config, own, chosen.changed(**overrides))
 
 
@@ -144,12 +148,8 @@ def _given_generation_config(source: str) -> Config:
     if source == "vllm":
         return Config(path, {})
     if not os.path.isfile(path):
-        raise _bad(
+        raise bad_setting(
             f"--generation-config names no file: there is no {path}.",
             f"Use auto, vllm, or a folder with a {GENERATION_FILE}.",
         )
     return Config.if_present(path)
-
-
-def _bad(seen: str, fix: str) -> InspanError:
-    return InspanError(Cause.BAD_SETTING, seen, fix)

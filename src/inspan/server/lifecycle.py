@@ -3,25 +3,23 @@
 import asyncio
 import contextlib
 import gc
-import resource
 import signal
 import socket
 import time
 
 import uvloop
 
+from inspan.core.open_files import allow_many_connections
 from inspan.core.settings import Settings
 from inspan.front.display import tell
 from inspan.front.front import Front
 from inspan.server.listener import describe
 from inspan.server.options import ServerOptions
 
-_OPEN_FILES = 65535
-
 
 def serve(settings: Settings, options: ServerOptions, listener: socket.socket) -> None:
     """Returns after Ctrl-C or SIGTERM, and raises after a fault. Either way, no process is left."""
-    _allow_many_connections()
+    allow_many_connections()
     uvloop.run(_serve(settings, options, listener))
 
 
@@ -81,12 +79,3 @@ def _ready_lines(
         f"{capacity.pages * capacity.page_size:,}{windows}{states}."
         f"\nReady in {seconds:.1f} s at {describe(listener, options)}"
     )
-
-
-def _allow_many_connections() -> None:
-    """Each client takes a descriptor, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

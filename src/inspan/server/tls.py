@@ -3,7 +3,7 @@
 import os
 import ssl
 
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import bad_setting
 
 
 def tls_context(
@@ -15,12 +15,14 @@ def tls_context(
 ) -> ssl.SSLContext | None:
     if certfile is None:
         if keyfile or ca_certs or cert_reqs or ciphers:
-            raise _bad("The --ssl flags need a certificate.", "Add --ssl-certfile.")
+            raise bad_setting("The --ssl flags need a certificate.", "Add --ssl-certfile.")
         return None
     if cert_reqs not in list(ssl.VerifyMode):
-        raise _bad(f"--ssl-cert-reqs cannot be {cert_reqs}.", "Use 0, 1 or 2.")
+        raise bad_setting(f"--ssl-cert-reqs cannot be {cert_reqs}.", "Use 0, 1 or 2.")
     if cert_reqs and not ca_certs:
-        raise _bad("--ssl-cert-reqs has nothing to check clients against.", "Add --ssl-ca-certs.")
+        raise bad_setting(
+            "--ssl-cert-reqs has nothing to check clients against.", "Add --ssl-ca-certs."
+        )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.VerifyMode(cert_reqs)
     try:
@@ -35,7 +37,7 @@ def tls_context(
             flags = "--ssl-ciphers"
             context.set_ciphers(ciphers)
     except OSError as error:
-        raise _bad(
+        raise bad_setting(
             f"OpenSSL refused {flags}: {error}",
             "Use PEM files, a key that matches the certificate and has no passphrase, "
             "and ciphers from `openssl ciphers`.",
@@ -46,9 +48,5 @@ def tls_context(
 def _file(flag: str, path: str) -> str:
     path = os.path.expanduser(path)
     if not os.access(path, os.R_OK):
-        raise _bad(f"{flag} {path} cannot be read.", "Check the path and its permissions.")
+        raise bad_setting(f"{flag} {path} cannot be read.", "Check the path and its permissions.")
     return path
-
-
-def _bad(seen: str, fix: str) -> InspanError:
-    return InspanError(Cause.BAD_SETTING, seen, fix)

@@ -19,11 +19,9 @@ class ChatBody(GenerationBody, kw_only=True):
         **GenerationBody.unsupported,
         "audio": (),
         "chat_template": (),
-        "echo": (False,),
         "mm_processor_kwargs": ({},),
         "modalities": (["text"],),
         "moderation": (),
-        "prompt_logprobs": (),
         "thinking_token_budget": (),
         "web_search_options": (),
     }
