@@ -180,7 +180,13 @@ def test_the_manual_lists_the_flags_of_serve():
 def test_the_manual_has_the_flags_of_the_other_commands(command):
     page = {"doctor": "diagnosis.md", "explain": "diagnosis.md", "links": "transports.md"}
     named = set(re.findall(r"-[a-z-]+", manual(page.get(command, "clients.md"))))
-    assert [names for names in pinned(f"flag {command}") if named.isdisjoint(names.split())] == []
+    assert {name for names in pinned(f"flag {command}") for name in names.split()} <= named
+
+
+def test_the_manual_has_the_request_fields():
+    pages = manual("api.md", "tools.md", "structured-output.md", "recovery.md")
+    named = set(re.findall(r'[`"](\w+)', pages))
+    assert {field.split()[1] for field in pinned("field")} <= named
 
 
 def test_the_manual_lists_the_routes():
