@@ -194,6 +194,8 @@ def with_type(data, number):
         (lambda data: data[:8] + b"\xff" * 8 + data[16:], "claims"),
         (lambda data: with_type(data, 77), "blk.1.ffn_up.weight.*type number 77"),
         (lambda data: with_type(data, 12), "blk.1.ffn_up.weight.*which Q4_K cannot have"),
+        (lambda data: with_type(data, 2), r"gap .* between 'blk.1.ffn_up.weight' \(Q4_0\)"),
+        (lambda data: data.replace(b"blk.1.ffn_up", b"blk.0.ffn_up"), "blk.0.ffn_up.* twice"),
     ],
 )
 def test_a_damaged_file_is_refused(write, damage, words):

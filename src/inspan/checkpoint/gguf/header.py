@@ -82,11 +82,15 @@ class _Reader:
         alignment = metadata.get("general.alignment", Size, 32)
         data_start = self._position + -self._position % alignment
         tensors: Tensors = {}
-        end = 0
+        end, before = 0, "its header"
         for name, tensor in sorted(listed, key=lambda entry: entry[1].offset):
-            if tensor.offset < end or tensor.offset % alignment or name in tensors:
-                raise damaged(self._path, f"has {name!r} ({tensor.dtype}) in a wrong place")
-            end = tensor.offset + tensor.size
+            own = f"{name[:80]!r} ({tensor.dtype})"
+            if name in tensors:
+                raise damaged(self._path, f"has {own} twice")
+            # Nothing but a gap shows that a type or a shape has become a smaller one.
+            if tensor.offset != end + -end % alignment:
+                raise damaged(self._path, f"has a gap or an overlap between {before} and {own}")
+            end, before = tensor.offset + tensor.size, own
             tensors[name] = replace(tensor, offset=data_start + tensor.offset)
         if tensors:
             require_size(self._path, data_start + end)
