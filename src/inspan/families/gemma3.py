@@ -9,15 +9,9 @@ from inspan.checkpoint.tensors import Tensors
 from inspan.core.spec import AttentionSpec, GatedMlpSpec, LayerSpec, ModelSpec, QueryScale, RopeSpec
 from inspan.core.vision import VisionSpec
 from inspan.families import qwen3, towers
-from inspan.families.common import (
-    Family,
-    dense_decoder,
-    mixed_layers,
-    read_activation,
-    read_rope,
-    require,
-    unsupported,
-)
+from inspan.families.common import Family, mixed_layers, read_activation, require, unsupported
+from inspan.families.dense import dense_decoder
+from inspan.families.rope import read_rope
 from inspan.families.text_part import text_config, text_tensors
 
 WEIGHT_NAMES = {

@@ -8,7 +8,8 @@ from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.tensors import Tensors
 from inspan.core.spec import LayerSpec, ModelSpec
 from inspan.families import qwen3_moe
-from inspan.families.common import Family, dense_decoder, mixed_layers, read_experts, unsupported
+from inspan.families.common import Family, mixed_layers, read_experts, unsupported
+from inspan.families.dense import dense_decoder
 
 WEIGHT_NAMES = {
     **qwen3_moe.WEIGHT_NAMES,

@@ -7,7 +7,8 @@ from inspan.checkpoint.tensors import Tensors
 from inspan.core.spec import ModelSpec
 from inspan.core.vision import VisionSpec
 from inspan.families import llama, towers
-from inspan.families.common import LLAMA_WEIGHT_NAMES, Family, unsupported
+from inspan.families.common import Family, unsupported
+from inspan.families.dense import LLAMA_WEIGHT_NAMES
 from inspan.families.text_part import text_config, text_tensors
 
 WEIGHT_NAMES = {

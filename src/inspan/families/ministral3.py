@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from inspan.checkpoint.config import Config, Size
 from inspan.core.spec import ModelSpec, QueryScale
 from inspan.families import mistral
-from inspan.families.common import LLAMA_WEIGHT_NAMES, Family
+from inspan.families.common import Family
+from inspan.families.dense import LLAMA_WEIGHT_NAMES
 
 
 def read_spec(config: Config) -> ModelSpec:

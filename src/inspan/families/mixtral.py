@@ -4,7 +4,8 @@ from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Size
 from inspan.core.spec import ModelSpec
-from inspan.families.common import LLAMA_WEIGHT_NAMES, Family, dense_decoder, read_experts
+from inspan.families.common import Family, read_experts
+from inspan.families.dense import LLAMA_WEIGHT_NAMES, dense_decoder
 
 WEIGHT_NAMES = {
     **LLAMA_WEIGHT_NAMES,

@@ -2,7 +2,8 @@
 
 from inspan.checkpoint.config import Config
 from inspan.core.spec import ModelSpec
-from inspan.families.common import LLAMA_WEIGHT_NAMES, Family, dense_decoder
+from inspan.families.common import Family
+from inspan.families.dense import LLAMA_WEIGHT_NAMES, dense_decoder
 
 WEIGHT_NAMES = {
     **LLAMA_WEIGHT_NAMES,

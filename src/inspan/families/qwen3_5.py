@@ -11,7 +11,8 @@ from inspan.checkpoint.files import damaged
 from inspan.checkpoint.tensors import Tensors
 from inspan.core.spec import AttentionSpec, DeltaNetSpec, ModelSpec
 from inspan.families import qwen3, qwen_vision
-from inspan.families.common import Family, dense_decoder, mixed_layers, require, unsupported
+from inspan.families.common import Family, mixed_layers, require, unsupported
+from inspan.families.dense import dense_decoder
 from inspan.families.text_part import text_config
 from inspan.families.towers import tower_tensors
 

@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from inspan.checkpoint.config import Config, Size
 from inspan.core.spec import ModelSpec
 from inspan.families import qwen3
-from inspan.families.common import Family, dense_decoder, read_experts, require
+from inspan.families.common import Family, read_experts, require
+from inspan.families.dense import dense_decoder
 
 WEIGHT_NAMES = {
     **qwen3.WEIGHT_NAMES,
