@@ -88,9 +88,7 @@ class Attention(PagedAttention):
     ) -> None:
         """With `keep`, the stream goes on with only those tokens, once all are in the cache."""
         mixed = self._attend(stream, batch, cache) if self.kv_heads else stream.settled()[:, :0]
-        if keep is not None:
-            mixed, stream.total = mixed.index_select(0, keep), stream.total.index_select(0, keep)
-        self._output(mixed, stream)
+        self._output(mixed, stream, keep)
 
     def _attend(self, stream: Residual, batch: Batch, cache: LayerCache) -> Tensor:
         qkv = self._qkv(stream, self._norm)

@@ -65,6 +65,4 @@ class DeltaNet:
             mixed = self._kernels.delta_net(inputs, self._weights, state, batch.states)
         else:
             mixed = stream.settled()[:, :0]
-        if keep is not None:
-            mixed, stream.total = mixed.index_select(0, keep), stream.total.index_select(0, keep)
-        self._output(mixed, stream)
+        self._output(mixed, stream, keep)

@@ -78,7 +78,9 @@ class Writer:
         has_bias = bias and weights.shard.leads
         self._bias = weights.stacked({part: hidden}, kind="bias") if has_bias else None
 
-    def __call__(self, x: Tensor, stream: Residual) -> None:
+    def __call__(self, x: Tensor, stream: Residual, keep: Tensor | None = None) -> None:
+        if keep is not None:
+            x, stream.total = x.index_select(0, keep), stream.total.index_select(0, keep)
         kernels, weight, bias = self._kernels, self._weight, self._bias
         is_fused = len(x) <= kernels.fused_rows
         if not x.shape[1]:  # a rank that is one too many for the heads

@@ -46,9 +46,7 @@ class Source:
         built_in = _built_in_class(stored)
         remote = stored.get("auto_map", dict, {}).get(_AUTO_CLASS)
         if not (built_in or remote):
-            name = (stored.get("architectures", list[str], []) or [stored.get("model_type", str)])[
-                0
-            ]
+            name, *_ = stored.get("architectures", list[str], []) or [stored.get("model_type", str)]
             raise refusal(
                 f"version {transformers.__version__} has no causal language model called {name}",
                 "If it is one, upgrade transformers.",
