@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import subprocess
 import sys
 
@@ -50,6 +51,15 @@ def test_a_file_that_cannot_be_read(tmp_path, name):
     (tmp_path / "broken.gz").write_bytes(b"\x1f\x8b" + b"not an archive" * 9)
     result = run(tmp_path / name)
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 2)
+
+
+def test_a_reader_that_has_left_is_no_fault():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as pipe:
+        command = [*INSPAN, "explain", "-"]
+        result = subprocess.run(command, input=b"", stdout=pipe, stderr=subprocess.PIPE, timeout=60)
+    assert (result.returncode, result.stderr) == (0, b"")
 
 
 def test_torch_is_never_imported():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from inspan.checkpoint.config import Config
-from inspan.cli.links_report import report_of, show
+from inspan.cli.links_report import as_text, report_of
 from inspan.cli.main import main
 from inspan.core.seats import DeviceFacts, Route, Seat
 from inspan.core.settings import Settings
@@ -42,8 +42,7 @@ def test_every_transport_is_tested_afresh_and_remembered(tmp_path, monkeypatch, 
     assert (route.transport, lines) == (report["chosen"]["transport"], [])
 
     rows["rdma"]["fault"] = {"cause": "memlock-limit", "seen": "Too\x1b[2J little.", "fix": "More."}
-    show(report)
-    text = capsys.readouterr().out
+    text = as_text(report)
     assert f"{rows['tcp']['ms_per_token']:.2f}" in text
     assert "rdma: [memlock-limit] Too\\x1b[2J little.\nFix: More." in text
     assert f"would use {route.transport}" in text

@@ -8,6 +8,7 @@ from typing import Any
 
 from inspan.cli import remote_flags
 from inspan.cli.bench_workload import Workload
+from inspan.cli.output import print_result
 from inspan.cli.remote_flags import bad_flag
 from inspan.server.options import DEFAULT_HOST, DEFAULT_PORT
 
@@ -98,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
     workload = _workload(args)
     measurement = run_load(server, args.model, workload)
     report = summarise(measurement, workload, percentiles)
-    print(json.dumps(report, indent=2) if args.json else as_table(report, percentiles), flush=True)
+    print_result(json.dumps(report, indent=2) if args.json else as_table(report, percentiles))
     if measurement.failures:
         raise failure_error(measurement)
     return 0

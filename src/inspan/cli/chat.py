@@ -1,10 +1,9 @@
 """Chat with a running server in the terminal."""
 
 import argparse
-import os
-import sys
 
 from inspan.cli import remote_flags
+from inspan.cli.output import discard_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +35,6 @@ def run(args: argparse.Namespace) -> int:
             converse(chat)
         else:
             chat.ask(args.quick)
-    except BrokenPipeError:  # a reader such as `head` has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
+        discard_output()
     return 0

@@ -13,6 +13,7 @@ from inspan.cli.doctor_links import try_transports
 from inspan.cli.doctor_model import check_fit, check_model
 from inspan.cli.doctor_report import Report
 from inspan.cli.findings_text import as_json
+from inspan.cli.output import print_result
 from inspan.core.errors import Cause, InspanError
 from inspan.diagnosis.checks.cluster import check_versions
 from inspan.diagnosis.checks.notes import Notes
@@ -66,10 +67,7 @@ def run(args: argparse.Namespace) -> int:
         transports = try_transports(list(nodes.values()), on_ray, notes, tell)
 
     report = Report(nodes, transports, notes)
-    if args.json:
-        print(as_json(report.as_data()))
-    else:
-        report.show()
+    print_result(as_json(report.as_data()) if args.json else report.as_text())
     if args.report:
         _write(args.report, report.as_markdown())
     return 1 if notes.findings else 0

@@ -52,15 +52,16 @@ class Report:
             "transports": self.transports,
         }
 
-    def show(self) -> None:
+    def as_text(self) -> str:
         table = Table(box=None, pad_edge=False)
         for heading in ("", *self.nodes):
             table.add_column(Text(one_line(heading)), overflow="fold")
         for row in self._rows():
             table.add_row(*(Text(printable(cell)) for cell in row))
         console = Console()
-        console.print(table)
-        console.print(Text(f"\n{self._conclusions()}"), soft_wrap=True)
+        with console.capture() as drawn:
+            console.print(table)
+        return f"{drawn.get()}\n{self._conclusions()}"
 
     def as_markdown(self) -> str:
         rows = [["", *self.nodes], *self._rows()]

@@ -1,10 +1,10 @@
 """`inspan explain`: the cause of the failure in a log."""
 
 import argparse
-import sys
 import zlib
 
 from inspan.cli.findings_text import as_json, describe, quoted
+from inspan.cli.output import print_result
 from inspan.core.errors import Cause, InspanError
 from inspan.diagnosis.logs.explain import Explanation, explain
 from inspan.diagnosis.logs.passages import decoded
@@ -33,9 +33,7 @@ def run(args: argparse.Namespace) -> int:
             f"{args.log!r} cannot be read: {reason}.",
             "Give a text file, a gzip of one, or - for standard input.",
         ) from None
-    text = as_json(explanation) if args.json else _describe(explanation)
-    # In one write, so that `| head` cannot close the pipe half-way.
-    sys.stdout.buffer.write(f"{text}\n".encode(sys.stdout.encoding, "replace"))
+    print_result(as_json(explanation) if args.json else _describe(explanation))
     return 0
 
 

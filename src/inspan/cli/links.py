@@ -9,7 +9,8 @@ import msgspec
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.locate import locate_checkpoint
 from inspan.cli.flag_values import device_list
-from inspan.cli.links_report import report_of, show
+from inspan.cli.links_report import as_text, report_of
+from inspan.cli.output import print_result
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings, checked_settings
 from inspan.engine.cluster.attach import attach
@@ -44,10 +45,7 @@ def run(args: argparse.Namespace) -> int:
         settings = msgspec.structs.replace(settings, tensor_parallel_size=_all_devices(settings))
     with closing(open_launcher(settings, 0, tell)) as launcher:
         report = report_of(survey(launcher, settings, tell), spec)
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        show(report)
+    print_result(json.dumps(report, indent=2) if args.json else as_text(report))
     return 0 if report["chosen"] else 1
 
 

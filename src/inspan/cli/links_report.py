@@ -48,34 +48,27 @@ def report_of(found: Survey, spec: ModelSpec | None) -> Report:
     return report
 
 
-def show(report: Report) -> None:
-    _print_table(
-        ["Rank", "Host", "Address", "Device", "Tensor"],
-        [
-            [d["rank"], d["host"], d["address"], f"{d['device']} {d['name'] or ''}", _verdict(d)]
-            for d in report["devices"]
-        ],
-    )
+def as_text(report: Report) -> str:
+    rows = [
+        [d["rank"], d["host"], d["address"], f"{d['device']} {d['name'] or ''}", _verdict(d)]
+        for d in report["devices"]
+    ]
+    parts = [_table(["Rank", "Host", "Address", "Device", "Tensor"], rows)]
     if transports := report["transports"]:
         columns = {"latency_us": "8 KiB (µs)", "bandwidth_gb_per_s": "8 MiB (GB/s)"}
         if any(row["ms_per_token"] for row in transports):
             columns["ms_per_token"] = "Per token (ms)"
-        _print_table(
-            ["Transport", "Verdict", *columns.values()],
-            [
-                [
-                    row["name"],
-                    _verdict(row),
-                    *("-" if row[k] is None else f"{row[k]:.2f}" for k in columns),
-                ]
-                for row in transports
-            ],
-        )
+        rows = [
+            [t["name"], _verdict(t), *("-" if t[k] is None else f"{t[k]:.2f}" for k in columns)]
+            for t in transports
+        ]
+        parts.append(_table(["Transport", "Verdict", *columns.values()], rows))
     labelled = [(f"rank {device['rank']}", device) for device in report["devices"]]
     for label, row in labelled + [(row["name"], row) for row in transports]:
         if fault := row["fault"]:
-            print(f"{label}: [{fault['cause']}] {one_line(fault['seen'])}\nFix: {fault['fix']}\n")
-    print(_conclusion(report["chosen"]))
+            seen = one_line(fault["seen"])
+            parts.append(f"{label}: [{fault['cause']}] {seen}\nFix: {fault['fix']}")
+    return "\n\n".join([*parts, _conclusion(report["chosen"])])
 
 
 def _transport(verdict: Verdict, spec: ModelSpec | None, has_gpus: bool) -> Report:
@@ -110,9 +103,7 @@ def _conclusion(chosen: Report | None) -> str:
     return f"`inspan serve` would use {chosen['name']}{rest}."
 
 
-def _print_table(heads: list[str], rows: list[list[Any]]) -> None:
+def _table(heads: list[str], rows: list[list[Any]]) -> str:
     lines = [heads, *([one_line(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
-    print()
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
