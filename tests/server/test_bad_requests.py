@@ -106,6 +106,12 @@ def test_a_malformed_body_gets_400(server, kind):
     assert "body" in error["message"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_body_from_a_file_that_windows_saved(server, encoding):
+    response = server.http.post("/tokenize", content='{"prompt": "é"}\r\n'.encode(encoding))
+    assert response.json() == server.http.post("/tokenize", json={"prompt": "é"}).json()
+
+
 def test_an_unknown_model_gets_404(server):
     with pytest.raises(openai.NotFoundError) as raised:
         complete(server, model="other", stream=True)

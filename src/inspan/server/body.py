@@ -1,5 +1,6 @@
 """From a JSON body to a typed one, without silently ignoring any field."""
 
+import json
 import logging
 import re
 from collections.abc import Collection, Mapping
@@ -64,12 +65,14 @@ def decode_body(raw: bytes | bytearray, limits: Limits) -> dict[str, Any]:
         message = f"The body has too many commas and brackets. {which_limit('json_values')}"
         raise HttpError(413, message)
     try:
-        fields = msgspec.json.decode(raw, type=dict[str, Any])
+        encoding = json.detect_encoding(raw)  # `curl -d @file` sends whatever an editor saved
+        text = raw if encoding == "utf-8" else raw.decode(encoding)
+        fields = msgspec.json.decode(text, type=dict[str, Any])
         if containers <= limits.json_depth or _is_within(fields, limits.json_depth):
             return fields
     except RecursionError:
         pass
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"The body must be a JSON object. {error}.") from None
     depth = limits.json_depth
     raise RequestError(f"The body is nested over {depth} deep. {which_limit('json_depth')}")
