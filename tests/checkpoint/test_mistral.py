@@ -82,9 +82,10 @@ def test_a_later_tekken_takes_the_template_beside_it(both):
     assert opened(both).render_chat([{"role": "user", "content": "Hi"}], True, {}) == "<s>[INST]Hi"
 
 
-def test_the_caches_scales_and_a_scheme_that_others_added(tmp_path):
+@pytest.mark.parametrize("key", ["quantization_config", "quantization"])
+def test_the_caches_scales_and_a_scheme_that_others_added(tmp_path, key):
     scheme = {"quant_method": "awq", "group_size": 64}
-    (tmp_path / "params.json").write_text(json.dumps(TEXT_PARAMS | {"quantization_config": scheme}))
+    (tmp_path / "params.json").write_text(json.dumps(TEXT_PARAMS | {key: scheme}))
     scale = {"layers.0.attention.k_fake_quantizer.qscale_act": np.ones((), np.float32)}
     save_file(scale, tmp_path / "consolidated.safetensors")
     native = open_checkpoint(tmp_path / "params.json")

@@ -171,8 +171,9 @@ def _with_tower(text: dict[str, Any], tower: Config) -> dict[str, Any]:
 
 def _quantisation(params: Config) -> dict[str, Any] | None:
     own = params.section("quantization")
-    if not own:  # others who quantise these models write transformers' section
-        given: dict[str, Any] | None = params.get("quantization_config", dict, None)
+    if not own or own.has("quant_method"):  # others write transformers' section, under either name
+        key = "quantization" if own else "quantization_config"
+        given: dict[str, Any] | None = params.get(key, dict, None)
         return given
     weights = own.get("qformat_weight", str, ""), own.get("qscheme_weight", str, "TENSOR")
     activations = own.get("qscheme_act", str, "TENSOR")
