@@ -1,6 +1,7 @@
 """Files from the `gguf` package's writer, against the checkpoints that they were made from."""
 
 import functools
+import json
 import struct
 
 import gguf
@@ -125,6 +126,14 @@ def test_another_config_can_be_given(write, saved, tmp_path):
     text = (saved("llama") / "config.json").read_text().replace("32768", "65536")
     (tmp_path / "config.json").write_text(f'{{"model_type": "mistral3", "text_config": {text}}}')
     assert opened(write(), hf_config_path=str(tmp_path)).spec.max_length == 65536
+
+
+def test_the_file_keeps_its_vocabulary_and_type_under_another_config(write, saved, tmp_path):
+    given = json.loads((saved("llama") / "config.json").read_text())
+    given |= {"vocab_size": given["vocab_size"] + 64, "dtype": "float16"}
+    (tmp_path / "config.json").write_text(json.dumps(given))
+    own, spec = opened(write()).spec, opened(write(), hf_config_path=str(tmp_path)).spec
+    assert (spec.vocab_size, spec.dtype) == (own.vocab_size, own.dtype)
 
 
 @pytest.mark.parametrize(

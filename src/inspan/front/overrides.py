@@ -38,6 +38,8 @@ def model_config(settings: Settings, checkpoint: Checkpoint) -> Config:
     return (given.section("text_config") or given).changed(
         architectures=None,
         quantization_config=None,
+        dtype=own.get("dtype", str),
+        vocab_size=own.get("vocab_size", int),  # the converter drops rows that pad Gemma's
         tie_word_embeddings=own.get("tie_word_embeddings", bool),
         eos_token_id=own.get("eos_token_id", list[int]),
     )
