@@ -43,3 +43,19 @@ def test_the_norm_adds_up_parts():
     normed = norm.add_norm(residual, parts, gain)
     assert_close(residual, total)
     assert_close(normed, torch.nn.functional.rms_norm(total, [100], gain.weight, gain.eps))
+
+
+@runs_kernel
+@cases("rows, columns", [(64, 32768), (32768, 64)])
+def test_offsets_widen_where_inputs_or_outputs_pass_32_bits(rows, columns, monkeypatch):
+    launch, chosen = product.launch, []
+    monkeypatch.setattr(product, "launch", lambda *_, **given: chosen.append(given["LONG_OFFSETS"]))
+    for tokens in (65535, 65536):
+        x, weight = (torch.empty(n, columns, device="meta") for n in (tokens, rows))
+        product._run(x, None, weight, None, float16, product.Tile(64, 64, 64, 2), in_parts=False)
+    assert chosen == [False, True]
+
+    wide = {"LONG_OFFSETS": True}
+    monkeypatch.setattr(product, "launch", lambda *args, **given: launch(*args, **given | wide))
+    x, weight = normal(3, 128, dtype=float16), normal(70, 128, dtype=float16, scale=0.1)
+    assert_close(product.product(x, weight, None), x.float() @ weight.float().T)

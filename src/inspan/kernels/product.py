@@ -140,6 +140,7 @@ def _run(
         GATED=gated,
         PACKING=packing,
         EVEN=columns % tile.columns == 0,
+        LONG_OFFSETS=max(x.numel(), out.numel()) >= 1 << 31,
         TILE_TOKENS=tile.tokens,
         TILE_OUTPUTS=tile.outputs,
         TILE_COLUMNS=tile.columns,
@@ -184,6 +185,7 @@ def _few_token_product(
     GATED: tl.constexpr,
     PACKING: tl.constexpr,
     EVEN: tl.constexpr,
+    LONG_OFFSETS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
@@ -193,6 +195,8 @@ def _few_token_product(
     token_tiles, part = tl.cdiv(tokens, TILE_TOKENS), tl.program_id(1)
     token = tl.program_id(0) % token_tiles * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
     output = tl.program_id(0) // token_tiles * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    if LONG_OFFSETS:
+        token = token.to(tl.int64)
     await_inputs(OVERLAP)
     result = tile_product(
         *(x, x_scales, tl.minimum(token, tokens - 1)),
