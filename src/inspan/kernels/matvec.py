@@ -49,7 +49,8 @@ def tile_for(rows: int, columns: int, bits: int) -> Tile:
         units = columns // UNIT
         fitting = (n for n in (128, 64) if ceil_div(units, n) * n <= 1.2 * units)
         threads = next(fitting, target().lanes)
-        return Tile(8 if bits < 8 and columns <= 4096 else 4, UNIT * threads, threads)
+        is_tall = bits < 8 and columns <= 4096 and not target().rdna
+        return Tile(8 if is_tall else 4, UNIT * threads, threads)
     if columns <= 1024:
         return Tile(8, padded(columns), 128)
     if rows <= 1024 or (rows >= 16384 and columns % 4096 == 0):
