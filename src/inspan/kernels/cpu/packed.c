@@ -1,6 +1,7 @@
 // Unpacking four rows of a quantised matrix, into memory or straight into their sums.
 #include "packed.h"
 
+#define UNIT 32        // columns, which make one group or two
 #define ROWS_AHEAD 16  // how far before their use codes are fetched
 
 enum { TABLE = 9, FP8 };  // the kinds of code beside whole numbers, whose kind is their bits
@@ -91,17 +92,40 @@ static void find_factors(const Packed *restrict m, int64_t first, int64_t count,
 // Each lane has the codes of two neighbouring columns in its lowest bits, and garbage above them.
 INLINE Bits pairs_of(int bits, const uint8_t *source) {
     if (bits == 4) return integers(source, 1, 0);
-    uint32_t words[2] = {0};
-    memcpy(words, source, STEP * bits / 8);
-    Bits own = (Bits){0} + words[0];
+    // A narrow copy into a wider word would go through memory, and stall the load after it.
+    uint16_t pair;
+    uint32_t words[2];
+    int bytes = STEP * bits / 8;
+    memcpy(bytes > 2 ? (void *)words : &pair, source, bytes);
+    Bits own = (Bits){0} + (bytes > 2 ? words[0] : bytes > 1 ? pair : *source);
     if (STEP * bits > 32)
         own = (Bits)choose(LANE_NUMBERS < 8, (Floats)own, (Floats)((Bits){0} + words[1]));
     return own >> (Bits)(LANE_NUMBERS * 2 * bits & 31);
 }
 
+// Joining a code's two planes costs a quarter as much in bytes as in lanes, so it is done first.
+INLINE bool is_joined(int kind, bool two_groups) {
+    return kind == 6 || (kind == 5 && (LANES < 16 || two_groups));
+}
+
+// A byte for each code of `count` rows, with the even columns' apart from the odd ones'.
+INLINE void join_planes(int high, const Packed *m, int64_t first, int64_t count, Bits *evens,
+                        Bits *odds) {
+    const uint32_t nibbles = 0x0F0F0F0F, above = ((1u << high) - 1) * 0x10101010;
+    int64_t words = m->columns / 8, total = m->rows * words;
+    for (int64_t word = first * words; word < (first + count) * words; word += LANES) {
+        Bits low = (Bits)widen_some(FLOAT32, m->codes, word, total - word);
+        Bits upper = integers(m->high + word * high, high, m->high + total * high);
+        upper = high == 1 ? upper | upper << 12 : (upper | upper << 8) & 0x00FF00FF;
+        upper |= upper << (8 - 2 * high);  // each byte now starts with its two columns' bits
+        *evens++ = (low & nibbles) | (upper << 4 & above);
+        *odds++ = (low >> 4 & nibbles) | (upper << (4 - high) & above);
+    }
+}
+
 // Only the widest vectors have a step of two groups.
 INLINE Floats by_lane(int kind, bool two_groups, const float *factors, int half) {
-    if (!two_groups) return splat(factors[0]);
+    if (!two_groups || STEP < UNIT) return splat(factors[0]);
     if (kind == 8) return splat(factors[half]);
     return choose(LANE_NUMBERS < 8, splat(factors[0]), splat(factors[1]));
 }
@@ -111,6 +135,8 @@ INLINE Floats values_of(int kind, bool two_groups, const float *table, const uin
                         const uint8_t *high_plane, Floats multiplier, Floats offset, int half) {
     if (kind == FP8) return widen(FLOAT8_E4M3, low_plane, half * LANES) * multiplier;
     if (kind == 8) return floats(integers(low_plane + half * LANES, 1, 0)) * multiplier - offset;
+    if (is_joined(kind, two_groups))
+        return floats(integers(half ? high_plane : low_plane, 1, 0)) * multiplier - offset;
     int low = low_bits(kind), high = high_bits(kind);
     Bits codes = pairs_of(low, low_plane) >> half * low;
 #if LANES == 16
@@ -128,7 +154,6 @@ INLINE Floats values_of(int kind, bool two_groups, const float *table, const uin
         return _mm512_permutex2var_ps(values, all, (levels + 16) * multiplier - offset);
     }
 #endif
-    (void)two_groups;
     Bits upper = high ? pairs_of(high, high_plane) : (Bits){0};
     if (!(low == 4 && half)) codes &= (1 << low) - 1;
     codes |= upper << (low - half * high) & ((1u << high) - 1) << low;
@@ -137,34 +162,41 @@ INLINE Floats values_of(int kind, bool two_groups, const float *table, const uin
 
 INLINE Quad read_as(int kind, bool two_groups, bool stores, const Packed *m, int64_t first,
                     int64_t count, const Floats *x, float *values) {
-    int64_t columns = m->columns, shift = STEP > 16 ? 5 - two_groups : __builtin_ctzl(m->group);
+    int64_t columns = m->columns, shift = 5 - two_groups;
     int low = low_bits(kind), high = high_bits(kind);
     float multipliers[4 * (columns >> shift) + LANES], offsets[4 * (columns >> shift) + LANES];
     find_factors(m, first, count, multipliers, offsets);
-    const uint8_t *codes[4], *highs[4];
+    const uint8_t *low_plane = m->codes + first * (columns / 8) * low, *codes[4], *highs[4];
+    const uint8_t *high_plane = m->high + first * (columns / 8) * high;
+    const uint8_t *ahead = low_plane + ROWS_AHEAD * (columns / 8) * low;
+    Bits joined[2][is_joined(kind, two_groups) ? ceil_div(4 * columns / 8, LANES) : 1];
+    if (is_joined(kind, two_groups)) {
+        join_planes(high, m, first, count, joined[0], joined[1]);
+        low_plane = (const uint8_t *)joined[0], high_plane = (const uint8_t *)joined[1], high = low;
+    }
     int64_t first_groups[4];
     UNROLLED for (int i = 0; i < 4; i++) {
         int64_t own = smaller(i, count - 1);
-        codes[i] = m->codes + (first + own) * (columns / 8) * low;
-        highs[i] = m->high + (first + own) * (columns / 8) * high;
+        codes[i] = low_plane + own * (columns / 8) * low;
+        highs[i] = high_plane + own * (columns / 8) * high;
         first_groups[i] = own * (columns >> shift);
     }
     const float *table = m->levels;
-    const uint8_t *ahead = codes[0] + ROWS_AHEAD * (columns / 8) * low;
     Floats sums[4] = {0};
-    for (uint64_t step = 0; step < (uint64_t)columns / STEP; step++, x += 2) {
-        prefetch(ahead + step * 4 * (STEP * low / 8), 4 * STEP * low / 8);
+    for (uint64_t unit = 0; unit < (uint64_t)columns / UNIT; unit++) {
+        prefetch(ahead + unit * 4 * (UNIT * low / 8), 4 * UNIT * low / 8);
         UNROLLED for (int i = 0; i < 4; i++) {
-            UNROLLED for (int half = 0; half < 2; half++) {
-                uint64_t group = first_groups[i] + (step * STEP >> shift);
-                uint64_t cell = i * columns + step * STEP;
+            UNROLLED for (int part = 0; part < UNIT / LANES; part++) {
+                uint64_t half = part % 2, within = part / 2 * STEP;
+                uint64_t group = first_groups[i] + (unit << two_groups) + (within >> shift);
+                uint64_t column = unit * UNIT + part * LANES;
                 Floats value = values_of(kind, two_groups, table,
-                                         codes[i] + step * (STEP * low / 8),
-                                         highs[i] + step * (STEP * high / 8),
+                                         codes[i] + unit * (UNIT * low / 8) + within * low / 8,
+                                         highs[i] + unit * (UNIT * high / 8) + within * high / 8,
                                          by_lane(kind, two_groups, &multipliers[group], half),
                                          by_lane(kind, two_groups, &offsets[group], half), half);
-                if (stores) store_some(values + cell + half * LANES, value, LANES);
-                else sums[i] = multiply_add(x[half], value, sums[i]);
+                if (stores) store_some(values + i * columns + column, value, LANES);
+                else sums[i] = multiply_add(x[unit * (UNIT / LANES) + part], value, sums[i]);
             }
         }
     }
@@ -173,7 +205,7 @@ INLINE Quad read_as(int kind, bool two_groups, bool stores, const Packed *m, int
 
 INLINE Quad read(bool stores, const Packed *m, int64_t first, int64_t count, const Floats *x,
                  float *values) {
-    bool two_groups = STEP > 16 && m->group == 16;
+    bool two_groups = m->group < UNIT;
 #define READ(kind, two) read_as(kind, two, stores, m, first, count, x, values)
 #define AS(kind, can_have_two) \
     case kind: return can_have_two && two_groups ? READ(kind, true) : READ(kind, false)
