@@ -4,6 +4,7 @@ from itertools import islice
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from inspan.core.messages import Capacity
@@ -30,7 +31,7 @@ class Batcher:
         slots = limits.max_num_seqs
         self._place = device.place
         self._window = limits.window
-        self.known_tokens = [_NO_TOKENS] * slots
+        self.known_tokens: list[Ints] = [_NO_TOKENS] * slots
         self._known_lengths = np.zeros(slots, np.int32)
         self._sources = -1 - np.arange(slots, dtype=np.int32)  # of each slot's next token
         self._pages = PageTable(limits, device.place)
@@ -63,7 +64,7 @@ class Batcher:
             self._window_pages.grant(plan.window_grants)
         return Rows(*np.array([plan.slots, plan.starts, plan.counts], np.int32))
 
-    def reaches_end(self, rows: Rows) -> np.ndarray:
+    def reaches_end(self, rows: Rows) -> NDArray[np.bool_]:
         """For each row, whether it computes its last known token, and so yields a new one."""
         return rows.starts + rows.counts >= self._known_lengths[rows.slots]
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from inspan.core.request import Sampling
@@ -46,7 +47,7 @@ class _Bias:
     """Additions to a slot's logits, for tokens at positions below `end`."""
 
     tokens: Ints
-    amounts: np.ndarray
+    amounts: NDArray[np.float32]
     end: int
 
 
@@ -89,7 +90,7 @@ class Sampler:
             self._restore_history(admission)
 
     def sample(
-        self, logits: Tensor, rows: Rows, yields: np.ndarray, masks: Masks | None
+        self, logits: Tensor, rows: Rows, yields: NDArray[np.bool_], masks: Masks | None
     ) -> tuple[Tensor, PendingResult]:
         """Each row's token, on the device and on its way. `logits` is overwritten."""
         slots, positions = rows.slots, rows.starts + rows.counts
@@ -160,7 +161,9 @@ class Sampler:
         if rows:
             self._apply_masks(logits, Masks(list(rows), list(rows.values())))
 
-    def _apply_biases(self, logits: Tensor, rows: np.ndarray, slots: Ints, positions: Ints) -> None:
+    def _apply_biases(
+        self, logits: Tensor, rows: NDArray[np.intp], slots: Ints, positions: Ints
+    ) -> None:
         active = [
             (row, bias)
             for row in rows.tolist()
