@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from inspan.core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from inspan.core.errors import InspanError, RequestError
     from inspan.front.llm import LLM
@@ -10,7 +12,6 @@ if TYPE_CHECKING:
     from inspan.front.results import CompletionOutput, Logprob, RequestOutput
     from inspan.front.structured import StructuredOutputsParams
 
-__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "CompletionOutput",

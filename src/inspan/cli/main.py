@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from inspan import __version__
 from inspan.cli.parser import Parser
 from inspan.core.errors import Cause, InspanError
+from inspan.core.version import __version__
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(args) -> int`.
 _COMMANDS = {

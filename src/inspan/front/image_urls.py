@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from inspan import __version__
 from inspan.core.errors import Cause, InspanError, RequestError
 from inspan.core.limits import Limits, which_limit
+from inspan.core.version import __version__
 
 if TYPE_CHECKING:  # these take 0.2 s to import, and most servers fetch nothing
     import aiohttp

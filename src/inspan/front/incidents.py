@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from inspan import __version__
 from inspan.core.messages import Incident
 from inspan.core.settings import Settings
+from inspan.core.version import __version__
 from inspan.front.display import tell
 
 FORMAT_VERSION = 1

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from inspan import __version__
+from inspan.core.version import __version__
 from inspan.server.access import OPEN_PATHS
 from inspan.server.endpoint import Route
 from inspan.server.options import ServerOptions

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from msgspec.structs import asdict
 
-from inspan import __version__
 from inspan.core.errors import InspanError
+from inspan.core.version import __version__
 from inspan.front.replica import Replica
 from inspan.front.statistics import Tally
 from inspan.server.endpoint import Route

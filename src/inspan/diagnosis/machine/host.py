@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from inspan import __version__
+from inspan.core.version import __version__
 from inspan.diagnosis.machine import sysfs
 from inspan.diagnosis.machine.cards import Card, read_cards
 from inspan.diagnosis.machine.network import RdmaPort, read_interfaces, read_rdma_ports

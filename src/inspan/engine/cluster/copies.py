@@ -6,11 +6,11 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-import inspan
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.locate import fetch_copy, locate_checkpoint, split_name
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings
+from inspan.core.version import __version__
 
 Description = dict[str, str]
 _CODE_SUFFIXES = (".py", ".c", ".h")
@@ -22,12 +22,12 @@ _MOST_NAMED = 5
 
 def describe_inspan() -> Description:
     """Two clones have the same version whatever their commits, so the code is compared too."""
-    package = Path(inspan.__file__).parent
+    package = Path(__file__).parents[2]
     digest = hashlib.sha256()
     for path in sorted(package.rglob("*")):
         if path.suffix in _CODE_SUFFIXES:
             digest.update(path.read_bytes())
-    return {"Inspan": f"{inspan.__version__} (code {digest.hexdigest()[:_DIGEST_DIGITS]})"}
+    return {"Inspan": f"{__version__} (code {digest.hexdigest()[:_DIGEST_DIGITS]})"}
 
 
 def describe_libraries() -> Description:

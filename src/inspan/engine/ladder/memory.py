@@ -12,11 +12,11 @@ from pathlib import Path
 
 import msgspec
 
-from inspan import __version__
 from inspan.core.cache import cache_folder
 from inspan.core.errors import Cause, Fault
 from inspan.core.seats import DeviceFacts, Route, Seat
 from inspan.core.settings import Settings
+from inspan.core.version import __version__
 from inspan.engine.ladder.verdict import Verdict
 from inspan.transport.trials import TIMED_BYTES
 
