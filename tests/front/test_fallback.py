@@ -24,6 +24,7 @@ def open_config(folder, changes=(), **settings):
         ({}, {"pipeline_parallel_size": 2}, "--pipeline-parallel-size needs a built-in"),
         ({}, {"quantization": "fp8"}, "--quantization needs a built-in"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "is quantised"),
+        ({"compression_config": {"quant_method": "compressed-tensors"}}, {}, "is quantised"),
         ({"vision_config": {"depth": 1}}, {}, "images need.*\nFix: Pass --language-model-only"),
         (
             {"model_type": "llama"},

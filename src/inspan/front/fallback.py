@@ -7,6 +7,7 @@ from pathlib import Path
 from inspan.checkpoint import hub
 from inspan.checkpoint.config import Config
 from inspan.checkpoint.locate import is_from_hub
+from inspan.checkpoint.quantisation import is_quantised
 from inspan.core.channel import ChannelClosed, wait
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
@@ -56,8 +57,7 @@ def choose_spec(
 def _check_settings(settings: Settings, path: Path, config: Config) -> None:
     if not path.is_dir():
         raise refusal("it is a GGUF file or in Mistral's format", "Use its Hugging Face layout.")
-    text = config.section("text_config") or config
-    if config.has("quantization_config") or text.has("quantization_config"):
+    if is_quantised(config):
         raise refusal("the checkpoint is quantised", "Use the model's 16-bit checkpoint.")
     if settings.replica_size > 1:
         flag = "tensor" if settings.tensor_parallel_size > 1 else "pipeline"

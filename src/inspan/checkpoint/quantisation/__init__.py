@@ -1,6 +1,6 @@
 """Quantised checkpoints: the scheme that a config names, and the tensors that it calls for."""
 
 from inspan.checkpoint.quantisation.matrices import StoredMatrix, check_matrices, find_matrix
-from inspan.checkpoint.quantisation.schemes import read_scheme
+from inspan.checkpoint.quantisation.schemes import is_quantised, read_scheme
 
-__all__ = ["StoredMatrix", "check_matrices", "find_matrix", "read_scheme"]
+__all__ = ["StoredMatrix", "check_matrices", "find_matrix", "is_quantised", "read_scheme"]

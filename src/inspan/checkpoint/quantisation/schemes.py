@@ -34,13 +34,21 @@ def read_scheme(config: Config, asked: str | None = None, is_gguf: bool = False)
     return scheme
 
 
+def is_quantised(config: Config) -> bool:
+    """By any scheme, known or not."""
+    return any(owner.has(key) for owner, key in _places(config))
+
+
+def _places(config: Config) -> list[tuple[Config, str]]:
+    return [
+        (config, "quantization_config"),
+        (config.section("text_config") or config, "quantization_config"),
+        (config, "compression_config"),  # where compressed-tensors first kept it
+    ]
+
+
 def _stored_scheme(config: Config) -> Scheme | None:
-    text = config.section("text_config") or config
-    section = (
-        config.section("quantization_config")
-        or text.section("quantization_config")
-        or config.section("compression_config")  # where compressed-tensors first kept it
-    )
+    section = next(filter(None, (owner.section(key) for owner, key in _places(config))), None)
     if section is None:
         return None
     method = section.get("quant_method", str, "").lower().replace("_", "-")
