@@ -9,7 +9,7 @@ from inspan.checkpoint.gguf.sets import is_gguf, models_among, parts, pick
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.mistral import CONSOLIDATED_INDEX_FILE, PARAMS_FILE
 from inspan.checkpoint.weight_files import INDEX_FILE, PICKLED_FILE, PICKLED_INDEX_FILE, entry_file
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import Cause, InspanError, bad_setting
 from inspan.core.settings import Settings
 
 _CONFIG_FILE = "config.json"
@@ -61,11 +61,11 @@ def locate_checkpoint(settings: Settings) -> Path:
     asks_mistral = "mistral" in (settings.config_format, settings.load_format)
     asks_hf = settings.config_format == "hf"
     if asks_mistral and (asks_hf or settings.load_format in ("gguf", "pt")):
-        raise InspanError(Cause.BAD_SETTING, f"{flags} name two layouts.", "Leave one out.")
+        raise bad_setting(f"{flags} name two layouts.", "Leave one out.")
     if is_gguf(found):
         if asks_mistral or settings.load_format in ("safetensors", "pt"):
             seen = f"{settings.model} is a GGUF model, and there is {flags}."
-            raise InspanError(Cause.BAD_SETTING, seen, "Leave them out.")
+            raise bad_setting(seen, "Leave them out.")
         return found
     if asks_mistral or (not asks_hf and _is_better_as_mistral(found)):
         return found / PARAMS_FILE
@@ -86,8 +86,7 @@ def locate(model: str, revision: str | None, cache: str | None = None) -> Path:
             return _download_gguf(place, wanted, revision, cache)
         return hub.download(place, revision, _SMALL_FILES, cache, shows_bars=False)
     if revision is not None:
-        raise InspanError(
-            Cause.BAD_SETTING,
+        raise bad_setting(
             f"--revision picks a version on the hub, but {place} is on this machine.",
             "Leave --revision out, or give the model's hub name.",
         )
@@ -138,7 +137,7 @@ def require_load_format(settings: Settings, path: Path) -> None:
         entry = entry_file(path)
         if entry.startswith(PICKLED_FILE) != (settings.load_format == "pt"):
             seen = f"--load-format is {settings.load_format}, and {path} is read from {entry}."
-            raise InspanError(Cause.BAD_SETTING, seen, "Leave it out.")
+            raise bad_setting(seen, "Leave it out.")
 
 
 def is_complete(path: Path) -> bool:

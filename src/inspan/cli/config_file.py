@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from inspan.cli.parser import Parser
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import InspanError, bad_setting
 
 _NULL = "tag:yaml.org,2002:null"
 _FORM = "Write a flag and its value on each line, as in `max-model-len: 32k`."
@@ -22,7 +22,7 @@ def read_config(path: str, parser: Parser) -> dict[str, Any]:
         if root is None:
             return {}
         if not isinstance(root, yaml.MappingNode):
-            raise InspanError(Cause.BAD_SETTING, f"{path} does not hold flags and values.", _FORM)
+            raise bad_setting(f"{path} does not hold flags and values.", _FORM)
         loader.flatten_mapping(root)
         given: dict[str, Any] = {}
         for key, value in root.value:
@@ -39,7 +39,7 @@ def read_config(path: str, parser: Parser) -> dict[str, Any]:
         seen, fix = f"{path}{line} is not valid YAML: {error.problem}.", _FORM
     except (yaml.YAMLError, RecursionError):
         seen, fix = f"{path} is not YAML text.", "Save it as UTF-8."
-    raise InspanError(Cause.BAD_SETTING, seen, fix)
+    raise bad_setting(seen, fix)
 
 
 def _entry(parser: Parser, loader: yaml.SafeLoader, key: str, node: yaml.Node) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from inspan.cli.doctor_model import check_fit, check_model
 from inspan.cli.doctor_report import Report
 from inspan.cli.findings_text import as_json
 from inspan.cli.output import print_result
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import Cause, InspanError, bad_setting
 from inspan.diagnosis.checks.cluster import check_versions
 from inspan.diagnosis.checks.notes import Notes
 from inspan.diagnosis.examination import Examination, examine
@@ -107,7 +107,7 @@ def _check_paths(libraries: list[str], report: Path | None) -> None:
     for file in libraries:
         if not os.path.isfile(file):
             seen = f"--library {file} is not a file."
-            raise InspanError(Cause.BAD_SETTING, seen, "Give the path of a shared library.")
+            raise bad_setting(seen, "Give the path of a shared library.")
     if report and (os.path.isdir(report) or not os.path.isdir(report.parent)):
         raise _unwritable(report, "it is a folder, or its folder does not exist")
 
@@ -122,4 +122,4 @@ def _write(report: Path, markdown: str) -> None:
 
 def _unwritable(report: Path, reason: str | None) -> InspanError:
     seen = f"--report {report} cannot be written: {reason}."
-    return InspanError(Cause.BAD_SETTING, seen, "Name a file in a folder that you may write to.")
+    return bad_setting(seen, "Name a file in a folder that you may write to.")

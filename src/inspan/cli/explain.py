@@ -5,7 +5,7 @@ import zlib
 
 from inspan.cli.findings_text import as_json, describe, quoted
 from inspan.cli.output import print_result
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import bad_setting
 from inspan.diagnosis.logs.explain import Explanation, explain
 from inspan.diagnosis.logs.passages import decoded
 
@@ -28,8 +28,7 @@ def run(args: argparse.Namespace) -> int:
             explanation = explain(decoded(file))
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
-        raise InspanError(
-            Cause.BAD_SETTING,
+        raise bad_setting(
             f"{args.log!r} cannot be read: {reason}.",
             "Give a text file, a gzip of one, or - for standard input.",
         ) from None

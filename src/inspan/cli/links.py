@@ -11,7 +11,7 @@ from inspan.checkpoint.locate import locate_checkpoint
 from inspan.cli.flag_values import device_list
 from inspan.cli.links_report import as_text, report_of
 from inspan.cli.output import print_result
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import bad_setting
 from inspan.core.settings import Settings, checked_settings
 from inspan.engine.cluster.attach import attach
 from inspan.engine.ladder.survey import local_gpu_count, survey
@@ -55,8 +55,7 @@ def _settings(args: argparse.Namespace) -> Settings:
     if args.device_ids:
         ranks = given.setdefault("tensor_parallel_size", len(args.device_ids))
         if ranks != len(args.device_ids):
-            raise InspanError(
-                Cause.BAD_SETTING,
+            raise bad_setting(
                 f"--device-ids names {len(args.device_ids)} devices for {ranks} ranks.",
                 "Leave -tp out.",
             )

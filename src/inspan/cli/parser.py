@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import bad_setting
 
 _FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(?:\.(?P<keys>[^=\s]+))?(?:=(?P<value>.*))?", re.S)
 _PRETTY_DASH = re.compile(r"^[-–—−]*[–—−]-*(?=[a-z])")  # as a web page or an editor leaves `--`
@@ -17,7 +17,7 @@ _TRUTHS |= dict.fromkeys(["false", "no", "off", "0"], False)
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise InspanError(Cause.BAD_SETTING, f"{message}.", f"See `{self.prog} --help`.")
+        raise bad_setting(f"{message}.", f"See `{self.prog} --help`.")
 
     def parse(self, words: Sequence[str]) -> argparse.Namespace:
         plain: list[str] = []
@@ -47,7 +47,7 @@ class Parser(argparse.ArgumentParser):
         bare = {flag.lstrip("-"): flag for flag in flags}
         nearest = difflib.get_close_matches(name.lstrip("-").lower(), bare, n=1, cutoff=0.7)
         fix = f"Did you mean {bare[nearest[0]]}?" if nearest else f"See `{self.prog} --help`."
-        raise InspanError(Cause.BAD_SETTING, f"There is no flag {typed}.", fix)
+        raise bad_setting(f"There is no flag {typed}.", fix)
 
     def takes_several(self, flag: str) -> bool:
         return self._option_string_actions[flag].nargs in ("+", "*")

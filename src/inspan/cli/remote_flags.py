@@ -4,7 +4,7 @@ import argparse
 import os
 from urllib.parse import urlsplit, urlunsplit
 
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import InspanError, bad_setting
 from inspan.server.options import DEFAULT_HOST, DEFAULT_PORT
 
 DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}/v1"
@@ -22,7 +22,7 @@ def add_remote_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def bad_flag(flag: str, value: object, fix: str) -> InspanError:
-    return InspanError(Cause.BAD_SETTING, f"{flag} cannot be {value!r}.", fix)
+    return bad_setting(f"{flag} cannot be {value!r}.", fix)
 
 
 def api_root(url: str) -> str:
@@ -36,8 +36,7 @@ def api_root(url: str) -> str:
     if not is_valid:
         raise bad_flag("The server's URL", url, f"Write it like {DEFAULT_URL}.")
     if parts.username is not None or parts.query:
-        raise InspanError(
-            Cause.BAD_SETTING,
+        raise bad_setting(
             "The server's URL cannot hold a user name or a query.",
             f"Write it like {DEFAULT_URL}, and give any key with --api-key.",
         )
@@ -49,8 +48,7 @@ def api_key(args: argparse.Namespace) -> str:
     key: str = args.api_key if args.api_key is not None else os.environ.get("OPENAI_API_KEY", "")
     key = key.strip()
     if not (key.isascii() and key.isprintable()):
-        raise InspanError(
-            Cause.BAD_SETTING,
+        raise bad_setting(
             "The API key holds a character that an HTTP header cannot carry.",
             "Copy it into --api-key or OPENAI_API_KEY again.",
         )

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import bad_setting
 from inspan.core.limits import Limits
 
 Dtype = Literal["float16", "bfloat16", "float32"]
@@ -91,8 +91,7 @@ def checked_settings(values: dict[str, Any], other_names: Iterable[str] = ()) ->
     for name, value in values.items():
         if name not in types:
             nearest = difflib.get_close_matches(name, [*types, *other_names], n=1)
-            raise InspanError(
-                Cause.BAD_SETTING,
+            raise bad_setting(
                 f"There is no setting called {name!r}.",
                 f"Did you mean {nearest[0]}?" if nearest else f"Use any of: {', '.join(types)}.",
             )
@@ -101,8 +100,7 @@ def checked_settings(values: dict[str, Any], other_names: Iterable[str] = ()) ->
         except msgspec.ValidationError as error:
             schema = msgspec.json.schema(types[name])
             allowed = [v for form in schema.get("anyOf", [schema]) for v in form.get("enum", [])]
-            raise InspanError(
-                Cause.BAD_SETTING,
+            raise bad_setting(
                 f"--{name.replace('_', '-')} cannot be {value!r}.",
                 f"Use one of: {', '.join(map(str, allowed))}." if allowed else f"{error}.",
             ) from None
@@ -114,14 +112,12 @@ def checked_settings(values: dict[str, Any], other_names: Iterable[str] = ()) ->
 def check_layout(settings: Settings) -> None:
     ranks = settings.replica_size * settings.data_parallel_size
     if settings.device_ids is not None and len(settings.device_ids) < ranks:
-        raise InspanError(
-            Cause.BAD_SETTING,
+        raise bad_setting(
             f"There are {ranks} ranks, and --device-ids names {len(settings.device_ids)}.",
             "Name a GPU for each rank.",
         )
     if settings.distributed_executor_backend == "uni" and settings.replica_size > 1:
-        raise InspanError(
-            Cause.BAD_SETTING,
+        raise bad_setting(
             f"--distributed-executor-backend uni runs one rank, not {settings.replica_size}.",
             "Leave it out, or use mp or ray.",
         )

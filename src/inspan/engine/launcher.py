@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from inspan.core.channel import Channel
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import bad_setting
 from inspan.core.process import Child
 from inspan.core.seats import Seat
 from inspan.core.settings import Settings
@@ -76,8 +76,7 @@ def open_launcher(settings: Settings, replica: int, notify: Notify) -> Launcher:
     if settings.distributed_executor_backend != "ray":
         return LocalLauncher(settings, replica)
     if settings.device_ids is not None:
-        raise InspanError(
-            Cause.BAD_SETTING,
+        raise bad_setting(
             "--device-ids cannot be used with Ray, which hands out each machine's GPUs itself.",
             "Set CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES on each machine before `ray start`.",
         )

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from inspan.core.errors import Cause, InspanError, RequestError
+from inspan.core.errors import RequestError, bad_setting
 from inspan.core.limits import Limits, which_limit
 from inspan.core.version import __version__
 
@@ -124,8 +124,7 @@ def _host_and_port(domain: str) -> tuple[str | None, int | None]:
             return url.raw_host, url.explicit_port
     except ValueError:
         pass
-    raise InspanError(
-        Cause.BAD_SETTING,
+    raise bad_setting(
         f"--allowed-media-domains cannot have {domain!r}.",
         "Give each host's whole name, with a port if you like, and with spaces between them: "
         "upload.wikimedia.org images.example.com:8443.",

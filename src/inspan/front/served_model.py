@@ -13,7 +13,7 @@ from inspan.checkpoint.gguf.sets import is_gguf
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.locate import fetch_weights, locate_checkpoint, require_load_format
 from inspan.checkpoint.quantisation import check_matrices, read_scheme
-from inspan.core.errors import Cause, InspanError, RequestError
+from inspan.core.errors import RequestError, bad_setting
 from inspan.core.fallback import FALLBACK
 from inspan.core.settings import Settings
 from inspan.core.spec import ModelSpec
@@ -124,15 +124,13 @@ def _open_tokenizer(
 
 def _check_fit(settings: Settings, spec: ModelSpec) -> None:
     if settings.max_model_len and settings.max_model_len > spec.max_length:
-        raise InspanError(
-            Cause.BAD_SETTING,
+        raise bad_setting(
             f"--max-model-len is {settings.max_model_len}, "
             f"but the model was made for at most {spec.max_length} tokens.",
             f"Lower --max-model-len to {spec.max_length}, or leave it out.",
         )
     if spec.layers and settings.pipeline_parallel_size > len(spec.layers):
-        raise InspanError(
-            Cause.BAD_SETTING,
+        raise bad_setting(
             f"--pipeline-parallel-size is {settings.pipeline_parallel_size}, "
             f"and the model has {len(spec.layers)} layers.",
             "Give each stage at least one layer.",

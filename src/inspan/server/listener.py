@@ -8,7 +8,7 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import Cause, InspanError, bad_setting
 from inspan.server.options import ServerOptions
 
 BACKLOG = 4096
@@ -17,9 +17,7 @@ _MAX_PORT = 65535
 
 def listen(host: str, port: int) -> socket.socket:
     if not 0 <= port <= _MAX_PORT:
-        raise InspanError(
-            Cause.BAD_SETTING, f"--port cannot be {port}.", f"Use a number from 0 to {_MAX_PORT}."
-        )
+        raise bad_setting(f"--port cannot be {port}.", f"Use a number from 0 to {_MAX_PORT}.")
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         # For a name such as localhost, more clients try IPv4 than IPv6.
@@ -82,8 +80,7 @@ def _explain(host: str, port: int, error: Exception) -> InspanError:
             f"Stop it (`ss -ltnp 'sport = :{port}'` names it), or choose another --port.",
         )
     if number == errno.EACCES:
-        return InspanError(
-            Cause.BAD_SETTING,
+        return bad_setting(
             f"This user may not listen on port {port}.",
             "Choose a --port of 1024 or above.",
         )

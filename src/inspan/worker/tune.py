@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from inspan.core.channel import Channel, wait
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import Cause, InspanError, bad_setting
 from inspan.core.last_words import report_failure
 from inspan.core.messages import Capacity, Load, Notice, Progress
 from inspan.core.process import channel_to_parent, die_with_parent
@@ -75,7 +75,7 @@ def _tune_all(parent: Channel[Any], load: Load) -> None:
         tiles.save(path)
     except OSError as error:
         fix = "Set XDG_CACHE_HOME to a folder that you can write to, here and for the server."
-        raise InspanError(Cause.BAD_SETTING, f"The tiles cannot be saved: {error}.", fix) from None
+        raise bad_setting(f"The tiles cannot be saved: {error}.", fix) from None
     parent.send(Notice(f"Saved {len(tiles.measured)} tiles in {path}. Delete it to undo this."))
 
 

@@ -14,7 +14,7 @@ from inspan.checkpoint.quantisation.values import (
     module_pattern,
     unsupported,
 )
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import bad_setting
 from inspan.core.quantisation import Rule, Scheme
 
 
@@ -25,8 +25,7 @@ def read_scheme(config: Config, asked: str | None = None, is_gguf: bool = False)
         return Scheme("fp8", (Rule("fp8", 8),), while_loading=True)
     own = {scheme.method, *(rule.format for rule in scheme.rules)} if scheme else set()
     if asked and asked not in own:
-        raise InspanError(
-            Cause.BAD_SETTING,
+        raise bad_setting(
             f"--quantization is {asked}, but the checkpoint is "
             + (f"quantised with {scheme.method}." if scheme else "not quantised."),
             "Leave --quantization out. Only fp8 can be made while loading, from 16-bit weights.",

@@ -12,7 +12,7 @@ from typing import TypeVar
 import psutil
 
 from inspan.core.deadline import Deadline
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import Cause, InspanError, bad_setting
 
 Result = TypeVar("Result")
 _ATTACH_SECONDS = 45.0
@@ -81,8 +81,7 @@ def _head_address() -> str:
     host, _, port = asked.rpartition(":")
     # Ray would start a cluster for "local", and "ray://" is for programs outside the cluster.
     if asked != "auto" and ("://" in asked or not (host and port.isdigit())):
-        raise InspanError(
-            Cause.BAD_SETTING,
+        raise bad_setting(
             f"RAY_ADDRESS cannot be {asked!r}.",
             "Give the head's HOST:PORT, or unset it to use the cluster that runs on this machine.",
         )

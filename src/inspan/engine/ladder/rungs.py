@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import Cause, InspanError, bad_setting
 from inspan.core.seats import DeviceFacts, Route, Seat, TransportName
 from inspan.core.settings import Settings
 
@@ -84,4 +84,4 @@ def _has_gpus(seats: Sequence[Seat], facts: Sequence[DeviceFacts]) -> bool:
 
 
 def _impossible(seen: str) -> InspanError:
-    return InspanError(Cause.BAD_SETTING, seen, "Leave --transport out.")
+    return bad_setting(seen, "Leave --transport out.")

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import InspanError, bad_setting
 from inspan.core.settings import DEFAULT_MAX_IMAGES
 from inspan.front.vllm_settings.needless import NEEDLESS
 from inspan.front.vllm_settings.rule import Rule
@@ -59,4 +59,4 @@ def _refusal(refused: Iterable[tuple[str, Rule, object]]) -> InspanError:
         word = f" {value}" if isinstance(value, str) and value.isidentifier() else ""
         seen.append(f"{label}{word} is not supported. {rule.reason}")
         fixes.append(str(rule.fix))
-    return InspanError(Cause.BAD_SETTING, "\n".join(seen), " ".join(dict.fromkeys(fixes)))
+    return bad_setting("\n".join(seen), " ".join(dict.fromkeys(fixes)))

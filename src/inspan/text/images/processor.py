@@ -10,7 +10,7 @@ import PIL.Image
 from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Positive
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import InspanError, bad_setting
 from inspan.core.vision import Colour, Image, VisionSpec
 from inspan.families.common import require
 from inspan.text.images.decoding import MAX_PIXELS, decode, refusal
@@ -144,7 +144,7 @@ def _overridden(
     """The files have been read once without the flag, so any fault now is the flag's."""
     fix = f"For this model it takes {', '.join(recipe.KEYS)}, as in preprocessor_config.json."
     if unknown := sorted(overrides.keys() - recipe.KEYS):
-        raise InspanError(Cause.BAD_SETTING, f"{_FLAG} has the key {unknown[0]!r}.", fix)
+        raise bad_setting(f"{_FLAG} has the key {unknown[0]!r}.", fix)
     if "size" in overrides:  # these older keys would win over it
         config = config.changed(min_pixels=None, max_pixels=None)
     changed = config.changed(**overrides)
@@ -152,4 +152,4 @@ def _overridden(
     try:
         return recipe(spec, changed, tokenizer)
     except InspanError as error:
-        raise InspanError(Cause.BAD_SETTING, error.seen, fix) from None
+        raise bad_setting(error.seen, fix) from None
