@@ -37,17 +37,27 @@ def test_targets(sample):
     assert read_library(SAMPLES / sample).targets == TARGETS[sample]
 
 
-@pytest.mark.parametrize("version", [1, 3])
-def test_the_other_versions_of_the_compressed_header(tmp_path, version):
+def with_bundle(folder, version, plain):
     data = bytearray((SAMPLES / "compressed.bin").read_bytes())
     start, _ = hip_section("compressed.bin")
-    plain = zstandard.ZstdDecompressor().decompressobj().decompress(data[start + 24 :])
     packed = zlib.compress(plain)
     sizes = {1: struct.pack("<I", len(plain)), 3: struct.pack("<QQ", 32 + len(packed), len(plain))}
     bundle = b"CCOB" + struct.pack("<HH", version, 0) + sizes[version] + bytes(8) + packed
     data[start : start + 4096] = bundle.ljust(4096, b"\0")
-    (tmp_path / "other.so").write_bytes(data)
-    assert read_library(tmp_path / "other.so").targets == TARGETS["compressed.bin"]
+    (folder / "other.so").write_bytes(data)
+    return folder / "other.so"
+
+
+@pytest.mark.parametrize("version", [1, 3])
+def test_the_other_versions_of_the_compressed_header(tmp_path, version):
+    start, _ = hip_section("compressed.bin")
+    packed = (SAMPLES / "compressed.bin").read_bytes()[start + 24 :]
+    plain = zstandard.ZstdDecompressor().decompressobj().decompress(packed)
+    assert read_library(with_bundle(tmp_path, version, plain)).targets == TARGETS["compressed.bin"]
+
+
+def test_a_bundle_that_unpacks_to_nothing_is_damaged(tmp_path):
+    assert "is damaged" in read_library(with_bundle(tmp_path, 3, b"")).unreadable
 
 
 def test_code_that_was_moved_out_is_unknown_rather_than_missing(tree):

@@ -37,7 +37,7 @@ def read_targets(path: Path) -> list[str]:
     with _mapped(path) as (data, sections):
         if section := sections.get(_HIP_SECTION):
             for pieces in _bundles(data, section):
-                found.update(_hip_targets(next(pieces)))
+                found.update(_hip_targets(next(pieces, b"")))
             if not found:
                 raise UnreadableLibrary("keeps its GPU code in an unknown format")
         if section := sections.get(_CUDA_SECTION):
