@@ -1,6 +1,7 @@
-"""Compare `inspan serve` on the CPU with transformers' generate(), and print a table.
+"""Compare `inspan serve` on the CPU with transformers' generate() and llama.cpp, in a table.
 
 python benchmarks/cpu.py [--model NAME] [--dtype bfloat16] [--rounds 3] [--quantised FILE ...]
+                         [--llama-cpp PROGRAM FILE]
 """
 
 import argparse
@@ -10,17 +11,22 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from servers import INSPAN, Server, serving
+from servers import INSPAN, Server, llama_cpp_serving, serving
 
 TOKENS = 128  # in, and out
+CLIENTS = 16
 LOAD_SECONDS = 600
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+LLAMA_CPP_FLAGS = f"--parallel {CLIENTS} --ctx-size {CLIENTS * 4 * TOKENS}".split()
+SINGLE, BATCH, READY, RESIDENT = "1 client", f"{CLIENTS} clients", "Ready, s", "Resident, GB"
+DIGITS = {SINGLE: 1, BATCH: 0, READY: 1, RESIDENT: 2}
 
 
 def served_tokens_per_second(server: Server, clients: int) -> float:
@@ -57,9 +63,21 @@ def load_generate(name: str, dtype: str) -> Callable[[], float]:
     return tokens_per_second
 
 
-def print_row(label: str, samples: list[float], digits: int, ratio: str, target: str) -> None:
-    median, least, most = (f"{pick(samples):.{digits}f}" for pick in (statistics.median, min, max))
-    print(f"| {label} | {median} | {least}–{most} | {ratio} | {target} |")
+def measure(server: Server) -> dict[str, float]:
+    return {
+        SINGLE: served_tokens_per_second(server, clients=1),
+        BATCH: served_tokens_per_second(server, clients=CLIENTS),
+        READY: server.ready_seconds,
+        RESIDENT: resident_bytes(server) / 1e9,
+    }
+
+
+def cell(rounds: list[dict[str, float]], name: str) -> str:
+    samples = [figures[name] for figures in rounds if name in figures]
+    if not samples:
+        return ""
+    picks = statistics.median, min, max
+    return "{} ({}–{})".format(*(f"{pick(samples):.{DIGITS[name]}f}" for pick in picks))
 
 
 def main() -> None:
@@ -68,43 +86,51 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
     parser.add_argument("--quantised", nargs="+", default=[], help="GGUF files of the same model")
+    parser.add_argument(
+        "--llama-cpp",
+        nargs=2,
+        metavar=("PROGRAM", "FILE"),
+        help="a llama-server built for this processor, and the model as a GGUF file of --dtype",
+    )
     args = parser.parse_args()
 
-    start = functools.partial(serving, args.model, ["--dtype", args.dtype], NO_GPU)
-    with start() as server:  # downloads the model and builds the kernels
+    ours = functools.partial(serving, flags=["--dtype", args.dtype], env=NO_GPU)
+    starts = {}
+    for path in (None, *args.quantised):
+        weights = Path(path).stem if path else args.dtype
+        starts["Inspan", weights] = functools.partial(ours, path or args.model)
+        if args.llama_cpp:
+            program, unquantised = args.llama_cpp
+            starts["llama.cpp", weights] = functools.partial(
+                llama_cpp_serving, program, path or unquantised, LLAMA_CPP_FLAGS, NO_GPU
+            )
+    with ours(args.model) as server:  # downloads the model and builds the kernels
         kernels = server.status()["replicas"][0]["workers"][0]["kernels"]
     generate = load_generate(args.model, args.dtype)
-    baseline, single, batch, ready, gigabytes = [], [], [], [], []
-    packed: dict[str, list[float]] = {path: [] for path in args.quantised}
-    for number in range(args.rounds):  # in turns, so that a busy spell slows both sides
+    results: dict[tuple[str, str], list[dict[str, float]]] = defaultdict(list)
+    for number in range(args.rounds):  # in turns, so that a busy spell slows every side
         print(f"Round {number + 1} of {args.rounds}", file=sys.stderr)
-        with start() as server:
-            ready.append(server.ready_seconds)
-            single.append(served_tokens_per_second(server, clients=1))
-            batch.append(served_tokens_per_second(server, clients=16))
-            gigabytes.append(resident_bytes(server) / 1e9)
-        for path, samples in packed.items():
-            with serving(path, ["--dtype", args.dtype], NO_GPU) as server:
-                samples.append(served_tokens_per_second(server, clients=1))
-        baseline.append(generate())
-
-    def ratio(samples: list[float]) -> str:
-        return f"{statistics.median(samples) / statistics.median(baseline):.1f}×"
+        for case, start in starts.items():
+            with start() as server:
+                results[case].append(measure(server))
+        results["generate()", args.dtype].append({SINGLE: generate()})
 
     print(
-        f"{args.model} in {args.dtype}, {TOKENS} tokens in and {TOKENS} out; kernels: {kernels}; "
+        f"{args.model}, {TOKENS} tokens in and {TOKENS} out; kernels: {kernels}; "
         f"{torch.get_num_threads()} cores with {torch.backends.cpu.get_cpu_capability()}; "
         f"PyTorch {torch.__version__}, transformers {transformers.__version__}\n"
+        f"Tokens a second unless marked: the median of {args.rounds}, and the range.\n"
     )
-    print(f"| | Median of {args.rounds} | Range | Against generate() | Target |")
-    print("|---|---|---|---|---|")
-    print_row("transformers' generate(), tokens/s", baseline, 1, "", "")
-    print_row("1 client, tokens/s", single, 1, ratio(single), "≥ 2.5×")
-    for path, samples in packed.items():
-        print_row(f"1 client, {Path(path).stem}", samples, 1, ratio(samples), "≥ unquantised")
-    print_row("16 clients, tokens/s", batch, 1, ratio(batch), "≥ 11×")
-    print_row("Ready with warm caches, s", ready, 1, "", "≤ 6")
-    print_row("Resident in all processes, GB", gigabytes, 2, "", "≤ 1.2")
+    print(f"| Server | Weights | {' | '.join(DIGITS)} |\n|{'---|' * (2 + len(DIGITS))}")
+    for case, rounds in results.items():
+        print(f"| {' | '.join([*case, *(cell(rounds, name) for name in DIGITS)])} |")
+
+    def median(server: str, name: str) -> float:
+        return statistics.median(figures[name] for figures in results[server, args.dtype])
+
+    single, batch = (median("Inspan", n) / median("generate()", SINGLE) for n in (SINGLE, BATCH))
+    print(f"\nAgainst generate(): {single:.1f}× with {SINGLE}, and {batch:.1f}× with {BATCH}.")
+    print("Targets: 2.5× and 11×, 6 s, 1.2 GB, and one client no slower on quantised weights.")
 
 
 if __name__ == "__main__":
