@@ -84,6 +84,14 @@ def test_on_the_cpu(family, scheme, ranks, tmp_path):
     assert_matches(model, results, TOLERANCES["float32"])
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="it is the C kernels that round a lone row")
+def test_one_stream_on_the_cpu_in_16_bits(tmp_path):
+    arguments, model = prepared("qwen2", "mixed", tmp_path)
+    with LLM(**arguments, dtype="float16") as llm:
+        results = llm.generate([list(range(3, 60))], scored(12))
+    assert_matches(model, results, TOLERANCES["float16"])
+
+
 @pytest.mark.gpu
 @needs_gpu
 @pytest.mark.parametrize(

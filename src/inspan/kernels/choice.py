@@ -17,11 +17,11 @@ from inspan.kernels.triton_trial import why_triton_is_unusable
 
 
 def choose_kernels(
-    device: torch.device, notify: Callable[[str], None], sharers: int = 1
+    device: torch.device, notify: Callable[[str], None], sharers: int = 1, may_round: bool = False
 ) -> Kernels:
-    """`sharers` is how many ranks run on the device."""
+    """`sharers` is how many ranks run on the device. `may_round` is for the C product's inputs."""
     if device.type == "cpu":
-        return _cpu_kernels(max(1, usable_cores() // sharers), notify)
+        return _cpu_kernels(max(1, usable_cores() // sharers), may_round, notify)
     if not HAS_TRITON:
         notify("Triton cannot be imported, so slow PyTorch kernels serve. Reinstall PyTorch.")
         return REFERENCE
@@ -37,10 +37,10 @@ def tiles_file() -> Path:
     return tiles.file_for(f"{torch.cuda.get_device_name()} {target()} {triton.__version__}")
 
 
-def _cpu_kernels(cores: int, notify: Callable[[str], None]) -> Kernels:
+def _cpu_kernels(cores: int, may_round: bool, notify: Callable[[str], None]) -> Kernels:
     """Also shares out the cores, so call it once in a process."""
     try:
-        kernels = c_kernels(cores)
+        kernels = c_kernels(cores, may_round)
     except BuildError as error:
         notify(
             f"Slow PyTorch kernels serve, as {error}. "

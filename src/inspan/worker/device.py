@@ -77,8 +77,8 @@ def open_device(
         require_no_idle_gpu(read_machine(), torch_facts(), notify)
         place = torch.device("cpu")
         sharers = max(len(neighbours), len(os.sched_getaffinity(0)) // seat.threads)
-        kernels = choose_kernels(place, notify, sharers)
         dtype_name = DTYPE_NAMES.get(settings.dtype, spec.dtype)
+        kernels = choose_kernels(place, notify, sharers, may_round=dtype_name != "float32")
         return Device(place, "CPU", 1, kernels, dtype_name, sharers, settings.kv_cache_dtype)
 
     place = torch.device("cuda", seat.device)

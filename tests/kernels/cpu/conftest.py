@@ -25,8 +25,22 @@ def compiler():
 
 
 @pytest.fixture(scope="session", params=_TARGETS)
-def kernels(request, compiler):
+def command(request, compiler):
+    return f"{compiler} {_TARGETS[request.param]} -Wall -Wextra -Werror"
+
+
+@pytest.fixture(scope="session")
+def kernels(command):
+    return _built(command, may_round=False)
+
+
+@pytest.fixture(scope="session")
+def rounding_kernels(command):
+    return _built(command, may_round=True)
+
+
+def _built(command, may_round):
     """With three threads, whatever the cores: shares are uneven, and helpers are often late."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CC", f"{compiler} {_TARGETS[request.param]} -Wall -Wextra -Werror")
-        return c_kernels(threads=3)
+        patch.setenv("CC", command)
+        return c_kernels(threads=3, may_round=may_round)

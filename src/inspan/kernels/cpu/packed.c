@@ -1,92 +1,11 @@
 // Unpacking four rows of a quantised matrix, into memory or straight into their sums.
-#include "packed.h"
-
-#define UNIT 32        // columns, which make one group or two
-#define ROWS_AHEAD 16  // how far before their use codes are fetched
-
-enum { TABLE = 9, FP8 };  // the kinds of code beside whole numbers, whose kind is their bits
-
-INLINE int low_bits(int kind) { return kind == 8 || kind == FP8 ? 8 : kind < 4 ? 2 : 4; }
-INLINE int high_bits(int kind) { return kind < 8 ? kind - low_bits(kind) : 0; }
-
-// LANES unsigned integers of `size` bytes. Near the `end` of their plane, only those before it.
-INLINE Bits integers(const void *source, int size, const void *end) {
-    uint16_t padded[LANES];
-    int64_t left = (const char *)end - (const char *)source;
-    if (end && left < LANES * size) source = memcpy(memset(padded, 0, sizeof padded), source, left);
-#if LANES == 16
-    return (Bits)(size == 1 ? _mm512_cvtepu8_epi32(_mm_loadu_si128(source))
-                            : _mm512_cvtepu16_epi32(_mm256_loadu_si256(source)));
-#elif LANES == 8
-    return (Bits)(size == 1 ? _mm256_cvtepu8_epi32(_mm_loadl_epi64(source))
-                            : _mm256_cvtepu16_epi32(_mm_loadu_si128(source)));
-#else
-    const uint8_t *bytes = source;
-    const uint16_t *pairs = source;
-    return size == 1 ? (Bits){bytes[0], bytes[1], bytes[2], bytes[3]}
-                     : (Bits){pairs[0], pairs[1], pairs[2], pairs[3]};
-#endif
-}
-
-INLINE Floats floats(Bits whole) { return __builtin_convertvector((Ints)whole, Floats); }
-
-INLINE Floats permuted(Floats values, Bits lanes) {
-#if LANES == 16
-    return _mm512_permutexvar_ps((__m512i)lanes, values);
-#elif LANES == 8
-    return _mm256_permutevar8x32_ps(values, (__m256i)lanes);
-#else
-    return (Floats){values[lanes[0] & 3], values[lanes[1] & 3], values[lanes[2] & 3],
-                    values[lanes[3] & 3]};
-#endif
-}
+#include "planes.h"
 
 INLINE Floats look_up(const float table[16], Bits codes) {
     Floats values = permuted(load(table), codes);
     UNROLLED for (uint32_t first = LANES; first < 16; first += LANES)
         values = choose(codes >= first, permuted(load(table + first), codes), values);
     return values;
-}
-
-INLINE Floats scales_from(int64_t format, const void *plane, int64_t index, int64_t total) {
-    const uint8_t *exponents = plane;
-    if (format < 0) return (Floats)(integers(exponents + index, 1, exponents + total) << 23);
-    return widen_some(format, plane, index, total - index);
-}
-
-// For each group of `count` rows: a value is level × multiplier − offset.
-static void find_factors(const Packed *restrict m, int64_t first, int64_t count,
-                         float *restrict multipliers, float *restrict offsets) {
-    int64_t groups = m->columns >> __builtin_ctzl(m->group), size = m->step_bytes;
-    int shift = m->block ? __builtin_ctzl(m->block) - __builtin_ctzl(m->group) : 30;
-    int64_t blocks = ((groups - 1) >> shift) + 1, total = m->rows * blocks;
-    int64_t bytes = blocks * (m->scale_format < 0 ? 1 : size_of(m->scale_format));
-    prefetch((const char *)m->scales + (first + ROWS_AHEAD) * bytes, count * bytes);
-    int64_t high_bytes = m->high ? m->columns / 8 * high_bits(m->bits) : 0;
-    prefetch(m->high + (first + ROWS_AHEAD) * high_bytes, count * high_bytes);
-    Bits own_block = (Bits)LANE_NUMBERS >> shift;
-    // Rows that end with a whole block are read as one long row.
-    int64_t together = blocks << shift == groups ? count : 1;
-    for (int64_t row = first; row < first + count; row += together) {
-        for (int64_t group = 0; group < together * groups; group += LANES) {
-            int64_t block = row * blocks + (group >> shift);
-            Floats scale = scales_from(m->scale_format, m->scales, block, total);
-            Floats floor = {0}, zero = splat(m->zero);
-            scale = permuted(scale, own_block);
-            if (m->floors)
-                floor = permuted(scales_from(m->scale_format, m->floors, block, total), own_block);
-            if (m->zeros)
-                zero = permuted(floats(integers(m->zeros + block, 1, m->zeros + total)), own_block);
-            if (m->steps) {
-                const char *all = m->steps, *end = all + m->rows * groups * size;
-                Bits steps = integers(all + (row * groups + group) * size, size, end);
-                if (m->floors) floor *= floats(steps >> 4 * (int)size);
-                scale *= floats(m->floors ? steps & ((1 << 4 * size) - 1) : (steps ^ 128) - 128);
-            }
-            store_some(multipliers + (row - first) * groups + group, scale, LANES);
-            store_some(offsets + (row - first) * groups + group, scale * zero + floor, LANES);
-        }
-    }
 }
 
 // Each lane has the codes of two neighbouring columns in its lowest bits, and garbage above them.
@@ -109,18 +28,11 @@ INLINE bool is_joined(int kind, bool two_groups) {
 }
 
 // A byte for each code of `count` rows, with the even columns' apart from the odd ones'.
-INLINE void join_planes(int high, const Packed *m, int64_t first, int64_t count, Bits *evens,
+INLINE void join_planes(int bits, const Packed *m, int64_t first, int64_t count, Bits *evens,
                         Bits *odds) {
-    const uint32_t nibbles = 0x0F0F0F0F, above = ((1u << high) - 1) * 0x10101010;
-    int64_t words = m->columns / 8, total = m->rows * words;
-    for (int64_t word = first * words; word < (first + count) * words; word += LANES) {
-        Bits low = (Bits)widen_some(FLOAT32, m->codes, word, total - word);
-        Bits upper = integers(m->high + word * high, high, m->high + total * high);
-        upper = high == 1 ? upper | upper << 12 : (upper | upper << 8) & 0x00FF00FF;
-        upper |= upper << (8 - 2 * high);  // each byte now starts with its two columns' bits
-        *evens++ = (low & nibbles) | (upper << 4 & above);
-        *odds++ = (low >> 4 & nibbles) | (upper << (4 - high) & above);
-    }
+    int64_t octets = m->columns / 8;
+    for (int64_t octet = first * octets; octet < (first + count) * octets; octet += LANES)
+        code_bytes(bits, m, octet, true, evens++, odds++);
 }
 
 // Only the widest vectors have a step of two groups.
@@ -171,7 +83,7 @@ INLINE Quad read_as(int kind, bool two_groups, bool stores, const Packed *m, int
     const uint8_t *ahead = low_plane + ROWS_AHEAD * (columns / 8) * low;
     Bits joined[2][is_joined(kind, two_groups) ? ceil_div(4 * columns / 8, LANES) : 1];
     if (is_joined(kind, two_groups)) {
-        join_planes(high, m, first, count, joined[0], joined[1]);
+        join_planes(kind, m, first, count, joined[0], joined[1]);
         low_plane = (const uint8_t *)joined[0], high_plane = (const uint8_t *)joined[1], high = low;
     }
     int64_t first_groups[4];

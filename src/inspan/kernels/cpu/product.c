@@ -1,11 +1,13 @@
 // x @ weight.T, with the norm before it and the bias, gate and residual after it.
 //
 // Weights are read where they lie and widened in registers. One scheme serves every number of
-// rows and adds in the same order, so a row's result never depends on what it is batched with.
+// rows and adds in the same order, so a row's result does not depend on what it is batched with.
+// The exception is a lone row against quantised weights, where rounding it is allowed.
 #include <stdlib.h>
 
 #include "norm.h"
 #include "packed.h"
+#include "rounded.h"
 #include "threads.h"
 
 // A tile is a few rows of x against four of the weight, with all its sums in registers.
@@ -27,7 +29,8 @@ typedef struct {
     bool gated, adds;
     float eps, gain_offset;
     int64_t steps, blocks;
-    Floats *packed;  // [tile][step][half][row of the tile]
+    Floats *packed;   // [tile][step][half][row of the tile]
+    Floats *rounded;  // the only row, if it is multiplied in integers
 } Product;
 
 // Two bfloat16 share a lane, and one instruction widens either. So a step's halves are its even
@@ -50,6 +53,8 @@ static void pack_row(const void *job, int64_t row) {
     float scale = p->gain ? inverse_rms(x, p->columns, centre, p->eps) : 1;
     int64_t first = row - row % TILE_ROWS, height = smaller(TILE_ROWS, p->rows - first);
     Floats *packed = p->packed + first * p->steps * 2 + row % TILE_ROWS;
+    bool splits = p->quantised ? splits_columns(p->quantised) : p->format == BFLOAT16;
+    if (p->rounded) splits = false;
     for (int64_t step = 0; step < p->steps; step++, packed += 2 * height) {
         Floats halves[2] = {0};
         UNROLLED for (int half = 0; half < 2; half++) {
@@ -60,10 +65,10 @@ static void pack_row(const void *job, int64_t row) {
                 halves[half] *= widen_some(p->format, p->gain, column, left) + p->gain_offset;
             if (p->norm_bias) halves[half] += widen_some(p->format, p->norm_bias, column, left);
         }
-        bool splits = p->quantised ? splits_columns(p->quantised) : p->format == BFLOAT16;
         packed[0] = splits ? SHUFFLE(halves[0], halves[1], EACH_QUAD(EVEN_COLUMNS)) : halves[0];
         packed[height] = splits ? SHUFFLE(halves[0], halves[1], EACH_QUAD(ODD_COLUMNS)) : halves[1];
     }
+    if (p->rounded) round_inputs(p->quantised, (const float *)p->packed, p->rounded);
 }
 
 INLINE void add_step(Format format, int height, Floats sums[][4], const Floats *x,
@@ -142,7 +147,8 @@ static void multiply_quantised(const Product *p, int64_t first_row, int64_t rows
         int64_t first = output + quad, count = smaller(4, width - quad);
         if (rows == 1) {
             const Floats *x = p->packed + first_row * p->steps * 2;
-            Quad totals = multiply_rows(p->quantised, first, count, x);
+            Quad totals = p->rounded ? multiply_rounded(p->quantised, first, count, p->rounded)
+                                     : multiply_rows(p->quantised, first, count, x);
             memcpy(&out[0][quad], &totals, sizeof totals);
             continue;
         }
@@ -212,12 +218,15 @@ static void compute_block(const void *job, int64_t index) {
 bool product(const float *x, const void *weight, const Packed *quantised, const void *bias,
              const void *gain, const void *norm_bias, float *out, int64_t rows, int64_t columns,
              int64_t outputs, int64_t format, int64_t activation, int64_t gated, int64_t adds,
-             float eps, float gain_offset) {
+             int64_t may_round, float eps, float gain_offset) {
     int64_t steps = ceil_div(columns, STEP), blocks = ceil_div(outputs, BLOCK);
-    Floats *packed = aligned_alloc(sizeof(Floats), rows * steps * 2 * sizeof(Floats));
+    bool rounds = may_round && rows == 1 && quantised && takes_rounded(quantised);
+    int64_t size = rows * steps * 2, more = rounds ? rounded_size(quantised) : 0;
+    Floats *packed = aligned_alloc(sizeof(Floats), (size + more) * sizeof(Floats));
     if (!packed) return false;
     Product p = {x, weight, quantised, bias, gain, norm_bias, out, rows, columns, outputs, format,
-                 activation, gated, adds, eps, gain_offset, steps, blocks, packed};
+                 activation, gated, adds, eps, gain_offset, steps, blocks, packed,
+                 rounds ? packed + size : 0};
     int64_t inputs = rows * columns;
     for_each(pack_row, &p, rows, inputs > 1 << 15);
     for_each(compute_block, &p, ceil_div(rows, PASS_ROWS) * blocks, inputs * outputs > 1 << 15);

@@ -17,8 +17,10 @@ _LEVELS = {name: torch.tensor(levels, dtype=float32) for name, levels in LEVELS.
 
 
 class Product:
-    def __init__(self, library: Library) -> None:
-        self._run = library.function("product", pointers=7, integers=7, floats=2)
+    def __init__(self, library: Library, may_round: bool) -> None:
+        """With `may_round`, a lone row meets whole-number codes as 16-bit integers."""
+        self._run = library.function("product", pointers=7, integers=8, floats=2)
+        self._may_round = may_round
         self._described: WeakKeyDictionary[Packed, ctypes.Array[ctypes.c_int64]] = (
             WeakKeyDictionary()
         )
@@ -59,6 +61,7 @@ class Product:
             _ACTIVATIONS[activation],
             gated,
             add_to is not None,
+            self._may_round,
             norm.eps if norm else 0.0,
             norm.plus_one if norm else 0.0,
         ):

@@ -15,10 +15,10 @@ from inspan.kernels.cpu.sample import Sample
 from inspan.kernels.suite import REFERENCE, Kernels
 
 
-def c_kernels(threads: int) -> Kernels:
+def c_kernels(threads: int, may_round: bool = False) -> Kernels:
     """Raises BuildError. Every norm and activation is part of a product, whatever its rows."""
     library = Library(threads)
-    product = Product(library)
+    product = Product(library, may_round)
     return replace(
         REFERENCE,
         name="c",
