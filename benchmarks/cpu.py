@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import transformers
 from servers import INSPAN, Server, llama_cpp_serving, serving
@@ -24,7 +25,8 @@ TOKENS = 128  # in, and out
 CLIENTS = 16
 LOAD_SECONDS = 600
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-LLAMA_CPP_FLAGS = f"--parallel {CLIENTS} --ctx-size {CLIENTS * 4 * TOKENS}".split()
+# With a cache for each slot, one client is a tenth slower than on a server of one slot.
+LLAMA_CPP_FLAGS = f"--parallel {CLIENTS} --ctx-size {CLIENTS * 4 * TOKENS} --kv-unified".split()
 SINGLE, BATCH, READY, RESIDENT = "1 client", f"{CLIENTS} clients", "Ready, s", "Resident, GB"
 DIGITS = {SINGLE: 1, BATCH: 0, READY: 1, RESIDENT: 2}
 
@@ -108,6 +110,7 @@ def main() -> None:
         kernels = server.status()["replicas"][0]["workers"][0]["kernels"]
     generate = load_generate(args.model, args.dtype)
     results: dict[tuple[str, str], list[dict[str, float]]] = defaultdict(list)
+    psutil.cpu_times_percent()  # counts from here
     for number in range(args.rounds):  # in turns, so that a busy spell slows every side
         print(f"Round {number + 1} of {args.rounds}", file=sys.stderr)
         for case, start in starts.items():
@@ -119,6 +122,7 @@ def main() -> None:
         f"{args.model}, {TOKENS} tokens in and {TOKENS} out; kernels: {kernels}; "
         f"{torch.get_num_threads()} cores with {torch.backends.cpu.get_cpu_capability()}; "
         f"PyTorch {torch.__version__}, transformers {transformers.__version__}\n"
+        f"A virtual machine's host took {psutil.cpu_times_percent().steal}% of the cores' time.\n"
         f"Tokens a second unless marked: the median of {args.rounds}, and the range.\n"
     )
     print(f"| Server | Weights | {' | '.join(DIGITS)} |\n|{'---|' * (2 + len(DIGITS))}")
