@@ -26,6 +26,7 @@ from msgspec.structs import replace
 from inspan import LLM, SamplingParams
 from inspan.checkpoint.gguf.sets import is_gguf
 from inspan.checkpoint.layouts import open_checkpoint
+from inspan.checkpoint.locate import fetch_weights, locate
 from inspan.checkpoint.quantisation import read_scheme
 from inspan.families import read_spec
 from inspan.kernels.suite import REFERENCE
@@ -178,8 +179,6 @@ def read_passages(book: Path, original: Path) -> list[list[int]]:
 
 
 def main() -> int:
-    from huggingface_hub import snapshot_download
-
     formats = [
         ORIGINAL,
         WHILE_LOADING,
@@ -194,7 +193,8 @@ def main() -> int:
     if "perplexity" in args.measure and not args.text:
         parser.error("perplexity needs --text; or leave it out of --measure")
 
-    original = Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
+    original = locate(MODEL, None)
+    fetch_weights(MODEL, original)
     passages = read_passages(args.text, original) if args.text else []
     measures = {"memory": memory, "agreement": agreement, "speed": speed}
     measures["perplexity"] = partial(perplexity, passages=passages)

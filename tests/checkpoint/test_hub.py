@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
@@ -34,21 +33,14 @@ def repositories(tmp_path_factory):
 
 
 @pytest.fixture
-def hub(repositories, tmp_path, monkeypatch):
+def hub(repositories, tmp_path):
     """Call it with what the repository holds. It returns the names that get downloaded."""
     files = {}
-    with mock_hub(files) as (url, sent):
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    with mock_hub(files, tmp_path / "cache") as mock:
 
         def publish(kind, without=()):
             files.update({n: data for n, data in repositories[kind].items() if n not in without})
-            return sent
+            return mock.sent
 
         yield publish
 

@@ -3,7 +3,6 @@
 import json
 import random
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -141,19 +140,13 @@ def test_from_the_hub_code_comes_with_the_flag_and_weights_after_it(tmp_path, mo
     remote_model(tmp_path)
     files = {path.name: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
     monkeypatch.setattr(fallback, "_survey", lambda settings, path: survey(settings, str(path)))
-    settings = {"model": REPO, "download_dir": str(tmp_path / "cache")}
-    with mock_hub(files) as (url, sent):
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", url)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+    settings = {"model": REPO}
+    with mock_hub(files, tmp_path / "cache") as hub:
         with pytest.raises(InspanError, match="--trust-remote-code"):
             open_model(Settings(**settings), print)
-        assert sent == ["config.json"]
+        assert hub.sent == ["config.json"]
         open_model(Settings(**settings, trust_remote_code=True), print)
-    assert sent == ["config.json", "toy.py", "model.safetensors"]
+    assert hub.sent == ["config.json", "toy.py", "model.safetensors"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """Turning what the user typed into a checkpoint's path, downloading from the hub if need be."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from inspan.checkpoint import hub
@@ -8,7 +10,13 @@ from inspan.checkpoint.config import GENERATION_FILE
 from inspan.checkpoint.gguf.sets import is_gguf, models_among, parts, pick
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.mistral import CONSOLIDATED_INDEX_FILE, PARAMS_FILE
-from inspan.checkpoint.weight_files import INDEX_FILE, PICKLED_FILE, PICKLED_INDEX_FILE, entry_file
+from inspan.checkpoint.weight_files import (
+    ENTRY_FILES,
+    INDEX_FILE,
+    PICKLED_FILE,
+    entry_file,
+    files_of,
+)
 from inspan.core.errors import Cause, InspanError, bad_setting
 from inspan.core.settings import Settings
 
@@ -17,6 +25,7 @@ _SMALL_FILES = [
     _CONFIG_FILE,
     PARAMS_FILE,
     GENERATION_FILE,
+    "hf_quant_config.json",
     "tokenizer.json",
     "tekken.json",
     "vocab.json",
@@ -30,6 +39,12 @@ _SMALL_FILES = [
     INDEX_FILE,
     CONSOLIDATED_INDEX_FILE,
 ]
+_TOKENIZERS = [
+    ["tokenizer.json", "tokenizer_config.json"],
+    ["vocab.json", "merges.txt"],
+    ["tekken.json"],
+]
+Notify = Callable[[str], None]
 
 
 def split_name(model: str) -> tuple[str, str]:
@@ -54,9 +69,60 @@ def is_hub_name(place: str) -> bool:
     return bool(place) and not is_path and place.count("/") <= 1
 
 
-def locate_checkpoint(settings: Settings) -> Path:
+def locate_checkpoint(settings: Settings, notify: Notify = lambda _: None) -> Path:
     """What `open_checkpoint` takes, in the layout that the settings ask for."""
-    found = locate(settings.model, settings.revision, settings.download_dir)
+    if not is_from_hub(settings.model):
+        return _in_layout(settings, _on_disk(settings.model, settings.revision), None)
+    try:
+        snapshot = current_snapshot(settings.model, settings.revision, settings.download_dir)
+        return _in_layout(settings, _fetch_start(settings.model, snapshot), snapshot)
+    except hub.HubError as error:
+        return cached_checkpoint(settings, error, notify)
+
+
+def cached_checkpoint(settings: Settings, error: hub.HubError, notify: Notify) -> Path:
+    """The latest whole copy, for when the hub has failed with that error."""
+
+    def whole(snapshot: hub.Snapshot) -> Path:
+        path = _in_layout(settings, _fetch_start(settings.model, snapshot), snapshot)
+        if not (settings.skip_tokenizer_init or settings.tokenizer or is_gguf(path)):
+            _require_tokenizer(snapshot)
+        if settings.load_format != "dummy" and not is_complete(path):
+            raise snapshot.lacks("whole set of weights")
+        return path
+
+    return _from_cache(
+        settings.model, settings.revision, settings.download_dir, whole, error, notify
+    )
+
+
+def locate(
+    model: str, revision: str | None, cache: str | None = None, notify: Notify = lambda _: None
+) -> Path:
+    """A GGUF file, or a folder with a model's small files, which show whether to refuse it."""
+    if not is_from_hub(model):
+        return _on_disk(model, revision)
+    try:
+        return _fetch_start(model, current_snapshot(model, revision, cache))
+    except hub.HubError as error:
+        return _from_cache(model, revision, cache, partial(_fetch_start, model), error, notify)
+
+
+def current_snapshot(model: str, revision: str | None, cache: str | None) -> hub.Snapshot:
+    place = split_name(model)[0]
+    if not is_hub_name(place):
+        kind = "file" if place.lower().endswith(".gguf") else "folder"
+        raise _not_a_model(f"There is no {kind} {place!r}.")
+    return hub.current_snapshot(place, revision, cache)
+
+
+def snapshot_of(model: str, path: Path) -> hub.Snapshot:
+    """That in which a hub model was located, which pins all its files to one commit."""
+    folder = next(above for above in (path, *path.parents) if above.parent.name == "snapshots")
+    return hub.Snapshot.at(split_name(model)[0], folder)
+
+
+def _in_layout(settings: Settings, found: Path, snapshot: hub.Snapshot | None) -> Path:
     flags = f"--config-format {settings.config_format} and --load-format {settings.load_format}"
     asks_mistral = "mistral" in (settings.config_format, settings.load_format)
     asks_hf = settings.config_format == "hf"
@@ -70,21 +136,13 @@ def locate_checkpoint(settings: Settings) -> Path:
     if asks_mistral or (not asks_hf and _is_better_as_mistral(found)):
         return found / PARAMS_FILE
     if settings.load_format == "gguf" or not (asks_hf or (found / _CONFIG_FILE).exists()):
-        return _gguf_in(settings, found)
+        return _gguf_in(settings, found, snapshot)
     return found
 
 
-def locate(model: str, revision: str | None, cache: str | None = None) -> Path:
-    """A GGUF file, or a folder with a model's small files, which show whether to refuse it."""
+def _on_disk(model: str, revision: str | None) -> Path:
     place, wanted = split_name(model)
-    path = os.path.expanduser(place)  # os.path, since Path raises on names that cannot exist
-    if not os.path.exists(path):
-        if not is_hub_name(place):
-            kind = "file" if place.lower().endswith(".gguf") else "folder"
-            raise _not_a_model(f"There is no {kind} {place!r}.")
-        if wanted:
-            return _download_gguf(place, wanted, revision, cache)
-        return hub.download(place, revision, _SMALL_FILES, cache, shows_bars=False)
+    path = os.path.expanduser(place)
     if revision is not None:
         raise bad_setting(
             f"--revision picks a version on the hub, but {place} is on this machine.",
@@ -99,35 +157,36 @@ def locate(model: str, revision: str | None, cache: str | None = None) -> Path:
     return Path(path).parent.resolve() / parts(os.path.basename(path))[0]
 
 
-def fetch_weights(model: str, path: Path, cache: str | None = None) -> None:
+def fetch_weights(model: str, path: Path) -> None:
     """Complete a checkpoint that was located."""
-    if not is_from_hub(model):
+    if not is_from_hub(model) or is_complete(path):
         return
-    checkpoint = open_checkpoint(path)
-    folder = checkpoint.folder
-
-    def fetch(names: list[str]) -> None:
-        if missing := [name for name in names if not (folder / name).exists()]:
-            # A snapshot's folder is named after its commit, which pins weights to the config.
-            hub.download(model, folder.name, missing, cache, shows_bars=True)
-
-    fetch(checkpoint.files())
-    if path == folder and not (folder / entry_file(folder)).exists():  # it has no safetensors
-        fetch([PICKLED_INDEX_FILE, PICKLED_FILE])
-        if (folder / PICKLED_INDEX_FILE).exists():
-            fetch(checkpoint.files())
+    snapshot = snapshot_of(model, path)
+    if not path.is_dir():
+        checkpoint = open_checkpoint(path)
+        within = checkpoint.folder.relative_to(snapshot.folder)
+        snapshot.fetch([str(within / name) for name in checkpoint.files()], shows_bars=True)
+        return
+    for entry in ENTRY_FILES:
+        snapshot.fetch([entry], shows_bars=True)
+        if (path / entry).exists():
+            snapshot.fetch(files_of(path / entry), shows_bars=True)
+        if is_complete(path):
+            return
 
 
 def fetch_copy(settings: Settings, theirs: Path) -> Path:
     """This machine's copy of the hub checkpoint that another machine has at `theirs`."""
-    snapshot = next(path for path in (theirs, *theirs.parents) if path.parent.name == "snapshots")
-    repo, within = split_name(settings.model)[0], theirs.relative_to(snapshot)
+    their_folder = snapshot_of(settings.model, theirs).folder
+    within, commit = theirs.relative_to(their_folder), their_folder.name
+    repo, cache = split_name(settings.model)[0], settings.download_dir
     if within.suffix.lower() == ".gguf":
-        files = parts(str(within))
-        return hub.download(repo, snapshot.name, files, settings.download_dir, True) / within
-    own = locate(repo, snapshot.name, settings.download_dir) / within
+        snapshot = hub.Snapshot.at(repo, hub.snapshot_folder(repo, commit, cache))
+        snapshot.fetch(parts(str(within)), shows_bars=True)
+        return snapshot.folder / within
+    own = locate(repo, commit, cache) / within
     if settings.load_format != "dummy":
-        fetch_weights(repo, own, settings.download_dir)
+        fetch_weights(repo, own)
     return own
 
 
@@ -152,20 +211,58 @@ def _is_better_as_mistral(folder: Path) -> bool:
     return is_complete(folder / PARAMS_FILE) and not is_complete(folder)
 
 
-def _gguf_in(settings: Settings, folder: Path) -> Path:
+def _gguf_in(settings: Settings, folder: Path, snapshot: hub.Snapshot | None) -> Path:
     """Its only GGUF model, or else the folder itself if a config is given apart."""
-    model, revision, cache = settings.model, settings.revision, settings.download_dir
-    names = hub.list_files(model, revision, cache) if is_from_hub(model) else _files_in(folder)
+    model = settings.model
+    names = snapshot.names() if snapshot else _files_in(folder)
     if models_among(names) or settings.load_format == "gguf":
-        return locate(f"{model}:{pick(names, '', model)}", revision, cache)
+        only = pick(names, "", model)
+        return _fetch_start(f"{model}:{only}", snapshot) if snapshot else folder / only
     if settings.hf_config_path:
         return folder
     raise _not_a_model(f"{model} has no {_CONFIG_FILE}, {PARAMS_FILE} or GGUF file.")
 
 
-def _download_gguf(repo: str, wanted: str, revision: str | None, cache: str | None) -> Path:
-    first = pick(hub.list_files(repo, revision, cache), wanted, repo)
-    return hub.download(repo, revision, parts(first), cache, shows_bars=True) / first
+def _fetch_start(model: str, snapshot: hub.Snapshot) -> Path:
+    if not (wanted := split_name(model)[1]):
+        snapshot.fetch(_SMALL_FILES)
+        return snapshot.folder
+    first = pick(snapshot.names(), wanted, snapshot.repo)
+    snapshot.fetch(parts(first), shows_bars=True)
+    return snapshot.folder / first
+
+
+def _from_cache(
+    model: str,
+    revision: str | None,
+    cache: str | None,
+    find: Callable[[hub.Snapshot], Path],
+    error: hub.HubError,
+    notify: Notify,
+) -> Path:
+    flaws = []
+    for snapshot in hub.cached_snapshots(split_name(model)[0], revision, cache):
+        try:
+            path = find(snapshot)
+        except InspanError as flaw:
+            flaws.append(flaw)
+            continue
+        if not hub.is_offline():
+            commit = snapshot.folder.name[:7]
+            notify(f"Using the cached copy of {model} (commit {commit}): {error.seen}")
+        return path
+    if flaws:
+        raise InspanError(
+            error.cause, f"{error.seen} {flaws[0].seen}", f"{error.fix} {flaws[0].fix}"
+        ) from None
+    raise error from None
+
+
+def _require_tokenizer(snapshot: hub.Snapshot) -> None:
+    """Without a listing, a missing tokenizer more likely means a download that was cut short."""
+    here = set(snapshot.names())
+    if snapshot.listed is None and not any(map(here.issuperset, _TOKENIZERS)):
+        raise snapshot.lacks("tokenizer")
 
 
 def _files_in(folder: Path) -> list[str]:

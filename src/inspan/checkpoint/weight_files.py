@@ -20,6 +20,7 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 PICKLED_INDEX_FILE = "pytorch_model.bin.index.json"
 PICKLED_FILE = "pytorch_model.bin"
+ENTRY_FILES = (INDEX_FILE, SINGLE_FILE, PICKLED_INDEX_FILE, PICKLED_FILE)
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -35,9 +36,13 @@ class _HeaderEntry(msgspec.Struct):
 
 
 def entry_file(folder: Path) -> str:
-    """The weights' file, or the index of their files. Safetensors come first."""
-    known = (INDEX_FILE, SINGLE_FILE, PICKLED_INDEX_FILE, PICKLED_FILE)
-    return next((name for name in known if (folder / name).exists()), SINGLE_FILE)
+    """The weights' file, or the index of their files. Safetensors come first.
+
+    An index with none of its files is often left over from before a conversion.
+    """
+    here = [name for name in ENTRY_FILES if (folder / name).exists()]
+    usable = (name for name in here if any((folder / f).exists() for f in files_of(folder / name)))
+    return next(usable, here[0] if here else SINGLE_FILE)
 
 
 def files_of(entry: Path) -> list[str]:

@@ -53,8 +53,8 @@ def _complete_copy(model: str) -> str | None:
     repo, wanted = split_name(model)
     if not is_from_hub(model):
         return model
-    if snapshot := hub.cached_snapshot(repo, None, None):
-        local = f"{snapshot}:{wanted}" if wanted else str(snapshot)
+    for snapshot in hub.cached_snapshots(repo, None, None):
+        local = f"{snapshot.folder}:{wanted}" if wanted else str(snapshot.folder)
         with contextlib.suppress(InspanError):
             if is_complete(locate_checkpoint(Settings(model=local))):
                 return local
@@ -65,7 +65,8 @@ def _is_gguf_on_hub(model: str) -> bool:
     repo, wanted = split_name(model)
     if not is_hub_name(repo):  # which `open_model` will say
         return False
-    names = hub.list_files(repo, None, None)
+    with _throwaway_hub_cache():
+        names = hub.current_snapshot(repo, None, None).names()
     if not wanted and ({"config.json", "params.json"} & set(names) or not models_among(names)):
         return False
     return bool(pick(names, wanted, repo))

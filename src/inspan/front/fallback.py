@@ -4,9 +4,8 @@ import importlib.metadata
 from collections.abc import Callable
 from pathlib import Path
 
-from inspan.checkpoint import hub
 from inspan.checkpoint.config import Config
-from inspan.checkpoint.locate import is_from_hub
+from inspan.checkpoint.locate import is_from_hub, snapshot_of
 from inspan.checkpoint.quantisation import is_quantised
 from inspan.core.channel import ChannelClosed, wait
 from inspan.core.deadline import Deadline
@@ -41,7 +40,8 @@ def choose_spec(
         _check_settings(settings, path, config)
         _require_transformers()
         if settings.trust_remote_code and config.has("auto_map") and is_from_hub(settings.model):
-            _fetch_code(settings, path)
+            snapshot = snapshot_of(settings.model, path)
+            snapshot.fetch(name for name in snapshot.names() if name.endswith(".py"))
         found = _survey(settings, path)
     except InspanError as error:
         raise InspanError(error.cause, f"{why} {error.seen}", error.fix) from None
@@ -80,13 +80,6 @@ def _require_transformers() -> None:
         raise refusal("that package is not installed", fix) from None
     if int(version.partition(".")[0]) < _LEAST_VERSION:
         raise refusal(f"version {version} is installed, and {_LEAST_VERSION} is needed", fix)
-
-
-def _fetch_code(settings: Settings, snapshot: Path) -> None:
-    repo, commit, cache = settings.model, snapshot.name, settings.download_dir
-    code = [name for name in hub.list_files(repo, commit, cache) if name.endswith(".py")]
-    if missing := [name for name in code if not (snapshot / name).exists()]:
-        hub.download(repo, commit, missing, cache, shows_bars=False)
 
 
 def _survey(settings: Settings, folder: Path) -> Surveyed:

@@ -15,7 +15,7 @@ from inspan.checkpoint.config import (
 from inspan.checkpoint.files import read_text
 from inspan.checkpoint.gguf import GgufCheckpoint
 from inspan.checkpoint.layouts import Checkpoint
-from inspan.checkpoint.locate import locate
+from inspan.checkpoint.locate import Notify, locate
 from inspan.checkpoint.mistral import PARAMS_FILE
 from inspan.core.errors import InspanError, RequestError, bad_setting
 from inspan.core.settings import Settings
@@ -27,10 +27,10 @@ from inspan.text.tokenizer import TOKENIZER_FILE, Tokenizer, has_tokenizer
 _SAMPLING_KEYS = set(GenerationDefaults.__struct_fields__) - {"eos_tokens"}
 
 
-def model_config(settings: Settings, checkpoint: Checkpoint) -> Config:
+def model_config(settings: Settings, checkpoint: Checkpoint, notify: Notify) -> Config:
     if not (name := settings.hf_config_path):
         return checkpoint.config()
-    given = Config.of_model(_locate_part("config", name, None, settings))
+    given = Config.of_model(_locate_part("config", name, None, settings, notify))
     if not isinstance(checkpoint, GgufCheckpoint):
         return given
     own = checkpoint.config()
@@ -45,13 +45,13 @@ def model_config(settings: Settings, checkpoint: Checkpoint) -> Config:
     )
 
 
-def tokenizer_path(settings: Settings, model_path: Path) -> Path | None:
+def tokenizer_path(settings: Settings, model_path: Path, notify: Notify) -> Path | None:
     """What `Tokenizer` takes, unless the model has no tokenizer and none was asked for."""
     name, mode = settings.tokenizer or settings.model, settings.tokenizer_mode
     is_own = name == settings.model and not settings.tokenizer_revision
     path = model_path
     if not is_own:
-        path = _locate_part("tokenizer", name, settings.tokenizer_revision, settings)
+        path = _locate_part("tokenizer", name, settings.tokenizer_revision, settings, notify)
     usual = path.parent if path.name == PARAMS_FILE else path
     tekken, file = usual / TEKKEN_FILE, os.path.basename(name)
     # In Mistral's own repositories tokenizer.json may split words wrongly and know no tools.
@@ -70,11 +70,13 @@ def tokenizer_path(settings: Settings, model_path: Path) -> Path | None:
     return found
 
 
-def _locate_part(part: str, name: str, revision: str | None, settings: Settings) -> Path:
+def _locate_part(
+    part: str, name: str, revision: str | None, settings: Settings, notify: Notify
+) -> Path:
     if os.path.basename(name) in (TOKENIZER_FILE, TEKKEN_FILE, "config.json"):
         name = os.path.dirname(os.path.abspath(os.path.expanduser(name)))
     try:
-        return locate(name, revision, settings.download_dir)
+        return locate(name, revision, settings.download_dir, notify)
     except InspanError as error:
         seen, fix = (t.replace("--revision", f"--{part}-revision") for t in (error.seen, error.fix))
         raise InspanError(error.cause, f"For the {part}: {seen}", fix) from None

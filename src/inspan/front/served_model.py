@@ -10,8 +10,14 @@ from msgspec.structs import replace
 
 from inspan.checkpoint.config import GenerationDefaults
 from inspan.checkpoint.gguf.sets import is_gguf
+from inspan.checkpoint.hub import HubError
 from inspan.checkpoint.layouts import open_checkpoint
-from inspan.checkpoint.locate import fetch_weights, locate_checkpoint, require_load_format
+from inspan.checkpoint.locate import (
+    cached_checkpoint,
+    fetch_weights,
+    locate_checkpoint,
+    require_load_format,
+)
 from inspan.checkpoint.quantisation import check_matrices, read_scheme
 from inspan.core.errors import RequestError, bad_setting
 from inspan.core.fallback import FALLBACK
@@ -80,10 +86,16 @@ class ServedModel:
 
 
 def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel:
+    try:
+        return _open(settings, locate_checkpoint(settings, notify), notify)
+    except HubError as error:  # a new commit's weights failed to come, and an older may be whole
+        return _open(settings, cached_checkpoint(settings, error, notify), notify)
+
+
+def _open(settings: Settings, path: Path, notify: Callable[[str], None]) -> ServedModel:
     """Whatever can be refused is refused before the weights are downloaded."""
-    path = locate_checkpoint(settings)
     checkpoint = open_checkpoint(path)
-    config = overrides.model_config(settings, checkpoint)
+    config = overrides.model_config(settings, checkpoint, notify)
     if not settings.max_images:
         config = config.changed(vision_config=None)
     spec = choose_spec(settings, path, config, notify)
@@ -102,7 +114,7 @@ def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel
         notify("--mm-processor-kwargs has no effect: no images are served.")
     spec = replace(spec, vision=images.spec if images else None)
     if settings.load_format != "dummy":
-        fetch_weights(settings.model, path, settings.download_dir)
+        fetch_weights(settings.model, path)
         require_load_format(settings, path)
         tensors = checkpoint.tensors()  # which names a damaged file
         if spec.family != FALLBACK:
@@ -115,7 +127,7 @@ def _open_tokenizer(
 ) -> Tokenizer | None:
     if settings.skip_tokenizer_init:
         return None
-    if path := overrides.tokenizer_path(settings, model_path):
+    if path := overrides.tokenizer_path(settings, model_path, notify):
         return Tokenizer(path)
     missing = TOKENIZER_FILE if model_path.is_dir() else "tokenizer"
     notify(f"{model_path} has no {missing}, so prompts and outputs are token ids only.")
