@@ -3,6 +3,8 @@
 from inspan.core.errors import Cause
 from inspan.diagnosis.catalogue.entry import Basis, Entry, Program
 
+_OTHER_BACKEND = "For an attention kernel, choose another --attention-backend."
+
 ENTRIES = (
     Entry(
         Cause.GPU_NOT_ACCESSIBLE,
@@ -64,6 +66,26 @@ ENTRIES = (
         "Read the driver's messages in `dmesg`. Reboot, which resets the card, and check its "
         "power and cooling. If it persists, try another version of the driver.",
         Basis.OWN_CHECK,
+    ),
+    Entry(
+        Cause.GPU_MEMORY_FAULT,
+        "A kernel read or wrote outside its memory, or failed one of its own checks. That is "
+        "nearly always a bug in the kernel, for this card, shape or format. The error surfaces "
+        "at a later call, so its traceback seldom shows the kernel.",
+        "Run once with `--enforce-eager` (SGLang: `--disable-cuda-graph`) and "
+        "CUDA_LAUNCH_BLOCKING=1, or AMD_SERIALIZE_KERNEL=3 on AMD, so that the traceback names "
+        "the kernel. Then upgrade, or turn off the feature that uses it, and report it.",
+        Basis.GENERAL,
+    ),
+    Entry(
+        Cause.TRITON_KERNEL_FAILED,
+        "Triton works here, but one kernel does not compile for this card with this version of "
+        "Triton, or its tiles need more shared memory than the card has.",
+        "Install the Triton that this PyTorch was released with, and upgrade the server. If it "
+        "persists, avoid the kernel with another data type or weight format, and report it.",
+        Basis.GENERAL,
+        ("vllm-project/vllm/issues/12498",),
+        {Program.VLLM: _OTHER_BACKEND, Program.SGLANG: _OTHER_BACKEND},
     ),
     Entry(
         Cause.TRITON_UNUSABLE,

@@ -23,6 +23,14 @@ ENTRIES = (
         Basis.GENERAL,
     ),
     Entry(
+        Cause.HUB_UNREACHABLE,
+        "The model hub did not answer: it is down, it limits your rate, or this machine's "
+        "network, proxy or certificates keep it out of reach.",
+        "Try again later, and check HTTPS_PROXY and HF_ENDPOINT. If the model was downloaded "
+        "before, set HF_HUB_OFFLINE=1 or give its folder.",
+        Basis.GENERAL,
+    ),
+    Entry(
         Cause.MODEL_DAMAGED,
         "A file of the model is cut short or malformed, or is a Git LFS pointer in place of the "
         "file.",
@@ -80,6 +88,19 @@ ENTRIES = (
             Program.INSPAN: _MORE_FOR_CACHE,
             Program.VLLM: _MORE_FOR_CACHE,
             Program.SGLANG: "Raise --mem-fraction-static, or lower --context-length.",
+        },
+    ),
+    Entry(
+        Cause.TOO_FEW_STATES,
+        "A model with Mamba or linear-attention layers keeps one recurrent state for each "
+        "running sequence, and the memory holds fewer states than sequences are allowed.",
+        "Allow fewer sequences at once, or give the cache more memory.",
+        Basis.CONFIRMED,
+        ("vllm-project/vllm/issues/49064",),
+        {
+            Program.VLLM: "Lower --max-num-seqs to the number in the message, or raise "
+            "--gpu-memory-utilization.",
+            Program.SGLANG: "Lower --max-running-requests, or raise --mamba-full-memory-ratio.",
         },
     ),
     Entry(

@@ -1,7 +1,7 @@
 """Causes in how the server was started, and in its processes."""
 
 from inspan.core.errors import Cause
-from inspan.diagnosis.catalogue.entry import Basis, Entry
+from inspan.diagnosis.catalogue.entry import Basis, Entry, Program
 
 ENTRIES = (
     Entry(
@@ -16,6 +16,15 @@ ENTRIES = (
         "an earlier server.",
         "Stop that process (`ss -ltnp` names it), or choose another port.",
         Basis.OWN_CHECK,
+    ),
+    Entry(
+        Cause.CUDA_AFTER_FORK,
+        "The parent process used the GPU and then forked its workers. CUDA and HIP do not "
+        "survive a fork, and an import is enough to start them.",
+        "Start the workers with `spawn`, and keep your script's own work under "
+        "`if __name__ == '__main__':`.",
+        Basis.GENERAL,
+        for_program={Program.VLLM: "Set VLLM_WORKER_MULTIPROC_METHOD=spawn."},
     ),
     Entry(
         Cause.WORKER_DIED,

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from inspan.diagnosis.logs.scan import Hit, Log
-from inspan.diagnosis.logs.sign import either
+from inspan.diagnosis.logs.signs import TERMS
 
 # One start prints several of these, in this order.
 _BANNERS = (
@@ -16,81 +16,17 @@ _BANNERS = (
     r"non-default args:|server_args=serverargs\(",
     r"initializing an? (?:v[01])? llm engine",
 )
-READY = either(
-    r"application startup complete|uvicorn running on http",
-    r"the server is fired up and ready to roll",
-    r"starting vllm (?:api)? server \d? on http",
-    r"init engine \(profile, create kv cache, warmup model\) took",
-    r"ready in [\d.]+ s at",
-)
-ANSWERED = either(
-    r"post /(?:v1/[a-z/]+|generate) http/[\d.]+ 200",
-    r"processed prompts: 100%",
-    r"avg generation throughput: (?:[1-9]|0\.[1-9])",
-    r"gen throughput \(token/s\): [1-9]",
-)
-DIED = either(
-    r"engine core initialization failed",
-    r"enginecore (?:failed to start|encountered a fatal error)",
-    r"workerproc (?:initialization failed|failed to start|hit an exception)",
-    r"engine process failed to start",
-    r"(?:async)? engine dead error",
-    r"scheduler hit an exception",
-    r"received sigquit",
-    r"died unexpectedly",
-    r"error executing method",
-    r"exception in worker",
-    r"childfailederror",
-    r"nccl error(?::|in)",
-    r"inspan: \[",
-)
-COLLECTIVES_BEGAN = either(
-    r"(?:vllm|sglang) is using nccl==",
-    r"init torch distributed begin",
-    r"comminitrank\w{0,20} comm 0x",
-    r"nccl info (?:connected all rings|channel \d\d)",
-    r"(?:reading|generating) gpu p2p access cache",
-)
-COLLECTIVES_WORKED = either(
-    r"starting to load model",
-    r"loading (?:model weights|weights|safetensors checkpoint|pt checkpoint)",
-    r"init torch distributed ends",
-    r"load weight (?:begin|end)|model loading took",
-    r"gpu kv cache size:|# (?:gpu|cuda|rocm) blocks:|kv cache is allocated",
-    r"capturing cuda ?graph",
-    r"avg bus bandwidth",
-    r"sanity check is successful|nccl is successful",
-)
-WAITING = either(
-    r"no available (?:shared memory broadcast)? block found in \d+ second",
-    r"waiting for \d+ local, \d+ remote core engine proc",
-    r"waiting for output from mqllmengine",
-    r"throughput: 0\.0 tokens/s, avg generation throughput: 0\.0 tokens/s, running: [1-9]",
-)
-TIMED_OUT = either(
-    r"watchdog caught collective operation timeout",
-    r"processgroupnccls watchdog got stuck",
-    r"watchdog timeout \(",
-    r"rpc call to \w+ timed out",
-    r"engine iteration timed out",
-    r"raychanneltimeouterror",
-)
-# What people write around a log. Libraries' own advice about hangs is worded otherwise.
-SAID_TO_HANG = either(
-    r"[^c]hangs (?:forever|indefinitely|at|during|after|here|on|with|when)",
-    r"(?:gets?|got|is|was) stuck (?:at|on|here|after|forever|during|in)",
-    r"no (?:further|more) (?:output|logs?)",
-)
-CRASHED = either(
-    r"traceback \(most recent call last\)",
-    r"segmentation fault|fatal python error|memory access fault by gpu",
-    r"error: (?:cuda|hip) error",
-)
+READY = TERMS["ready"]
+ANSWERED = TERMS["answered"]
+DIED = TERMS["died"]
+COLLECTIVES_BEGAN = TERMS["collectives_began"]
+COLLECTIVES_WORKED = TERMS["collectives_worked"]
+WAITING = TERMS["waiting"]
+TIMED_OUT = TERMS["timed_out"]
+SAID_TO_HANG = TERMS["said_to_hang"]
+CRASHED = TERMS["crashed"]
 _INTERRUPTED = r"keyboardinterrupt"
-_STOPPING = either(
-    r"shutting down fastapi http server|application shutdown complete",
-    r"sigterm received|gracefully (?:exiting|stopping)",
-)
+_STOPPING = TERMS["stopping"]
 _KILLED = r"killed"
 _EXITED = r"killed|exit ?code|exited with"
 PATTERNS = (

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
@@ -10,18 +10,19 @@ from inspan.core.errors import Cause
 from inspan.diagnosis.catalogue import CATALOGUE
 from inspan.diagnosis.catalogue.entry import Program
 from inspan.diagnosis.finding import Finding, Quote
-from inspan.diagnosis.logs import course, setup
+from inspan.diagnosis.logs import course, facts, setup
 from inspan.diagnosis.logs.passages import passages
 from inspan.diagnosis.logs.scan import Hit, Log
-from inspan.diagnosis.logs.sign import Confidence, Sign, either, evidence, patterns_in
-from inspan.diagnosis.logs.signs import SIGNS, inspan
+from inspan.diagnosis.logs.signs import OWN_SIGNS, SIGNS, Confidence, Sign, pattern
 
 _PROGRAMS = {
     Program.INSPAN: r"inspan: \[|inspan serve|ready in [\d.]+ s at|/inspan/",
     Program.SGLANG: r"server_args=serverargs|sglang[/.](?:srt|launch)|mem-fraction-static",
     Program.VLLM: r"vllm[/.]|vllm (?:serve|api|is|version)|enginecore|apiserver pid|vllmworker",
 }
-_TROUBLE = either(course.DIED, course.CRASHED, course.TIMED_OUT)
+_TROUBLE = pattern("$died|$crashed|$timed_out")
+_CERTAIN, _LIKELY, _POSSIBLE = range(3)
+_CONFIDENCES = get_args(Confidence)
 _FIX = "Fix: "
 
 
@@ -60,14 +61,14 @@ def _findings(log: Log, program: Program | None) -> list[Finding]:
     for (confidence, position, _), sign, hits in matches:
         # Beside a better finding, a guess is noise, and so is what may have followed from it.
         comes_later = any(earlier < position for earlier in explained)
-        noise = Confidence.LIKELY if comes_later else Confidence.POSSIBLE
+        noise = _LIKELY if comes_later else _POSSIBLE
         is_noise = findings and confidence >= noise
         if sign.cause not in findings and position not in explained and not is_noise:
             findings[sign.cause] = Finding(
                 sign.cause,
                 sign.seen,
                 _fix(sign, hits[0], program),
-                confidence.name.lower(),
+                _CONFIDENCES[confidence],
                 tuple(_quotes(hits)),
             )
         explained.add(position)
@@ -76,37 +77,38 @@ def _findings(log: Log, program: Program | None) -> list[Finding]:
 
 def _match(log: Log, sign: Sign) -> list[Hit]:
     """The line that shows the sign, then those that back it up."""
-    hits = [hit for hit in evidence(log, sign.fact) if sign.in_warnings or not hit.is_warning]
+    hits = [hit for hit in facts.evidence(log, sign.says) if sign.in_warnings or not hit.is_warning]
     hits = [hit for hit in hits if not _came_to_nothing(log, sign, hit)]
-    if not hits or any(evidence(log, fact) for fact in sign.unless):
+    if not hits or facts.evidence(log, sign.unless):
         return []
     first = min(hits, key=lambda hit: hit.is_warning and not sign.given)
     support: list[Hit] = []
     for fact in sign.given:
-        if not (found := evidence(log, fact)):
+        if not (found := facts.evidence(log, fact)):
             return []
-        support += found[: 2 if callable(fact) else 1]
+        support += found[: 2 if facts.is_reasoned(fact) else 1]
     return [first, *support]
 
 
 def _came_to_nothing(log: Log, sign: Sign, hit: Hit) -> bool:
-    if sign.confidence == Confidence.POSSIBLE and course.is_in_shutdown(log, hit):
+    if sign.confidence == "possible" and course.is_in_shutdown(log, hit):
         return True
     is_remark = hit.is_warning and not sign.given
     return (sign.survivable or is_remark) and course.was_survived(log, hit)
 
 
-def _confidence(log: Log, sign: Sign, hit: Hit) -> Confidence:
+def _confidence(log: Log, sign: Sign, hit: Hit) -> int:
     """An error outranks a warning, unless the warning is what explains that error."""
+    stated = _CONFIDENCES.index(sign.confidence)
     if sign.survivable and course.was_passed(log, hit):
-        return Confidence.POSSIBLE
+        return _POSSIBLE
     if hit.is_warning and not sign.given:
-        return max(sign.confidence, Confidence.LIKELY)
-    return sign.confidence
+        return max(stated, _LIKELY)
+    return stated
 
 
 def _fix(sign: Sign, hit: Hit, program: Program | None) -> str:
-    if sign in inspan.SIGNS and _FIX in hit.next_text and _FIX not in hit.text:
+    if sign in OWN_SIGNS and _FIX in hit.next_text and _FIX not in hit.text:
         return hit.next_text.partition(_FIX)[2]
     return sign.fix or CATALOGUE[sign.cause].fix_for(program)
 
@@ -117,6 +119,6 @@ def _quotes(hits: Sequence[Hit]) -> list[Quote]:
 
 @functools.cache
 def _patterns() -> tuple[str, ...]:
-    facts = [fact for sign in SIGNS for fact in (sign.fact, *sign.given, *sign.unless)]
-    facts += [*course.PATTERNS, *setup.PATTERNS, *_PROGRAMS.values(), _TROUBLE]
-    return tuple(dict.fromkeys(patterns_in(facts)))
+    stated = [fact for sign in SIGNS for fact in (sign.says, *sign.given, sign.unless)]
+    others = [*course.PATTERNS, *setup.PATTERNS, *_PROGRAMS.values(), _TROUBLE]
+    return tuple(dict.fromkeys([*filter(None, map(facts.expression, stated)), *others]))

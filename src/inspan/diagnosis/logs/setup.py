@@ -7,41 +7,15 @@ from collections.abc import Sequence
 from inspan.diagnosis import targets
 from inspan.diagnosis.logs.course import starts
 from inspan.diagnosis.logs.scan import Hit, Log
-from inspan.diagnosis.logs.sign import either
+from inspan.diagnosis.logs.signs import TERMS
 
-_TWO_OR_MORE = r"(?:[2-9]|1[0-9][^\d-])"
-SEVERAL_RANKS = either(
-    rf"(?:world_size|tensor[_-]?parallel[_-]?size|tp[_-]?size|nranks|-tp)[=:]? {_TWO_OR_MORE}",
-    rf"nthread \d+ ngpus {_TWO_OR_MORE}|process group watchdog",
-    r"worker_tp\d|tp[1-9]\]|\[rank[1-9]\]|(?:vllm|sglang) is using nccl==",
-)
-SEVERAL_NODES = either(
-    rf"nnodes[=:]? {_TWO_OR_MORE}",
-    r"rayworker\w* pid=\d+, ip=",
-    r"spans across nodes",
-    r"can be spread out to 2\+ nodes",
-    r"node[_-]?rank[=:]? [1-9]",
-    r"via net/(?:socket|ib)",
-)
-GFX12 = either(r"[^;,]gfx120[01][^;]", r"r9700", r"rx 90[67]0", r"rdna4")
-RCCL_2_27_7 = either(
-    r"(?:nccl==|[nr]ccl version :?) 2\.27\.7",
-    r"librccl\.so\.1\.0\.7020[1-4]",
-    r"(?:rocm (?:version)? [:=-]?|roc-) 7\.2\.[1-4]",
-)
-BLACKWELL = either(r"rtx 50[6-9]0", r"rtx pro [456]\d00", r"blackwell", r"capability[:=]? 12\.0")
-OLD_NCCL = r"(?:nccl==|nccl version) 2\.(?:1\d|2[0-5]|26\.[0-2])"
-OTHER_RCCL = r"(?:nccl==|[nr]ccl version :?) 2\.(?:1\d|2[0-689]|3\d)"
-AMD_CARD = either(r"gfx\d\d", r"instinct mi", r"radeon (?:rx|ai|pro|80)", r"/dev/kfd")
-ROCM = either(AMD_CARD, r"platform rocm|rocm used to build pytorch: \d|\+rocm|/opt/rocm|rocm-?\d")
-_LOCAL_ONLY = r"(?:lo|(?:docker|br-|virbr|veth|cni|flannel|tailscale|tun|wg|zt|lxcbr)[\w.]*)"
+_LOCAL_ONLY = TERMS["local_only"]
 _ADDRESS = r"(\d+\.\d+\.\d+\.\d+)"
-ODD_INTERFACE = rf"(?:bootstrap: using|net/socket: using \[0\]) {_LOCAL_ONLY}:"
 _ODD_ADDRESS = rf"(?:using|\]) {_LOCAL_ONLY}:{_ADDRESS}<"
 _BOOTSTRAP_ADDRESS = rf"bootstrap: using [\w.-]+:{_ADDRESS}<"
 _CALLED_ADDRESS = rf"connect(?:ing)? to {_ADDRESS}<"
 _VPN_RANGE = re.compile(r"100\.(?:6[4-9]|[7-9]\d|1[01]\d|12[0-7])\.")
-OVERRIDE = r"hsa_override_gfx_version (?:[=:]|is|setto)? (\d\d?\.\d\.(?:10|12|\d))"
+_OVERRIDE = TERMS["override"]
 _CARD_NAME = rf"(?:instinct|radeon|amd|ryzen|gpu:?|\dx) (?:ai)? (?:pro)? ({targets.CARD_NAMES})"
 _CARD_TARGET = r"(?:name:|arch:?|archname[=:]|\(|gpu:?|gfx version:) (gfx(?:9\w\w|1\d\d\w))[^;]"
 _KFD_TARGET = r"gfx_target_version:? (9\d{4}|1\d{5})"
@@ -51,7 +25,7 @@ _RAY_GPUS = r"[\d.]+/(\d+)\.0 gpu"
 _RAY_NODE = rf"(?:existing ray cluster at address:|local node ip:|/1\.0 node:) {_ADDRESS}"
 _WANTED_NODE = r"node:([\w.-]+): 0\.001"
 PATTERNS = (
-    *(SEVERAL_RANKS, SEVERAL_NODES, OVERRIDE, _CARD_NAME, _CARD_TARGET, _KFD_TARGET),
+    *(_OVERRIDE, _CARD_NAME, _CARD_TARGET, _KFD_TARGET),
     *(_NCCL_VERSION, _WANTED_GPUS, _RAY_GPUS, _RAY_NODE, _WANTED_NODE),
     *(_ODD_ADDRESS, _BOOTSTRAP_ADDRESS, _CALLED_ADDRESS),
 )
@@ -62,7 +36,7 @@ def foreign_override(log: Log) -> Sequence[Hit]:
     named = [(hit, targets.gfx_like_card(hit.groups[0])) for hit in log.hits(_CARD_NAME)]
     named += [(hit, targets.gfx_of_kfd(int(hit.groups[0]))) for hit in log.hits(_KFD_TARGET)]
     reported = [(hit, hit.groups[0]) for hit in log.hits(_CARD_TARGET)]
-    for override in log.hits(OVERRIDE):
+    for override in log.hits(_OVERRIDE):
         posed = targets.gfx_of_override(override.groups[0]) or ""
         for card, gfx in (*named, *reported):
             if gfx and not targets.are_siblings(gfx, posed):

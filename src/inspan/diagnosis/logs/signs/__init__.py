@@ -1,9 +1,58 @@
-"""The messages that libraries print for each cause.
+"""The rules that tie what a log says to a cause. They are data: see README.md beside this file."""
 
-Patterns are in lower case and hold no quotes, as the text is squeezed. Where two signs match at
-the same place, the earlier one in these lists wins.
-"""
+import string
+from importlib import resources
+from typing import Literal
 
-from inspan.diagnosis.logs.signs import cards, inspan, links, models, network, packages
+import msgspec
 
-SIGNS = (*inspan.SIGNS, *cards.SIGNS, *packages.SIGNS, *links.SIGNS, *network.SIGNS, *models.SIGNS)
+from inspan.core.errors import Cause
+
+Confidence = Literal["certain", "likely", "possible"]
+# Where two signs match at the same place, the earlier one wins.
+_FILES = ("context", "cards", "packages", "links", "network", "models")
+# These say that something ended, and a library's message nearby may say why.
+_OUTCOMES = {Cause.WORKER_DIED, Cause.WORKER_STALLED, Cause.ENGINE_DIED, Cause.INTERNAL_ERROR}
+_NO_FAULTS = {Cause.NOT_READY, Cause.SHUT_DOWN}
+
+
+class Sign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    cause: Cause
+    seen: str
+    says: str
+    given: tuple[str, ...] = ()
+    unless: str = ""
+    confidence: Confidence = "certain"
+    survivable: bool = False
+    in_warnings: bool = True
+    fix: str | None = None
+
+
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    terms: dict[str, str] = {}
+    signs: list[Sign] = []
+
+
+def pattern(fact: str) -> str:
+    """One expression that matches any line of the fact, with its terms filled in."""
+    return string.Template("(?:" + "|".join(fact.splitlines()) + ")").substitute(TERMS)
+
+
+OWN_SIGNS = tuple(
+    Sign(
+        cause,
+        "Inspan named the cause.",
+        rf"\[{cause.value}\]",
+        confidence="likely" if cause in _OUTCOMES else "certain",
+    )
+    for cause in Cause
+    if cause not in _NO_FAULTS
+)
+SIGNS = list(OWN_SIGNS)
+TERMS: dict[str, str] = {}
+for _name in _FILES:
+    _text = resources.files(__name__).joinpath(f"{_name}.yaml").read_bytes()
+    _file = msgspec.yaml.decode(_text, type=_File)
+    for _term, _fact in _file.terms.items():
+        TERMS[_term] = pattern(_fact)
+    SIGNS += _file.signs
