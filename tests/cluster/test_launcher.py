@@ -1,6 +1,7 @@
 """The launcher on a real Ray cluster, with stand-ins for the engine and the workers."""
 
 import contextlib
+import os
 import shutil
 
 import pytest
@@ -162,12 +163,25 @@ def test_a_gpu_node_gets_the_ranks_and_its_variables_agree(network, engine_on):
         engine = engine_on(network.hosts[1], ROCR_VISIBLE_DEVICES="0")
         seats = engine.open(tp=2)
         assert [(seat["address"], seat["device"]) for seat in seats] == [
-            ("10.77.0.3", 0),
-            ("10.77.0.3", 1),
+            ("127.0.0.1", 0),
+            ("127.0.0.1", 1),
         ]
         for environ in column(engine.start(), "environ"):
             assert environ["HIP_VISIBLE_DEVICES"] == environ["CUDA_VISIBLE_DEVICES"] == "2,3"
             assert "ROCR_VISIBLE_DEVICES" not in environ
+    finally:
+        gpu_host.stop_ray()
+
+
+def test_a_card_that_ray_did_not_count_is_not_left_idle(network, engine_on):
+    gpu_host = network.hosts[2]
+    tool = gpu_host.folder / "nvidia-smi"
+    tool.write_text("#!/bin/sh\necho 'NVIDIA L4, 00000000:41:00.0, 8.9, 23034'")
+    tool.chmod(0o755)
+    gpu_host.start_ray(env={"PATH": f"{gpu_host.folder}:{os.environ['PATH']}"})
+    try:
+        error = fault(engine_on(network.hosts[0]).open, tp=3)
+        assert "10.77.0.3): Ray counts no GPUs" in error.seen and "--num-gpus=1" in error.fix
     finally:
         gpu_host.stop_ray()
 

@@ -52,6 +52,7 @@ def test_a_choice_that_the_machine_lacks_is_refused(name, value):
 
 def test_only_what_suits_another_machine_is_copied_to_it():
     shared = {"NCCL_PROTO": "Simple", "HF_TOKEN": "t", "GLOO_SOCKET_IFNAME": "ib0"}
+    shared |= {"GPU_MAX_HW_QUEUES": "2", "TORCH_BLAS_PREFER_HIPBLASLT": "1", "TORCH_ROCM_X": "1"}
     particular = {"NCCL_SOCKET_IFNAME": "wlan", "NCCL_IB_HCA": "a", "NCCL_TOPO_FILE": "/t"}
     steering = steering_variables(
         shared | particular | {"VLLM_HOST_IP": "192.0.2.9", "HOME": "/h", CUDA: "1"}
@@ -65,21 +66,25 @@ def test_only_what_suits_another_machine_is_copied_to_it():
 
 
 @pytest.mark.parametrize(
-    ("environ", "granted", "are_positions", "expected"),
+    ("users", "ray_writes", "granted", "expected"),
     [
-        ({CUDA: "1"}, ["1"], True, "1"),
-        ({}, ["1", "0"], True, "0,1"),  # RAY_EXPERIMENTAL_NOSET_*
-        ({HIP: "1", CUDA: "0,1,2,3"}, ["1"], True, "1"),
-        ({HIP: "1,2", CUDA: "1"}, ["1"], True, "2"),  # AMD cards taken for NVIDIA's
-        ({HIP: "1,2", CUDA: "1"}, ["1"], False, "1"),
-        ({CUDA: "GPU-b"}, ["GPU-b"], False, "GPU-b"),
-        ({ROCR: "2,3", CUDA: "1"}, ["1"], True, "1"),
-        ({ROCR: "2,3", HIP: "3"}, ["3"], False, "1"),
-        ({HIP: "0"}, [], True, "-1"),
+        ({}, CUDA, "1", "1"),
+        ({}, None, "1,0", "0,1"),  # RAY_EXPERIMENTAL_NOSET_*
+        ({CUDA: "0,1,2,3"}, HIP, "1", "1"),
+        ({HIP: "1,2"}, CUDA, "1", "2"),  # AMD cards taken for NVIDIA's
+        ({HIP: "1,2"}, None, "0", "1"),
+        ({HIP: "1,2"}, HIP, "1", "1"),
+        ({HIP: "1,2", CUDA: "1,2"}, CUDA, "1", "1"),
+        ({CUDA: "GPU-a,GPU-b"}, CUDA, "GPU-b", "GPU-b"),
+        ({ROCR: "2,3"}, CUDA, "1", "1"),
+        ({ROCR: "2,3", HIP: "2,3"}, HIP, "3", "1"),
+        ({HIP: "0"}, None, "", "-1"),
     ],
 )
-def test_device_variables_agree(environ, granted, are_positions, expected):
-    assert visible_devices(environ, granted, are_positions) == {HIP: expected, CUDA: expected}
+def test_device_variables_agree(users, ray_writes, granted, expected):
+    environ = users | ({ray_writes: granted} if ray_writes else {})
+    ids = granted.split(",") if granted else []
+    assert visible_devices(users, environ, ids) == {HIP: expected, CUDA: expected}
 
 
 def test_differences_name_the_machine_and_both_values():

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 TransportName = Literal["none", "nccl", "gloo", "shm", "rdma", "tcp"]
+LOOPBACK = ("127.0.0.1", "lo")  # the address and interface of ranks that are all on one machine
 
 
 class Seat(msgspec.Struct, frozen=True):
@@ -29,6 +30,10 @@ class Placement(msgspec.Struct, frozen=True):
     @property
     def seat(self) -> Seat:
         return self.seats[self.rank]
+
+    @property
+    def spans_machines(self) -> bool:
+        return any(seat.machine != self.seat.machine for seat in self.seats)
 
     @property
     def tensor_rank(self) -> int:

@@ -1,10 +1,49 @@
-"""Checking that each seat has the device that it was given."""
+"""Checking that each rank has the device that it should, and preparing its runtime."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
 
 from inspan.core.errors import Cause, InspanError
 from inspan.core.seats import DeviceFacts, Seat
 from inspan.core.settings import Settings
+from inspan.diagnosis.checks.visibility import cards_in_use, hides_every_gpu, visible_cards
+from inspan.diagnosis.machine.cards import Card
+from inspan.diagnosis.machine.host import Machine
+from inspan.diagnosis.targets import is_minor
+
+_QUEUES = "GPU_MAX_HW_QUEUES"
+
+
+def runtime_defaults(cards: Sequence[Card], environ: Mapping[str, str]) -> dict[str, str]:
+    """On RDNA, a second hardware queue can halve a process's speed or keep an idle card busy."""
+    used = [card for card in cards if not is_minor(card.target)] or cards
+    is_rdna = any(re.fullmatch(r"gfx1([01].|20).", card.target or "") for card in used)
+    return {_QUEUES: "1"} if is_rdna and _QUEUES not in environ else {}
+
+
+def require_sound_grant(machine: Machine, granted: Mapping[str, str]) -> None:
+    """Ray counts no AMD card without amdsmi, and with it counts a processor's small GPU too."""
+    large = [card for card in cards_in_use(machine) if not (card.closed or is_minor(card.target))]
+    if not large:
+        return
+    name = f"{large[0].name} ({large[0].target or large[0].slot.address})"
+    narrowed = replace(machine, variables={**machine.variables, **granted})
+    if hides_every_gpu(narrowed):
+        raise InspanError(
+            Cause.NOT_ENOUGH_GPUS,
+            f"Ray counts no GPUs, though this machine has the {name}.",
+            f"Give `ray start` --num-gpus={len(large)} there. To serve on the CPU instead, set "
+            "CUDA_VISIBLE_DEVICES=-1 before `ray start`.",
+        )
+    if small := [card for card in visible_cards(narrowed) if is_minor(card.target)]:
+        raise InspanError(
+            Cause.NOT_ENOUGH_GPUS,
+            f"Ray gave a rank the processor's display GPU ({small[0].target}), beside the {name}.",
+            "Before `ray start`, set HIP_VISIBLE_DEVICES there to the large cards alone, and give "
+            f"it --num-gpus={len(large)}. `inspan doctor` lists the cards.",
+        )
 
 
 def require_devices(
@@ -15,6 +54,8 @@ def require_devices(
         return
     for seat, found in zip(seats, facts, strict=True):
         if seat.device < len(found.gpus):
+            if settings.device_ids is None:
+                _refuse_display_gpu(seat, found.gpus)
             continue
         if settings.device_ids:
             need = f"--device-ids names GPU {seat.device}"
@@ -31,3 +72,16 @@ def require_devices(
             )
         seen = f"{need}, and PyTorch sees {len(found.gpus)} on {seat.host}."
         raise InspanError(Cause.NOT_ENOUGH_GPUS, seen, fix)
+
+
+def _refuse_display_gpu(seat: Seat, gpus: Sequence[str]) -> None:
+    large = [at for at, gpu in enumerate(gpus) if not is_minor(gpu.rpartition("(")[2].rstrip(")"))]
+    if large and seat.device not in large:
+        raise InspanError(
+            Cause.NOT_ENOUGH_GPUS,
+            f"GPU {seat.device} on {seat.host} is the processor's display GPU, the "
+            f"{gpus[seat.device]}, which would slow or break the model beside the "
+            f"{gpus[large[0]]}.",
+            "Leave it out of HIP_VISIBLE_DEVICES, or name the GPUs to use: --device-ids "
+            f"{','.join(map(str, large))}.",
+        )

@@ -9,9 +9,11 @@ from typing import Any, Protocol
 from inspan.core.channel import Channel
 from inspan.core.errors import bad_setting
 from inspan.core.process import Child
-from inspan.core.seats import Seat
+from inspan.core.seats import LOOPBACK, Seat
 from inspan.core.settings import Settings
+from inspan.diagnosis.machine.cards import read_amd_cards
 from inspan.engine.cluster.attach import attach
+from inspan.engine.devices import runtime_defaults
 
 Notify = Callable[[str], None]
 
@@ -54,12 +56,12 @@ class LocalLauncher:
         threads = max(1, len(os.sched_getaffinity(0)) // all_ranks)
         devices = settings.device_ids or range(all_ranks)
         self.seats = tuple(
-            Seat(0, socket.gethostname(), "127.0.0.1", "lo", devices[rank], threads)
-            for rank in ranks
+            Seat(0, socket.gethostname(), *LOOPBACK, devices[rank], threads) for rank in ranks
         )
         self.secret = secrets.token_bytes(32)
 
     def start(self, module: str, incoming_type: Any, env: Mapping[str, str]) -> Sequence[Member]:
+        env = {**runtime_defaults(read_amd_cards(), os.environ), **env}
         return [Child(module, incoming_type, env) for _ in self.seats]
 
     def model_folders(self, folder: str) -> list[str]:

@@ -13,6 +13,8 @@ from inspan.core.errors import Cause, InspanError
 from inspan.core.seats import Placement
 from inspan.core.settings import DTYPE_NAMES, Dtype, KvCacheDtype, Settings
 from inspan.core.spec import ModelSpec
+from inspan.diagnosis import targets
+from inspan.diagnosis.machine.cards import read_amd_cards
 from inspan.diagnosis.machine.host import read_machine
 from inspan.diagnosis.startup import require_no_idle_gpu
 from inspan.kernels.choice import choose_kernels, has_fast_bfloat16
@@ -21,6 +23,8 @@ from inspan.kernels.suite import Kernels
 from inspan.worker.torch_facts import torch_facts
 
 _CGROUP = Path("/sys/fs/cgroup")
+_LEAST_HOST_RESERVE = 2 << 30
+_HOST_RESERVE_SHARE = 1 / 16  # of main memory, that an integrated GPU leaves free
 
 
 class Bytes(NamedTuple):
@@ -37,6 +41,8 @@ class Device:
     dtype_name: Dtype
     sharers: int = 1  # ranks that run on it
     cache_dtype_name: KvCacheDtype = "auto"
+    is_integrated: bool = False  # a processor's own GPU, which is slow for its memory
+    uses_host_memory: bool = False  # so other programs take from the same bytes
 
     @property
     def is_gpu(self) -> bool:
@@ -57,7 +63,15 @@ class Device:
         return self.dtype if self.is_gpu else torch.float32
 
     def memory(self) -> Bytes:
-        return Bytes(*(torch.cuda.mem_get_info(self.place) if self.is_gpu else _host_memory()))
+        if not self.is_gpu:
+            return Bytes(*_host_memory())
+        free, total = torch.cuda.mem_get_info(self.place)
+        if not self.uses_host_memory:
+            return Bytes(free, total)
+        # HIP's figure ignores what the host uses. CUDA's counts the file cache as used.
+        host = psutil.virtual_memory()
+        spare = host.available - max(_LEAST_HOST_RESERVE, int(host.total * _HOST_RESERVE_SHARE))
+        return Bytes(max(0, min(free if torch.version.hip else total, spare)), total)
 
     def taken(self, before: Bytes) -> int:
         """By this process. Where others allocate too, the fall in free memory overstates it."""
@@ -88,8 +102,19 @@ def open_device(
     dtype_name = _gpu_dtype(settings.dtype, spec, card.name, notify)
     kernels = choose_kernels(place, notify)
     sharers = (settings.device_ids or neighbours).count(seat.device) or 1
-    name, processors = card.name, card.multi_processor_count
-    return Device(place, name, processors, kernels, dtype_name, sharers, settings.kv_cache_dtype)
+    target = card.gcnArchName.partition(":")[0] if torch.version.hip else ""
+    is_integrated = bool(card.is_integrated) or targets.is_integrated(target)
+    return Device(
+        place,
+        card.name,
+        card.multi_processor_count,
+        kernels,
+        dtype_name,
+        sharers,
+        settings.kv_cache_dtype,
+        is_integrated,
+        uses_host_memory=is_integrated and not any(amd.has_carve_out for amd in read_amd_cards()),
+    )
 
 
 def _gpu_dtype(asked: str, spec: ModelSpec, card: str, notify: Callable[[str], None]) -> Dtype:

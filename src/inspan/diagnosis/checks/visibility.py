@@ -20,6 +20,11 @@ def hides_every_gpu(machine: Machine) -> bool:
 
 def cards_in_use(machine: Machine, notes: Notes | None = None) -> list[Card]:
     """The visible cards, less a processor's small GPU where there is a larger one."""
+    cards = visible_cards(machine, notes)
+    return [card for card in cards if not targets.is_minor(card.target)] or cards
+
+
+def visible_cards(machine: Machine, notes: Notes | None = None) -> list[Card]:
     notes = notes or Notes()
     if hides_every_gpu(machine):
         return []
@@ -33,8 +38,7 @@ def cards_in_use(machine: Machine, notes: Notes | None = None) -> list[Card]:
         notes.add(Cause.VISIBLE_DEVICES_CONFLICT, seen, is_fault=not nvidia)
     amd = _chosen(amd, _ROCR, machine, notes)
     amd = _chosen(amd, _HIP if _HIP in variables else _CUDA, machine, notes)
-    cards = amd + _chosen(nvidia, _CUDA, machine, notes)
-    return [card for card in cards if not targets.is_minor(card.target)] or cards
+    return amd + _chosen(nvidia, _CUDA, machine, notes)
 
 
 def posed_target(machine: Machine, card: Card) -> str | None:

@@ -40,13 +40,14 @@ class Card(msgspec.Struct, frozen=True):
     kfd_node: int | None = None
     has_atomics: bool | None = None
     allows_peers: bool | None = None
+    has_carve_out: bool = False  # a processor's own GPU that keeps to memory set aside for it
 
 
 def read_cards(root: Path, env: Mapping[str, str]) -> list[Card]:
-    return [*_amd_cards(root), *_nvidia_cards(root, env)]
+    return [*read_amd_cards(root), *_nvidia_cards(root, env)]
 
 
-def _amd_cards(root: Path) -> list[Card]:
+def read_amd_cards(root: Path = Path("/")) -> list[Card]:
     nodes = {node: sysfs.properties(node / "properties") for node in _kfd_nodes(root)}
     cards = [_amd_card(root, node, of) for node, of in nodes.items() if of.get("simd_count")]
     return cards or _bare_cards(root, "AMD", "dev/kfd")
@@ -64,8 +65,11 @@ def _amd_card(root: Path, node: Path, properties: dict[str, int]) -> Card:
     version = properties.get("gfx_target_version")
     target = targets.gfx_of_kfd(version) if version else None
     memory = sysfs.number(device / "mem_info_vram_total")
+    has_carve_out = False
     if memory and target and targets.is_integrated(target):
-        memory += sysfs.number(device / "mem_info_gtt_total") or 0
+        main_memory = sysfs.number(device / "mem_info_gtt_total") or 0
+        has_carve_out = memory >= main_memory  # the driver allocates from the larger
+        memory += 0 if has_carve_out else main_memory
     links = [
         sysfs.properties(link / "properties")
         for kind in ("io_links", "p2p_links")
@@ -82,6 +86,7 @@ def _amd_card(root: Path, node: Path, properties: dict[str, int]) -> Card:
         kfd_node=int(node.name),
         has_atomics=not any(flag & _NO_ATOMICS for flag in flags) if flags else None,
         allows_peers=not any(flag & _NO_PEER_DMA for flag in flags) if flags else None,
+        has_carve_out=has_carve_out,
     )
 
 

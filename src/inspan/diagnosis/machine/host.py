@@ -16,8 +16,8 @@ from inspan.diagnosis.machine.network import RdmaPort, read_interfaces, read_rdm
 from inspan.diagnosis.secrets import shown_value
 
 _VARIABLES = re.compile(
-    r"(NCCL|RCCL|GLOO|HSA|HIP|ROCR|ROCM|AMD|CUDA|PYTORCH|TRITON|VLLM|INSPAN|RAY)_\w+"
-    r"|HF_(HOME|HUB_OFFLINE|ENDPOINT|TOKEN)|LD_(LIBRARY_PATH|PRELOAD)"
+    r"(NCCL|RCCL|GLOO|HSA|HIP|ROCR|ROCM|AMD|CUDA|PYTORCH|TORCH|TRITON|VLLM|INSPAN|RAY)_\w+"
+    r"|HF_(HOME|HUB_OFFLINE|ENDPOINT|TOKEN)|LD_(LIBRARY_PATH|PRELOAD)|GPU_MAX_HW_QUEUES"
 )
 _PACKAGES = ("ray", "vllm", "sglang")
 _CAP_IPC_LOCK = 1 << 14

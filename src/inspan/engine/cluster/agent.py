@@ -7,13 +7,16 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
+import psutil
 import ray
 
 from inspan.core.deadline import Deadline
 from inspan.core.handshake import Door, Invitation
 from inspan.core.process import Process
 from inspan.core.settings import Settings
+from inspan.diagnosis.machine.host import read_machine
 from inspan.engine.cluster import addresses, copies, lifeline, variables
+from inspan.engine.devices import require_sound_grant, runtime_defaults
 
 _CALL_SECONDS = 30.0
 
@@ -35,9 +38,12 @@ class Agent:
         return copies.describe_inspan(), copies.describe_libraries()
 
     def adopt_variables(self, steering: Mapping[str, str], is_local: bool) -> list[str]:
-        users_gpus = ray._private.worker.global_worker.original_visible_accelerator_ids.get("GPU")
-        granted = [str(gpu) for gpu in ray.get_gpu_ids()]
-        os.environ.update(variables.visible_devices(os.environ, granted, users_gpus is None))
+        # Ray has changed our own device variables, but not those of the node's daemon.
+        users = next(up for up in psutil.Process().parents() if up.name() == "raylet").environ()
+        granted = variables.visible_devices(users, os.environ, list(map(str, ray.get_gpu_ids())))
+        machine = read_machine(env=users)
+        require_sound_grant(machine, granted)
+        os.environ.update(granted | runtime_defaults(machine.cards, os.environ))
         return variables.adopt(os.environ, steering, is_local)
 
     def chosen_address(self) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any
 from inspan.checkpoint.locate import is_from_hub
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, InspanError
-from inspan.core.seats import Seat
+from inspan.core.seats import LOOPBACK, Seat
 from inspan.core.settings import Settings
 from inspan.engine.cluster import copies
 from inspan.engine.cluster.agent_link import AgentLink, RemoteMember
@@ -178,6 +178,8 @@ class RayLauncher:
         seats = []
         for rank, agent in enumerate(held.agent_of_rank):
             address, interface, cores = found[agent]
+            if len(held.agents) == 1:
+                address, interface = LOOPBACK
             threads = self._share_of_cores(agent.node, cores, held.agent_of_rank.count(agent))
             device = held.agent_of_rank[:rank].count(agent)
             machine = held.agents.index(agent)

@@ -4,8 +4,11 @@ from collections.abc import Mapping, MutableMapping, Sequence
 
 from inspan.engine.cluster.addresses import INTERFACE_VARIABLES, addresses_named
 
-_STEERING_PREFIXES = ("NCCL_", "RCCL_", "GLOO_", "TORCH_NCCL_", "HSA_", "PYTORCH_", "INSPAN_")
-_HUB = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
+_STEERING_PREFIXES = (
+    *("NCCL_", "RCCL_", "GLOO_", "HSA_", "PYTORCH_", "INSPAN_"),
+    *("TORCH_NCCL_", "TORCH_BLAS_", "TORCH_ROCM_"),
+)
+_STEERING = ("GPU_MAX_HW_QUEUES", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
 # These describe one machine's cards, cables or disks.
 _PER_MACHINE_SUFFIXES = ("_FILE", "_FILENAME", "_DIR", "_PATH", "_PLUGIN", "_IFNAME")
 _PER_MACHINE = (
@@ -24,7 +27,7 @@ def steering_variables(environ: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environ.items()
-        if name.startswith(_STEERING_PREFIXES) or name in _HUB or name in _PER_MACHINE
+        if name.startswith(_STEERING_PREFIXES) or name in _STEERING or name in _PER_MACHINE
     }
 
 
@@ -44,20 +47,19 @@ def adopt(
 
 
 def visible_devices(
-    environ: Mapping[str, str], granted: Sequence[str], are_positions: bool
+    users: Mapping[str, str], environ: Mapping[str, str], granted: Sequence[str]
 ) -> dict[str, str]:
     """Values on which HIP and CUDA agree. Both count within ROCR_VISIBLE_DEVICES, which stays.
 
-    Ray reads and writes only the variable of the vendor that it takes the cards to be from. If
-    that one was unset, what it grants `are_positions` in the list that the other one may hold.
+    Ray makes `environ` of `users`. It reads and writes only the variable of the vendor that it
+    takes the cards to be from. If that was unset, it grants positions in the other one's list.
     """
     ids = list(granted)
-    if are_positions:
-        lists = [environ[name].split(",") for name in _DEVICE_VARIABLES if environ.get(name)]
-        for users in lists:
-            if sorted(users) != sorted(ids) and all(int(at) < len(users) for at in ids):
-                ids = [users[int(at)] for at in ids]
-                break
+    listed = [users[name].split(",") for name in _DEVICE_VARIABLES if users.get(name)]
+    if len(listed) == 1 and all(at.isdigit() and int(at) < len(listed[0]) for at in ids):
+        wrote_the_other = all(name in environ for name in _DEVICE_VARIABLES)
+        if wrote_the_other or not set(ids) <= set(listed[0]):
+            ids = [listed[0][int(at)] for at in ids]
     rocr = environ.get("ROCR_VISIBLE_DEVICES", "").split(",")
     if set(ids) <= set(rocr) and not all(at.isdigit() and int(at) < len(rocr) for at in ids):
         ids = [str(rocr.index(at)) for at in ids]  # one list in both, which would filter twice
