@@ -95,8 +95,10 @@ def test_the_users_nccl_variables_are_never_changed(rig):
     assert rig.tried[1:] == ["nccl", "nccl with HSA_ENABLE_IPC_MODE_LEGACY=0"]
 
 
-def test_a_build_with_a_known_race_starts_on_its_cure(rig):
-    rig.facts, rig.script = R9700, {"nccl": FAST, SIMPLE: FAST}
+@pytest.mark.parametrize("version", ["2.27.7", "2.30.4"])
+def test_a_build_with_a_known_race_starts_on_its_cure(rig, version):
+    rig.facts = replace(R9700, versions={"collectives": f"{version} (librccl.so.1)"})
+    rig.script = {"nccl": FAST, SIMPLE: FAST}
     assert rig.choose(transport="nccl").environment == {"NCCL_PROTO": "Simple"}
     assert rig.tried == [SIMPLE]
     assert "[collective-library-bug] RCCL 2.27.7" in rig.lines[1]
@@ -111,6 +113,13 @@ def test_two_machines_skip_what_nothing_can_cure(rig):
     }
     assert rig.choose() == Route("tcp", True)
     assert rig.tried == list(rig.script)
+
+
+def test_rdma_stays_off_where_the_user_turned_it_off(rig):
+    rig.machines, rig.facts = (0, 1), replace(CPU, variables={"NCCL_IB_DISABLE": "1"})
+    rig.script = {"rdma": FAST, "tcp": SLOW}
+    assert rig.choose() == Route("tcp")
+    assert "rdma" not in rig.tried
 
 
 def test_without_the_custom_all_reduce_the_library_comes_first(rig):

@@ -9,6 +9,7 @@ import pytest
 
 from inspan.core.errors import InspanError
 from inspan.transport.wires import verbs
+from inspan.transport.wires.rdma import path_to
 from inspan.transport.wires.rdma_port import find_port
 
 READ_IN_PLACE = {"ibv_context", "ibv_context_ops", "ibv_mr", "ibv_qp"}
@@ -19,6 +20,7 @@ CONSTANTS = {
     "IBV_QPS_RTS": verbs.QP_READY_TO_SEND,
     "IBV_ACCESS_LOCAL_WRITE": verbs.ACCESS_LOCAL_WRITE,
     "IBV_WR_SEND": verbs.OPCODE_SEND,
+    "IBV_QPF_GRH_REQUIRED": verbs.PORT_NEEDS_GRH,
 }
 
 
@@ -80,6 +82,8 @@ def devices(tmp_path, monkeypatch):
         ("192.0.2.9", {"NCCL_IB_HCA": "^ib"}, ("roce1", 3)),
         ("192.0.2.10", {"NCCL_IB_HCA": "roce1"}, ("roce10", 3)),
         ("192.0.2.10", {"NCCL_IB_HCA": "=roce1:1"}, ("roce1", 3)),
+        ("192.0.2.10", {"NCCL_IB_HCA": "=roce1::0:0"}, ("roce1", 3)),
+        ("192.0.2.9", {"NCCL_IB_HCA": "^ib0:1:0"}, ("roce1", 3)),
         ("192.0.2.1", {"NCCL_IB_GID_INDEX": "2"}, ("roce1", 2)),
         ("192.0.2.1", {"NCCL_IB_GID_INDEX": "-1"}, ("roce1", 3)),
     ],
@@ -97,3 +101,22 @@ def test_no_port_says_why(devices, monkeypatch):
     monkeypatch.setenv("NCCL_IB_GID_INDEX", "4")
     with pytest.raises(InspanError, match=r"rdma-misconfigured.*NCCL_IB_GID_INDEX"):
         find_port("192.0.2.1", devices)
+    monkeypatch.setenv("NCCL_IB_DISABLE", "1")
+    with pytest.raises(InspanError, match="NCCL_IB_DISABLE=1 turns RDMA off"):
+        find_port("192.0.2.1", devices)
+
+
+def test_the_path_follows_the_ports_flags_and_the_users_class(devices, monkeypatch):
+    infiniband = find_port("192.0.2.9", devices)
+
+    def path(flags):
+        found = path_to(infiniband, 7, bytes(16), flags)
+        return found.is_global, found.grh.traffic_class, found.sl
+
+    assert path(0) == (False, 0, 0)
+    monkeypatch.setenv("NCCL_IB_TC", "106")
+    monkeypatch.setenv("NCCL_IB_SL", "3")
+    assert path(verbs.PORT_NEEDS_GRH) == (True, 106, 3)
+    monkeypatch.setenv("NCCL_IB_SL", "16")
+    with pytest.raises(InspanError, match="NCCL_IB_SL cannot be '16'"):
+        path(0)

@@ -24,10 +24,10 @@ class GlooGroup:
         self._store = _Store(meeting)  # Gloo keeps only its C++ half alive
         with _explained():
             # Left alone, Gloo would listen wherever the host name resolves to.
-            names = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
-            options._devices = [gloo.create_device(interface=name) for name in names] or [
-                gloo.create_device(hostname=meeting.placement.seat.address)
-            ]
+            placement = meeting.placement
+            names = os.environ.get("GLOO_SOCKET_IFNAME", "") if placement.spans_machines else ""
+            named = [gloo.create_device(interface=name) for name in names.split(",") if name]
+            options._devices = named or [gloo.create_device(hostname=placement.seat.address)]
             self._gloo = gloo(self._store, self._member, len(ranks), options)
 
     def all_reduce(self, x: Tensor) -> None:

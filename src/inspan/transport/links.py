@@ -28,7 +28,7 @@ class Links(Collectives, Protocol):
     ended: int
 
     def send(self, x: Tensor) -> None:
-        """Does not wait for the receiver, and `x` is free for later work on this stream."""
+        """The host does not wait for the receiver, and `x` is free for this stream's later work."""
 
     def receive(self, into: Tensor) -> None: ...
 

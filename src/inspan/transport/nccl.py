@@ -1,14 +1,15 @@
 """Collectives by the NCCL or RCCL that PyTorch has loaded.
 
-It is called directly, on the current stream. PyTorch's process group would add a store that
-listens for anyone, and a watchdog thread that aborts the process.
+It is called directly: PyTorch's process group would add a store that listens for anyone, and a
+watchdog thread that aborts the process. Every call goes on the current stream, since communicators
+that run in no fixed order can deadlock.
 """
 
 import ctypes
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from inspan.core.errors import Cause, InspanError
+from inspan.core.seats import Placement
 from inspan.diagnosis.recognise import recognise
 from inspan.transport.wires.meeting import Meeting
 
@@ -23,6 +25,7 @@ _TYPES = {torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 
 _BYTE = 1
 _SUM = 0
 _NAME = "RCCL" if torch.version.hip else "NCCL"
+_FILE = "librccl.so.1" if torch.version.hip else "libnccl.so.2"
 _REMOTE_ERROR = 6
 
 
@@ -32,9 +35,8 @@ class _UniqueId(ctypes.Structure):
 
 class NcclGroup:
     def __init__(self, meeting: Meeting, ranks: Sequence[int]) -> None:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={meeting.placement.seat.interface}")
+        prepare_environment(os.environ, meeting.placement)
         self._member = ranks.index(meeting.placement.rank)
-        self._sending = torch.cuda.Stream()
         self._communicator = c_void_p()
         if self._member == 0:
             _call("ncclGetUniqueId", byref(unique := _UniqueId()))
@@ -49,12 +51,7 @@ class NcclGroup:
         self._enqueue("ncclAllGather", _at(x), _at(out), c_size_t(x.nbytes), _BYTE)
 
     def send(self, x: Tensor) -> None:
-        """A copy waits for the receiver on a stream of its own."""
-        copy = x.clone()
-        copy.record_stream(self._sending)
-        self._sending.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._sending):
-            self._enqueue("ncclSend", _at(copy), c_size_t(x.nbytes), _BYTE, 1 - self._member)
+        self._enqueue("ncclSend", _at(x), c_size_t(x.nbytes), _BYTE, 1 - self._member)
 
     def receive(self, into: Tensor) -> None:
         self._enqueue("ncclRecv", _at(into), c_size_t(into.nbytes), _BYTE, 1 - self._member)
@@ -67,6 +64,15 @@ class NcclGroup:
     def _enqueue(self, function: str, *arguments: object) -> None:
         stream = c_void_p(torch.cuda.current_stream().cuda_stream)
         _call(function, *arguments, self._communicator, stream)
+
+
+def prepare_environment(environ: MutableMapping[str, str], placement: Placement) -> None:
+    if not placement.spans_machines:  # the library's sockets check no secret
+        for name in ("NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY", "NCCL_COMM_ID"):
+            environ.pop(name, None)
+    environ.setdefault("NCCL_SOCKET_IFNAME", f"={placement.seat.interface}")
+    # Graphs and eager calls share a communicator, for which RCCL by default is not ready.
+    environ.setdefault("NCCL_GRAPH_MIXING_SUPPORT", "1")
 
 
 def library_version() -> str:
@@ -97,7 +103,7 @@ def _library() -> ctypes.CDLL:
         r"/.*/lib[nr]ccl(-[0-9a-f]+)?\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.M
     )
     try:
-        library = ctypes.CDLL(loaded[0] if loaded else f"lib{_NAME.lower()}.so")
+        library = ctypes.CDLL(loaded[0] if loaded else _FILE)
         library.ncclGetErrorString.restype = library.ncclGetLastError.restype = ctypes.c_char_p
     except (OSError, AttributeError) as error:
         raise InspanError(
@@ -114,8 +120,10 @@ def _call(function: str, *arguments: object) -> None:
 
 
 def _failure(where: str, code: int) -> InspanError:
-    detail = _library().ncclGetLastError(None) or _library().ncclGetErrorString(code)
-    return explain(f"{where}: {detail.decode(errors='replace').strip()}", code)
+    """The last error is the process's last warning, which may be an old and harmless one."""
+    said = (_library().ncclGetErrorString(code), _library().ncclGetLastError(None))
+    detail = ". Its last warning: ".join(part.decode(errors="replace") for part in said if part)
+    return explain(f"{where}: {detail.strip()}", code)
 
 
 def _at(x: Tensor) -> c_void_p:

@@ -15,6 +15,7 @@ from inspan.engine.ladder.verdict import Verdict
 from inspan.engine.launcher import Launcher, Notify
 from inspan.transport.trials import DECODE_BYTES
 
+_ADDRESS_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "NCCL_COMM_ID")
 _STALLED = "It stalled while serving."
 
 
@@ -29,6 +30,9 @@ def choose_route(
     """`facts` are those of processes that were started without any route's environment."""
     if len(launcher.seats) == 1:
         return Route()
+    is_spread = len({seat.machine for seat in launcher.seats}) > 1
+    if not is_spread and (unused := [n for n in _ADDRESS_VARIABLES if n in facts[0].variables]):
+        notify(f"Not using {' or '.join(unused)}: the ranks of one machine meet on loopback.")
     stalled = [rung for route in rejected for rung in rungs_in(route)]
     if stalled and settings.transport != "auto":
         raise _no_route(settings, [Verdict.failed(stalled[0], _STALLED)])

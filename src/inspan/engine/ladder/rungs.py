@@ -1,5 +1,6 @@
 """The ways to join a set of ranks, best first."""
 
+import re
 from collections.abc import Sequence
 
 from inspan.core.errors import Cause, InspanError, bad_setting
@@ -23,6 +24,8 @@ def chains(
         return [rungs_of(settings.transport, settings, facts)]
     vendor = rungs_of("nccl" if has_gpus else "gloo", settings, facts)
     host = rungs_of("rdma" if is_spread else "shm", settings, facts)
+    if is_spread and any(rank.variables.get("NCCL_IB_DISABLE") == "1" for rank in facts):
+        host = []
     host += rungs_of("tcp", settings, facts)
     return [vendor + host] if settings.disable_custom_all_reduce else [host, vendor]
 
@@ -48,9 +51,9 @@ def name_of(route: Route) -> str:
 
 
 def has_racy_protocol(facts: Sequence[DeviceFacts]) -> bool:
-    """RCCL 2.27.7's default protocol hangs on gfx12 by a race, which a short test can pass."""
+    """From 2.27.7, RCCL's default protocol hangs on gfx12 by a race that a short test can pass."""
     return any(
-        rank.versions.get("collectives", "").startswith("2.27.7 ")
+        [int(n) for n in re.findall(r"\d+", rank.versions.get("collectives", ""))[:3]] >= [2, 27, 7]
         and any("(gfx12" in gpu for gpu in rank.gpus)
         and "NCCL_PROTO" not in rank.variables
         for rank in facts

@@ -6,7 +6,7 @@ from inspan.core.errors import Cause, Fault
 from inspan.core.seats import Route
 from inspan.diagnosis.catalogue import CATALOGUE
 
-KNOWN_RACE = "RCCL 2.27.7 is known to hang on gfx12 cards."
+KNOWN_RACE = "RCCL 2.27.7 is known to hang on gfx12 cards, and no later one is known to be safe."
 _OTHER_LIBRARY = (
     "Install a PyTorch with another version of the library; NCCL_DEBUG=INFO shows more."
 )

@@ -13,7 +13,7 @@ from inspan.transport.wires.wire import Wire
 def shares_memory(transport: TransportName, placement: Placement, a: int, b: int) -> bool:
     """A network transport is for between machines, unless there is only one."""
     machines = [seat.machine for seat in placement.seats]
-    is_for_all = transport != "shm" and len(set(machines)) == 1
+    is_for_all = transport != "shm" and not placement.spans_machines
     return a == b or (machines[a] == machines[b] and not is_for_all)
 
 

@@ -17,14 +17,14 @@ from typing import Any
 from inspan.core.errors import Cause, InspanError
 from inspan.core.handshake import read_exactly
 from inspan.transport.wires import verbs
-from inspan.transport.wires.rdma_port import Port, find_port, misconfigured
+from inspan.transport.wires.rdma_port import Port, fabric_setting, find_port, misconfigured
 from inspan.transport.wires.wire import doze, has_hung_up, peer_lost
 
 _SLOT_BYTES = 64 << 10
 _SEND_SLOTS = 8
 _RECEIVE_SLOTS = 24
 _SLOTS_PER_CREDIT = 8  # a byte on the socket says that so many are free again
-_ENDPOINT = struct.Struct("!IHB16s")  # queue pair number, LID, MTU, GID
+_ENDPOINT = struct.Struct("!IHBB16s")  # queue pair number, LID, MTU, the port's flags, GID
 _ACK_TIMEOUT_CODE = 18  # 1.07 s, seven times over
 # The card may write to a buffer for as long as its queue pair exists, which is until we exit.
 _registered: list[mmap.mmap] = []
@@ -128,16 +128,19 @@ class RdmaWire:
     def _join(self, context: int) -> None:
         port, state = self._port, verbs.PortAttributes()
         _check("ibv_query_port", context, port.number, ctypes.byref(state))
-        self._modify(qp_state=verbs.QP_INIT, pkey_index=0, port_num=port.number, qp_access_flags=0)
+        partition = fabric_setting("NCCL_IB_PKEY", 0xFFFF)
+        self._modify(
+            qp_state=verbs.QP_INIT, pkey_index=partition, port_num=port.number, qp_access_flags=0
+        )
         for _ in range(_RECEIVE_SLOTS):
             self._post(self._post_receive, self._incoming)
         number = verbs.QueuePair.from_address(self._pair).qp_num
-        self._socket.sendall(_ENDPOINT.pack(number, state.lid, state.active_mtu, port.gid.packed))
-        number, lid, mtu, gid = _ENDPOINT.unpack(read_exactly(self._socket, _ENDPOINT.size))
-        route = verbs.GlobalRoute(struct.unpack("=2Q", gid), 0, port.gid_index, 255)
+        ours = _ENDPOINT.pack(number, state.lid, state.active_mtu, state.flags, port.gid.packed)
+        self._socket.sendall(ours)
+        number, lid, mtu, flags, gid = _ENDPOINT.unpack(read_exactly(self._socket, len(ours)))
         self._modify(
             qp_state=verbs.QP_READY_TO_RECEIVE,
-            ah_attr=verbs.Path(route, lid, is_global=port.is_ethernet, port_num=port.number),
+            ah_attr=path_to(port, lid, gid, flags | state.flags),
             path_mtu=min(mtu, state.active_mtu),
             dest_qp_num=number,
             rq_psn=0,
@@ -186,6 +189,14 @@ class RdmaWire:
             "Check that the two ports reach each other, for example with ibv_rc_pingpong. "
             "NCCL_IB_HCA chooses the device.",
         )
+
+
+def path_to(port: Port, lid: int, gid: bytes, flags: int) -> ctypes.Structure:
+    """`flags` are those of either end's port. A lossless fabric is often so for one class only."""
+    traffic_class, level = fabric_setting("NCCL_IB_TC", 255), fabric_setting("NCCL_IB_SL", 15)
+    route = verbs.GlobalRoute(struct.unpack("=2Q", gid), 0, port.gid_index, 255, traffic_class)
+    is_global = port.is_ethernet or bool(flags & verbs.PORT_NEEDS_GRH)
+    return verbs.Path(route, lid, level, is_global=is_global, port_num=port.number)
 
 
 def _open(port: Port) -> int:

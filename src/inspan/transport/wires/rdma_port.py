@@ -1,5 +1,6 @@
 """Finding the RDMA device, port and GID that belong to one of this machine's addresses."""
 
+import contextlib
 import ipaddress
 import os
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ class Port:
 
 def find_port(address: str, devices: Path = DEVICES) -> Port:
     """The RoCE v2 GID of `address`; else InfiniBand; else RoCE v2 on another interface."""
+    if os.environ.get("NCCL_IB_DISABLE") == "1":
+        raise misconfigured("NCCL_IB_DISABLE=1 turns RDMA off.", "Unset it to use RDMA.")
     if not any(devices.glob("*/ports/*")):
         raise misconfigured(
             "This machine has no RDMA device.",
@@ -45,6 +48,15 @@ def find_port(address: str, devices: Path = DEVICES) -> Port:
     return min(
         ports, key=lambda port: (port.address != wanted, port.is_ethernet, port.address.version)
     )
+
+
+def fabric_setting(name: str, most: int) -> int:
+    """One of NCCL's numbers, such as the traffic class. Unset or below zero means 0."""
+    text = os.environ.get(name) or "0"
+    with contextlib.suppress(ValueError):
+        if (number := int(text, 0)) <= most:
+            return max(0, number)
+    raise misconfigured(f"{name} cannot be {text!r}.", f"Give a number up to {most}, or unset it.")
 
 
 def misconfigured(seen: str, fix: str) -> InspanError:
@@ -69,14 +81,14 @@ def _usable(folder: Path) -> Iterator[Port]:
 
 
 def _is_allowed(device: str, number: int) -> bool:
-    """NCCL_IB_HCA lists `prefix[:port]`. A leading ^ excludes them, and = asks for whole names."""
+    """NCCL_IB_HCA lists `prefix[:port[:rail[:plane]]]`. ^ excludes them; = takes whole names."""
     choice = os.environ.get("NCCL_IB_HCA", "")
     excludes, choice = choice.startswith("^"), choice.removeprefix("^")
     is_exact, choice = choice.startswith("="), choice.removeprefix("=")
-    entries = [entry.partition(":") for entry in choice.split(",") if entry]
+    entries = [f"{entry}:".split(":")[:2] for entry in choice.split(",") if entry]
     is_listed = any(
         (device == name if is_exact else device.startswith(name)) and port in ("", str(number))
-        for name, _, port in entries
+        for name, port in entries
     )
     return not entries or is_listed != excludes
 

@@ -8,6 +8,7 @@ QP_RELIABLE = 2
 QP_INIT, QP_READY_TO_RECEIVE, QP_READY_TO_SEND = 1, 2, 3
 ACCESS_LOCAL_WRITE = 1
 OPCODE_SEND = 2
+PORT_NEEDS_GRH = 1  # a global route header, as on some virtual InfiniBand ports
 # The bit with which ibv_modify_qp is told that a field is set.
 QP_FIELD_BITS = {
     "qp_state": 1 << 0,
@@ -69,7 +70,9 @@ PortAttributes = _struct(
     _fields(c_int, "state max_mtu active_mtu"),
     _fields(c_uint32 * 5, "_limits"),
     _fields(c_uint16, "pkey_tbl_len lid"),
-    _fields(c_uint32 * 8, "_rest"),
+    _fields(c_uint8 * 11, "_between"),
+    _fields(c_uint8, "flags"),
+    _fields(c_uint32 * 5, "_rest"),
 )
 Capacities = _struct(
     "ibv_qp_cap",
