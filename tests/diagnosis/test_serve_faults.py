@@ -21,6 +21,9 @@ if "inspan.worker" in sys.orig_argv:
     def refuse(*_, **__):
         raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
     torch.zeros = refuse
+if "inspan.engine" in sys.orig_argv:  # the front's signal may come while it exits
+    import atexit, signal
+    atexit.register(lambda: signal.raise_signal(signal.SIGTERM))
 """
 
 

@@ -3,8 +3,8 @@ import time
 import pytest
 
 from inspan.core.heart import Pulse, WatchClock
-from inspan.core.step import StepResult
-from inspan.engine.watchdog import Watchdog, Work
+from inspan.core.step import StepPlan, StepResult
+from inspan.engine.watchdog import Watchdog, Work, timeouts_for
 
 TIMEOUT = 25
 
@@ -49,8 +49,8 @@ def test_a_stalled_decode_step_is_put_down_to_the_rank_that_lags(
     tensor_size, pulses, owing, culprit
 ):
     replica = Replica(len(pulses), tensor_size)
-    assert replica.run(TIMEOUT, pulses, Work(owing, tokens=8)) is None
-    assert replica.run(4, pulses, Work(owing, tokens=8)).rank == culprit
+    assert replica.run(TIMEOUT, pulses, Work(owing, timeouts=1)) is None
+    assert replica.run(4, pulses, Work(owing, timeouts=1)).rank == culprit
 
 
 @pytest.mark.parametrize("work", [None, Work([0, 1], 1)])
@@ -66,10 +66,10 @@ def test_slow_progress_is_no_stall():
     assert replica.run(3000, lambda now: [Pulse("loading", now // 200), Pulse("waiting")]) is None
     assert replica.run(500, [Pulse("compiling")] * 2) is None
     assert replica.run(3000, [serving()] * 2) is None
-    prefill = Work([0, 1], 512)
+    prefill = Work([0, 1], 1)
     assert replica.run(3000, lambda now: [Pulse("serving", now // 20)] * 2, prefill) is None
     replica.watchdog.hear(0, StepResult([]))
-    assert replica.run(200, [serving()] * 2, Work([0, 1], 8192)) is None
+    assert replica.run(200, [serving()] * 2, Work([0, 1], 9)) is None
 
 
 @pytest.mark.parametrize("phase", ["importing", "loading", "compiling", "capturing"])
@@ -81,3 +81,11 @@ def test_the_clock_skips_a_suspend(monkeypatch):
     clock, later = WatchClock(), time.monotonic() + 3600
     monkeypatch.setattr(time, "monotonic", lambda: later)
     assert 0 < clock() <= 2
+
+
+@pytest.mark.parametrize(
+    ("starts", "counts", "timeouts"),
+    [([0], [1000], 1), ([0], [8192], 9), ([100_000], [1000], 3), ([4000] * 256, [1] * 256, 1)],
+)
+def test_a_steps_deadline_grows_with_its_tokens_and_their_context(starts, counts, timeouts):
+    assert timeouts_for(StepPlan(starts=starts, counts=counts)) == timeouts

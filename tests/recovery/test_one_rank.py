@@ -29,7 +29,9 @@ def server(tmp_path_factory):
 def test_a_killed_worker_is_a_pause_in_the_stream_and_an_incident_file(server):
     incident = assert_stream_survives(server, 0, signal.SIGKILL)
     assert incident["cause"] == "worker-died" and "signal 9" in incident["seen"]
-    saved = json.loads(max(server.folder.glob("inspan/incidents/*.json")).read_text())
+    file = max(server.folder.glob("inspan/incidents/*.json"))
+    assert file.stat().st_mode & 0o777 == 0o600
+    saved = json.loads(file.read_text())
     assert saved["version"] == 1 and incident.items() <= saved.items()
 
 

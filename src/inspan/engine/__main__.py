@@ -29,6 +29,8 @@ def main() -> int:
     except Exception as error:
         report_failure(channel, error, "The engine")
         return 1
+    finally:
+        signal.signal(signal.SIGTERM, lambda *_: None)  # an exit handler would print the SystemExit
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from inspan.core.settings import Settings
 from inspan.core.step import Masks, StepPlan, StepResult
 from inspan.engine.front_link import FrontLink
 from inspan.engine.grammar.guides import Guides, Matcher
-from inspan.engine.watchdog import Work
+from inspan.engine.watchdog import Work, timeouts_for
 from inspan.engine.workers import Workers
 from inspan.scheduler.scheduler import Scheduler
 
@@ -34,7 +34,7 @@ class StepLoop:
         self._tensor_size = settings.tensor_parallel_size
         self._sampling_rank = workers.size - settings.tensor_parallel_size
         self._results: list[deque[StepResult]] = [deque() for _ in range(workers.size)]
-        self._step_tokens: deque[int] = deque()
+        self._timeouts: deque[int] = deque()
         self._reported = Occupancy()
 
     @property
@@ -50,7 +50,7 @@ class StepLoop:
             self._take_orders()
             self._advance(self._ended_steps())
             owing = [rank for rank, results in enumerate(self._results) if not results]
-            self._workers.watch(Work(owing, self._step_tokens[0]) if self._step_tokens else None)
+            self._workers.watch(Work(owing, self._timeouts[0]) if self._timeouts else None)
 
     def _take_orders(self) -> None:
         for order in self._front.orders():
@@ -71,7 +71,7 @@ class StepLoop:
         ended = []
         while all(self._results):
             ended.append([results.popleft() for results in self._results][self._sampling_rank])
-            self._step_tokens.popleft()
+            self._timeouts.popleft()
         return ended
 
     def _advance(self, ended: list[StepResult]) -> None:
@@ -89,8 +89,7 @@ class StepLoop:
             self._send(plan)
             started += scheduler.just_started
             sizes.append(sum(plan.counts))
-            # A tower takes all of an image at once, however little of it the step computes.
-            self._step_tokens.append(sizes[-1] + sum(i.rows * i.columns for _, i in plan.images))
+            self._timeouts.append(timeouts_for(plan))
         occupancy = scheduler.occupancy
         if ended or outputs or sizes or occupancy != self._reported:
             self._front.send(Report(outputs, occupancy, bool(ended), started, sizes))

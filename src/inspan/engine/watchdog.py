@@ -1,10 +1,12 @@
 """Deciding from the ranks' pulses whether a replica has stalled, and which rank is to blame."""
 
+import operator
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inspan.core.heart import BEAT_SECONDS, Phase, Pulse
+from inspan.core.step import StepPlan
 
 # Seconds without any progress, for the slowest honest case: a cold network disk, a first compile.
 START_PATIENCE: dict[Phase, float] = {
@@ -17,7 +19,10 @@ START_PATIENCE: dict[Phase, float] = {
 }
 START_SILENCE = 100.0  # loading a large library holds the GIL
 _MISSED_BEATS = 6 * BEAT_SECONDS
-_TOKENS_A_TIMEOUT = 1024  # a device reports nothing until its step ends, so a large one gets more
+# A device reports nothing until its step ends. Each of these earns a step one more timeout. At
+# 8 TFLOPS, they take a 70B model 18 s and 11 s.
+_TOKENS_A_TIMEOUT = 1024
+_ATTENDED_PAIRS_A_TIMEOUT = 1 << 25
 
 
 class Stall(NamedTuple):
@@ -30,7 +35,14 @@ class Work(NamedTuple):
     """The oldest step in flight."""
 
     owing: Collection[int]  # the ranks that have not ended it
-    tokens: int
+    timeouts: int  # how many it may take
+
+
+def timeouts_for(plan: StepPlan) -> int:
+    # A tower takes all of an image at once, however little of it the step computes.
+    tokens = sum(plan.counts) + sum(image.rows * image.columns for _, image in plan.images)
+    pairs = sum(map(operator.mul, plan.counts, plan.starts))
+    return 1 + tokens // _TOKENS_A_TIMEOUT + pairs // _ATTENDED_PAIRS_A_TIMEOUT
 
 
 @dataclass
@@ -85,7 +97,7 @@ class Watchdog:
 
     def _patience(self, busy: Collection[int], work: Work | None) -> float:
         if work:
-            return self._timeout * (1 + work.tokens // _TOKENS_A_TIMEOUT)
+            return self._timeout * work.timeouts
         phases = (self.pulse(rank).phase for rank in busy)
         return max(max(START_PATIENCE.get(phase, 0), 2 * self._timeout) for phase in phases)
 

@@ -48,5 +48,6 @@ class Incidents:
             old.unlink(missing_ok=True)
         header = {"version": FORMAT_VERSION, "inspan": __version__}
         content = {**header, **entry, "settings": msgspec.to_builtins(self._settings)}
+        (folder / name).touch(0o600)  # the settings and stacks are the user's own
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")
         return folder / name
