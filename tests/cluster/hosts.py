@@ -53,7 +53,7 @@ class Host:
             "XDG_CACHE_HOME": str(folder / "cache"),
             "HF_HOME": str(self.folder / "home/.cache/huggingface"),
             "HF_HUB_OFFLINE": "1",
-            "PYTHONPATH": f"{Path(__file__).parent / 'quiet_ray'}:{PROJECT}",
+            "PYTHONPATH": f"{Path(__file__).parent / 'quiet_ray'}:{PROJECT}:{PROJECT / 'src'}",
             "PYTHONUNBUFFERED": "1",
             "TEST_HOST_ADDRESS": self.address,
             "GRPC_DNS_RESOLVER": "native",
