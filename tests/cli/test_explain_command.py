@@ -46,6 +46,13 @@ def test_no_findings_says_which_kind(log, verdict, words):
     assert words in run("-", given=log).stdout
 
 
+def test_an_error_that_no_sign_knows_is_shown_with_its_place():
+    frame = '[rank1]:   File "/v/site-packages/vllm/worker.py", line 9, in execute_model\n'
+    output = run("-", given=f"{frame}[rank1]: ValueError: \x07odd\n".encode()).stdout.decode()
+    place = "line 2, rank 1, during serving, raised by vllm in execute_model"
+    assert f"First error: {place}\n  ValueError: \\x07odd\nNext: Search vllm's issues" in output
+
+
 @pytest.mark.parametrize("name", ["absent", ".", "broken.gz"])
 def test_a_file_that_cannot_be_read(tmp_path, name):
     (tmp_path / "broken.gz").write_bytes(b"\x1f\x8b" + b"not an archive" * 9)

@@ -3,10 +3,11 @@
 import argparse
 import zlib
 
-from inspan.cli.findings_text import as_json, describe, quoted
+from inspan.cli.findings_text import as_json, describe, quoted, wrapped
 from inspan.cli.output import print_result
 from inspan.core.errors import bad_setting
 from inspan.diagnosis.logs.explain import Explanation, explain
+from inspan.diagnosis.logs.first_error import FirstError
 from inspan.diagnosis.logs.passages import decoded
 
 _STDIN = 0
@@ -37,16 +38,32 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _describe(explanation: Explanation) -> str:
+    error = [_describe_error(explanation.error)] if explanation.error else []
     if explanation.findings:
         first, *others = explanation.findings
         also = [f"Also: {describe(other, with_mechanism=False)}" for other in others]
-        return "\n\n".join([describe(first), *also])
+        return "\n\n".join([describe(first), *error, *also])
     quotes = [quoted(quote) for quote in explanation.evidence]
     if explanation.verdict == "healthy":
         return "\n".join(["Nothing is wrong: the server started, and no fault follows.", *quotes])
-    if quotes:
-        opening = "The cause is unknown. The trouble starts here, with no message that is known:"
+    if error:
+        lines = ["The cause is unknown.", *error]
+    elif quotes:
+        lines = ["The cause is unknown. The trouble starts here:", *quotes]
     else:
-        opening = "The cause is unknown. The log shows neither a fault nor a working server."
-    closing = "Run again with NCCL_DEBUG=INFO, give every node's log, or run `inspan doctor` there."
-    return "\n".join([opening, *quotes, closing])
+        lines = ["The cause is unknown. The log shows neither a fault nor a working server."]
+    return "\n".join([*lines, wrapped(f"Next: {explanation.advice}")])
+
+
+def _describe_error(error: FirstError) -> str:
+    place = [
+        f"line {error.line}",
+        error.rank and f"rank {error.rank}",
+        error.phase and f"during {error.phase}",
+        error.package
+        and f"raised by {error.package}" + f" in {error.function}" * bool(error.function),
+    ]
+    exception = ": ".join(filter(None, [error.kind, error.message]))
+    return (
+        f"{wrapped('First error: ' + ', '.join(filter(None, place)))}\n{wrapped(exception, '  ')}"
+    )

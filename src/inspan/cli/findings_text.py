@@ -16,11 +16,11 @@ _WIDEST = 100
 def describe(finding: Finding, with_mechanism: bool = True) -> str:
     where = f"{finding.host}: " if finding.host else ""
     how_sure = f" ({finding.confidence})" if finding.confidence else ""
-    lines = [_wrapped(f"[{finding.cause.value}] {where}{finding.seen}{how_sure}")]
+    lines = [wrapped(f"[{finding.cause.value}] {where}{finding.seen}{how_sure}")]
     lines += map(quoted, finding.evidence)
     if with_mechanism:
-        lines.append(_wrapped(f"Why: {CATALOGUE[finding.cause].mechanism}"))
-    lines.append(_wrapped(f"Fix: {finding.fix}"))
+        lines.append(wrapped(f"Why: {CATALOGUE[finding.cause].mechanism}"))
+    lines.append(wrapped(f"Fix: {finding.fix}"))
     return "\n".join(lines)
 
 
@@ -33,11 +33,12 @@ def as_json(value: object) -> str:
     return json.dumps(msgspec.to_builtins(value), indent=2)
 
 
-def _wrapped(text: str) -> str:
+def wrapped(text: str, indent: str = "") -> str:
     width = min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST)
     return textwrap.fill(
         one_line(text, limit=2000),
         width,
+        initial_indent=indent,
         subsequent_indent="  ",
         break_long_words=False,
         break_on_hyphens=False,

@@ -3,6 +3,7 @@
 from inspan.core.errors import Cause
 from inspan.diagnosis.catalogue.entry import Basis, Entry, Program
 
+_NO_GRAPHS = "--enforce-eager turns graphs off."
 _OTHER_BACKEND = "For an attention kernel, choose another --attention-backend."
 
 ENTRIES = (
@@ -72,10 +73,15 @@ ENTRIES = (
         "A kernel read or wrote outside its memory, or failed one of its own checks. That is "
         "nearly always a bug in the kernel, for this card, shape or format. The error surfaces "
         "at a later call, so its traceback seldom shows the kernel.",
-        "Run once with `--enforce-eager` (SGLang: `--disable-cuda-graph`) and "
-        "CUDA_LAUNCH_BLOCKING=1, or AMD_SERIALIZE_KERNEL=3 on AMD, so that the traceback names "
-        "the kernel. Then upgrade, or turn off the feature that uses it, and report it.",
+        "Run once without graphs and with CUDA_LAUNCH_BLOCKING=1, or AMD_SERIALIZE_KERNEL=3 on "
+        "AMD, so that the traceback names the kernel. Then upgrade, or turn off the feature that "
+        "uses it, and report it.",
         Basis.GENERAL,
+        for_program={
+            Program.INSPAN: _NO_GRAPHS,
+            Program.VLLM: _NO_GRAPHS,
+            Program.SGLANG: "--disable-cuda-graph turns graphs off.",
+        },
     ),
     Entry(
         Cause.TRITON_KERNEL_FAILED,

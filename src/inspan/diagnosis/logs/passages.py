@@ -22,9 +22,9 @@ _OWN_LINE = re.compile(r"^[\w.]*Error: |Traceback|(?:INFO|WARNING|ERROR|DEBUG)[ 
 _GZIP = b"\x1f\x8b"
 # ELF, zip, xz and zstd. A library holds every message that it can print.
 _NOT_TEXT = (b"\x7fELF", b"PK\x03\x04", b"\xfd7zX", b"\x28\xb5\x2f\xfd")
-# The escape character, as terminals, JSON, syslog, `cat -v` and web forms write it.
-_ESCAPE = re.compile(r"(?:\x1b|\\u001b|\\x1b|#033|\^\[|\ufffd|\u241b)\[[0-9;?]{0,20}[A-Za-z]")
-_ESCAPE_HINTS = ("\x1b", "\\u001b", "\\x1b", "#033", "^[", "\ufffd", "\u241b")
+# The escape character, as terminals, JSON, syslog, `cat -v`, `less` and web forms write it.
+_ESCAPE = re.compile(r"(?:\x1b|\\u001b|\\x1b|#033|\^\[|ESC|\ufffd|\u241b)\[[0-9;?]{0,20}[A-Za-z]")
+_ESCAPE_HINTS = ("\x1b", "\\u001b", "\\x1b", "#033", "^[", "ESC[", "\ufffd", "\u241b")
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _IGNORED = bytes(range(0x21)).replace(b"\n", b"") + b"'\"`\\*"
 
@@ -51,6 +51,11 @@ class Passage:
 
     def span(self, row: int) -> tuple[int, int]:
         return self._row_starts[row], self._row_starts[row + 1]
+
+    def lines(self) -> Iterator[tuple[int, int, str]]:
+        """Each one's number, its position in the squeezed log, and its text."""
+        for row, text in enumerate(self._rows):
+            yield self.first_line + row, self.offset + self._row_starts[row], text
 
     def unwrapped(self, row: int) -> int:
         """The row on which this one's line began, before a terminal or a mailer wrapped it."""

@@ -17,7 +17,7 @@ _LATEST_PASSAGES = 2  # where the last hits are looked for, once the log has end
 _PREFIX_BYTES = 8000  # how far back a line is read for its level
 _AUTOMATON_BYTES = 64 << 20
 # What users send to a server can be anything, error messages included.
-_USERS_TEXT = re.compile(rb"receivedrequest|generatedresponse|receive:obj=|finish:obj=|prompt[:=]")
+USERS_TEXT = re.compile(rb"receivedrequest|generatedresponse|receive:obj=|finish:obj=|prompt[:=]")
 # The level in a Python logger's prefix, or a warning's class. NCCL logs its errors as WARN.
 _LEVEL = re.compile(
     rb"(?P<error>error\d\d-\d\d|ncclwarn|traceback\(most)|ncclinfo|\[w\d*[:\w.]+cpp"
@@ -62,6 +62,10 @@ class Log:
         return self._hits[pattern]
 
 
+def matches(pattern: str, squeezed: bytes) -> bool:
+    return _expression(pattern).search(squeezed) is not None
+
+
 def _hits_in(passage: Passage, pattern: str, backwards: bool = False) -> Iterator[Hit]:
     expression = _expression(pattern)
     matches = expression.finditer(passage.squeezed)
@@ -76,7 +80,7 @@ def _hit(expression: Any, match: Any, passage: Passage) -> Hit | None:
     _, end = passage.span(row)
     line_start, _ = passage.span(passage.unwrapped(row))
     before = passage.squeezed[max(line_start, position - _PREFIX_BYTES) : position]
-    if _USERS_TEXT.search(before):
+    if USERS_TEXT.search(before):
         return None
     text = passage.quote(row, position)
     next_text = passage.quote(row + 1, end)

@@ -10,9 +10,9 @@ from inspan.core.errors import Cause
 
 Confidence = Literal["certain", "likely", "possible"]
 # Where two signs match at the same place, the earlier one wins.
-_FILES = ("context", "cards", "packages", "links", "network", "models")
+_FILES = ("context", "cards", "packages", "links", "network", "models", "kernels", "errors")
 # These say that something ended, and a library's message nearby may say why.
-_OUTCOMES = {Cause.WORKER_DIED, Cause.WORKER_STALLED, Cause.ENGINE_DIED, Cause.INTERNAL_ERROR}
+OUTCOMES = {Cause.WORKER_DIED, Cause.WORKER_STALLED, Cause.ENGINE_DIED, Cause.INTERNAL_ERROR}
 _NO_FAULTS = {Cause.NOT_READY, Cause.SHUT_DOWN}
 
 
@@ -28,9 +28,27 @@ class Sign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     fix: str | None = None
 
 
+class ErrorSign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    kind: str = ""
+    message: str = ""
+    phase: str = ""
+    package: str = ""
+    within: str = ""
+    unless: str = ""
+
+
+class Inference(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    cause: Cause
+    seen: str
+    error: ErrorSign
+    confidence: Confidence
+    fix: str | None = None
+
+
 class _File(msgspec.Struct, forbid_unknown_fields=True):
     terms: dict[str, str] = {}
     signs: list[Sign] = []
+    errors: list[Inference] = []
 
 
 def pattern(fact: str) -> str:
@@ -43,12 +61,13 @@ OWN_SIGNS = tuple(
         cause,
         "Inspan named the cause.",
         rf"\[{cause.value}\]",
-        confidence="likely" if cause in _OUTCOMES else "certain",
+        confidence="likely" if cause in OUTCOMES else "certain",
     )
     for cause in Cause
     if cause not in _NO_FAULTS
 )
 SIGNS = list(OWN_SIGNS)
+INFERENCES: list[Inference] = []
 TERMS: dict[str, str] = {}
 for _name in _FILES:
     _text = resources.files(__name__).joinpath(f"{_name}.yaml").read_bytes()
@@ -56,3 +75,4 @@ for _name in _FILES:
     for _term, _fact in _file.terms.items():
         TERMS[_term] = pattern(_fact)
     SIGNS += _file.signs
+    INFERENCES += _file.errors

@@ -180,10 +180,36 @@ signs:
     given:
       - $amd_card
     unless: |
-      nvidia (?:geforce|rtx|[ahl]\d)
+      $nvidia_card
     survivable: true
     in_warnings: false
     fix: Install the ROCm builds of PyTorch and of the server.
+
+  - cause: version-skew
+    seen: vLLM found no GPU because it is a build for NVIDIA cards, on a machine with an AMD card.
+    says: |
+      lib(?:cudart|cuda|cublas|nvrtc|c10_cuda|torch_cuda)\.so[.\d]*: cannot open shared object
+    given:
+      - $no_gpu
+      - $rocm
+    unless: $nvidia_card
+    survivable: true
+    fix: Install the ROCm builds of PyTorch and of the server.
+
+  - cause: cuda-after-fork
+    seen: A forked process tried to use the GPU that its parent had opened.
+    says: |
+      cannot re-initialize (?:cuda|hip|xpu) in forked subprocess
+      with multiprocessing, you must use the spawn start method
+    survivable: true
+    in_warnings: false
+
+  - cause: bad-setting
+    seen: Each spawned worker ran the script's own work again.
+    says: |
+      start a new process before the current process has finished its bootstrapping
+    fix: >-
+      Put the script's own work under `if __name__ == '__main__':`.
 
   - cause: gpu-not-accessible
     seen: The driver is absent, or its device files cannot be opened.

@@ -111,3 +111,10 @@ terms:
     (?:bootstrap: using|net/socket: using \[0\]) $local_only:
   override: |
     hsa_override_gfx_version (?:[=:]|is|setto)? (\d\d?\.\d\.(?:10|12|\d))
+  nvidia_card: |
+    nvidia (?:geforce|rtx|[abhl]\d)|tesla [tvp]\d
+  no_format: |
+    type fp8\w+ not supported in this architecture|the supported fp8 dtypes are
+    fp8\w* data type is not supported on cuda arch
+    feature \.bf16 requires \.target sm_80
+    conversion from/to f8\w+ is only supported on compute capability

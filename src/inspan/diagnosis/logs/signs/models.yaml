@@ -1,6 +1,18 @@
 # Signs in the model's files, its shape, its size and the flags that it was given.
 
+terms:
+  hub: |
+    huggingface\.co|hf\.co|hf-mirror\.com|modelscope\.cn
+
 signs:
+  - cause: too-few-states
+    seen: The cache holds fewer recurrent states than sequences may run.
+    says: |
+      exceeds available mamba cache|each decode sequence requires one mamba cache block
+      not enough (?:space|memory) for mamba|can ?not alloc(?:ate)? mamba cache
+      mamba[\w/-]{0,30}\)? state cache is too small
+    survivable: true
+
   - cause: kv-cache-too-small
     seen: The memory left after the weights cannot hold the cache.
     says: |
@@ -8,6 +20,7 @@ signs:
       larger than the available kv cache memory
       to serve at least one request with the models+ max seq len
       no available memory for the cache blocks
+      the estimated maximum model length is|decreasing max_model_len when initializing
       not enough memory\. please try to increase --mem-fraction-static
       leave no gpu memory for the kv cache
       error: (?:prefill|decode) out of memory
@@ -15,7 +28,8 @@ signs:
   - cause: gpu-out-of-memory
     seen: Another process holds part of the GPU's memory.
     says: |
-      on startup is less than desired gpu memory utilization
+      on startup is less than desired|error: free memory on device
+      reduce gpu memory used by other processes
       error: the memory capacity is unbalanced
       error in memory profiling\. initial free memory
 
@@ -23,7 +37,9 @@ signs:
     seen: The GPU ran out of memory.
     says: |
       (?:cuda|hip) out of memory(?:\. tried| occurred)
-      outofmemoryerror: (?:cuda|hip)
+      outofmemoryerror: (?:cuda|hip)|torch\.(?:cuda\.)?outofmemoryerror
+      has a total capac\w+ of [\d.]+ gib of which|is reserved by pytorch but unallocated
+      expandable_segments:true to avoid fragmentation
       (?:cuda|hip) (?:error|failure):? (?:\d+|\[\w+\]:?)? out of memory
       hiperroroutofmemory|cudaerrormemoryallocation|cuda_error_out_of_memory
       (?:cu|hip)blas_status_alloc_failed
@@ -96,22 +112,29 @@ signs:
     seen: This GPU does not have the number format that the model needs.
     says: |
       bfloat16 is only supported on gpus with compute capability
-      type fp8\w+ not supported in this architecture
-      fp8\w* data type is not supported on cuda arch
-      _scaled_mm is only supported on
+      $no_format
       is not supported for ,? the current gpu\. min
       no compiled cutlass_\w+ for (?:a compute capability|cuda device capability)
-      (?:device|platform|gpu) does not support (?:bfloat16|bf16|\w{0,2}fp[48])
-      no \w{0,2}fp[48] moe backend supports
+      (?:device|platform|gpu) does not support (?:bfloat16|bf16)
       kernel requires capability \d+, current compute capability
-      quantization is currently not supported in rocm
-      is not supported for quantization method
-      feature \.bf16 requires \.target sm_80
-      conversion from/to f8\w+ is only supported on compute capability
-      error: (?:fp8|float8|bfloat16|bf16)\w{0,30} (?:is not|is only) supported
-      not implemented for (?:float8_|bfloat16)
     survivable: true
     in_warnings: false
+
+  - cause: dtype-unsupported
+    seen: The program has no code for this number format on this GPU. The card itself may have it.
+    says: |
+      no \w{0,2}fp[48] moe backends? (?:supports|avai)|_scaled_mm is only supported on
+      (?:device|platform|gpu) does not support \w{0,2}fp[48]
+      quantization is currently not supported in rocm|is not supported for quantization method
+      error: (?:fp8|float8|bfloat16|bf16)\w{0,30} (?:is not|is only) supported
+      not implemented for (?:float8_|bfloat16)
+      failed to find a kernel that can implement the \w+ linear layer
+    confidence: likely
+    survivable: true
+    in_warnings: false
+    fix: >-
+      Upgrade the server, as its checks often lag behind new cards. Otherwise use a checkpoint, a
+      --dtype and a cache format that it supports on this one.
 
   - cause: dtype-unsupported
     seen: This model overflows in float16.
@@ -122,7 +145,9 @@ signs:
   - cause: model-unsupported
     seen: The software does not know this model's architecture.
     says: |
-      are not supported for now
+      are not supported for now|supported architectures: (?:dict_keys\()?\[
+      the checkpoint you are trying to load has model type
+      or because your version of transformers is out of date
       transformers does not recognize this architecture
       has no (?:vllm|sglang) implementation and the transformers implementation is not
       error: unsupported architectures:
@@ -133,6 +158,20 @@ signs:
       unrecognized configuration class .{0,200} for this kind of automodel
     survivable: true
     in_warnings: false
+
+  - cause: model-unsupported
+    seen: The checkpoint's tensors are not those that this version expects for the model.
+    says: |
+      (?:tried|attempted) to load weights? (?:of size|\()
+      there is no module or parameter named|weights were not initialized from checkpoint
+      assert param(?:_data|\.data)?\.(?:shape|size\(\)) == loaded_weight
+      error\d\d-\d\d[\d:]+ \[?\w+\.py:\d+\] (?:model\.)?layers\.\d+\.[\w.]+
+    confidence: likely
+    survivable: true
+    in_warnings: false
+    fix: >-
+      Upgrade the server, or use a checkpoint in a format that it supports for this model. Check
+      that config.json, and its quantization_config, belong to these weights.
 
   - cause: model-damaged
     seen: A weight file is cut short, or is not what its name says.
@@ -148,6 +187,25 @@ signs:
       gatedrepoerror|(?:cannot access|trying to access a) gated repo
     survivable: true
 
+  - cause: hub-unreachable
+    seen: The model hub answered with an error of its own, or could not be reached.
+    says: |
+      (?:5\d\d server|429 client) error:.{0,60} for url: https://[\w.-]*$hub
+      (?:server error 5\d\d|client error 429).{0,60} for url https://[\w.-]*$hub
+      hfhubhttperror: (?:5\d\d|429)|cas service error
+      (?:error|timeout): .{0,60}host=[\w.-]*$hub
+      failed to resolve $hub
+    survivable: true
+    in_warnings: false
+
+  - cause: hub-unreachable
+    seen: The model is not on this machine, and the hub could not be reached.
+    says: couldnt connect to https://
+    unless: offlinemodeisenabled|outgoing traffic has been disabled
+    confidence: likely
+    survivable: true
+    in_warnings: false
+
   - cause: model-not-found
     seen: The model's files are not where the program looked.
     says: |
@@ -160,7 +218,7 @@ signs:
       cant load (?:the configuration of|tokenizer for)
       cannot find any model weights with
       no supported config format found|could not detect config format
-      couldnt connect to https://
+      outgoing traffic has been disabled
       error no file named [\w.,]+ found in directory
       offlinemodeisenabled: cannot reach
       cannot find an appropriate cached snapshot folder
@@ -168,17 +226,13 @@ signs:
     survivable: true
     in_warnings: false
 
-  - cause: model-not-found
-    seen: The model is not on this machine, and the hub cannot be reached.
-    says: |
-      (?:connectionerror|connecttimeout): .{0,60}host=huggingface\.co
-    confidence: likely
-    survivable: true
-    in_warnings: false
-
   - cause: bad-setting
     seen: The program refused a flag.
     says: |
       error: (?:unrecognized arguments:|argument --[\w/-]+: (?:invalid|expected))
+      error: the following arguments are required
       is greater than the derived (?:max_model_len|context_length)
+      error: user-specified max_model_len|set the env var vllm_allow_long_max_model_len
+      (?:pass the argument|set the option|consider setting) trust_remote_code=true
+      error: invalid tool call parser|--enable-auto-tool-choice requires
     in_warnings: false

@@ -31,6 +31,20 @@ signs:
     fix: >-
       Install amdsmi from your ROCm: pip install /opt/rocm/share/amd_smi
 
+  - cause: missing-module
+    seen: vLLM found no GPU, and it cannot recognise an AMD card without the amdsmi package.
+    says: no module named amdsmi
+    given:
+      - $no_gpu
+    unless: |
+      $nvidia_card
+      \+cu1\d\d|--gpus|libcuda\.so|nvidia-smi
+    confidence: likely
+    survivable: true
+    fix: >-
+      For an AMD card, install amdsmi from your ROCm: pip install /opt/rocm/share/amd_smi. For an
+      NVIDIA card, check the driver, and give the container `--gpus all`.
+
   - cause: version-skew
     seen: vLLM's extension was built for other libraries than those installed.
     says: $built_for_another
@@ -79,6 +93,10 @@ signs:
     seen: Two installed packages do not fit each other.
     says: |
       importerror: cannot import name
+      could not run \w+::\w+ with arguments from the (?:cuda|hip) backend
+      $no_operator
+      data did not match any variant of untagged enum
+      expected at most \d+ argument\(s\) but received
       $too_old
       tokenizer\w* has no attribute all_special_tokens_extended
       cant get attribute \w+ on <module (?:vllm|sglang|ray|torch|transformers)
@@ -105,6 +123,8 @@ signs:
       (?:import|modulenotfound)error: .{0,80} (?:please|pip) install
       (?:ray|vllm): command not found
       no such file or directory: (?:ninja|nvcc|hipcc)|could not find nvcc and default
+      fatal error: [\w/]+\.h: no such file|(?:nvcc|ninja): (?:command)? not found
+      cuda_home environment variable is not set
       requires the following packages that were not found
       importerror: .{0,60} requires the \w+ library
     unless: $too_old
