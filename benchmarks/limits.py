@@ -49,6 +49,11 @@ CASES = {
     "the same in a call's arguments": lambda: (CHAT, said(call(f'{{"a": [{"[]," * 10**7}[]]}}'))),
     "n of ten million": lambda: (TEXT, prompt(n=10**7)),
     "1,024 choices of 200,000 tokens": lambda: (TEXT, prompt(prompt=[5] * 200_000, n=1024)),
+    "1,024 choices with log-probabilities": lambda: (
+        TEXT,
+        prompt(n=1024, max_tokens=8000, logprobs=20),
+    ),
+    "100,000 messages": lambda: (CHAT, said(*[{"role": "user", "content": "a"}] * 100_000)),
     "a million stop strings": lambda: (TEXT, prompt(stop=["a"] * 10**6)),
     "a NaN": lambda: (TEXT, prompt(temperature=float("nan"))),
     "a token id out of range": lambda: (TEXT, prompt(prompt=[10**9])),

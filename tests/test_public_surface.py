@@ -48,9 +48,9 @@ def flags_of(command):
 
 def routes():
     front = SimpleNamespace(settings=Settings(model="m"))
-    app = create_app(front, ServerOptions(model_names=("m",)))
+    app = create_app(front, ServerOptions(model_names=("m",), allowed_origins=["*"]), False)
     while not hasattr(app, "routes"):
-        app = app.app
+        app = getattr(app, "app", None) or inspect.getclosurevars(app).nonlocals["app"]
     return {
         f"{method} {re.sub(r'{.*?}', '{}', route.path)}"
         for route in app.routes

@@ -206,9 +206,9 @@ def test_a_key_that_is_not_the_certificates(tmp_path):
 
 
 def test_all_the_unsupported_flags_are_named_at_once(caplog):
-    message = refusal('m --runner pooling --scheduling_policy="priority" --swap-space 4')
+    message = refusal('m --runner pooling --logprobs_mode="raw_logits" --swap-space 4')
     assert "--runner pooling is not supported" in message
-    assert "--scheduling-policy priority is not supported" in message
+    assert "--logprobs-mode raw_logits is not supported" in message
     assert not caplog.messages
 
 

@@ -1,12 +1,22 @@
 """How `inspan serve` starts and ends."""
 
+import json
+import os
 import signal
 import socket
+import time
 
 import openai
 import pytest
 
-from tests.serving import TINY_CONTEXT, is_alive, serving, wait_until, write_tiny_model
+from tests.serving import (
+    START_SECONDS,
+    TINY_CONTEXT,
+    is_alive,
+    serving,
+    wait_until,
+    write_tiny_model,
+)
 
 TINY = ["--load-format", "dummy", "--served-model-name", "tiny"]
 ENDLESS = {
@@ -70,6 +80,23 @@ def test_while_loading_it_says_so_and_can_be_stopped(number, tmp_path):
             assert_ends_cleanly(server, processes, status=0)
 
 
+def test_an_unread_log_stops_nothing_and_sighup_waits_for_a_slow_reader(folder, tmp_path):
+    os.mkfifo(pipe := tmp_path / "log")
+    prefix = ["sh", "-c", 'exec "$@" 2<>"$0"', str(pipe)]  # open for reading, and never read
+    with serving(folder, *TINY, "--enable-log-requests", prefix=prefix, wait=False) as server:
+        wait_until(lambda: (server.status() or {}).get("state") == "ready", "it", START_SECONDS)
+        for _ in range(100):  # each takes 2 KB of the log
+            assert server.http.get("/" + "\N{ROCKET}" * 200, timeout=20).status_code == 404
+        spaces = server.http.post("/tokenize", json={"prompt": " " * 64}).json()["tokens"]
+        body = {"tokens": spaces * (400_000 // len(spaces))}
+        with server.http.stream("POST", "/detokenize", json=body) as response:
+            server.process.send_signal(signal.SIGHUP)
+            wait_until(lambda: server.http.get("/health").status_code == 503, "the drain")
+            time.sleep(2)
+            assert len(json.loads(response.read())["prompt"]) == 64 * (400_000 // len(spaces))
+        assert server.wait_for_exit() == 0
+
+
 def test_a_killed_front_leaves_no_process(folder):
     with serving(folder, *TINY) as server:
         processes = server.descendants()
@@ -90,7 +117,8 @@ def test_it_serves_without_triton(folder, tmp_path):
 def test_flags_reach_the_engine_and_inspan_host_the_listener(folder):
     flags = (
         "--skip-tokenizer-init --dtype float32 --max-model-len 128 --max-num-seqs 3 --seed 1 "
-        "--max-num-batched-tokens=48 --block-size 32 --num-gpu-blocks-override 10 --enforce-eager"
+        "--max-num-batched-tokens=48 --block-size 32 --num-gpu-blocks-override 10 --enforce-eager "
+        "--no-enable-prefix-caching"
     )
     with serving(folder, *TINY, *flags.split(), env={"INSPAN_HOST": "127.0.0.2"}) as server:
         assert f"http://127.0.0.2:{server.port}" in server.log
@@ -106,6 +134,8 @@ def test_flags_reach_the_engine_and_inspan_host_the_listener(folder):
             "window_pages": 0,
         }
         body = {"max_tokens": 3, "ignore_eos": True, "return_token_ids": True, "logprobs": 1}
-        reply = server.http.post("/v1/completions", json=body | {"prompt": [5, 6]})
-        assert len(reply.json()["choices"][0]["token_ids"]) == 3
+        for _ in range(2):
+            reply = server.http.post("/v1/completions", json=body | {"prompt": [5] * 40}).json()
+            assert len(reply["choices"][0]["token_ids"]) == 3
+            assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
         assert server.http.post("/v1/completions", json={"prompt": "Hello"}).status_code == 400

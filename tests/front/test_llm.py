@@ -1,11 +1,13 @@
 import asyncio
 import subprocess
 import sys
+from unittest import mock
 
 import psutil
 import pytest
 
 from inspan import LLM, InspanError, RequestError, SamplingParams
+from inspan.front.replica import Replica
 from tests.serving import MODEL, START_SECONDS, is_alive, wait_until, write_tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=5)
@@ -37,6 +39,16 @@ def test_generate_takes_every_form_of_prompt_and_keeps_their_order(llm):
     texts = [result.outputs[0].text for result in llm.generate(prompts, GREEDY)]
     assert [text == " 5, 6" for text in texts] == [True, False, True, True]
     assert llm.generate([], GREEDY) == []
+
+
+def test_each_prompt_may_have_a_priority(llm):
+    with mock.patch.object(Replica, "submit", autospec=True, side_effect=Replica.submit) as submit:
+        assert len(llm.generate(["a", "b"], FOUR, priority=[3, -1])) == 2
+    sent = [request for call in submit.call_args_list for request in call.args[1]]
+    assert sorted(request.priority for request in sent) == [-1, 3]
+    for wrong in ([1], [1, "high"], 1):
+        with pytest.raises(RequestError, match="`priority` must be"):
+            llm.generate(["a", "b"], FOUR, priority=wrong)
 
 
 def test_each_prompt_may_have_its_own_params(llm):

@@ -106,10 +106,12 @@ def test_a_malformed_body_gets_400(server, kind):
     assert "body" in error["message"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_body_from_a_file_that_windows_saved(server, encoding):
-    response = server.http.post("/tokenize", content='{"prompt": "é"}\r\n'.encode(encoding))
+def test_a_body_from_a_file_that_windows_saved(server):
+    text = '{"prompt": "é"}\r\n'
+    response = server.http.post("/tokenize", content=text.encode("utf-8-sig"))
     assert response.json() == server.http.post("/tokenize", json={"prompt": "é"}).json()
+    response = server.http.post("/tokenize", content=text.encode("utf-16"))
+    assert "UTF-8" in error_of(response, 400)["message"]
 
 
 def test_an_unknown_model_gets_404(server):

@@ -1,6 +1,6 @@
-import json
 import math
 
+import msgspec
 import pytest
 
 from inspan.core.request import TokenLogprobs
@@ -76,7 +76,7 @@ def test_logprobs_can_name_tokens_by_id(server):
 def test_impossible_tokens_get_a_number_that_json_can_hold():
     names, scores = TokenNames(None, False), [TokenLogprobs(-math.inf, 3, [1], [math.nan])]
     for shaped in (LegacyLogprobs(names, True).of([7], scores), chat_logprobs(names, [7], scores)):
-        assert json.dumps(shaped, allow_nan=False).count("-9999.0") >= 2
+        assert msgspec.json.encode(shaped).count(b"-9999.0") >= 2
 
 
 def test_a_stream_has_usage_only_when_asked(server):

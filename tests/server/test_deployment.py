@@ -15,7 +15,7 @@ import trustme
 
 from inspan import InspanError
 from inspan.server.listener import listen_at_path
-from tests.server.support import CHAT, COMPLETIONS, USER, read_metrics
+from tests.server.support import CHAT, COMPLETIONS, USER, error_of, read_metrics
 from tests.serving import REQUEST_SECONDS, START_SECONDS, serving, wait_until, write_tiny_model
 
 KEY, OTHER_KEY = "open-sesame", "second-secret"
@@ -43,7 +43,8 @@ def deployed(tmp_path_factory):
         allowed-origins: [{SITE}]
         enable-request-id-headers: true
         enable-log-requests: true
-        enable-prefix-caching: false
+        max-logprobs: 64
+        scheduling-policy: fcfs
         override-generation-config: {{max_new_tokens: 3}}
         chat-template: "{{{{ messages[-1].content }}}}"
         async-scheduling: true
@@ -136,6 +137,54 @@ def test_a_browser_asks_without_the_key(deployed, site, allowed):
         assert response.headers.get("access-control-allow-origin") == allowed
 
 
+def test_a_foreign_page_needs_a_valid_key(deployed):
+    foreign = {"origin": "https://other.example"}
+    for path in ("/status", "/metrics"):
+        assert deployed.http.get(path, headers=foreign | {"x-api-key": "no"}).status_code == 403
+        assert deployed.http.get(path, headers=foreign | BEARER).status_code == 200
+
+
+def test_a_key_reaches_only_its_own_responses(deployed):
+    other, route = {"x-api-key": OTHER_KEY}, "/v1/responses"
+    endless = {"background": True, "max_output_tokens": 100_000, "ignore_eos": True}
+    stored, running = (
+        deployed.http.post(route, json={"input": "Hi"} | more, headers=BEARER).json()
+        for more in ({"allowed_token_ids": [100]}, endless)
+    )
+    reference = {"input": [{"type": "item_reference", "id": stored["output"][0]["id"]}]}
+    for method, path, body in [
+        ("GET", f"{route}/{stored['id']}", None),
+        ("POST", route, {"input": "On", "previous_response_id": stored["id"]}),
+        ("POST", route, reference),
+        ("GET", f"{route}/{running['id']}", None),
+        ("POST", f"{route}/{running['id']}/cancel", None),
+    ]:
+        for headers, status in ((other, 404), (BEARER, 200)):
+            response = deployed.http.request(method, path, json=body, headers=headers)
+            assert response.status_code == status, (path, body)
+
+
+def test_a_key_finds_only_its_own_prefixes(deployed):
+    def cached(key, salt=""):
+        body = {"prompt": " secret" * 40, "cache_salt": salt}
+        reply = deployed.http.post(COMPLETIONS, json=body, headers={"x-api-key": key}).json()
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(KEY), cached(KEY)] == [0, 32]
+    assert [cached(OTHER_KEY), cached(OTHER_KEY, "1:"), cached(OTHER_KEY)] == [0, 0, 32]
+
+
+def test_max_logprobs_and_the_scheduling_policy_follow_the_flags(deployed):
+    def answer(**fields):
+        body = {"messages": [USER], "logprobs": True, "max_tokens": 1} | fields
+        return deployed.http.post(CHAT, json=body, headers=BEARER)
+
+    (entry,) = answer(top_logprobs=64).json()["choices"][0]["logprobs"]["content"]
+    assert len(entry["top_logprobs"]) == 64
+    assert "--max-logprobs is 64" in error_of(answer(top_logprobs=65), 400)["message"]
+    assert "--scheduling-policy fcfs" in error_of(answer(priority=1), 400)["message"]
+
+
 def test_request_ids_and_the_log(deployed):
     assert (
         deployed.http.get("/live", headers={"x-request-id": "a1"}).headers["x-request-id"] == "a1"
@@ -145,12 +194,10 @@ def test_request_ids_and_the_log(deployed):
     assert "hidden" not in deployed.log
 
 
-def test_the_template_the_defaults_and_the_prefix_cache_follow_the_flags(deployed):
+def test_the_template_and_the_defaults_follow_the_flags(deployed):
     body = {"messages": [{"role": "user", "content": " a" * 40}], "ignore_eos": True}
-    for _ in range(2):
-        usage = deployed.http.post(CHAT, json=body, headers=BEARER).json()["usage"]
-        assert (usage["prompt_tokens"], usage["completion_tokens"]) == (40, 3)
-        assert usage["prompt_tokens_details"]["cached_tokens"] == 0
+    usage = deployed.http.post(CHAT, json=body, headers=BEARER).json()["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (40, 3)
 
 
 def test_the_schema_is_valid_and_has_the_bodies(deployed):

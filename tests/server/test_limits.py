@@ -1,15 +1,19 @@
 """Requests that are too large, clients that stall, and more of them than the server takes."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import json
 import resource
 import socket
 import string
+import threading
 
 import aiohttp
 import pytest
 
+from inspan.core.abandon import in_thread
+from inspan.text.chat_template import ChatTemplate
 from tests.scripted_model import cue
 from tests.server.support import (
     CHAT,
@@ -45,9 +49,9 @@ def connected(server, start=b""):
         yield client
 
 
-def head(length):
+def head(length, route=COMPLETIONS):
     framing = f"Content-Length: {length}" if length else "Transfer-Encoding: chunked"
-    return f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\n{framing}\r\n\r\n".encode()
+    return f"POST {route} HTTP/1.1\r\nHost: localhost\r\n{framing}\r\n\r\n".encode()
 
 
 def posted(body):
@@ -96,6 +100,8 @@ def test_the_default_limits_refuse_the_absurd_while_a_stream_goes_on(scripted):
         (b'{"prompt": %b}' % (b"[" * 500 + b"]" * 500), 400, "json_depth"),
         (b'{"prompt": [%b[]]}' % (b"[]," * 3_000_000), 413, "json_values"),
         (b'{"prompt": "a", "n": 10000000}', 400, "choices"),
+        (b'{"prompt": "a", "n": 1024, "max_tokens": 4000, "logprobs": 20}', 400, "queued_bytes"),
+        (b'{"prompt": "%b", "n": 64, "prompt_logprobs": 20}' % (b"a" * 4000), 400, "queued_bytes"),
     ]
     expected = complete(scripted, cue("calls"), max_tokens=40).choices[0].text
     stream = complete(scripted, cue("calls"), max_tokens=40, stream=True)
@@ -104,6 +110,39 @@ def test_the_default_limits_refuse_the_absurd_while_a_stream_goes_on(scripted):
     with connected(scripted, head(300 << 20)) as client:  # refused before a byte of it is sent
         assert client.recv(12) == b"HTTP/1.1 413"
     assert "".join(chunk.choices[0].text for chunk in stream) == expected
+
+
+@pytest.mark.parametrize("route", [CHAT, "/tokenize", "/v1/messages", "/v1/responses"])
+def test_too_many_messages_are_refused_before_the_template_runs(scripted, route):
+    body = {"input" if "responses" in route else "messages": [USER] * 10_001, "max_tokens": 1}
+    response = scripted.http.post(route, json=body)
+    assert response.status_code == 400
+    assert "`messages` of --request-limits" in response.json()["error"]["message"]
+
+
+def test_choices_with_no_limit_end_where_they_would_not_fit(strict):
+    body = {"messages": [USER], "n": 200, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
+    choices = strict.http.post(CHAT, json=body).json()["choices"]
+    assert {(c["finish_reason"], len(c["logprobs"]["content"])) for c in choices} == {("length", 4)}
+
+
+def test_a_template_stops_when_nobody_waits_for_it():
+    loops = "{% for a in range(9999) %}{% for b in range(99999) %}{{ mark() }}" + "{% endfor %}" * 2
+    begun, ending = threading.Event(), concurrent.futures.Future()
+
+    def render():
+        try:
+            ChatTemplate(loops, {}).render([], False, {"mark": begun.set})
+        except BaseException as error:  # its own deadline would be a RequestError
+            ending.set_result(type(error))
+
+    async def leave():
+        waiting = asyncio.create_task(in_thread(render))
+        await asyncio.to_thread(begun.wait, REQUEST_SECONDS)
+        waiting.cancel()
+
+    asyncio.run(leave())
+    assert ending.result(0) is asyncio.CancelledError
 
 
 def test_a_body_of_unknown_length_is_refused_once_it_passes_the_limit(strict):
@@ -141,7 +180,8 @@ def test_every_way_to_stall_meets_the_deadline(strict):
         "part of a refused body": (head(BODY_BYTES + 1) + b"{", b"HTTP/1.1 413"),
         "all of a refused body": (head(BODY_BYTES + 1) + bytes(BODY_BYTES + 1), b"HTTP/1.1 413"),
     }
-    unread = posted(LONG | {"n": 64, "max_tokens": 120, "logprobs": 20})  # more than sockets hold
+    # Each chunk has the long id, so they come to more than sockets hold.
+    unread = posted(LONG | {"n": 64, "max_tokens": 120, "request_id": "a" * 1000})
     with contextlib.ExitStack() as stack:
         deaf = stack.enter_context(connected(strict, unread))
         clients = {k: stack.enter_context(connected(strict, v[0])) for k, v in starts.items()}
@@ -156,7 +196,7 @@ def test_every_way_to_stall_meets_the_deadline(strict):
 def test_a_full_queue_gets_429_until_there_is_room(strict):
     messages = [{"role": "system", "content": "Be brief."}, USER]
     short = {"messages": messages, "max_tokens": 1}
-    with connected(strict, posted(LONG | {"n": QUEUE})):
+    with connected(strict, posted(LONG | {"n": QUEUE, "max_tokens": 40})):
         wait_until(lambda: load(strict) == QUEUE, "the queue to fill")
         for route, body in [(CHAT, short), ("/v1/responses", {"input": messages})]:
             response = strict.http.post(route, json=body | {"stream": True})
@@ -172,7 +212,7 @@ def test_a_full_queue_gets_429_until_there_is_room(strict):
 def test_what_would_never_fit_the_queue_is_not_told_to_come_back(strict):
     copies = {"n": 500, "prompt": "a" * 400}
     for change, words in [
-        ({"n": QUEUE + 1, "prompt": "a"}, "queued-reqs"),
+        ({"n": QUEUE + 1, "prompt": "a", "max_tokens": 1}, "queued-reqs"),
         (copies, "queued_bytes"),
     ]:
         response = strict.http.post(COMPLETIONS, json=change)
@@ -194,16 +234,20 @@ def test_a_batch_is_refused_before_it_is_tokenised(strict):
     assert "`prompt_bytes`" in error_of(response, 400)["message"]
 
 
-def test_bodies_that_are_still_arriving_fill_the_queue_and_then_leave_it(strict):
+def test_bodies_that_never_end_keep_nobody_out(strict):
     unfinished = head(BODY_BYTES) + bytes(BODY_BYTES - 1)
+    large = {"prompt": "a", "user": "a" * (BODY_BYTES - 100)}
     room = STRICT_LIMITS["queued_bytes"] // BODY_BYTES
     with contextlib.ExitStack() as stack:
         clients = [stack.enter_context(connected(strict, unfinished)) for _ in range(room + 1)]
-        statuses = [client.recv(12) for client in clients]
-    assert set(statuses) == {b"HTTP/1.1 408", b"HTTP/1.1 429"}
-    large = {"prompt": "a", "user": "a" * (BODY_BYTES - 100)}
-    for _ in range(room + 1):
-        assert strict.http.post("/tokenize", json=large).status_code == 200
+        assert clients[0].recv(12) == b"HTTP/1.1 429"
+        for _ in range(room + 1):
+            assert strict.http.post("/tokenize", json=large).status_code == 200
+
+
+def test_a_probe_holds_no_body(strict):
+    with connected(strict, head(BODY_BYTES, "/ping") + b"{") as client:
+        assert client.recv(12) == b"HTTP/1.1 200"
 
 
 def test_a_thousand_streams_lose_nothing(strict):

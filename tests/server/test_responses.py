@@ -244,6 +244,18 @@ def test_the_store_pushes_out_the_oldest():
         store.get("a", "")
 
 
+def test_one_key_does_not_empty_anothers_store():
+    one, stores = Stored(b"a" * 100, b"b" * 100), []
+    stores += [Store(stores, most_bytes=4 * one.size) for _ in range(2)]
+    quiet, busy = stores
+    quiet.add("kept", one)
+    for name in "abcdef":
+        busy.add(name, one)
+    assert quiet.get("kept", "") == busy.get("d", "") == one
+    with pytest.raises(HttpError, match="pushed out"):
+        busy.get("c", "")
+
+
 def test_references_bring_no_more_than_could_be_sent():
     item, store = {"id": "msg_1_0", "content": "a" * 400}, Store()
     store.add("resp_1", Stored(json.dumps({"output": [item]}).encode(), b"[]"))

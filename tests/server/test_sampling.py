@@ -114,3 +114,9 @@ def test_allowed_token_ids_leave_the_likeliest_of_them(server):
 def test_allowed_token_ids_that_could_leave_no_token_are_refused(server, other):
     with pytest.raises(openai.BadRequestError, match="allowed_token_ids"):
         complete(server, allowed_token_ids=[END_OF_TURN], **other)
+
+
+def test_min_tokens_with_every_token_a_stop_token_is_refused(server):
+    with pytest.raises(openai.BadRequestError, match="`stop_token_ids` has every token"):
+        complete(server, min_tokens=1, stop_token_ids=list(range(49152)))
+    assert tokens(server, min_tokens=2, stop_token_ids=list(range(1, 49152)))[:2] == [0, 0]

@@ -7,8 +7,9 @@ import os
 import signal
 import socket
 import sys
-from typing import Any, NoReturn
+from typing import Any
 
+from inspan.cli.log_relay import relay_stderr
 from inspan.cli.parser import Parser
 from inspan.cli.serve_flags import LOG_LEVELS, SECTIONS, SHORT_NAMES
 from inspan.core.errors import bad_setting
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     given = read_flags(args)
+    finish_log = relay_stderr()
     _start_log(given.get("log_level") or os.environ.get("VLLM_LOGGING_LEVEL") or "info")
     settings, options = configure(given)
     if "hf_token" in given:
@@ -50,7 +52,9 @@ def run(args: argparse.Namespace) -> int:
         from inspan.server.lifecycle import serve  # slow to import, so mistakes are found first
 
         serve(settings, options, listener)
-    _exit_now()
+    sys.stderr.flush()
+    finish_log()
+    os._exit(0)  # an ordinary exit would wait for the hub client's threads to finish a download
 
 
 def read_flags(args: argparse.Namespace) -> dict[str, Any]:
@@ -121,10 +125,3 @@ def _listener(given: dict[str, Any]) -> contextlib.AbstractContextManager[socket
     if "host" in given or "port" in given:
         _log.warning("--host and --port are not needed. --uds takes their place.")
     return listen_at_path(os.path.expanduser(given["uds"]))
-
-
-def _exit_now() -> NoReturn:
-    """An ordinary exit would wait for the hub client's threads to finish a download."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)

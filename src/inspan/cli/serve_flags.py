@@ -113,6 +113,8 @@ SECTIONS = {
     "Limits": [
         Flag("--request-limits", "JSON", "Limits on one request's size, such as "
              '{"body_bytes": 134217728}. docs/limits.md lists them.', values.json_object),
+        Flag("--max-logprobs", "N", "The most alternatives that a request may ask for with each "
+             "token, or -1 for any number. Default: 20.", int),
         Flag("--max-num-queued-reqs", "N", "Choices that may be running or waiting. More get a "
              f"429. Default: {DEFAULT_QUEUED_REQUESTS}.", values.positive_count),
     ],
@@ -124,8 +126,10 @@ SECTIONS = {
              "A client's certificate is 0 not asked for (the default), 1 optional, 2 required.",
              int),
         Flag("--ssl-ciphers", "LIST", "OpenSSL's names for the ciphers of TLS 1.2."),
-        Flag("--allowed-origins", "JSON", "The sites whose pages may call. Default: all.",
-             values.text_list),
+        Flag("--allowed-origins", "JSON", "The sites whose pages may call, besides this server's "
+             "own and those on loopback. Default: those that have a key.", values.text_list),
+        Flag("--allowed-hosts", "JSON", "The names under which a proxy shows the server, or *. "
+             "On loopback and without keys, other names are refused.", values.text_list),
         Flag("--allowed-methods", "JSON", "Their methods. Default: all.", values.text_list),
         Flag("--allowed-headers", "JSON", "Their headers. Default: all.", values.text_list),
         Flag("--allow-credentials", "", "Let those pages send cookies."),
@@ -139,6 +143,8 @@ SECTIONS = {
         Flag("--gpu-memory-utilization", "SHARE",
              "The share of the device's memory to take. Default: 0.9 on a GPU.", float),
         Flag("--enable-prefix-caching", "", "Reuse what earlier prompts computed. On by default."),
+        Flag("--scheduling-policy", "NAME", "priority (the default): a lower `priority` runs "
+             "first, and then an earlier request. fcfs refuses a request that has one."),
         Flag("--enforce-eager", "", "Capture no graphs."),
         Flag("--seed", "N", "Seeds the requests that bring no seed. Default: random.", int),
     ],

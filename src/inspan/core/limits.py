@@ -14,6 +14,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     json_depth: Annotated[int, msgspec.Meta(ge=8, le=256)] = 128  # Python's stack allows no more
     json_values: _Count = 1 << 21
     prompt_bytes: _Count | None = None  # None follows the context's length
+    messages: _Count = 10_000
     choices: _Count = 1024
     stop_strings: _Count = 256
     stop_characters: _Count = 4096

@@ -47,6 +47,7 @@ class Request(msgspec.Struct, frozen=True):
     constraint: Constraint | None = None
     images: tuple[Image, ...] = ()  # in the prompt's order
     cache_salt: str = ""  # only requests with the same one share a prefix
+    priority: int = 0  # lower runs first
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):

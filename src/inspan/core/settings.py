@@ -59,6 +59,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     num_gpu_blocks_override: _Count | None = None
     gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     enable_prefix_caching: bool = True
+    scheduling_policy: Literal["priority", "fcfs"] = "priority"
     enforce_eager: bool = False
     seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
     tensor_parallel_size: _Ranks = 1
@@ -71,6 +72,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     disable_custom_all_reduce: bool = False
     stall_timeout: Annotated[float, msgspec.Meta(ge=1, le=86400)] = 25.0
     max_restarts: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = 8
+    max_logprobs: Annotated[int, msgspec.Meta(ge=-1, lt=2**31)] = 20
     request_limits: Limits = Limits()
 
     @property

@@ -11,7 +11,7 @@ import msgspec
 from inspan.core.errors import RequestError
 from inspan.core.request import Request, Sampling
 from inspan.core.settings import Settings
-from inspan.front.params import SamplingParams, check_limits, check_params
+from inspan.front.params import SamplingParams, check_limits, check_logprobs, check_params
 from inspan.front.prompts import Job
 from inspan.front.served_model import ServedModel
 from inspan.front.structured import constraint_of
@@ -24,6 +24,7 @@ _Number = TypeVar("_Number", int, float)
 class Admitter:
     def __init__(self, model: ServedModel, settings: Settings) -> None:
         self._limits = settings.request_limits
+        self._settings = settings
         self._model = model
         self._seeds = random.Random(settings.seed)
         self._ids = itertools.count()
@@ -41,6 +42,9 @@ class Admitter:
         params = job.params
         check_params(params)  # again, since they are mutable
         check_limits(params, self._limits)
+        if job.priority and self._settings.scheduling_policy == "fcfs":
+            message = "`priority` must be 0 with --scheduling-policy fcfs. Leave either out."
+            raise RequestError(message, "priority")
         if params.stop:
             self._model.require_tokenizer("stop")
         constraint = None
@@ -63,7 +67,8 @@ class Admitter:
                     msgspec.structs.replace(sampling, seed=(int(seed or 0) + choice) % 2**64),
                     constraint=constraint,
                     images=prompt.images,
-                    cache_salt=params._cache_salt,
+                    cache_salt=job.cache_salt,
+                    priority=job.priority,
                 )
                 for choice in range(params.n)
             )
@@ -93,6 +98,9 @@ class Admitter:
         allowed = frozenset(self._checked_tokens(params.allowed_token_ids or (), name))
         if allowed and params.min_tokens and allowed <= stop_tokens:
             raise RequestError(f"`{name}` has only stop tokens, which `min_tokens` forbids.", name)
+        if params.min_tokens and len(stop_tokens) == self._model.spec.vocab_size:
+            message = "`stop_token_ids` has every token, and `min_tokens` forbids them all."
+            raise RequestError(f"{message} Leave one of the two out.", "stop_token_ids")
         bias = params.logit_bias or {}
         amounts = (float(max(-_MAX_BIAS, min(amount, _MAX_BIAS))) for amount in bias.values())
         vocab_size = self._model.spec.vocab_size
@@ -111,9 +119,13 @@ class Admitter:
             min_tokens=int(params.min_tokens),
             stop_tokens=stop_tokens,
             allowed_tokens=allowed,
-            logprobs=_top_count(params.logprobs, vocab_size),
-            prompt_logprobs=_top_count(params.prompt_logprobs, vocab_size),
+            logprobs=self._top_count(params.logprobs, "logprobs"),
+            prompt_logprobs=self._top_count(params.prompt_logprobs, "prompt_logprobs"),
         )
+
+    def _top_count(self, wanted: int | None, param: str) -> int | None:
+        check_logprobs(wanted, self._settings.max_logprobs, param)
+        return None if wanted is None else min(int(wanted), self._model.spec.vocab_size)
 
     def _checked_tokens(self, values: Iterable[int], param: str) -> list[int]:
         try:
@@ -128,10 +140,6 @@ class Admitter:
                     param,
                 )
         return tokens
-
-
-def _top_count(wanted: int | None, vocab_size: int) -> int | None:
-    return None if wanted is None else min(int(wanted), vocab_size)
 
 
 def _or_default(value: _Number | None, default: _Number) -> _Number:

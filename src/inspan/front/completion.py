@@ -43,7 +43,7 @@ class Completion:
         self._stops = StopStrings(stops, self._keeps_stop) if stops else None
         self._is_prompt_only = params.max_tokens == 0
         self._prompt_logprobs: list[TokenLogprobs] | None = None
-        self._tokens_taken = 0
+        self.tokens_taken = 0
         self._new_text: list[str] = []
         self._new_logprobs: list[TokenLogprobs] = []
 
@@ -80,14 +80,14 @@ class Completion:
         delta = Delta(
             self.index,
             "".join(self._new_text),
-            self.tokens[self._tokens_taken :],
+            self.tokens[self.tokens_taken :],
             None if self.request.sampling.logprobs is None else self._new_logprobs,
             self.finish_reason,
             self._stop_reason,
             self._prompt_logprobs,
         )
         self._prompt_logprobs = None
-        self._tokens_taken, self._new_text, self._new_logprobs = len(self.tokens), [], []
+        self.tokens_taken, self._new_text, self._new_logprobs = len(self.tokens), [], []
         return delta
 
     def _add_text(self, text: str) -> None:

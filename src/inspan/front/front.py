@@ -108,11 +108,8 @@ class Front:
         finally:
             self.is_scaling = False
 
-    async def drain(self) -> None:
-        """Refuse new requests, and return once the open ones have ended."""
+    def refuse_new_requests(self) -> None:
         self._is_draining = True
-        while self.open_requests:
-            await asyncio.sleep(_POLL_SECONDS)
 
     def close(self) -> None:
         self._fail(InspanError(Cause.SHUT_DOWN, "Inspan has been shut down.", "Start it again."))

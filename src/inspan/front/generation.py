@@ -24,6 +24,10 @@ class Generation:
     def has_failed(self) -> bool:
         return self._error is not None
 
+    @property
+    def unsent_tokens(self) -> int:
+        return sum(len(c.tokens) - self._streams * c.tokens_taken for c in self.completions)
+
     def note_compiled(self, completion: Completion) -> None:
         self._compiling.discard(completion.index)
         self._compiled.set()

@@ -6,13 +6,15 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from inspan.core.errors import RequestError
 from inspan.core.settings import checked_settings
 from inspan.front.background import BackgroundFront
 from inspan.front.completion import Delta
 from inspan.front.display import progress_bars
 from inspan.front.params import SamplingParams
-from inspan.front.prompts import Job, Prompt
+from inspan.front.prompts import Job, Priority, Prompt
 from inspan.front.results import RequestOutput, completion_output, prompt_logprobs
 from inspan.front.vllm_settings import RULES, honoured_part
 from inspan.front.vllm_settings.rule import needless, unsupported
@@ -55,13 +57,15 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """A prompt is text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`.
 
         Beside `prompt`, `"multi_modal_data": {"image": images}` fills the text's placeholders.
         """
         batch: Any = [prompts] if _is_one_prompt(prompts) else prompts
-        return self._run([self._tokenize(prompt) for prompt in batch], sampling_params, use_tqdm)
+        tokenized = [self._tokenize(prompt) for prompt in batch]
+        return self._run(tokenized, sampling_params, use_tqdm, priority)
 
     def chat(
         self,
@@ -124,7 +128,9 @@ class LLM:
     def _encode(self, text: str, add_special_tokens: bool, images: list[Part]) -> _Tokenized:
         return _Tokenized(text, self._front.encode(text, add_special_tokens, images))
 
-    def _run(self, prompts: list[_Tokenized], given: Params, show: bool) -> list[RequestOutput]:
+    def _run(
+        self, prompts: list[_Tokenized], given: Params, show: bool, priority: object = None
+    ) -> list[RequestOutput]:
         if given is None or isinstance(given, SamplingParams):
             given = [given or SamplingParams()] * len(prompts)
         if not isinstance(given, Sequence) or not all(isinstance(p, SamplingParams) for p in given):
@@ -134,12 +140,22 @@ class LLM:
                 f"There are {len(prompts)} prompts and {len(given)} SamplingParams. "
                 "Give one for all, or one for each."
             )
-        return self._background.run(self._complete(prompts, given, show))
+        try:
+            levels = msgspec.convert(
+                [0] * len(prompts) if priority is None else priority, list[Priority]
+            )
+            jobs = [
+                Job([one.prompt], params, priority=level)
+                for one, params, level in zip(prompts, given, levels, strict=True)
+            ]
+        except (ValueError, msgspec.ValidationError):
+            message = "`priority` must be a list with a whole number for each prompt."
+            raise RequestError(message, "priority") from None
+        return self._background.run(self._complete(prompts, jobs, show))
 
     async def _complete(
-        self, prompts: list[_Tokenized], params: Sequence[SamplingParams], show_progress: bool
+        self, prompts: list[_Tokenized], jobs: list[Job], show_progress: bool
     ) -> list[RequestOutput]:
-        jobs = [Job([one.prompt], own) for one, own in zip(prompts, params, strict=True)]
         completions = self._front.admit(jobs)
         wholes: dict[int, Delta] = {}
         with contextlib.ExitStack() as stack:
@@ -154,7 +170,7 @@ class LLM:
 
         results = []
         first = 0
-        for prompt, own in zip(prompts, params, strict=True):
+        for prompt, own in zip(prompts, (job.params for job in jobs), strict=True):
             tokenizer = self._front.model.tokenizer if own.detokenize else None
             choices = [completion_output(i, wholes[first + i], tokenizer) for i in range(own.n)]
             completion = generation.completions[first]

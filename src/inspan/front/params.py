@@ -11,7 +11,6 @@ from inspan.core.errors import RequestError
 from inspan.core.limits import Limits, which_limit
 from inspan.front.structured import StructuredOutputsParams, constraint_of, size_of
 
-MAX_LOGPROBS = 20
 _MAX_COUNT = 2**31 - 1
 
 
@@ -34,8 +33,8 @@ _RANGES = {
     "seed": _Range(Integral, -(2**63), 2**64 - 1),
     "max_tokens": _Range(Integral, 0, _MAX_COUNT),
     "min_tokens": _Range(Integral, 0, _MAX_COUNT, optional=False),
-    "logprobs": _Range(Integral, 0, MAX_LOGPROBS),
-    "prompt_logprobs": _Range(Integral, 0, MAX_LOGPROBS),
+    "logprobs": _Range(Integral, 0, _MAX_COUNT),
+    "prompt_logprobs": _Range(Integral, 0, _MAX_COUNT),
 }
 _SWITCHES = ("ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output")
 
@@ -68,7 +67,6 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     # Special tokens that stay in the text, for a parser to find.
     _markers: frozenset[int] = field(default=frozenset(), repr=False)
-    _cache_salt: str = field(default="", repr=False)
 
     def __post_init__(self) -> None:
         check_params(self)
@@ -89,8 +87,6 @@ def given_fields(params: SamplingParams | StructuredOutputsParams) -> dict[str, 
         fields["structured_outputs"] = given_fields(structured)
         if structured._starts_after:
             fields["structured_outputs_after"] = structured._starts_after
-    if isinstance(params, SamplingParams) and params._cache_salt:
-        fields["cache_salt"] = params._cache_salt
     return fields
 
 
@@ -134,6 +130,12 @@ def check_limits(params: SamplingParams, limits: Limits) -> None:
             unit = limit.rpartition("_")[2]
             message = f"`{param}` has {size:,} {unit}, and may have {most:,}. {which_limit(limit)}"
             raise RequestError(message, param)
+
+
+def check_logprobs(count: int | None, most: int, param: str) -> None:
+    if count is not None and 0 <= most < count:
+        message = f"`{param}` is {count:,}, and the server's --max-logprobs is {most:,}."
+        raise RequestError(f"{message} Ask for fewer.", param)
 
 
 def _check_stops(params: SamplingParams) -> None:

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+import msgspec
+
+from inspan.core.abandon import stop_if_abandoned
 from inspan.core.errors import RequestError
 from inspan.core.limits import Limits, which_limit
 from inspan.core.vision import Image
@@ -12,6 +15,7 @@ from inspan.front.served_model import ServedModel
 from inspan.text.images import Picture
 from inspan.text.tokenizer import Tokenizer
 
+Priority = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _BYTES_A_TOKEN = 16  # four times what English or code comes to
 _LIKELY_BYTES_A_TOKEN = 6
 _PIECE_BYTES = 1 << 15
@@ -27,6 +31,8 @@ class Prompt:
 class Job(NamedTuple):
     prompts: Sequence[Prompt]
     params: SamplingParams
+    cache_salt: str = ""  # only jobs with the same one share a prefix
+    priority: int = 0  # lower runs first
 
 
 class PromptTooLong(RequestError):
@@ -53,6 +59,7 @@ def encode_prompt(
     context: int,
     limits: Limits,
 ) -> Prompt:
+    stop_if_abandoned()
     tokenizer = model.require_tokenizer("prompt")
     # Tokenising takes a hundred bytes of memory for each of the text's.
     most = limits.prompt_bytes or countable_tokens(context) * _BYTES_A_TOKEN
@@ -76,6 +83,7 @@ def _require_near_context(tokenizer: Tokenizer, data: bytes, context: int) -> No
     """Counts piece by piece, in little memory. A cut may add a token or two, hence the margin."""
     most, count = context + context // 4, 0
     for start in range(0, len(data), _PIECE_BYTES):
+        stop_if_abandoned()
         piece = data[start : start + _PIECE_BYTES].decode(errors="ignore")
         count += len(tokenizer.encode(piece, add_special_tokens=False))
         if count > most:

@@ -44,7 +44,7 @@ def completion_output(index: int, whole: Delta, tokenizer: Tokenizer | None) -> 
     if whole.logprobs is not None:
         total = sum(scores.logprob for scores in whole.logprobs)
         scored = zip(whole.tokens, whole.logprobs, strict=True)
-        logprobs = [_by_token(token, scores, tokenizer) for token, scores in scored]
+        logprobs = [logprobs_by_token(token, scores, tokenizer) for token, scores in scored]
     return CompletionOutput(
         index, whole.text, whole.tokens, total, logprobs, whole.finish_reason, whole.stop_reason
     )
@@ -55,10 +55,13 @@ def prompt_logprobs(
 ) -> list[dict[int, Logprob] | None] | None:
     if scores is None:
         return None
-    return [None, *(_by_token(*pair, tokenizer) for pair in zip(prompt[1:], scores, strict=True))]
+    return [
+        None,
+        *(logprobs_by_token(*pair, tokenizer) for pair in zip(prompt[1:], scores, strict=True)),
+    ]
 
 
-def _by_token(
+def logprobs_by_token(
     chosen: int, scores: TokenLogprobs, tokenizer: Tokenizer | None
 ) -> dict[int, Logprob]:
     ranks = range(1, len(scores.top_tokens) + 1)

@@ -1,32 +1,94 @@
-"""`--api-key`."""
+"""Who may call: the holders of a key, and the pages of some sites."""
 
 import hashlib
 import hmac
-from collections.abc import Iterable, Iterator
+import ipaddress
+import re
+import socket
+from collections.abc import Iterator
 
+from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from inspan.server.errors import HttpError
+from inspan.server.options import ServerOptions
 
 OPEN_PATHS = frozenset({"/health", "/live", "/ping", "/metrics"})  # probes send no key
+LOOPBACK_ORIGIN = r"[a-z]+://(([a-z0-9.-]+\.)?localhost|127(\.\d+){3}|\[::1\])(:\d+)?"
+_PORT = re.compile(r":\d*$")
+_UNREGISTRABLE = (".localhost", ".internal")  # as in host.docker.internal
 
 
-class Guard:
+class Access:
     """Compares digests, so that the time taken tells nothing of a key, even its length."""
 
-    def __init__(self, keys: Iterable[str]) -> None:
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+    def __init__(self, options: ServerOptions, is_on_loopback: bool) -> None:
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in options.api_keys]
+        self._origins = [origin.rstrip("/").lower() for origin in options.allowed_origins]
+        self._proxies = set(map(_name_in, options.allowed_hosts))
+        self._names = {"", "localhost", socket.gethostname().lower(), *self._proxies}
+        self._checks_host = "*" not in self._proxies and bool(
+            self._proxies or (is_on_loopback and not self._digests)
+        )
 
-    def check(self, scope: Scope) -> None:
+    @property
+    def readers(self) -> list[str]:
+        """The origins that CORS admits. Any page may try a key, unless the user has named some."""
+        return self._origins or (["*"] if self._digests else [])
+
+    def owner(self, scope: Scope) -> int:
+        """Which key the request has, from 1, or 0 on a server without keys."""
+        if (number := self._key_number(scope)) or not self._digests:
+            return number
+        problem = "This server needs an API key."
+        if list(_offered_keys(scope)):
+            problem = "The API key is wrong."
+        how = "Send it as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
+        raise HttpError(401, f"{problem} {how}", code="invalid_api_key")
+
+    def check_site(self, scope: Scope) -> None:
+        """A browser sends a page's POST unasked, and a site can point its own name at 127.0.0.1."""
+        headers = Headers(scope=scope)
+        host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
+        if self._checks_host and not self._is_ours(_name_in(host)):
+            message = f"This server is not called {host[:100]!r}. If that is a proxy's name, "
+            message += "start the server with it in --allowed-hosts."
+        elif origin and not self._admits(origin, host, headers, scope["method"]):
+            message = f"Pages of {origin[:100]!r} may not call this server without a valid API "
+            message += "key. To let them, start it with that origin in --allowed-origins."
+        else:
+            return
+        if not self._key_number(scope):
+            raise HttpError(403, message, code="foreign_site")
+
+    def _is_ours(self, name: str) -> bool:
+        try:
+            return bool(ipaddress.ip_address(name))  # which no site's DNS can redirect
+        except ValueError:
+            return name in self._names or name.endswith(_UNREGISTRABLE)
+
+    def _admits(self, origin: str, host: str, headers: Headers, method: str) -> bool:
+        allowed = self.readers if method == "OPTIONS" else self._origins  # a preflight has no key
+        site = origin.partition("://")[2]
+        return bool(
+            {"*", origin}.intersection(allowed)
+            or re.fullmatch(LOOPBACK_ORIGIN, origin)
+            or (site and (site == host or _name_in(site) in self._proxies))
+            or headers.get("sec-fetch-site") == "same-origin"  # where a proxy has changed the Host
+        )
+
+    def _key_number(self, scope: Scope) -> int:
         matches = [
-            hmac.compare_digest(hashlib.sha256(offered).digest(), known)
+            number
             for offered in _offered_keys(scope)
-            for known in self._digests
+            for number, known in enumerate(self._digests, 1)
+            if hmac.compare_digest(hashlib.sha256(offered).digest(), known)
         ]
-        if not any(matches):
-            problem = "The API key is wrong." if matches else "This server needs an API key."
-            how = "Send it as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
-            raise HttpError(401, f"{problem} {how}", code="invalid_api_key")
+        return min(matches, default=0)
+
+
+def _name_in(host: str) -> str:
+    return _PORT.sub("", host.lower()).strip("[]")
 
 
 def _offered_keys(scope: Scope) -> Iterator[bytes]:

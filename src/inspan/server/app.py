@@ -1,6 +1,7 @@
 """The table of routes, as an ASGI application."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -9,10 +10,11 @@ from starlette import routing
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from inspan.front.front import Front
 from inspan.server import inference, invocations, metrics, page, scaling, status, tokenizing
+from inspan.server.access import LOOPBACK_ORIGIN, Access
 from inspan.server.anthropic import errors as anthropic_errors
 from inspan.server.anthropic import messages
 from inspan.server.endpoint import Endpoint, ErrorSender, Route
@@ -35,8 +37,8 @@ _PROTOCOLS: list[tuple[list[Route], ErrorSender]] = [
 ]
 
 
-def create_app(front: Front, options: ServerOptions) -> ASGIApp:
-    service = Service(front, options)
+def create_app(front: Front, options: ServerOptions, is_on_loopback: bool) -> ASGIApp:
+    service = Service(front, options, is_on_loopback)
     api = _with_pages(options)
     api.router.routes[:0] = [
         routing.Route(route.path, Endpoint(service, route, send_error), methods=[route.method])
@@ -46,11 +48,13 @@ def create_app(front: Front, options: ServerOptions) -> ASGIApp:
     api.router.routes += page.routes(options.root_path)
     app: ASGIApp = CORSMiddleware(
         api,
-        allow_origins=[origin.rstrip("/") for origin in options.allowed_origins],
+        allow_origins=service.access.readers,
+        allow_origin_regex=LOOPBACK_ORIGIN,
         allow_methods=[method.upper() for method in options.allowed_methods],
         allow_headers=options.allowed_headers,
         allow_credentials=options.allow_credentials,
     )
+    app = _with_site_check(app, service.access)
     if root := options.root_path.strip("/"):
         app = with_root_path(app, f"/{root}")
     if options.enable_request_id_headers:
@@ -76,7 +80,22 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
     message = f"There is no route {request.method} {request.scope['path'][:200]}."
     if error.headers and "Allow" in error.headers:
         message += f" Use {error.headers['Allow']}."
-    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    return _refusal(request.scope, HttpError(error.status_code, message), error.headers)
+
+
+def _with_site_check(app: ASGIApp, access: Access) -> ASGIApp:
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            access.check_site(scope)
+        except HttpError as error:
+            await _refusal(scope, error)(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return wrapped
+
+
+def _refusal(scope: Scope, error: HttpError, headers: Mapping[str, str] | None = None) -> Response:
+    path = scope["path"].removeprefix(scope.get("root_path", ""))
     shape = anthropic_errors if path.startswith("/v1/messages") else openai_errors
-    body = shape.error_body(HttpError(error.status_code, message))
-    return JSONResponse(body, error.status_code, error.headers)
+    return JSONResponse(shape.error_body(error), error.status, headers)

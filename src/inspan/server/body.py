@@ -1,6 +1,5 @@
 """From a JSON body to a typed one, without silently ignoring any field."""
 
-import json
 import logging
 import re
 from collections.abc import Collection, Mapping
@@ -13,6 +12,7 @@ from inspan.core.limits import Limits, which_limit
 from inspan.server.errors import HttpError
 
 Label = Annotated[str, msgspec.Meta(max_length=1024)]  # copied into each chunk, or each choice
+TopCount = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _VALUES_A_CONTAINER = 8
 _MOST_NAMES_LOGGED = 256
 _LONGEST_NAME_LOGGED = 80
@@ -65,15 +65,13 @@ def decode_body(raw: bytes | bytearray, limits: Limits) -> dict[str, Any]:
         message = f"The body has too many commas and brackets. {which_limit('json_values')}"
         raise HttpError(413, message)
     try:
-        encoding = json.detect_encoding(raw)  # `curl -d @file` sends whatever an editor saved
-        text = raw if encoding == "utf-8" else raw.decode(encoding)
-        fields = msgspec.json.decode(text, type=dict[str, Any])
+        fields = msgspec.json.decode(raw.decode("utf-8-sig"), type=dict[str, Any])
         if containers <= limits.json_depth or _is_within(fields, limits.json_depth):
             return fields
     except RecursionError:
         pass
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise RequestError(f"The body must be a JSON object. {error}.") from None
+        raise RequestError(f"The body must be a JSON object in UTF-8. {error}.") from None
     depth = limits.json_depth
     raise RequestError(f"The body is nested over {depth} deep. {which_limit('json_depth')}")
 

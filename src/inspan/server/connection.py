@@ -22,6 +22,12 @@ class Connection(HttpToolsProtocol):
         self._reading: asyncio.TimerHandle | None = None
         self._framing_bytes = 0  # since the last that were a body's
 
+    @property
+    def is_answering(self) -> bool:
+        """Whether it has a whole request, whose reply has not all left this process."""
+        is_working = self.cycle and not (self.cycle.response_complete or self.cycle.more_body)
+        return bool(is_working or self.transport.get_write_buffer_size())
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._expect_request()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from starlette.types import Receive, Scope, Send
 
-from inspan.server.access import OPEN_PATHS, Guard
+from inspan.server.access import OPEN_PATHS
 from inspan.server.body import Body
 from inspan.server.errors import HttpError, as_http_error
 from inspan.server.exchange import ClientGone, Exchange
@@ -21,25 +21,24 @@ class Route(NamedTuple):
     method: str
     path: str
     handler: Handler  # its docstring describes the route in /openapi.json
-    body: type[Body] | None = None  # for /openapi.json: the handler parses it
+    body: type[Body] | None = None  # the handler parses it. With none, a body is thrown away
 
 
 class Endpoint:
     """An ASGI application. A disconnect cancels the handler, which aborts what it has started."""
 
     def __init__(self, service: Service, route: Route, send_error: ErrorSender) -> None:
-        keys = service.options.api_keys
-        self._guard = Guard(keys) if keys and route.path not in OPEN_PATHS else None
         self._service = service
-        self._handler = route.handler
+        self._route = route
         self._send_error = send_error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send, self._service.limits)
         try:
-            if self._guard:
-                self._guard.check(scope)
-            await exchange.read_body(self._service.backlog)
+            if self._route.path not in OPEN_PATHS:
+                exchange.owner = self._service.access.owner(scope)
+            if self._route.body:
+                await exchange.read_body(self._service.backlog)
             await self._handle_while_connected(exchange)
         except ClientGone:
             pass
@@ -49,7 +48,7 @@ class Endpoint:
             self._service.backlog.release(exchange.body_bytes)
 
     async def _handle_while_connected(self, exchange: Exchange) -> None:
-        work = asyncio.create_task(self._handler(self._service, exchange))
+        work = asyncio.create_task(self._route.handler(self._service, exchange))
         watch = asyncio.create_task(exchange.disconnected())
         try:
             while not (work.done() or watch.done()):

@@ -8,12 +8,15 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.types import Receive, Scope, Send
 
+from inspan.core.abandon import in_thread
 from inspan.core.limits import Limits, which_limit
-from inspan.server.backlog import Backlog
+from inspan.server.backlog import Backlog, Upload, full
 from inspan.server.body import Body, decode_body, parse_body
 from inspan.server.errors import HttpError
 
 _INLINE_BODY_BYTES = 2048  # about a millisecond of tokenising
+_PIECE_BYTES = 1 << 16
+_KEEP_ALIVE = {"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True}
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -44,9 +47,10 @@ def named_event(value: Mapping[str, Any]) -> bytes:
 class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send, limits: Limits) -> None:
         self.scope = scope
+        self.owner = 0  # which API key it has
         self.body_bytes = 0
         self.is_streaming = False
-        self._is_silent = self._has_ended = False
+        self._is_silent = self._has_ended = self._is_sending = False
         self._body = bytearray()
         self._fields: dict[str, Any] | None = None
         self._receive = receive
@@ -54,15 +58,23 @@ class Exchange:
         self._limits = limits
 
     async def read_body(self, backlog: Backlog) -> None:
-        """The backlog holds `body_bytes` for it, even if this fails."""
+        """The backlog then holds `body_bytes` for it."""
         seconds = self._limits.client_seconds
         announced = dict(self.scope["headers"]).get(b"content-length", b"")
         self._require_size(int(announced.strip().lstrip(b"0") or 0))
-        try:
-            await asyncio.wait_for(self._read_body(backlog), seconds)
-        except asyncio.TimeoutError:
+        with backlog.upload() as upload:
+            reading = asyncio.create_task(self._read_body(backlog, upload))
+            either = [reading, upload.evicted]
+            await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if not (is_late := reading.cancel()):
+            reading.result()
+        if upload.evicted.done():
+            raise full("newer bodies that are arriving", which_limit("queued_bytes"))
+        if is_late:
             message = f"The body did not arrive in {seconds:g} s. {which_limit('client_seconds')}"
-            raise HttpError(408, message) from None
+            raise HttpError(408, message)
+        backlog.hold(len(upload.data))
+        self._body, self.body_bytes = upload.data, len(upload.data)
 
     async def fields(self) -> dict[str, Any]:
         if self._fields is None:
@@ -81,7 +93,7 @@ class Exchange:
     async def prepare(self, work: Callable[[], _Result], is_large: bool = False) -> _Result:
         """Run work that grows with the body: in a thread, if it could hold up other streams."""
         is_large |= self.body_bytes > _INLINE_BODY_BYTES
-        return await asyncio.to_thread(work) if is_large else work()
+        return await in_thread(work) if is_large else work()
 
     async def send_json(self, value: object, status: int = 200) -> None:
         await self.send_bytes(_encode(value), b"application/json", status)
@@ -90,7 +102,7 @@ class Exchange:
         headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
         headers += _STATUS_HEADERS.get(status, [])
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        await self._send({"type": "http.response.body", "body": body})
+        await self._send_body(body, is_last=True)
 
     async def start_events(self) -> None:
         self.is_streaming = True
@@ -99,24 +111,30 @@ class Exchange:
     async def keep_alive(self) -> None:
         """Send a comment if a stream has been silent since the last call, as in a recovery."""
         was_silent, self._is_silent = self._is_silent, True
-        if was_silent and self.is_streaming and not self._has_ended:
-            await self.send_events(b": keep-alive\n\n")
-            self._is_silent = True
+        if was_silent and self.is_streaming and not (self._has_ended or self._is_sending):
+            await self._send(_KEEP_ALIVE)
 
     async def send_events(self, events: bytes, is_last: bool = False) -> None:
         self._is_silent, self._has_ended = False, is_last
-        await self._send({"type": "http.response.body", "body": events, "more_body": not is_last})
+        await self._send_body(events, is_last)
 
-    async def _read_body(self, backlog: Backlog) -> None:
+    async def _send_body(self, body: bytes, is_last: bool) -> None:
+        """In pieces, so that the request lasts, and counts, for as long as its client reads."""
+        self._is_sending = True
+        for start in range(0, len(body) or 1, _PIECE_BYTES):
+            end = start + _PIECE_BYTES
+            piece = {"body": body[start:end], "more_body": end < len(body) or not is_last}
+            await self._send({"type": "http.response.body", **piece})
+        self._is_sending = False
+
+    async def _read_body(self, backlog: Backlog, upload: Upload) -> None:
         while True:
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 raise ClientGone
             if piece := message.get("body"):
-                self._require_size(self.body_bytes + len(piece))
-                backlog.hold(len(piece))
-                self.body_bytes += len(piece)
-                self._body += piece
+                self._require_size(len(upload.data) + len(piece))
+                backlog.receive(upload, piece)
             if not message.get("more_body"):
                 return
 

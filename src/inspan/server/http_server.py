@@ -5,7 +5,8 @@ import contextlib
 import functools
 import socket
 import ssl
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -35,7 +36,8 @@ class _Server(uvicorn.Server):
 @contextlib.asynccontextmanager
 async def serving(
     app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None, client_seconds: float
-) -> AsyncIterator[None]:
+) -> AsyncIterator[Callable[[], int]]:
+    """Yields what counts the replies that have not all been sent."""
     config = uvicorn.Config(
         app,
         http=functools.partial(Connection, client_seconds),  # type: ignore[arg-type]
@@ -52,11 +54,12 @@ async def serving(
     config.ssl = tls
     server = _Server(config)
     running = asyncio.create_task(server.serve([listener]))
+    connections = cast(set[Connection], server.server_state.connections)
     try:
-        yield
+        yield lambda: sum(connection.is_answering for connection in connections)
     finally:
         server.stopping.set()
         await asyncio.wait([running], timeout=_LAST_REPLIES_SECONDS)
-        for connection in list(server.server_state.connections):  # clients that have stalled
+        for connection in list(connections):  # clients that have stalled
             connection.transport.abort()
         await running

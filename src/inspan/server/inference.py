@@ -10,10 +10,9 @@ from msgspec.structs import asdict, replace
 from inspan.core.errors import RequestError
 from inspan.core.request import FinishReason
 from inspan.front.completion import Delta
-from inspan.front.params import MAX_LOGPROBS
-from inspan.front.prompts import Prompt
+from inspan.front.prompts import Priority, Prompt
 from inspan.front.structured import StructuredOutputsParams
-from inspan.server.body import Body, Label, parse_body
+from inspan.server.body import Body, Label, TopCount, parse_body
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
 from inspan.server.openai.generation_body import GenerationBody, StreamOptions
@@ -22,7 +21,6 @@ from inspan.server.openai.reply import Envelope, Reply
 from inspan.server.service import Service
 
 _LONGEST_MARKER = 256
-_TopCount = Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)]
 
 
 class GenerateBody(Body, kw_only=True):
@@ -31,7 +29,6 @@ class GenerateBody(Body, kw_only=True):
     unsupported: ClassVar[Mapping[str, Collection[object]]] = {
         "features": (),
         "kv_transfer_params": ({},),
-        "priority": (0,),
     }
 
     token_ids: list[int]
@@ -39,6 +36,7 @@ class GenerateBody(Body, kw_only=True):
     model: str = ""
     request_id: Label = ""
     cache_salt: Label = ""
+    priority: Priority = 0
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -46,8 +44,8 @@ class GenerateBody(Body, kw_only=True):
 class _Sampling(GenerationBody, kw_only=True):
     least_tokens: ClassVar[int] = 0
 
-    logprobs: _TopCount | None = None
-    prompt_logprobs: _TopCount | None = None
+    logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None
     detokenize: bool = True
     structured_outputs_after: Annotated[str, msgspec.Meta(max_length=_LONGEST_MARKER)] = ""
 
@@ -84,8 +82,9 @@ class _TokenReply(Reply):
             stream=body.stream,
             stream_options=body.stream_options,
         )
+        sampling.cache_salt = body.cache_salt or sampling.cache_salt
+        sampling.priority = body.priority or sampling.priority
         params = sampling.sampling_params(sampling.logprobs, None)
-        params._cache_salt = body.cache_salt or sampling.cache_salt
         params.prompt_logprobs = sampling.prompt_logprobs
         params.detokenize = sampling.detokenize and bool(params.stop)  # nothing else needs text
         service.require_room(body.token_ids, "token_ids", sampling.token_limit, "max_tokens")

@@ -6,19 +6,23 @@ import gc
 import signal
 import socket
 import time
+from collections.abc import Callable
 
 import uvloop
 
+from inspan.core.deadline import Deadline
 from inspan.core.open_files import allow_many_connections
 from inspan.core.settings import Settings
 from inspan.front.display import tell
 from inspan.front.front import Front
-from inspan.server.listener import describe
+from inspan.server.listener import describe, is_on_loopback
 from inspan.server.options import ServerOptions
+
+_POLL_SECONDS = 0.05
 
 
 def serve(settings: Settings, options: ServerOptions, listener: socket.socket) -> None:
-    """Returns after Ctrl-C or SIGTERM, and raises after a fault. Either way, no process is left."""
+    """Returns after a signal, and raises after a fault. Either way, no process is left."""
     allow_many_connections()
     uvloop.run(_serve(settings, options, listener))
 
@@ -26,7 +30,8 @@ def serve(settings: Settings, options: ServerOptions, listener: socket.socket) -
 async def _serve(settings: Settings, options: ServerOptions, listener: socket.socket) -> None:
     began = time.monotonic()
     signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # as it is under nohup
+    for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
 
     with contextlib.closing(Front(settings)) as front:
@@ -41,10 +46,13 @@ async def _serve(settings: Settings, options: ServerOptions, listener: socket.so
             tell(_ready_lines(front, options, listener, seconds))
             raise await asyncio.shield(front.failure)
 
-        app, patience = create_app(front, options), settings.request_limits.client_seconds
-        async with serving(app, listener, options.tls, patience):
+        app = create_app(front, options, is_on_loopback(listener))
+        patience = settings.request_limits.client_seconds
+        async with serving(app, listener, options.tls, patience) as open_replies:
             engine = asyncio.create_task(run_engine())
-            stop = asyncio.create_task(_wait_for_stop(front, signals, options.shutdown_timeout))
+            stop = asyncio.create_task(
+                _wait_for_stop(front, open_replies, signals, options.shutdown_timeout)
+            )
             await asyncio.wait([engine, stop], return_when=asyncio.FIRST_COMPLETED)
             engine.cancel()
             front.close()  # before HTTP ends, so that open requests are told why
@@ -52,13 +60,25 @@ async def _serve(settings: Settings, options: ServerOptions, listener: socket.so
             engine.result()
 
 
-async def _wait_for_stop(front: Front, signals: asyncio.Queue[int], drain_seconds: float) -> None:
-    """Ctrl-C stops at once. SIGTERM first lets open requests end, unless a second signal comes."""
-    if await signals.get() == signal.SIGTERM and front.open_requests:
-        waiting = f"Waiting up to {drain_seconds:g} s for {front.open_requests} open requests."
-        tell(f"{waiting} Signal again to stop now.")
-        either = [asyncio.create_task(front.drain()), asyncio.create_task(signals.get())]
-        await asyncio.wait(either, timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED)
+async def _wait_for_stop(
+    front: Front, open_replies: Callable[[], int], signals: asyncio.Queue[int], seconds: float
+) -> None:
+    """Ctrl-C stops at once. The other signals first let open requests end and be read."""
+
+    def unfinished() -> int:
+        return max(front.open_requests, open_replies())  # one in the background has no client
+
+    if await signals.get() == signal.SIGINT or not unfinished():
+        return
+    front.refuse_new_requests()
+    tell(f"Waiting up to {seconds:g} s for {unfinished()} open requests. Signal again to stop now.")
+    deadline = Deadline("open requests", seconds)
+    while unfinished() and not deadline.passed:
+        if not signals.empty() and signals.get_nowait() != signal.SIGHUP:  # a terminal sends two
+            break
+        await asyncio.sleep(_POLL_SECONDS)
+    if unfinished():
+        tell(f"Cutting off {unfinished()} requests. --shutdown-timeout sets how long they get.")
 
 
 def _ready_lines(

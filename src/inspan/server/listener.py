@@ -48,6 +48,11 @@ def listen_at_path(path: str) -> Iterator[socket.socket]:
             Path(path).unlink(missing_ok=True)
 
 
+def is_on_loopback(listener: socket.socket) -> bool:
+    is_ip = listener.family != socket.AF_UNIX
+    return is_ip and ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
 def describe(listener: socket.socket, options: ServerOptions) -> str:
     """The URL, and who can reach it."""
     if listener.family == socket.AF_UNIX:
@@ -55,7 +60,7 @@ def describe(listener: socket.socket, options: ServerOptions) -> str:
     host, port = listener.getsockname()[:2]
     scheme = "https" if options.tls else "http"
     url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-    if ipaddress.ip_address(host).is_loopback:
+    if is_on_loopback(listener):
         return (
             f"{url} (only this machine can reach it; "
             "to let others in, use --host 0.0.0.0 or INSPAN_HOST=0.0.0.0)"

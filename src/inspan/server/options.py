@@ -19,7 +19,8 @@ class ServerOptions:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     tls: ssl.SSLContext | None = None
     root_path: str = ""
-    allowed_origins: Sequence[str] = ("*",)
+    allowed_origins: Sequence[str] = ()
+    allowed_hosts: Sequence[str] = ()
     allowed_methods: Sequence[str] = ("*",)
     allowed_headers: Sequence[str] = ("*",)
     allow_credentials: bool = False

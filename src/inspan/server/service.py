@@ -6,13 +6,16 @@ from collections.abc import Sized
 from inspan.core.errors import RequestError
 from inspan.core.limits import which_limit
 from inspan.front.front import Front
+from inspan.front.prompts import PromptTooLong
+from inspan.server.access import Access
 from inspan.server.backlog import Backlog
 from inspan.server.errors import HttpError
 from inspan.server.options import ServerOptions
 
 
 class Service:
-    def __init__(self, front: Front, options: ServerOptions) -> None:
+    def __init__(self, front: Front, options: ServerOptions, is_on_loopback: bool) -> None:
+        self.access = Access(options, is_on_loopback)
         self.front = front
         self.options = options
         self.limits = front.settings.request_limits
@@ -35,6 +38,12 @@ class Service:
                 f"{prompts} prompts with {n} each. Split it. {which_limit('choices')}",
                 "n" if n > self.limits.choices else prompt_field,
             )
+
+    def require_messages(self, count: int, param: str) -> None:
+        """Before any is read: a template can take a tenth of a millisecond for each."""
+        if count > self.limits.messages:
+            size = f"`{param}` has {count:,} entries, where it may have {self.limits.messages:,}"
+            raise PromptTooLong(self.front.capacity.max_model_len, size, which_limit("messages"))
 
     def require_room(
         self, prompt: Sized, prompt_field: str, max_tokens: int | None, max_field: str

@@ -50,6 +50,7 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
         prompt = await exchange.prepare(lambda: service.front.encode(text, adds_special))
     else:
         chat = await exchange.parse(_TokenizedChat)
+        service.require_messages(len(chat.messages), "messages")
         (turn,) = await open_turns(service, exchange, lambda: [chat.chat(chat.messages)])
         prompt = turn.prompt
     pieces = map(service.front.model.require_tokenizer("prompt").piece, prompt.tokens)

@@ -16,6 +16,7 @@ import jinja2.sandbox
 
 from inspan.checkpoint.config import Config
 from inspan.checkpoint.files import damaged, read_text
+from inspan.core.abandon import stop_if_abandoned
 from inspan.core.errors import RequestError
 from inspan.text.content import as_parts, joined
 
@@ -119,6 +120,7 @@ class ChatTemplate:
 def _in_time(pieces: Iterator[str]) -> Iterator[str]:
     deadline = time.thread_time() + _MOST_SECONDS
     while some := list(itertools.islice(pieces, _PIECES_BETWEEN_CHECKS)):
+        stop_if_abandoned()
         if time.thread_time() > deadline:
             _refuse(f"it ran for over {_MOST_SECONDS:g} s. Send fewer messages or tool calls.")
         yield from some

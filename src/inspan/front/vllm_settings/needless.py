@@ -85,7 +85,6 @@ NEEDLESS = [
         "chat-template-content-format=",
         "Inspan gives the template a message's parts in the form that it reads.",
     ),
-    *needless("max-logprobs=", "A request may always ask for up to 20 log-probabilities."),
     *needless("fingerprint-mode= fingerprint-value=", "Replies have no system fingerprint."),
     *needless(
         """disable-log-stats disable-log-requests disable-uvicorn-access-log

@@ -83,8 +83,8 @@ UNSUPPORTED = [
         "The weights stay as they were loaded.",
     ),
     *unsupported(
-        "scheduling-policy=fcfs max-num-queued-tokens=",
-        "Requests wait in order of arrival, and the queue is limited by their number and size.",
+        "max-num-queued-tokens=",
+        "The queue is limited by the number and size of its requests.",
         "Leave it out. See --max-num-queued-reqs and --request-limits.",
     ),
     *unsupported(

@@ -123,7 +123,6 @@ class MessagesBody(CountTokensBody, kw_only=True):
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=self.top_k,
-            _cache_salt=self.cache_salt,
             structured_outputs=(
                 StructuredOutputsParams(json=wanted.schema, _param="output_config")
                 if wanted

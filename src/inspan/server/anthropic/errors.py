@@ -5,6 +5,7 @@ from inspan.server.exchange import Exchange, named_event
 
 _KINDS = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

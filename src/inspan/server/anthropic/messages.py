@@ -35,11 +35,13 @@ class _Reply:
             message = f"prompt is too long: {length} tokens > {limit - 1} maximum"
             raise RequestError(message, "messages")
         self._room = limit - length
-        self._job = Job([turn.prompt], turn.steer(body.sampling_params()))
+        self._job = Job([turn.prompt], turn.steer(body.sampling_params()), body.cache_salt)
         self._answer = Answer(turn, call_id_prefix="toolu")
 
     async def send(self, exchange: Exchange) -> None:
-        with self._service.backlog.generate(self._job, self._body.stream) as generation:
+        with self._service.backlog.generate(
+            self._job, self._body.stream, exchange.owner
+        ) as generation:
             if self._body.stream:
                 await self._stream(exchange, generation)
                 return
@@ -149,7 +151,10 @@ async def count_tokens(service: Service, exchange: Exchange) -> None:
 
 async def _turn(service: Service, exchange: Exchange, body: CountTokensBody) -> Turn:
     service.require_model(body.model)
-    (turn,) = await open_turns(service, exchange, lambda: [body.chat()])
+    service.require_messages(len(body.messages), "messages")
+    chat = await exchange.prepare(body.chat)
+    service.require_messages(len(chat.messages), "messages")  # each tool result has become one
+    (turn,) = await open_turns(service, exchange, lambda: [chat])
     return turn
 
 

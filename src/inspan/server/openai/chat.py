@@ -1,6 +1,7 @@
 """`/v1/chat/completions`, with `/batch` and `/render`."""
 
 from inspan.core.errors import RequestError
+from inspan.front.params import check_logprobs
 from inspan.server.chat.turn import open_turns
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
@@ -35,6 +36,8 @@ async def _reply(service: Service, exchange: Exchange, is_batch: bool) -> ChatRe
     if not conversations or not all(isinstance(one, list) for one in conversations):
         raise RequestError("`messages` must be a list of one or more conversations.", "messages")
     service.require_choices(len(conversations), body.n, "messages")
+    service.require_messages(max(map(len, conversations)), "messages")
+    check_logprobs(body.top_logprobs, service.front.settings.max_logprobs, "top_logprobs")
     turns = await open_turns(service, exchange, lambda: body.chats(conversations), body.n)
     return await exchange.prepare(lambda: ChatReply(service, body, turns))
 

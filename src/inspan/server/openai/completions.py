@@ -1,7 +1,7 @@
 """`/v1/completions`, and `/v1/completions/render`."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -9,8 +9,9 @@ from msgspec import UNSET, UnsetType
 from inspan.core.errors import RequestError
 from inspan.core.request import FinishReason, TokenLogprobs
 from inspan.front.completion import Delta
-from inspan.front.params import MAX_LOGPROBS, SamplingParams
+from inspan.front.params import SamplingParams
 from inspan.front.prompts import Prompt
+from inspan.server.body import TopCount
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
 from inspan.server.openai.generation_body import GenerationBody
@@ -39,7 +40,7 @@ class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[Any]
     echo: bool = False
     logprobs: int | None = None
-    prompt_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] | None = None
+    prompt_logprobs: TopCount | None = None
     add_special_tokens: bool = True
 
 

@@ -23,7 +23,6 @@ class GenerationBody(StructuredFields, kw_only=True):
         "kv_transfer_params": ({},),
         "length_penalty": (1,),
         "logits_processors": ([],),
-        "priority": (0,),
         "prompt_logprobs": (),
         "structural_tag": (),
         "truncate_prompt_tokens": (),

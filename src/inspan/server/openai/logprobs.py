@@ -1,14 +1,32 @@
-"""Log-probabilities in the two shapes that OpenAI gives them, and in vLLM's."""
+"""Log-probabilities in the two shapes that OpenAI gives them, and in vLLM's.
+
+Each token's are encoded at once: as objects, they would take eight times the memory.
+"""
 
 import itertools
 from collections.abc import Sequence
 
+import msgspec
+
+from inspan.core.abandon import stop_if_abandoned
 from inspan.core.request import TokenLogprobs
-from inspan.front.results import prompt_logprobs
+from inspan.front.completion import Delta
+from inspan.front.results import logprobs_by_token
 from inspan.text.detokenizer import Detokenizer
 from inspan.text.tokenizer import Tokenizer
 
 _FLOOR = -9999.0  # JSON has no infinity
+_INLINE_ENTRIES = 2048  # a few milliseconds' work
+
+
+def is_large(deltas: Sequence[Delta]) -> bool:
+    """Whether writing them out would hold up other streams."""
+    entries = 0
+    for delta in deltas:
+        entries += len(delta.tokens)
+        for scores in (delta.logprobs, delta.prompt_logprobs):
+            entries += len(scores) * (1 + len(scores[0].top_tokens)) if scores else 0
+    return entries > _INLINE_ENTRIES
 
 
 class TokenNames:
@@ -60,9 +78,9 @@ class LegacyLogprobs:
             "text_offset": [self._advance(token) for token in tokens],
         }
 
-    def _top(self, chosen: int, score: TokenLogprobs) -> dict[str, float]:
+    def _top(self, chosen: int, score: TokenLogprobs) -> msgspec.Raw:
         pairs = [*zip(score.top_tokens, score.top_logprobs, strict=True), (chosen, score.logprob)]
-        return {self._names.name(token): _clamped(logprob) for token, logprob in pairs}
+        return _encoded({self._names.name(token): _clamped(logprob) for token, logprob in pairs})
 
     def _advance(self, token: int) -> int:
         offset = self._offset
@@ -85,10 +103,12 @@ def vllm_prompt_logprobs(
     names: TokenNames, tokens: Sequence[int], scores: list[TokenLogprobs], top_count: int
 ) -> object:
     """vLLM's own shape: for each token, a map by id of that token and the likeliest ones."""
-    entries = prompt_logprobs(tokens, with_top(scores, top_count), names.tokenizer) or []
-    for entry in filter(None, entries):
+    entries: list[object] = [None]
+    for token, score in zip(tokens[1:], with_top(scores, top_count), strict=True):
+        entry = logprobs_by_token(token, score, names.tokenizer)
         for one in entry.values():
             one.logprob = _clamped(one.logprob)
+        entries.append(_encoded(entry))
     return entries
 
 
@@ -107,13 +127,18 @@ def chat_logprobs(
         return {"token": names.name(token), "logprob": _clamped(logprob), "bytes": spelling}
 
     content = [
-        {
-            **entry(token, score.logprob),
-            "top_logprobs": list(map(entry, score.top_tokens, score.top_logprobs)),
-        }
+        _encoded(
+            entry(token, score.logprob)
+            | {"top_logprobs": list(map(entry, score.top_tokens, score.top_logprobs))}
+        )
         for token, score in zip(tokens, scores, strict=True)
     ]
     return {"content": content}
+
+
+def _encoded(value: object) -> msgspec.Raw:
+    stop_if_abandoned()
+    return msgspec.Raw(msgspec.json.encode(value))
 
 
 def _clamped(logprob: float) -> float:

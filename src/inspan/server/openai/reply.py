@@ -1,5 +1,6 @@
 """Running a request's prompts, and sending the choices whole or as a stream of chunks."""
 
+import functools
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -9,6 +10,7 @@ from typing import ClassVar
 import msgspec
 from msgspec import UNSET, UnsetType
 
+from inspan.core.abandon import in_thread
 from inspan.core.errors import RequestError
 from inspan.front.admission import Admitter
 from inspan.front.completion import Completion, Delta
@@ -18,7 +20,10 @@ from inspan.front.prompts import Job, Prompt
 from inspan.server.exchange import Exchange, data_event
 from inspan.server.openai.errors import END_OF_STREAM
 from inspan.server.openai.generation_body import GenerationBody
+from inspan.server.openai.logprobs import is_large
 from inspan.server.service import Service
+
+_JOB_FIELDS = ("cache_salt", "priority")
 
 
 class Envelope(msgspec.Struct, gc=False):
@@ -47,7 +52,7 @@ class Reply(ABC):
     ) -> None:
         self._service = service
         self._body = body
-        self._job = Job(prompts, params)
+        self._job = Job(prompts, params, body.cache_salt, body.priority)
         self._prompts = [prompt.tokens for prompt in prompts]
         self._params = params
         self._id = f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}"
@@ -60,11 +65,14 @@ class Reply(ABC):
     def _chunks(self, delta: Delta) -> list[Envelope]: ...
 
     async def send(self, exchange: Exchange) -> None:
-        with self._service.backlog.generate(self._job, self._body.stream) as generation:
+        with self._service.backlog.generate(
+            self._job, self._body.stream, exchange.owner
+        ) as generation:
             if self._body.stream:
                 await self._stream(exchange, generation)
             else:
-                whole = self._whole(await generation.whole())
+                choices = await generation.whole()
+                whole = await exchange.prepare(lambda: self._whole(choices), is_large(choices))
                 whole.usage = self._total_usage(generation)
                 await exchange.send_json(whole)
 
@@ -74,29 +82,34 @@ class Reply(ABC):
         if any(prompt.images for prompt in self._job.prompts):
             raise RequestError("Token ids cannot carry images. /tokenize counts them.", "messages")
         admitter = Admitter(front.model, front.settings)  # the front's own would use up its seeds
-        self._service.backlog.weigh(admitter.admit(self._job, front.capacity.max_model_len))
+        self._service.backlog.fitted(
+            admitter.admit(self._job, front.capacity.max_model_len), self._job
+        )
         model, params = self._service.model_name, given_fields(self._params)
+        params |= {name: value for name in _JOB_FIELDS if (value := getattr(self._job, name))}
         return [{"model": model, "token_ids": p, "sampling_params": params} for p in self._prompts]
 
     async def _stream(self, exchange: Exchange, generation: Generation) -> None:
-        options = self._body.stream_options
-        counts_always = options.include_usage and options.continuous_usage_stats
         await generation.accepted()
         await exchange.start_events()
         async for deltas in generation.deltas():
-            events = []
-            for delta in deltas:
-                for chunk in self._chunks(delta):
-                    if counts_always:
-                        chunk.usage = _usage([generation.completions[delta.index]], 1)
-                    events.append(data_event(chunk))
-            await exchange.send_events(b"".join(events))
+            write = functools.partial(self._events, deltas, generation)
+            await exchange.send_events(await in_thread(write) if is_large(deltas) else write())
         totals = b""
-        if options.include_usage:
+        if self._body.stream_options.include_usage:
             chunk = self._envelope([])
             chunk.usage = self._total_usage(generation)
             totals = data_event(chunk)
         await exchange.send_events(totals + END_OF_STREAM, is_last=True)
+
+    def _events(self, deltas: list[Delta], generation: Generation) -> bytes:
+        options, events = self._body.stream_options, []
+        for delta in deltas:
+            for chunk in self._chunks(delta):
+                if options.include_usage and options.continuous_usage_stats:
+                    chunk.usage = _usage([generation.completions[delta.index]], 1)
+                events.append(data_event(chunk))
+        return b"".join(events)
 
     def _envelope(self, choices: list[msgspec.Struct]) -> Envelope:
         kind = self.chunk_object if self._body.stream else self.whole_object

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from inspan.front.prompts import Priority
 from inspan.server.body import Body, Label
 
 
@@ -23,8 +24,9 @@ class SamplingFields(Body, kw_only=True):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     cache_salt: Label = ""
+    priority: Priority = 0
 
     def shared_sampling(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in SamplingFields.__struct_fields__}
-        fields["_cache_salt"] = fields.pop("cache_salt")  # vLLM's SamplingParams has no such field
+        del fields["cache_salt"], fields["priority"]
         return fields

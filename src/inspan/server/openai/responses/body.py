@@ -6,8 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.front.params import MAX_LOGPROBS, SamplingParams
+from inspan.front.params import SamplingParams
 from inspan.front.structured import StructuredOutputsParams
+from inspan.server.body import TopCount
 from inspan.server.chat.request import Chat
 from inspan.server.openai.responses.items import Item
 from inspan.server.openai.sampling_fields import SamplingFields
@@ -30,7 +31,6 @@ class ResponsesBody(SamplingFields, kw_only=True):
         "context_management": ([],),
         "conversation": (),
         "moderation": (),
-        "priority": (0,),
         "prompt": (),
         "structured_outputs": ({},),
     }
@@ -64,7 +64,7 @@ class ResponsesBody(SamplingFields, kw_only=True):
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
     max_output_tokens: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] | None = None
-    top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] = 0
+    top_logprobs: TopCount = 0
 
     @property
     def items(self) -> list[Item]:

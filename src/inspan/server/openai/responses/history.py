@@ -25,6 +25,7 @@ async def load_history(
     service: Service, exchange: Exchange, body: ResponsesBody, store: Store
 ) -> History:
     def read() -> tuple[list[Message], list[Message]]:
+        service.require_messages(len(body.items), "input")
         messages: list[Message] = []
         if body.previous_response_id:
             previous = store.get(body.previous_response_id, "previous_response_id")

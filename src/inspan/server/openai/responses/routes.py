@@ -1,11 +1,13 @@
 """`/v1/responses`, `/v1/responses/{id}` and `/v1/responses/{id}/cancel`."""
 
 import contextlib
+from collections import defaultdict
 
 import msgspec
 from starlette.datastructures import QueryParams
 
 from inspan.core.errors import RequestError
+from inspan.front.params import check_logprobs
 from inspan.server.endpoint import Route
 from inspan.server.errors import HttpError
 from inspan.server.exchange import Exchange
@@ -16,8 +18,8 @@ from inspan.server.openai.responses.store import Store
 from inspan.server.service import Service
 
 _MOST_IN_BACKGROUND = 1024
-_store = Store()
-_in_background: dict[str, BackgroundRun] = {}
+_stores: defaultdict[int, Store] = defaultdict(lambda: Store(_stores.values()))  # by owner
+_in_background: defaultdict[int, dict[str, BackgroundRun]] = defaultdict(dict)
 
 
 class _Query(msgspec.Struct):
@@ -29,25 +31,28 @@ async def create(service: Service, exchange: Exchange) -> None:
     """Answers a conversation, in the form of OpenAI's Responses API."""
     body = await exchange.parse(ResponsesBody)
     service.require_model(body.model)
-    if body.previous_response_id in _in_background:
+    if body.previous_response_id in _in_background[exchange.owner]:
         raise RequestError("The previous response has not ended yet.", "previous_response_id")
-    history = await load_history(service, exchange, body, _store)
-    run = await exchange.prepare(lambda: Run(service, body, _store, history), history.is_large)
+    check_logprobs(body.top_logprobs, service.front.settings.max_logprobs, "top_logprobs")
+    store = _stores[exchange.owner]
+    history = await load_history(service, exchange, body, store)
+    run = await exchange.prepare(lambda: Run(service, body, store, history), history.is_large)
     await (_start_in_background(service, run, exchange) if body.background else run.send(exchange))
 
 
 async def _start_in_background(service: Service, run: Run, exchange: Exchange) -> None:
-    if len(_in_background) >= _MOST_IN_BACKGROUND:
+    running = _in_background[exchange.owner]
+    if len(running) >= _MOST_IN_BACKGROUND:
         message = f"{_MOST_IN_BACKGROUND} responses are in the background. Wait, or cancel some."
         raise HttpError(429, message, param="background", code="rate_limit_exceeded")
     with contextlib.ExitStack() as cleanup:
         service.backlog.hold(exchange.body_bytes)  # the run keeps it beyond the exchange
         cleanup.callback(service.backlog.release, exchange.body_bytes)
-        generation = cleanup.enter_context(run.generate())
+        generation = cleanup.enter_context(run.generate(exchange.owner))
         await generation.accepted()
-        cleanup.callback(_in_background.pop, run.response.id)
+        cleanup.callback(running.pop, run.response.id)
         background = BackgroundRun(run, generation, cleanup.pop_all())
-        _in_background[run.response.id] = background
+        running[run.response.id] = background
     if run.body.stream:
         await background.follow(exchange, 0)
     else:
@@ -63,13 +68,13 @@ async def retrieve(service: Service, exchange: Exchange) -> None:
     except msgspec.ValidationError as error:
         raise RequestError(f"The query is wrong. {error}.") from None
     first = max(0, query.starting_after + 1)
-    if background := _in_background.get(response_id):
+    if background := _in_background[exchange.owner].get(response_id):
         if not query.stream:
             return await exchange.send_json(background.run.response.object)
         if background.run.body.stream:
             return await background.follow(exchange, first)
     else:
-        stored = _store.get(response_id, "response_id")
+        stored = _stores[exchange.owner].get(response_id, "response_id")
         if not query.stream:
             return await exchange.send_json(msgspec.Raw(stored.response))
         if stored.events:
@@ -81,9 +86,9 @@ async def retrieve(service: Service, exchange: Exchange) -> None:
 async def cancel(service: Service, exchange: Exchange) -> None:
     """Stops a response that is in the background."""
     response_id = exchange.scope["path_params"]["response_id"]
-    if background := _in_background.get(response_id):
+    if background := _in_background[exchange.owner].get(response_id):
         background.cancel()
-    response = msgspec.json.decode(_store.get(response_id, "response_id").response)
+    response = msgspec.json.decode(_stores[exchange.owner].get(response_id, "response_id").response)
     if response["status"] != "cancelled":
         message = f"The response cannot be cancelled, since it is {response['status']}."
         raise RequestError(message, "response_id")

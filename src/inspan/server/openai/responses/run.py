@@ -14,6 +14,7 @@ from inspan.front.prompts import Job, PromptTooLong
 from inspan.server.chat.turn import Turn, prompt_text
 from inspan.server.errors import as_http_error
 from inspan.server.exchange import Exchange, named_event
+from inspan.server.openai.logprobs import is_large
 from inspan.server.openai.responses.body import ResponsesBody
 from inspan.server.openai.responses.history import History
 from inspan.server.openai.responses.items import add_items
@@ -38,17 +39,19 @@ class Run:
         self._offers = {offer.tool.name: offer for offer in offers(body.tools)}
         turn = self._turn_that_fits(history.loaded)
         service.require_room(turn.prompt.tokens, "input", None, "")
-        self._job = Job([turn.prompt], turn.steer(params))
+        self._job = Job([turn.prompt], turn.steer(params), body.cache_salt, body.priority)
         self.response = Response(service, body, turn, self._offers)
 
-    def generate(self) -> contextlib.AbstractContextManager[Generation]:
-        return self._service.backlog.generate(self._job, self.body.stream or self.body.background)
+    def generate(self, owner: int) -> contextlib.AbstractContextManager[Generation]:
+        streams = self.body.stream or self.body.background
+        return self._service.backlog.generate(self._job, streams, owner)
 
     async def send(self, exchange: Exchange) -> None:
-        with self.generate() as generation:
+        with self.generate(exchange.owner) as generation:
             if not self.body.stream:
                 (delta,) = await generation.whole()
-                self.response.absorb(delta, generation.completions[0])
+                absorb = functools.partial(self.response.absorb, delta, generation.completions[0])
+                await exchange.prepare(absorb, is_large([delta]))
                 self.keep()
                 await exchange.send_json(self.response.object)
                 return
@@ -86,6 +89,7 @@ class Run:
         @functools.cache
         def turn_from(start: int) -> Turn:
             rules = [m for m in history[:start] if m["role"] in ("system", "developer")]
+            self._service.require_messages(len(rules) + len(history) - start, "input")
             chat = self.body.chat([*rules, *history[start:]], tools)
             return Turn(self._service, chat, prompt_text(self._service, chat))
 

@@ -1,6 +1,6 @@
 """Finished responses, kept in a bounded memory until newer ones push them out."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from inspan.server.errors import HttpError
@@ -23,17 +23,24 @@ class Stored(NamedTuple):
 
 
 class Store:
-    """Changed only on the event loop. `get` is safe in any thread."""
+    """One API key's. Changed only on the event loop; `get` is safe in any thread.
 
-    def __init__(self, most_bytes: int = _MOST_BYTES) -> None:
+    It shares the memory with its `peers`. The largest makes room, so no key empties another's.
+    """
+
+    def __init__(self, peers: Collection["Store"] = (), most_bytes: int = _MOST_BYTES) -> None:
         self._stored: dict[str, Stored] = {}
-        self._room = most_bytes
+        self._size = 0
+        self._peers = peers
+        self._most_bytes = most_bytes
 
     def add(self, response_id: str, stored: Stored) -> None:
         self._stored[response_id] = stored
-        self._room -= stored.size
-        while self._room < 0:
-            self._room += self._stored.pop(next(iter(self._stored))).size
+        self._size += stored.size
+        stores = {self, *self._peers}
+        while sum(store._size for store in stores) > self._most_bytes:
+            largest = max(stores, key=lambda store: store._size)
+            largest._size -= largest._stored.pop(next(iter(largest._stored))).size
 
     def get(self, response_id: str, param: str) -> Stored:
         if stored := self._stored.get(response_id):
@@ -41,7 +48,7 @@ class Store:
         raise HttpError(
             404,
             f"No response with the id {response_id[:80]!r} is stored. It may have had `store` "
-            "false, been pushed out by newer ones, or be from before a restart.",
+            "false or another API key, been pushed out by newer ones, or be from before a restart.",
             param=param,
             code="response_not_found",
         )
