@@ -1,16 +1,28 @@
 """Without a GPU, Triton kernels run in Triton's interpreter, which must be chosen before import."""
 
+import contextlib
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
-import torch
 
-if not torch.cuda.is_available():
+from tests import forkserver
+
+
+def _has_gpu():
+    """Many tests need no torch, so it is imported only where a driver shows a device."""
+    if not any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg")):
+        return False
+    import torch
+
+    return torch.cuda.is_available()
+
+
+HAS_GPU = _has_gpu()
+if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)  # its idle threads would spin on the cores that other tests need
 
 # These start first, so that no core is left alone with one of them at the end.
 LONGEST_FILES = [
@@ -28,7 +40,13 @@ LONGEST_FILES = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--unaided", action="store_true", help="fork no workers: start each afresh")
+
+
 def pytest_configure(config):
+    if not config.option.unaided:
+        forkserver.install()
     config.option.loadscopereorder = False  # xdist would start with the files that have most tests
 
 
@@ -41,6 +59,8 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)  # its idle threads would spin on cores that others need
 
 
 @pytest.hookimpl(trylast=True)
@@ -54,7 +74,14 @@ def _incidents_stay_out_of_the_users_home(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
+@pytest.fixture(autouse=True)
+def _unaided_where_marked(request):
+    is_marked = request.node.get_closest_marker("unaided")
+    with forkserver.unaided() if is_marked else contextlib.nullcontext():
+        yield
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """Many tests wait for a deadline, hence one more than the cores. A server takes a whole GPU."""
-    return 0 if torch.cuda.is_available() else min(len(os.sched_getaffinity(0)) + 1, 8)
+    return 0 if HAS_GPU else min(len(os.sched_getaffinity(0)) + 1, 8)

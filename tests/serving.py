@@ -18,6 +18,7 @@ import openai
 import psutil
 
 from inspan.checkpoint.locate import locate
+from tests import forkserver
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSPAN = [sys.executable, "-m", "inspan"]
@@ -72,6 +73,16 @@ def is_alive(process):
         return False
 
 
+def descendants(pid):
+    """With the workers that were forked for them."""
+    found = psutil.Process(pid).children(recursive=True)
+    for parent in [pid, *(process.pid for process in found)]:
+        for fork in forkserver.forks_of(parent):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [psutil.Process(fork), *psutil.Process(fork).children(recursive=True)]
+    return found
+
+
 def environment(**changes):
     return {key: value for key, value in os.environ.items() if key != "INSPAN_HOST"} | changes
 
@@ -83,9 +94,10 @@ class Server:
         self.port = free_port()
         self.url = f"http://{env.get('INSPAN_HOST', '127.0.0.1')}:{self.port}"
         self._log_path = log_path
+        inspan = [*prefix, *INSPAN] if prefix else forkserver.inspan_command()
         with log_path.open("wb") as log:
             self.process = subprocess.Popen(
-                [*prefix, *INSPAN, "serve", *map(str, arguments), "--port", str(self.port)],
+                [*inspan, "serve", *map(str, arguments), "--port", str(self.port)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -120,7 +132,7 @@ class Server:
         wait_until(lambda: self.status() and "Ready in" in self.log, "ready", START_SECONDS)
 
     def descendants(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        return descendants(self.process.pid)
 
     @contextlib.contextmanager
     def worker_paused(self):
