@@ -60,11 +60,19 @@ def test_each_error_keeps_its_own_frames_however_processes_interleave(random, cu
         lambda log: "".join(
             f"> 2026-01-02 10:00:00 - main - INFO - {x}\n" for x in log.split("\n")
         ),
+        lambda log: " ".join(f"ERROR 05-01 10:00:00 [a.py:1] {x}" for x in log.splitlines()),
         lambda log: json.dumps({"message": log}),
         lambda log: f"[Bug]: LookupError: odd\n\n```\n{log}```",
         lambda log: log.partition("\n")[2][20:],
     ],
-    ids=["double spaced", "logged by a wrapper", "in json", "under a title", "cut at the top"],
+    ids=[
+        "double spaced",
+        "logged by a wrapper",
+        "run together",
+        "in json",
+        "under a title",
+        "cut at the top",
+    ],
 )
 def test_how_a_traceback_is_pasted_changes_nothing(paste):
     log = traceback("LookupError: odd", "vllm/a.py:main", "vllm/b.py:capture_model", "fla/c.py:run")

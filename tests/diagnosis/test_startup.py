@@ -77,3 +77,9 @@ def test_a_vendors_prerelease_of_2_9_will_do_and_2_8_will_not():
     require_recent_torch("2.10.0")
     with pytest.raises(InspanError, match=r"2\.8\.0\+rocm6\.4 is too old"):
         require_recent_torch("2.8.0+rocm6.4")
+
+
+def test_a_kernels_fault_keeps_its_traceback(capsys):
+    error = diagnosed(RuntimeError("CUDA error: an illegal memory access was encountered"))
+    assert error.cause == "gpu-memory-fault"
+    assert "RuntimeError: CUDA error" in capsys.readouterr().err

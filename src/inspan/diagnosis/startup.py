@@ -1,5 +1,6 @@
 """Naming the cause when a worker cannot start, or a library raises inside one."""
 
+import traceback
 from collections.abc import Callable
 
 from inspan.core.errors import Cause, InspanError
@@ -48,6 +49,8 @@ def diagnosed(error: Exception, machine: Callable[[], Machine] = read_machine) -
     if known is None:
         return error
     seen = f"{known.seen} {known.evidence[0].text}"
+    if known.cause in (Cause.GPU_MEMORY_FAULT, Cause.TRITON_KERNEL_FAILED):
+        traceback.print_exception(error)  # which names the kernel
     if known.cause == Cause.GPU_ARCH_MISSING:
         here, notes = machine(), Notes()
         cards = cards_in_use(here)

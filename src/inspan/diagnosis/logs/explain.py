@@ -62,6 +62,8 @@ def explain(pieces: Iterator[str], program: Program | None = None) -> Explanatio
     findings = _findings(log, program, {each.hit.line for each in first_error.chain(raised)})
     if raised and error and not any(f.confidence != "possible" for f in findings):
         findings = _inferred(raised, error, program, findings) or findings
+    if error and not error.is_follow_on:
+        findings = [finding for finding in findings if not _is_aftermath(finding, error)]
     if findings:
         return Explanation("fault", program, findings, [], error)
     trouble = [hit for hit in log.hits(_TROUBLE) if not course.was_survived(log, hit)]
@@ -87,6 +89,12 @@ def _inferred(
             quotes = tuple(_quotes([raised.hit]))
             return [Finding(rule.cause, rule.seen, fix, rule.confidence, quotes)]
     return []
+
+
+def _is_aftermath(finding: Finding, error: FirstError) -> bool:
+    """That a worker then died or stalled does not explain the error."""
+    is_guess = finding.cause in OUTCOMES and finding.confidence == "possible"
+    return is_guess and finding.evidence[0].line > error.line
 
 
 def _advice(log: Log, error: FirstError | None, trouble: Sequence[Hit]) -> str:

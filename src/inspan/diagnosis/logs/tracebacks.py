@@ -33,6 +33,8 @@ _WARNING = re.compile(r"\b(?:WARNING|DEBUG)\b|Warning: ")
 _BEFORE_RAISED = re.compile(r"(?:^|[\])>:|`\"'*#-]|\dZ)\s*$")
 _IS_CHAINED = re.compile(r"During handling of the above|was the direct cause of")
 _ENDS_IN_NEXT_LINE = re.compile(r"(?::|validation errors? for [\w.]+)$")
+# JSON escapes line ends, and a web form may turn them into spaces.
+_LOST_LINE_END = re.compile(r"\\n| (?=(?:ERROR|WARNING|INFO) \d\d-\d\d )")
 _PREFIX = re.compile(r".*(?:\.py:\d+\]|pid=\d+[^)]*\)|\[rank\d+\]:)")
 
 
@@ -97,8 +99,7 @@ class Tracebacks:
                 if len(text) > len(lines.get(line, (0, ""))[1]):
                     lines[line] = position, text
         for line, (position, text) in lines.items():
-            # A log that was quoted in JSON has its line ends escaped.
-            for part in text.split("\\n") if '\\n  File \\"' in text else [text]:
+            for part in _LOST_LINE_END.split(text) if text.count(", line ") > 1 else [text]:
                 words = " ".join(part[:_ROW_CHARACTERS].split())
                 yield Hit(position, line, words, "", (), is_warning=False)
 

@@ -279,3 +279,9 @@ signs:
     says: $no_gpu
     confidence: likely
     survivable: true
+
+  - cause: gpu-not-accessible
+    seen: vLLM recognised no GPU, and this build has no code for a CPU.
+    says: no platform detected, vllm is running on unspecifiedplatform
+    confidence: possible
+    survivable: true

@@ -207,8 +207,15 @@ signs:
   - cause: worker-died
     seen: A process crashed in native code, with no exception of its own.
     says: |
-      segmentation fault|segfault encountered|sigsegv|exit ?code[:=]? (?:-11|139)
+      segmentation fault|segfault encountered|sigsegv|code[:=]? (?:-11|139)[^\d]
     confidence: possible
     fix: >-
       The stack after the message names the library. Upgrade it, and check that it was built for
       this PyTorch and this driver. `inspan doctor` tests the cards.
+
+  - cause: worker-died
+    seen: A worker ended, and the log shows no error of its own.
+    says: |
+      worker ?(?:proc)? [\w-]{0,30} died unexpectedly|rank \d+ scheduler (?:is dead|died)
+      scheduler_pipe_readers\[i\]\.recv
+    confidence: possible

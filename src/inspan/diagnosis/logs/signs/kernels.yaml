@@ -6,9 +6,9 @@ signs:
     says: |
       an illegal memory access was enc|(?:cuda|hip) ?error ?illegal ?address
       cuda_error_illegal_address|(?:cuda|hip) error: misaligned address
-      memory access fault by gpu|page not present or supervisor privilege
+      memory access fault|page not present or supervisor privilege
       hsa_status_error_memory_(?:aperture_violation|fault)
-      device-side assert triggered
+      device-side assert[^i]|assertion .{0,80} index out of bounds
     unless: probability tensor contains either
     confidence: likely
 

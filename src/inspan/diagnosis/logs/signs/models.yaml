@@ -44,7 +44,7 @@ signs:
       hiperroroutofmemory|cudaerrormemoryallocation|cuda_error_out_of_memory
       (?:cu|hip)blas_status_alloc_failed
       triton error \[(?:cuda|hip)\]: .{0,24} out of memory
-      failed to cuda calloc|not enough gpu memory
+      nv_err_no_memory|failed to cuda calloc|not enough gpu memory
       hsa_status_error_out_of_resources.{0,200} available free mem: \d{1,3} mb
     survivable: true
 
@@ -155,6 +155,7 @@ signs:
       model with architecture \w+ is not supported yet
       transformers implementation of \w+ is not compatible with
       unknown quantization method:
+      assert factor in rope_scaling|unknown rope (?:scaling)? type
       unrecognized configuration class .{0,200} for this kind of automodel
     survivable: true
     in_warnings: false

@@ -15,7 +15,7 @@ terms:
     importerror: \w+ version is wrong
   # vLLM only warns when its extension does not load, and fails at the first use.
   no_operator: |
-    _opnamespace _\w+ object has no attribute
+    _opnamespace \w+ object has no attribute
 
 signs:
   - cause: missing-module
@@ -57,6 +57,14 @@ signs:
       no module named vllm\._\w*c
     given:
       - $no_operator
+
+  - cause: missing-module
+    seen: vLLM failed after it had warned that its compiled extension is not installed.
+    says: no module named vllm\._c\)
+    given:
+      - $no_gpu|error in inspecting model
+    confidence: possible
+    survivable: true
 
   - cause: version-skew
     seen: A compiled package was built for other libraries than those installed.
@@ -119,7 +127,7 @@ signs:
       packagenotfounderror: no package metadata
       (?:importerror|oserror): lib[\w.+-]+: cannot open shared object
       (?:ray is required|failed to import ray|ray is not installed|unable to load ray)
-      error: [\w-]{1,30} is not installed
+      error: [\w-]{1,30} (?:is|are) not installed
       (?:import|modulenotfound)error: .{0,80} (?:please|pip) install
       (?:ray|vllm): command not found
       no such file or directory: (?:ninja|nvcc|hipcc)|could not find nvcc and default
