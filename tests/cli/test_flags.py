@@ -127,12 +127,13 @@ def test_the_page_is_current():
         ("m --no_enable_prefix_caching", {"enable_prefix_caching": False}, []),
         ("m --enable-prefix-caching=False", {"enable_prefix_caching": False}, []),
         ("m --tensor-parallel 2 –seed 3", {"tensor_parallel_size": 2, "seed": 3}, []),
+        ("m --hf-overrides.rope_theta 5", {"hf_overrides": {"rope_theta": 5}}, []),
         ("m -O3 -cc.mode=0", {}, ["--compilation-config", "--optimization-level"]),
         ("m --load-format fastsafetensors", {"load_format": "auto"}, ["--load-format"]),
         (
-            "m --no-enable-lora --cpu-offload-gb 0.0 --hf-overrides '{ }' -q None",
+            "m --no-enable-lora --cpu-offload-gb 0.0 --rope-scaling '{ }' -q None",
             {},
-            ["--hf-overrides", "--enable-lora", "--cpu-offload-gb", "--quantization"],
+            ["--rope-scaling", "--enable-lora", "--cpu-offload-gb", "--quantization"],
         ),
         (
             "m --override-generation-config.top_k 5 --override_generation_config.top_p=0.5",
@@ -292,7 +293,7 @@ def test_a_config_file(tmp_path, content):
         (b"--seed 1", "does not hold flags"),
         (b"config: other.yaml", "only on the command line"),
         (b"seed: !!python/object/apply:os.getpid [1]", "not valid YAML"),
-        (b"hf-overrides: {rope_theta: 5}", "--hf-overrides is not supported"),
+        (b"rope-scaling: {factor: 5}", "--rope-scaling is not supported"),
         (b"seed: \xff", "UTF-8"),
     ],
 )

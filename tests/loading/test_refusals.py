@@ -128,3 +128,8 @@ def test_a_missing_tensor(module, fix):
     source = CheckpointWeights(Path("model"), {}, {"norm": module})
     with pytest.raises(InspanError, match=f"(?s)has no tensor {module}.weight.*{fix}"):
         Weights(source, torch.float32, torch.device("meta")).stacked({"norm": 8})
+
+
+def test_modelopts_fp8_is_fp8_with_static_inputs():
+    own = scheme_of({"quant_method": "modelopt", "quant_algo": "FP8"})
+    assert own.rules == scheme_of(FORMATS["fp8 tensor"][0]).rules

@@ -165,3 +165,25 @@ def test_dummy_weights_need_no_file(tmp_path):
     saved_model(tmp_path, "olmo2")
     (tmp_path / "model.safetensors").unlink()
     assert len(served(tmp_path, load_format="dummy").mixers) == 2
+
+
+def test_overrides_reach_transformers(tmp_path):
+    saved_model(tmp_path, "olmo2")
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    stored = transformers.AutoConfig.from_pretrained(tmp_path).rope_parameters
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, rope_parameters=stored | rope
+    )
+    assert worst_gap(model, served(tmp_path, hf_overrides={"rope_scaling": rope})) < 1e-4
+
+
+def test_a_tensor_that_transformers_would_drop_from_a_layer(tmp_path):
+    saved_model(tmp_path, "olmo2")
+    tensors = {
+        name: values.clone() for name, values in load_file(tmp_path / "model.safetensors").items()
+    }
+    save_file(
+        tensors | {"model.layers.1.mlp.up_proj.bias": torch.ones(3)}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(InspanError, match=r"model-damaged.*up_proj.bias"):
+        served(tmp_path)

@@ -1,14 +1,21 @@
 """Typed access to config.json and generation_config.json."""
 
+import copy
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
+from inspan.checkpoint.config_changes import with_changes
 from inspan.checkpoint.files import damaged, read_json, read_optional_json
 
 GENERATION_FILE = "generation_config.json"
+QUANTISER_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 _REQUIRED: Any = object()
@@ -17,13 +24,19 @@ _REQUIRED: Any = object()
 class Config:
     """A JSON object whose wrong or missing values become errors that name the file and the key."""
 
-    def __init__(self, path: Path, values: dict[str, Any]) -> None:
+    def __init__(self, path: Path, values: dict[str, Any], asked: set[str] | None = None) -> None:
         self.path = path
         self._values = values
+        self._asked = set() if asked is None else asked  # shared with the configs made from it
 
     @classmethod
     def of_model(cls, folder: Path) -> "Config":
-        return cls(folder / "config.json", read_json(folder / "config.json"))
+        """Some quantisers leave config.json as it was, and describe their work in another file."""
+        values = read_json(folder / "config.json")
+        for name, method in QUANTISER_FILES.items():
+            if not values.get("quantization_config") and (folder / name).exists():
+                values["quantization_config"] = {"quant_method": method} | read_json(folder / name)
+        return cls(folder / "config.json", values)
 
     @classmethod
     def of_generation(cls, folder: Path) -> "Config":
@@ -35,6 +48,7 @@ class Config:
 
     def get(self, key: str, value_type: Any, default: Any = _REQUIRED) -> Any:
         """A null counts as absent."""
+        self._asked.add(key)
         value = self._values.get(key)
         if value is None:
             if default is _REQUIRED:
@@ -46,18 +60,30 @@ class Config:
             raise damaged(self.path, f"has a bad {key!r}: {error}", "Correct the value.") from None
 
     def has(self, key: str) -> bool:
-        return self._values.get(key) is not None
+        return self.get(key, Any, None) is not None
+
+    def as_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self._values)
+
+    def unread(self) -> list[str]:
+        """The keys that turn something on, and that nothing has asked for."""
+        return [key for key, value in self._values.items() if value and key not in self._asked]
+
+    def overridden(self, changes: dict[str, Any]) -> "Config":
+        if not changes:
+            return self
+        return Config(Path(f"{self.path} with --hf-overrides"), with_changes(self._values, changes))
 
     def with_defaults(self, **defaults: Any) -> "Config":
         """These fill only what the file leaves out: a null there turns a default off."""
-        return Config(self.path, defaults | self._values)
+        return Config(self.path, defaults | self._values, self._asked)
 
     def changed(self, /, **values: Any) -> "Config":
-        return Config(self.path, self._values | values)
+        return Config(self.path, self._values | values, self._asked)
 
     def section(self, key: str) -> "Config | None":
         values = self.get(key, dict, None)
-        return Config(self.path, values) if values else None
+        return Config(self.path, values, self._asked) if values else None
 
 
 class GenerationDefaults(msgspec.Struct, frozen=True):

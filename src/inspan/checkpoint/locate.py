@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from inspan.checkpoint import hub
-from inspan.checkpoint.config import GENERATION_FILE
+from inspan.checkpoint.config import GENERATION_FILE, QUANTISER_FILES
 from inspan.checkpoint.gguf.sets import is_gguf, models_among, parts, pick
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.mistral import CONSOLIDATED_INDEX_FILE, PARAMS_FILE
@@ -25,7 +25,7 @@ _SMALL_FILES = [
     _CONFIG_FILE,
     PARAMS_FILE,
     GENERATION_FILE,
-    "hf_quant_config.json",
+    *QUANTISER_FILES,
     "tokenizer.json",
     "tekken.json",
     "vocab.json",
@@ -34,6 +34,7 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     "preprocessor_config.json",
     "processor_config.json",
     INDEX_FILE,

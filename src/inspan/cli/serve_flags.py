@@ -53,6 +53,8 @@ SECTIONS = {
         Flag("--config-format", "NAME",
              "auto (the default), hf (config.json) or mistral (params.json)."),
         Flag("--hf-config-path", "MODEL", "Take config.json from this one."),
+        Flag("--hf-overrides", "JSON", "Values that win over config.json's, such as "
+             "rope_parameters for YaRN.", values.json_object),
         Flag("--model-impl", "NAME", "auto (the default), vllm (Inspan's own code only) or "
              "transformers."),
         Flag("--trust-remote-code", "",

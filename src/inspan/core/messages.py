@@ -24,6 +24,7 @@ class Model(msgspec.Struct, frozen=True, tag=True):
     folder: str
     spec: ModelSpec
     tokenizer_folder: str = ""  # for the engine's grammars
+    stamps: dict[str, str] = {}  # of its files, as the server first found them
 
 
 class Load(msgspec.Struct, frozen=True, tag=True):

@@ -39,6 +39,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     generation_config: str = "auto"
     override_generation_config: dict[str, Any] | None = None
     hf_config_path: str | None = None
+    hf_overrides: dict[str, Any] = {}
     tokenizer_mode: Literal["auto", "hf", "mistral"] = "auto"
     config_format: Literal["auto", "hf", "mistral"] = "auto"
     load_format: Literal["auto", "safetensors", "pt", "mistral", "gguf", "dummy"] = "auto"

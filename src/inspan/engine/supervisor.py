@@ -5,6 +5,7 @@ from typing import NoReturn, TypeVar
 
 from msgspec.structs import replace
 
+from inspan.checkpoint.stamps import require_unchanged
 from inspan.core.errors import Cause, InspanError
 from inspan.core.messages import (
     Capacity,
@@ -81,6 +82,7 @@ class Supervisor:
         workers = self._start_workers(self._route or Route())
         require_devices(settings, launcher.seats, self._facts)
         model = self._await_model(workers)
+        require_unchanged(model.stamps)
         folders = launcher.model_folders(model.folder)
         if self._route is None:
             self._route = self._choose_route()
@@ -92,6 +94,7 @@ class Supervisor:
             own = Model(folders[rank], model.spec)
             channel.send(Load(settings, own, placement, self._route, self._has_worked))
         replies = self._gather(workers, Loaded)
+        require_unchanged(model.stamps)  # while they were being read
         self._capacity = replies[0].capacity
         infos = [reply.worker for reply in replies]
         return workers, Ready(self._capacity, infos, self._route.transport, life, self._results)

@@ -50,7 +50,10 @@ def read_spec(config: Config) -> ModelSpec:
     model_type = config.get("model_type", str)
     architectures = config.get("architectures", list[str], [])
     family = FAMILIES.get(model_type)
-    if family is None or (architectures and family.architecture not in architectures):
+    # Tools that take a model's tower out often leave the whole model's class.
+    whole = FAMILIES.get(model_type.removesuffix("_text"))
+    classes = {known.architecture for known in (family, whole) if known}
+    if family is None or (architectures and classes.isdisjoint(architectures)):
         name = f"{architectures[0]} (model_type {model_type!r})" if architectures else model_type
         raise unsupported(
             f"the architecture {name}",

@@ -16,7 +16,7 @@ _PREFIXES = {
 
 def text_config(config: Config) -> Config:
     """Under the whole model's type."""
-    text = Config(config.path, config.get("text_config", dict))
+    text = config.section("text_config") or Config(config.path, config.get("text_config", dict))
     return text.changed(model_type=config.get("model_type", str)).with_defaults(
         dtype=text.get("torch_dtype", str, read_dtype(config))
     )

@@ -15,6 +15,7 @@ from inspan.core.process import Child
 from inspan.core.settings import Settings
 from inspan.core.spec import ModelSpec
 from inspan.families import read_spec
+from inspan.families.foreign_keys import refuse_foreign_keys, unread_keys, within_first_chunk
 
 _SURVEY_SECONDS = 300.0  # to import torch and transformers from a cold network disk
 _LEAST_VERSION = 5
@@ -22,6 +23,13 @@ _LEAVE_OUT = "Leave it out, or use a model of a built-in family."
 
 
 def choose_spec(
+    settings: Settings, path: Path, config: Config, notify: Callable[[str], None]
+) -> ModelSpec:
+    refuse_foreign_keys(config)
+    return within_first_chunk(config, _find_spec(settings, path, config, notify), notify)
+
+
+def _find_spec(
     settings: Settings, path: Path, config: Config, notify: Callable[[str], None]
 ) -> ModelSpec:
     why = "--model-impl is transformers."
@@ -35,6 +43,8 @@ def choose_spec(
         else:
             if settings.trust_remote_code:
                 notify("--trust-remote-code is not needed. A built-in family runs no remote code.")
+            if path.is_dir() and (unread := unread_keys(config)):
+                notify(f"Like transformers, Inspan ignores the config's {', '.join(unread)}.")
             return spec
     try:
         _check_settings(settings, path, config)

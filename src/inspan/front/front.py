@@ -190,7 +190,9 @@ class Front:
         starts = [self._starts[replica] for replica in replicas]
         tokenizer_folder = str(self.model.tokenizer.path) if self.model.tokenizer else ""
         for replica in replicas:
-            replica.load(Model(str(self.model.folder), self.model.spec, tokenizer_folder))
+            replica.load(
+                Model(str(self.model.folder), self.model.spec, tokenizer_folder, self.model.stamps)
+            )
         for start in starts:
             if fault := await self._unless_failed(start):
                 raise fault.error()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from inspan.checkpoint.locate import (
     require_load_format,
 )
 from inspan.checkpoint.quantisation import check_matrices, read_scheme
+from inspan.checkpoint.stamps import stamp_files
 from inspan.core.errors import RequestError, bad_setting
 from inspan.core.fallback import FALLBACK
 from inspan.core.settings import Settings
@@ -42,6 +43,7 @@ class ServedModel:
     tokenizer: Tokenizer | None
     chat_template: ChatTemplate | None
     images: ImageProcessor | None = None
+    stamps: dict[str, str] = field(default_factory=dict)  # of the files that a restart reads again
 
     def require_tokenizer(self, param: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -95,7 +97,7 @@ def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel
 def _open(settings: Settings, path: Path, notify: Callable[[str], None]) -> ServedModel:
     """Whatever can be refused is refused before the weights are downloaded."""
     checkpoint = open_checkpoint(path)
-    config = overrides.model_config(settings, checkpoint, notify)
+    config = overrides.model_config(settings, checkpoint, notify).overridden(settings.hf_overrides)
     if not settings.max_images:
         config = config.changed(vision_config=None)
     spec = choose_spec(settings, path, config, notify)
@@ -119,7 +121,10 @@ def _open(settings: Settings, path: Path, notify: Callable[[str], None]) -> Serv
         tensors = checkpoint.tensors()  # which names a damaged file
         if spec.family != FALLBACK:
             check_matrices(scheme, FAMILIES[spec.family].arrange(tensors))
-    return ServedModel(path, spec, defaults, tokenizer, chat_template, images)
+    files = [checkpoint.folder / name for name in checkpoint.files(settings.load_format != "dummy")]
+    if tokenizer:
+        files.append(tokenizer.path / TOKENIZER_FILE if tokenizer.path.is_dir() else tokenizer.path)
+    return ServedModel(path, spec, defaults, tokenizer, chat_template, images, stamp_files(files))
 
 
 def _open_tokenizer(

@@ -14,6 +14,7 @@ from inspan.core.fallback import FALLBACK
 from inspan.core.heart import Heart
 from inspan.core.messages import Capacity, Load, Loaded, Notice, Progress, WorkerInfo
 from inspan.core.rendezvous import Rendezvous
+from inspan.core.spec import ModelSpec
 from inspan.kernels.suite import TRITON
 from inspan.kernels.toolchain import compiling_only
 from inspan.model.attention import PagedAttention
@@ -157,7 +158,9 @@ class Startup:
         spec, device, tick = self._spec, self._device, self._heart.tick
         kernels, dtype = device.kernels, device.activation_dtype
 
-        def build(source: WeightSource, place: torch.device) -> tuple[Decoder, Tower | None]:
+        def build(
+            spec: ModelSpec, source: WeightSource, place: torch.device
+        ) -> tuple[Decoder, Tower | None]:
             weights = Weights(source, device.dtype, place, self._shard)
             decoder = Decoder(spec, kernels, weights, length, dtype, tick)
             if not (spec.vision and self._shard.is_first):

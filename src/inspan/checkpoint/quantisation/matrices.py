@@ -22,6 +22,7 @@ _CODES = {
     "mxfp4": ("weight_blocks", "U8", 3),
 }
 _CODE_NAMES = tuple(dict.fromkeys(name for name, _, _ in _CODES.values()))
+MATRIX_TENSORS = (*_CODE_NAMES, "scales", "qzeros", "weight_scales", "weight_scale_inv")
 
 
 @dataclass(frozen=True)

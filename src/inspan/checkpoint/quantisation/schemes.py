@@ -113,15 +113,27 @@ def _gptq_rule(config: Config) -> Rule:
     )
 
 
+def _read_modelopt(config: Config) -> Scheme | None:
+    config = config.section("quantization") or config
+    algorithm = config.get("quant_algo", str, "").upper()
+    if not algorithm:  # only the cache is quantised
+        return None
+    if algorithm not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
+        raise unsupported(f"ModelOpt's {algorithm}")
+    rule = Rule("fp8", 8, static_inputs=algorithm == "FP8")
+    return Scheme("fp8", (rule,), listed_modules(config, "exclude_modules", "ignore"))
+
+
 def _read_mxfp4(config: Config) -> Scheme:
     rule = Rule("mxfp4", 4, 32, targets=(module_pattern(config, "experts"),))
     return Scheme("mxfp4", (rule,), _skipped(config))
 
 
-_READERS: dict[str, Callable[[Config], Scheme]] = {
+_READERS: dict[str, Callable[[Config], Scheme | None]] = {
     "fp8": _read_fp8,
     "awq": _read_awq,
     "gptq": _read_gptq,
     "compressed-tensors": read_compressed_tensors,
     "mxfp4": _read_mxfp4,
+    "modelopt": _read_modelopt,
 }

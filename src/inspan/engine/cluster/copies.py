@@ -8,14 +8,13 @@ from pathlib import Path
 
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.locate import fetch_copy, locate_checkpoint, split_name
+from inspan.checkpoint.stamps import describe_file
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings
 from inspan.core.version import __version__
 
 Description = dict[str, str]
 _CODE_SUFFIXES = (".py", ".c", ".h")
-_SAMPLES = 64
-_SAMPLE_BYTES = 1 << 16
 _DIGEST_DIGITS = 12
 _MOST_NAMED = 5
 
@@ -57,7 +56,7 @@ def find_model(settings: Settings, path: Path, is_from_hub: bool) -> Path:
 
 def describe_model(settings: Settings, path: Path) -> Description:
     files = _model_files(settings, path)
-    return {file.name: _describe_file(file) for file in files if file.exists()}
+    return {file.name: describe_file(file) for file in files if file.exists()}
 
 
 def differences(by_host: Mapping[str, Description]) -> str:
@@ -78,16 +77,3 @@ def differences(by_host: Mapping[str, Description]) -> str:
 def _model_files(settings: Settings, path: Path) -> list[Path]:
     checkpoint = open_checkpoint(path)
     return [checkpoint.folder / name for name in checkpoint.files(settings.load_format != "dummy")]
-
-
-def _describe_file(path: Path) -> str:
-    """Samples tell a model from its fine-tune, without the minutes that reading it all takes."""
-    digest = hashlib.sha256()
-    try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
-    except OSError as error:
-        return f"unreadable ({error.strerror})"
-    return f"{size:,} bytes (digest {digest.hexdigest()[:_DIGEST_DIGITS]})"

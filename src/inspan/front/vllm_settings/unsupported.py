@@ -33,9 +33,9 @@ UNSUPPORTED = [
         "Use --revision.",
     ),
     *unsupported(
-        "hf-overrides= rope-scaling= rope-theta= disable-sliding-window",
-        "Inspan takes the model's config.json as it is.",
-        "Edit config.json in a folder with the model.",
+        "rope-scaling= rope-theta= disable-sliding-window",
+        "Inspan changes a model's config through one flag.",
+        "Set rope_scaling, rope_theta or sliding_window with --hf-overrides.",
     ),
     *unsupported(
         """runner=auto|generate task=auto|generate convert=auto enable-prompt-embeds

@@ -14,6 +14,7 @@ from inspan.worker.fallback.decoder import TransformersDecoder
 from inspan.worker.fallback.self_check import check_against_plain_pass
 from inspan.worker.fallback.source import Source, refusing_failures
 from inspan.worker.fallback.tracing import trace_attention
+from inspan.worker.loading.leftovers import is_needless, refuse_lost_tensors, tell_of_unused
 from inspan.worker.loading.scratch import release_scratch
 
 
@@ -31,7 +32,7 @@ def load_fallback(
         torch.set_num_threads(max(device.kernels.threads, torch.get_num_threads()))
         if dtype != device.dtype:
             notify(f"On a CPU, transformers holds the weights in float32, not {device.dtype_name}.")
-    source = Source(load.model.folder, settings.trust_remote_code)
+    source = Source(load.model.folder, settings)
     size = sum(weight.nbytes for weight in source.build(dtype, torch.device("meta")).parameters())
     advance = begin(size)
     with register_module_parameter_registration_hook(lambda *_: tick()):
@@ -40,7 +41,7 @@ def load_fallback(
             model = source.build(dtype, device.place)
         else:
             model, report = source.load(dtype)
-            _check_report(Path(load.model.folder), report, notify)
+            _check_report(Path(load.model.folder), model, report, notify)
     for module in reversed(list(model.modules())):  # a part at a time, each a sign of life
         module.to(device.place)
         tick()
@@ -54,7 +55,9 @@ def load_fallback(
     return decoder
 
 
-def _check_report(folder: Path, report: dict[str, Any], notify: Callable[[str], None]) -> None:
+def _check_report(
+    folder: Path, model: Any, report: dict[str, Any], notify: Callable[[str], None]
+) -> None:
     """transformers makes up the weights that it does not find."""
     fix = "Check that config.json and the weights are of the same model."
     if missing := report["missing_keys"]:
@@ -62,5 +65,6 @@ def _check_report(folder: Path, report: dict[str, Any], notify: Callable[[str], 
     if mismatched := report["mismatched_keys"]:
         name, stored, needed = min(mismatched)
         raise damaged(folder, f"holds {name} as {list(stored)}, not {list(needed)}", fix)
-    if unused := report["unexpected_keys"]:
-        notify(f"The config leaves {len(unused)} stored tensors unused, such as {min(unused)}.")
+    unused = [name for name in report["unexpected_keys"] if not is_needless(name)]
+    refuse_lost_tensors(folder, unused, list(model.state_dict()))
+    tell_of_unused(unused, notify)

@@ -14,6 +14,7 @@ from transformers.models.auto import modeling_auto
 from inspan.checkpoint.config import Config
 from inspan.core.errors import InspanError
 from inspan.core.fallback import refusal
+from inspan.core.settings import Settings
 
 _DECODERS = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -38,11 +39,11 @@ def refusing_failures(doing: str) -> Iterator[None]:
 class Source:
     """transformers' own class is preferred, since remote code is seldom kept up with it."""
 
-    def __init__(self, folder: str, trusts_remote_code: bool) -> None:
+    def __init__(self, folder: str, settings: Settings) -> None:
         transformers.logging.set_verbosity(logging.ERROR)
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         self._folder = folder
-        stored = Config.of_model(Path(folder))
+        self.stored = stored = Config.of_model(Path(folder)).overridden(settings.hf_overrides)
         built_in = _built_in_class(stored)
         remote = stored.get("auto_map", dict, {}).get(_AUTO_CLASS)
         if not (built_in or remote):
@@ -51,13 +52,20 @@ class Source:
                 f"version {transformers.__version__} has no causal language model called {name}",
                 "If it is one, upgrade transformers.",
             )
-        if not (built_in or trusts_remote_code):
+        if not (built_in or settings.trust_remote_code):
             fix = "Read that code, and pass --trust-remote-code if you trust it."
             raise refusal(f"it needs code from its own repository ({remote})", fix)
         with refusing_failures("reading its config and code"):
             self.config: Any = transformers.AutoConfig.from_pretrained(
                 folder, trust_remote_code=not built_in
             )
+            if settings.hf_overrides:  # built anew, since a config works values out from others
+                kind = (
+                    transformers.CONFIG_MAPPING[stored.get("model_type", str)]
+                    if built_in
+                    else type(self.config)
+                )
+                self.config = kind.from_dict(stored.as_dict(), name_or_path=folder)
             self._model_class: Any = (
                 getattr(transformers, built_in)
                 if built_in

@@ -1,12 +1,10 @@
 """What a model's config and code say of it, without its weights."""
 
 import inspect
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from inspan.checkpoint.config import Config
 from inspan.core.errors import InspanError
 from inspan.core.fallback import FALLBACK, Surveyed, refusal
 from inspan.core.settings import Settings
@@ -25,7 +23,7 @@ _UNCHECKABLE = {
 
 
 def survey(settings: Settings, folder: str) -> Surveyed:
-    source = Source(folder, settings.trust_remote_code)
+    source = Source(folder, settings)
     with refusing_failures("reading its config"):
         text = source.config.get_text_config()
         _check_config(source.config, text)
@@ -39,7 +37,7 @@ def survey(settings: Settings, folder: str) -> Surveyed:
         raise
     except Exception:  # code that reads values stops on the meta device; the worker goes on
         pass
-    dtype = read_dtype(Config.of_model(Path(folder)))
+    dtype = read_dtype(source.stored)
     return Surveyed(
         ModelSpec(FALLBACK, vocab_size, hidden_size, (), 0, False, length, dtype), notes
     )

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
+from msgspec.structs import replace
 
 from inspan.core.messages import Load
+from inspan.core.spec import ModelSpec
 from inspan.model.weights import WeightSource
 from inspan.worker.loading.checkpoint import CheckpointWeights
 from inspan.worker.loading.dummy import RandomWeights
@@ -18,7 +20,7 @@ _Built = TypeVar("_Built")
 def load_weights(
     load: Load,
     device: torch.device,
-    build: Callable[[WeightSource, torch.device], _Built],
+    build: Callable[[ModelSpec, WeightSource, torch.device], _Built],
     begin: Callable[[int], Callable[[int], None]],
     notify: Callable[[str], None],
 ) -> _Built:
@@ -32,15 +34,17 @@ def load_weights(
         source = RandomWeights(path, spec, load.settings.seed or 0)
     else:
         source = CheckpointWeights.of_model(path, spec)
+        if spec.tied_embeddings and source.has_own_head():
+            notify("The stored head differs from the embedding, so the two are not tied.")
+            spec = replace(spec, tied_embeddings=False)
     sizes: list[int] = []
     source.on_bytes = sizes.append
-    build(source, torch.device("meta"))
+    build(spec, source, torch.device("meta"))
+    if isinstance(source, CheckpointWeights) and load.placement.tensor_rank == 0:
+        source.account(len(spec.layers), notify)
     advance = begin(sum(sizes))
     source.on_bytes = trimming(advance) if device.type == "cpu" else advance
-    built = build(source, device)
-    is_whole = len(load.placement.seats) == 1
-    if is_whole and isinstance(source, CheckpointWeights) and (unused := source.unused):
-        notify(f"The config leaves {len(unused)} stored tensors unused, such as {unused[0]}.")
+    built = build(spec, source, device)
     del source
     release_scratch(device)
     return built

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from inspan.checkpoint.files import damaged
 from inspan.checkpoint.layouts import open_checkpoint
-from inspan.checkpoint.quantisation import find_matrix
+from inspan.checkpoint.quantisation import MATRIX_TENSORS, find_matrix
 from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor, Tensors
 from inspan.core.errors import Cause, InspanError
 from inspan.core.quantisation import Scheme
@@ -18,15 +18,20 @@ from inspan.families.towers import TEXT_ONLY
 from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.model.forms import Form
 from inspan.model.weights import Piece, WeightSource, bytes_of, planes_of
-from inspan.worker.loading.files import Files
+from inspan.worker.loading.files import CPU, Files
 from inspan.worker.loading.formats import read_scale, rounded_to_fp8, stored_quantised
+from inspan.worker.loading.leftovers import (
+    as_first_expert,
+    is_needless,
+    refuse_lost_tensors,
+    tell_of_unused,
+)
 from inspan.worker.loading.packing import deinterleaved, fill_quantised
 from inspan.worker.loading.pickled import read_pickled
 from inspan.worker.loading.quantised import Quantised
 
 _SAME_MODEL = "Check that config.json and the weights are of the same model."
-# What exporters save needlessly, and scales for attention in fp8, which Inspan does not use.
-_NEEDLESS = ("rotary_emb.inv_freq", ".q_scale", ".prob_scale", "_zero_point")
+_VOCABULARY = ("embedding", "head")
 
 
 class CheckpointWeights(WeightSource):
@@ -48,19 +53,49 @@ class CheckpointWeights(WeightSource):
     def of_model(cls, path: Path, spec: ModelSpec) -> "CheckpointWeights":
         family = FAMILIES[spec.family]
         tensors = family.arrange(open_checkpoint(path).tensors(read_pickled))
+        if spec.tied_embeddings:  # a writer that drops duplicates may have kept either name
+            embedding, head = (f"{family.weight_names[part]}.weight" for part in _VOCABULARY)
+            if head in tensors:
+                tensors.setdefault(embedding, tensors[head])
         return cls(path, tensors, family.weight_names, spec.quantisation)
+
+    def has_own_head(self) -> bool:
+        """transformers does not tie a stored head that differs, whatever the config says."""
+        embedding, head = (self._names[part] for part in _VOCABULARY)
+        stored = self._tensors.get(f"{head}.weight")
+        table = self._tensors.get(f"{embedding}.weight")
+        self._used.add(f"{head}.weight")
+        if not (stored and table):
+            return bool(stored or find_matrix(self._scheme, self._tensors, head))
+        return bool(stored.size) and not self._files.are_equal(stored, table)
 
     @property
     def unused(self) -> list[str]:
-        """Stored tensors that nothing asked for. A tied head or an idle tower is no surprise."""
+        """Stored tensors that nothing asked for. GPTQ gives every matrix a bias of zeros."""
         return [
             name
-            for name in self._tensors
+            for name, stored in self._tensors.items()
             if name not in self._used
-            and name.rpartition(".")[0] not in self._matrices
-            and not name.endswith(_NEEDLESS)
-            and not name.startswith((f"{self._names['head']}.", "vision."))
+            and not is_needless(name)
+            and not (name.endswith(".bias") and self._is_zero(stored))
         ]
+
+    def account(self, layers: int, notify: Callable[[str], None]) -> None:
+        """For the tensors that a build has left. Other ranks take those of other layers."""
+        known = {
+            module.format(layer=layer, expert=0)
+            for module in self._names.values()
+            for layer in range(layers)
+        }
+        unused = self.unused
+        refuse_lost_tensors(self._path, unused, self._used)
+        strays = [
+            name
+            for name in unused
+            if as_first_expert(name).rpartition(".")[0] not in known
+            and not name.startswith("vision.")
+        ]
+        tell_of_unused(strays, notify)
 
     def form(self, piece: Piece) -> Form | None:
         source = self._quantised(piece)
@@ -118,6 +153,7 @@ class CheckpointWeights(WeightSource):
         if is_new and (matrix := find_matrix(self._scheme, self._tensors, module)):
             _require_shape(f"{module}.weight", matrix.codes.path, matrix.shape, piece)
             self._matrices[module] = stored_quantised(self._files, matrix, module)
+            self._used.update(f"{module}.{last}" for last in MATRIX_TENSORS)
         return self._matrices.get(module)
 
     def _plain(self, piece: Piece) -> StoredTensor:
@@ -131,6 +167,9 @@ class CheckpointWeights(WeightSource):
             stored = stored.as_matrix()
         _require_shape(name, stored.path, stored.shape, piece)
         return stored
+
+    def _is_zero(self, stored: StoredTensor) -> bool:
+        return stored.dtype in FLOAT_TYPES and not self._files.read(stored, CPU).any()
 
     def _floats(self, name: str) -> StoredTensor:
         stored = self._tensors[name]

@@ -1,5 +1,6 @@
 """Reading any box of a stored tensor, however it is strided."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from inspan.checkpoint.files import damaged
-from inspan.checkpoint.tensors import StoredTensor
+from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor
 from inspan.model.sharding import Cut
 
 TYPES = {
@@ -28,6 +29,7 @@ class Files:
 
     def __init__(self) -> None:
         self._staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8)
+        self._is_pinned = False
 
     def read(self, stored: StoredTensor, device: torch.device, *cuts: Cut) -> Tensor:
         """In its own type. Dimensions after the `cuts` are read whole."""
@@ -35,6 +37,18 @@ class Files:
         out = torch.empty([cut.size for cut in cuts], dtype=TYPES[stored.dtype], device=device)
         self.read_into(out, stored, cuts)
         return out
+
+    def are_equal(self, one: StoredTensor, other: StoredTensor) -> bool:
+        if one == other:
+            return True
+        if one.shape != other.shape or not FLOAT_TYPES.keys() >= {one.dtype, other.dtype}:
+            return False
+        rows = one.shape[0]
+        step = max(1, rows * _STAGING_BYTES // (4 * math.prod(one.shape)))
+        cuts = (Cut(rows, start, min(start + step, rows)) for start in range(0, rows, step))
+        return all(
+            torch.equal(self.read(one, CPU, cut), self.read(other, CPU, cut)) for cut in cuts
+        )
 
     def read_into(
         self,
@@ -54,8 +68,12 @@ class Files:
         row_bytes = last + dtype.itemsize
         pitch = step if step - row_bytes < _LEAST_SKIP_BYTES else row_bytes
         strides = [size // dtype.itemsize for size in (pitch, *inner)]
-        if row_bytes > len(self._staging):
-            self._staging = torch.empty(row_bytes, dtype=torch.uint8)
+        # HIP pins a pageable source anew for every large copy.
+        pins = self._is_pinned or destination.is_cuda
+        if row_bytes > len(self._staging) or pins != self._is_pinned:
+            size = max(row_bytes, len(self._staging))
+            self._staging = torch.empty(size, dtype=torch.uint8, pin_memory=pins)
+            self._is_pinned = pins
 
         with stored.path.open("rb", buffering=0) as file:
             for chunk in destination.split(len(self._staging) // max(pitch, row_bytes) or 1):
