@@ -17,6 +17,7 @@ from inspan.model.vision import attention, encoder, load_tower
 from inspan.model.weights import Weights
 from inspan.worker.loading.checkpoint import CheckpointWeights
 from inspan.worker.loading.dummy import RandomWeights
+from tests.kernels.support import runs_kernel
 from tests.parity.support import DEVICE
 from tests.parity.test_random_weights import needs_gpu
 from tests.vision_models import QWEN_TEXT, TEXT, TOWERS, VisionModel, noise
@@ -101,6 +102,15 @@ def test_in_chunks_and_without_fused_attention(saved, family, monkeypatch):
     monkeypatch.setattr(attention, "MOST_SCORES", 3000)
     monkeypatch.setattr(attention, "_is_fused", lambda *_: False)
     model, expected = saved(family)
+    assert_near(features_of(model), expected)
+
+
+@runs_kernel
+def test_with_the_attention_of_rdna_cards(saved, monkeypatch):
+    monkeypatch.setattr(encoder, "CHUNK", 128)
+    monkeypatch.setattr(attention, "_uses_own_kernel", lambda _: True)
+    monkeypatch.delattr(attention, "scaled_dot_product_attention")
+    model, expected = saved("qwen3_5")
     assert_near(features_of(model), expected)
 
 

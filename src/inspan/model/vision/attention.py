@@ -1,5 +1,7 @@
 """Attention among an image's patches, and their rope over rows and columns."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.backends import cuda
@@ -7,6 +9,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from inspan.core.vision import VisionSpec
+from inspan.kernels.image_attention import image_attention
+from inspan.kernels.toolchain import HAS_TRITON, target
+from inspan.kernels.triton_trial import why_triton_is_unusable
 
 MOST_SCORES = 1 << 24  # held at once, where PyTorch has no fused kernel for the card
 # Not cuDNN's, which builds a plan for every new size of image.
@@ -15,10 +20,19 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Each is [patches, heads, head size]."""
+    if _uses_own_kernel(queries.device):
+        return image_attention(queries, keys, values)
     queries, keys, values = (each.transpose(0, 1)[None] for each in (queries, keys, values))
     with sdpa_kernel(_BACKENDS):
         run = scaled_dot_product_attention if _is_fused(queries, keys, values) else _in_pieces
         return run(queries, keys, values)[0].transpose(0, 1)
+
+
+@functools.cache
+def _uses_own_kernel(device: torch.device) -> bool:
+    """On RDNA, PyTorch's fused attention is often off, and has been seen to give NaN when on."""
+    is_amd = device.type == "cuda" and bool(torch.version.hip)
+    return is_amd and HAS_TRITON and not why_triton_is_unusable() and target().rdna
 
 
 def _is_fused(queries: Tensor, keys: Tensor, values: Tensor) -> bool:
