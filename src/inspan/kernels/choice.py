@@ -8,6 +8,7 @@ import torch
 from inspan.core.errors import Cause
 from inspan.diagnosis.catalogue import CATALOGUE
 from inspan.kernels import tiles
+from inspan.kernels.blas import prefer_the_faster_library
 from inspan.kernels.cpu.compiler import BuildError
 from inspan.kernels.cpu.cores import usable_cores
 from inspan.kernels.cpu.suite import c_kernels
@@ -30,11 +31,16 @@ def choose_kernels(
         notify(f"Warning: [triton-unusable] {reason}, so slow PyTorch kernels serve. {fix}")
         return REFERENCE
     tiles.load(tiles_file(), notify)
+    if target().rdna:
+        prefer_the_faster_library(torch.bfloat16, notify)
     return TRITON
 
 
 def tiles_file() -> Path:
-    return tiles.file_for(f"{torch.cuda.get_device_name()} {target()} {triton.__version__}")
+    """Users have files under these names, so the text is fixed whatever `Target` gains."""
+    facts = "hopper", "overlaps_launches", "lanes", "rdna", "processors", "fp8"
+    card = ", ".join(f"{fact}={getattr(target(), fact)}" for fact in facts)
+    return tiles.file_for(f"{torch.cuda.get_device_name()} Target({card}) {triton.__version__}")
 
 
 def _cpu_kernels(cores: int, may_round: bool, notify: Callable[[str], None]) -> Kernels:

@@ -41,10 +41,10 @@ def _candidates(head_bytes: int, from_fp8: bool) -> list[Tile]:
     return [Tile(keys, threads, stages) for keys, threads in shapes for stages in (1, 2, 3, 5)]
 
 
-@tunable(_candidates)
+@tunable("decode_attention", _candidates)
 def tile_for(head_bytes: int, from_fp8: bool) -> Tile:
     if target().rdna:
-        return Tile(32 if head_bytes <= 256 else 16, 128, 1)
+        return Tile(16, 128, 1)  # the keys of one page, which need one address between them
     if from_fp8 and target().hopper:
         return Tile(64 if head_bytes <= 256 else 32, 128, 3)
     if head_bytes > 256:

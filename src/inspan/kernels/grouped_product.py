@@ -32,7 +32,7 @@ def _candidates(pairs: int, columns: int, gated: bool, value_bytes: int) -> list
     return [Tile(pairs, *shape, stages) for shape in shapes for stages in (2, 3, 4, 6)]
 
 
-@tunable(_candidates)
+@tunable("grouped_product", _candidates)
 def tile_for(pairs: int, columns: int, gated: bool, value_bytes: int) -> Tile:
     """`pairs` is what suits the number that an expert gets on average: 16, 64 or 128."""
     if value_bytes == 4:

@@ -20,7 +20,16 @@ from inspan.kernels.packed.planes import operand
 from inspan.kernels.packed.reorder import has_order, reorder
 from inspan.kernels.packed.row_sums import packed_row_sums
 from inspan.kernels.tiles import tunable
-from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
+from inspan.kernels.toolchain import (
+    await_inputs,
+    ceil_div,
+    jit,
+    launch,
+    load_runs,
+    padded,
+    target,
+    tl,
+)
 
 
 class Tile(NamedTuple):
@@ -42,7 +51,7 @@ def _candidates(rows: int, columns: int, bits: int) -> list[Tile]:
     ]
 
 
-@tunable(_candidates)
+@tunable("matvec", _candidates)
 def tile_for(rows: int, columns: int, bits: int) -> Tile:
     """`bits` is a packed matrix's, and else zero."""
     if bits:
@@ -190,25 +199,22 @@ def _row_sums(
 ) -> tl.tuple:
     """Each row's product with the input times the gain, and the sum of the input's squares."""
     # The last axis is one thread's 16-byte load. Summing it at once keeps accumulators few.
-    # Triton spreads threads over the first axis. With the rows there, weights and inputs would
-    # get different layouts, and every weight would pass through shared memory.
-    columns = tl.arange(0, TILE_COLUMNS // 8)[:, None, None] * 8 + tl.arange(0, 8)[None, None, :]
-    pointers = weight + rows[None, :, None] * COLUMNS + columns
+    WHOLE: tl.constexpr = COLUMNS % 8 == 0
+    columns = tl.arange(0, TILE_COLUMNS // 8)[None, :, None] * 8 + tl.arange(0, 8)[None, None, :]
+    cells = rows[:, None, None] * COLUMNS + columns
 
-    weights = tl.load(pointers, columns < COLUMNS, other=0.0, eviction_policy="evict_first")
+    weights = load_runs(weight, cells, columns < COLUMNS, WHOLE, ONCE=True)
     await_inputs(OVERLAP)
-    products = tl.zeros((TILE_COLUMNS // 8, rows.shape[0]), tl.float32)
-    squares = tl.zeros((TILE_COLUMNS // 8, 1), tl.float32)
+    products = tl.zeros((rows.shape[0], TILE_COLUMNS // 8), tl.float32)
+    squares = tl.zeros((1, TILE_COLUMNS // 8), tl.float32)
     for start in range(0, COLUMNS, TILE_COLUMNS):
         ahead = start + TILE_COLUMNS
-        next_weights = tl.load(
-            pointers + ahead, columns + ahead < COLUMNS, other=0.0, eviction_policy="evict_first"
-        )
+        following = load_runs(weight + ahead, cells, columns + ahead < COLUMNS, WHOLE, ONCE=True)
         inside = columns + start < COLUMNS
-        inputs = tl.load(x + start + columns, inside, other=0.0).to(tl.float32)
+        inputs = load_runs(x + start, columns, inside, WHOLE).to(tl.float32)
         if gain is not None:
             squares += tl.sum(inputs * inputs, 2)
-            inputs *= gain_of(tl.load(gain + start + columns, inside, other=0.0), PLUS_ONE)
+            inputs *= gain_of(load_runs(gain + start, columns, inside, WHOLE), PLUS_ONE)
         products += tl.sum(weights.to(tl.float32) * inputs, 2)
-        weights = next_weights
-    return tl.sum(products, 0), tl.sum(squares, 0)
+        weights = following
+    return tl.sum(products, 1), tl.sum(squares, 1)

@@ -39,7 +39,7 @@ def _candidates(head_size: int, value_bytes: int) -> list[Tile]:
     ]
 
 
-@tunable(_candidates)
+@tunable("prefill_attention", _candidates)
 def tile_for(head_size: int, value_bytes: int) -> Tile:
     if value_bytes == 4:
         return Tile(32 if head_size <= 128 else 16, 16, 256, 1)
@@ -109,6 +109,7 @@ def prefill_attention(
         TILE_KEYS=tile.keys,
         TILE_DIMS=max(padded(head_size), 16),
         WINDOW=layout.window,
+        ONE_LOOP=target().rdna and head_size > 128,  # which masks every tile, but does not spill
         num_warps=target().warps(tile.threads),
         num_stages=tile.stages,
     )
@@ -140,6 +141,7 @@ def _attend_causally(
     TILE_KEYS: tl.constexpr,
     TILE_DIMS: tl.constexpr,
     WINDOW: tl.constexpr,
+    ONE_LOOP: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     head = tl.program_id(0)
@@ -169,7 +171,9 @@ def _attend_causally(
     seen_by_all = first_position // TILE_KEYS * TILE_KEYS
     state = empty_state(query)
     begin = tl.maximum(first_position + 1 - WINDOW, 0)
-    if WINDOW:
+    if ONE_LOOP:
+        seen_by_all = begin // TILE_KEYS * TILE_KEYS if WINDOW else 0
+    elif WINDOW:
         inside_every_window = tl.cdiv(tl.maximum(last_begin, 0), TILE_KEYS) * TILE_KEYS
         inside_every_window = tl.minimum(inside_every_window, seen_by_all)
         for position in range(begin // TILE_KEYS * TILE_KEYS, inside_every_window, TILE_KEYS):
@@ -178,11 +182,12 @@ def _attend_causally(
                 scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=True,
                 begin=begin, visible_begins=begins,
             )  # fmt: skip
-    for position in range(inside_every_window if WINDOW else 0, seen_by_all, TILE_KEYS):
-        state = attend_to_tile(
-            query, state, cache, position, end, ends,
-            scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=False,
-        )  # fmt: skip
+    if not ONE_LOOP:
+        for position in range(inside_every_window if WINDOW else 0, seen_by_all, TILE_KEYS):
+            state = attend_to_tile(
+                query, state, cache, position, end, ends,
+                scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=False,
+            )  # fmt: skip
     for position in range(seen_by_all, end, TILE_KEYS):
         state = attend_to_tile(
             query, state, cache, position, end, ends,

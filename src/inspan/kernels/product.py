@@ -43,7 +43,7 @@ def _candidates(tokens: int, rows: int, columns: int, gated: bool) -> list[Tile 
     return [None, *(Tile(tokens, *shape, stages) for shape in shapes for stages in (2, 4))]
 
 
-@tunable(_candidates)
+@tunable("product", _candidates)
 def tile_for(tokens: int, rows: int, columns: int, gated: bool) -> Tile | None:
     """`tokens` is one of TOKEN_TILES. None where the library is not known to be slower."""
     if not target().hopper:
@@ -60,7 +60,7 @@ def _packed_candidates(tokens: int, rows: int, columns: int, gated: bool, fp8: b
     return [Tile(tokens, n, k, 3, warps, crowd) for n, k, warps in shapes for crowd in (2, 4, 8)]
 
 
-@tunable(_packed_candidates)
+@tunable("product", _packed_candidates)
 def packed_tile_for(tokens: int, rows: int, columns: int, gated: bool, fp8: bool) -> Tile:
     """`fp8`: whether the inputs are in fp8 too. If not, it takes a crowd to hide the unpacking."""
     if not target().hopper:

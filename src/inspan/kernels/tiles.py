@@ -20,16 +20,17 @@ measured: dict[str, Tile] = {}
 _lookups: dict[str, list[Tile]] | None = None
 
 
-def tunable(candidates: Callable[..., Iterable[Tile]]) -> Callable[[_Table], _Table]:
+def tunable(name: str, candidates: Callable[..., Iterable[Tile]]) -> Callable[[_Table], _Table]:
     """For a kernel's tile table. `candidates` takes the same arguments, and lists what to try.
 
+    Users' files hold `name` and the arguments, so neither may change.
     A measured tile is used only while it is among them, so an old file cannot break a new kernel.
     """
 
     def decorate(table: Any) -> Any:
         @functools.cache
         def options(*arguments: int) -> tuple[str, dict[Tile, Tile]]:
-            key = " ".join(map(str, [table.__module__.rpartition(".")[2], *arguments]))
+            key = " ".join(map(str, [name, *arguments]))
             return key, {tile: tile for tile in [table(*arguments), *candidates(*arguments)]}
 
         @functools.wraps(table)

@@ -75,6 +75,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         if target().overlaps_launches:
             constants["launch_pdl"] = True
     pending = _pending.get()
+    constants["enable_fp_fusion"] = True  # Triton 3.9 warns that its default is to change
     compiled = kernel.run(*args, grid=grid, warmup=pending is not None, **constants)
     if pending is not None:
         pending.add(compiled)
@@ -123,6 +124,33 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
+
+
+@jit()
+def load_runs(
+    base: tl.tensor,
+    offsets: tl.tensor,
+    inside: tl.tensor,
+    ALIGNED: tl.constexpr = True,
+    ONCE: tl.constexpr = False,
+) -> tl.tensor:
+    """A load that gives each thread one run, the last axis, and deals the runs out in order.
+
+    Given a choice of axes, each version of Triton spreads threads in its own way, and tensors that
+    differ in that meet through shared memory. This leaves it no choice. A run's offsets count up
+    by one, and if ALIGNED from a multiple of its length. Runs that are not `inside` are zeros.
+    """
+    RUN: tl.constexpr = offsets.shape[len(offsets.shape) - 1]
+    mask = tl.broadcast_to(inside, offsets.shape)
+    if RUN == 1:
+        runs, mask = tl.max_contiguous(tl.ravel(offsets), 1), tl.ravel(mask)
+    else:
+        runs = tl.reshape(offsets, (offsets.numel // RUN, RUN))
+        mask = tl.max_constancy(tl.reshape(mask, runs.shape), (1, RUN if ALIGNED else 1))
+        if ALIGNED:
+            runs = tl.max_contiguous(tl.multiple_of(runs, (1, RUN)), (1, RUN))
+    values = tl.load(base + runs, mask, other=0, eviction_policy="evict_first" if ONCE else "")
+    return tl.reshape(values, offsets.shape)
 
 
 def ceil_div(amount: int, unit: int) -> int:

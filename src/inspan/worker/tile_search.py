@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,8 @@ Step = Callable[[], Callable[[], Tensor]]  # lays a step out, and returns its fo
 _REPLAYS = 7
 _LEAST_GAIN = 0.005  # of a step's time; less is noise
 _MOST_ERROR = 0.1  # rounding gives a hundredth, and a miscompiled kernel about one
+# A pass of the compiler that fails raises RuntimeError.
+_UNFIT = (triton.TritonError, RuntimeError) if triton else ()
 
 
 class Timing(NamedTuple):
@@ -63,22 +65,28 @@ def tune(step: Step, settled: set[str], tick: Callable[[], None]) -> None:
 
 def _compile_all(step: Step, choices: dict[str, list[Tile]], tick: Callable[[], None]) -> None:
     """Only saves time: a tile that fails here fails again when it is timed."""
-    with contextlib.suppress(triton.OutOfResources), compiling_only(lambda *_: tick()):
+    with contextlib.suppress(*_UNFIT), compiling_only(lambda *_: tick()):
         for key, options in choices.items():
             for tile in options:
-                tiles.measured[key] = tile
-                step()()
-            del tiles.measured[key]
+                with _trying(key, tile):
+                    step()()
+
+
+@contextlib.contextmanager
+def _trying(key: str, tile: Tile) -> Iterator[None]:
+    tiles.measured[key] = tile
+    try:
+        yield
+    finally:
+        del tiles.measured[key]
 
 
 def _milliseconds_with(step: Step, key: str, tile: Tile, expected: Tensor) -> float:
-    """Infinite if the tile does not fit the card, or changes the logits."""
-    tiles.measured[key] = tile
+    """Infinite if the tile does not compile or fit the card, or changes the logits."""
     try:
-        timing = time_step(step)
-    except triton.OutOfResources:
+        with _trying(key, tile):
+            timing = time_step(step)
+    except _UNFIT:
         return float("inf")
-    finally:
-        del tiles.measured[key]
     errors = (timing.logits - expected).norm(dim=1) / expected.norm(dim=1)
     return timing.milliseconds if errors.quantile(0.5) < _MOST_ERROR else float("inf")

@@ -1,0 +1,43 @@
+"""Choosing between the vendor's two libraries of matrix products."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+
+import torch
+
+_NAMES = {"cublas": "rocBLAS", "cublaslt": "hipBLASLt"}  # PyTorch has NVIDIA's names for both
+_VARIABLES = {"TORCH_BLAS_PREFER_HIPBLASLT", "TORCH_BLAS_PREFER_CUBLASLT"}
+_LEAST_GAIN = 1.5  # far above the noise, so that every start chooses alike and a seed repeats
+_ROWS, _WIDTH, _REPEATS = 512, 4096, 5
+
+
+def prefer_the_faster_library(dtype: torch.dtype, notify: Callable[[str], None]) -> None:
+    """On RDNA either may be several times as fast, and PyTorch's builds differ in their choice."""
+    if _VARIABLES & os.environ.keys():
+        return
+    prefer = torch.backends.cuda.preferred_blas_library
+    default = prefer()
+    other = "cublas" if default.name == "Cublaslt" else "cublaslt"
+    before = _seconds(dtype)
+    try:
+        prefer(other)
+        after = _seconds(dtype)
+    except RuntimeError:  # it has no code for this card
+        after = math.inf
+    if before > _LEAST_GAIN * after:
+        notify(f"Using {_NAMES[other]}, which multiplies {before / after:.1f} times as fast here.")
+    else:
+        prefer(default)
+
+
+def _seconds(dtype: torch.dtype) -> float:
+    weight = torch.ones(_WIDTH, _WIDTH, dtype=dtype, device="cuda")
+    times = []
+    for _ in range(_REPEATS):
+        start = time.perf_counter()
+        torch.nn.functional.linear(weight[:_ROWS], weight)
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)
