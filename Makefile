@@ -2,12 +2,13 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 PYTHON ?= python3
 VENV ?= .venv
+TRITONS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/inspan-tests
 
 # Tools run as modules: one that came with the user's PyTorch has no script in $(VENV)/bin.
 RUN := $(VENV)/bin/python
 INSTALL_INPUTS := pyproject.toml scripts/environment.py scripts/torch_choice.py
 
-.PHONY: help serve smoke test lint test-gpu
+.PHONY: help serve smoke test lint test-gpu test-kernels
 
 help:
 	@echo "make serve      serve $(MODEL) (MODEL=... for another, ARGS=... for flags)"
@@ -15,6 +16,7 @@ help:
 	@echo "make test       run the linters, the type checker and the tests (ARGS=... for pytest)"
 	@echo "make lint       run the linters and the type checker alone"
 	@echo "make test-gpu   run the tests that use the GPU"
+	@echo "make test-kernels TRITON=3.9.0   compile every kernel for every card on that Triton"
 
 serve: $(VENV)/installed-to-serve
 	exec $(RUN) -m inspan serve "$(MODEL)" $(ARGS)
@@ -38,6 +40,15 @@ lint: $(VENV)/installed-to-test
 
 test-gpu: $(VENV)/installed-to-test
 	$(RUN) scripts/run_gpu_tests.py $(ARGS)
+
+test-kernels: $(VENV)/installed-to-test $(if $(TRITON),$(TRITONS)/triton-$(TRITON))
+	TRITON_INTERPRET=0 PYTHONDONTWRITEBYTECODE= PYTHONPATH="$(TRITONS)/triton-$(TRITON):src" \
+	$(RUN) -m tests.kernels.cross_compile $(ARGS)
+
+# Beside the environment, whose own Triton stays. The rename leaves no half of one.
+$(TRITONS)/triton-%: | $(VENV)/installed-to-test
+	$(RUN) -m pip install --quiet --no-deps --no-compile --upgrade --target $@.part triton==$*
+	mv $@.part $@
 
 $(VENV)/installed-to-serve: $(INSTALL_INPUTS)
 	$(PYTHON) scripts/environment.py $(VENV)

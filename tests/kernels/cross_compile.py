@@ -1,50 +1,74 @@
-"""Compile every Triton kernel for a card that is not here, and print what each one takes.
+"""Compile every Triton kernel for cards that are not here, and check what each one takes.
 
-    python -m tests.kernels.cross_compile gfx1151
+    python -m tests.kernels.cross_compile gfx1151 --only attention
 
 The kernels are reached through their Python wrappers, so the real tile tables are used.
 """
 
 import argparse
 import importlib
-import json
+import multiprocessing
+import os
 import pkgutil
 import re
 import subprocess
+import sys
 import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from itertools import repeat
 from typing import NamedTuple
 
 import triton
+from triton._C.libtriton import llvm
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import inspan.kernels
 import inspan.transport
+from inspan.kernels import toolchain
 from tests.kernels import compile_cases
 
 TARGETS = {
-    "gfx90a": GPUTarget("hip", "gfx90a", 64),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-    "gfx1100": GPUTarget("hip", "gfx1100", 32),
     "gfx1151": GPUTarget("hip", "gfx1151", 32),
-    "gfx1201": GPUTarget("hip", "gfx1201", 32),
     "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+    "gfx1201": GPUTarget("hip", "gfx1201", 32),
+    "gfx90a": GPUTarget("hip", "gfx90a", 64),
+    "gfx1100": GPUTarget("hip", "gfx1100", 32),
 }
+WITH_OWN_TILES = ["gfx1151", "sm_90", "gfx942"]  # RDNA, Hopper and CDNA
+WITHOUT_FP8_UNITS = ["gfx90a", "gfx1100", "gfx1151"]
+# What marks a load, and a store, that goes past the caches.
+UNCACHED = {
+    "gfx90a": ("glc", ""),  # Triton marks no store there
+    "gfx942": ("sc0 sc1", "sc0 sc1"),
+    "gfx1100": ("glc dlc", "dlc"),
+    "gfx1151": ("glc dlc", "dlc"),
+    "gfx1201": ("SCOPE_SYS", "SCOPE_SYS"),
+}
+SHARED_BYTES = {"hip": 64 * 1024, "cuda": 227 * 1024}
+MATVEC_SHARED_BYTES = 512  # for its sums. A tile of weights takes thousands.
+IS_OLD = triton.__version__.startswith("3.5.")  # and spills with heads of 256, whatever the tile
 
 
 class Usage(NamedTuple):
     kernel: str
     case: str
     shared_bytes: int
-    registers: int
-    spilled_bytes: int  # by each thread
+    registers: int | None = None  # unknown, where compiling stopped early
+    spilled_bytes: int | None = None  # by each thread
 
     def __str__(self):
-        return (
-            f"{self.kernel:20}{self.case:28}{self.shared_bytes:7} B shared"
-            f"{self.registers:5} registers{self.spilled_bytes:6} B spilled"
-        )
+        text = f"{self.kernel:20}{self.case:32}{self.shared_bytes:7} B shared"
+        if self.registers is None:
+            return text
+        return f"{text}{self.registers:5} registers{self.spilled_bytes:6} B spilled"
+
+
+class Lowered(Exception):
+    """Triton's own passes have run, and settled the shared memory. LLVM takes as long again."""
 
 
 @dataclass
@@ -64,7 +88,7 @@ class AbsentDriver:
         return {"multiprocessor_count": 132}
 
     def get_current_device(self):
-        return 0
+        return self.target.arch  # Triton keeps a compiler for each device
 
     def get_current_stream(self, device):
         return 0
@@ -108,34 +132,98 @@ def registers_and_spills(compiled):
     return [int(re.search(pattern, text)[1]) for pattern in patterns]
 
 
-def compile_all(target, areas, every_variant=True):
-    """Takes over Triton for good, so it needs a process of its own."""
-    triton.runtime.driver.set_active(AbsentDriver(target))
-    run, compiled, seen = JITFunction.run, [], set()
+def assert_bypasses_caches(assembly, name):
+    """Or the board's words would stay in the card, and its polls would never see another's.
+
+    Some versions of Triton drop the modifiers from loads and stores that become buffer operations.
+    """
+    load, store = UNCACHED[name]
+    polls, posts = (
+        re.findall(rf"^\s*(?:global|buffer|flat)_{kind}_(?:b64|dwordx2) .*", assembly, re.M)
+        for kind in ("load", "store")
+    )
+    assert polls and all(load in line for line in polls), polls
+    assert posts and all(store in line for line in posts), posts
+
+
+def compile_all(name, areas, quick):
+    """Takes over Triton's driver for good, so it needs a process of its own.
+
+    `quick` does not repeat what another card shows. Machine code is made for gfx1151, where
+    registers are scarcest, and for fp8 and the board, which differ from card to card. The other
+    cases are only lowered, and only for cards with tiles of their own.
+    """
+    triton.runtime.driver.set_active(AbsentDriver(TARGETS[name]))
+    toolchain.target.cache_clear()
+    run, to_module, usages, seen = JITFunction.run, llvm.to_module, [], Counter()
+
+    def stop(module, context):
+        raise Lowered(module.get_int_attr("ttg.shared"))
 
     def compile_only(kernel, *args, warmup, **options):
-        if every_variant or kernel.fn not in seen or "fp8" in case:
-            compiled.append(run(kernel, *args, warmup=True, **options))
-        seen.add(kernel.fn)
+        try:
+            if (compiled := run(kernel, *args, warmup=True, **options)) is None:
+                return
+            takes = compiled.metadata.shared, *registers_and_spills(compiled)
+            if kernel.__name__ == "_exchange" and "amdgcn" in compiled.asm:
+                assert_bypasses_caches(compiled.asm["amdgcn"], name)
+        except Lowered as lowered:
+            takes = lowered.args
+        usages.append(Usage(kernel.__name__, case, *takes))
 
+    def is_seen(key, fn, **_):
+        seen[fn.jit_function.fn, key] += 1
+        return seen[fn.jit_function.fn, key] > 1
+
+    triton.knobs.runtime.jit_cache_hook = is_seen  # or what was only lowered is lowered again
     JITFunction.run = compile_only
     modules = [importlib.import_module(f"{compile_cases.__name__}.{area}") for area in areas]
     for case, launch in (item for module in modules for item in module.CASES.items()):
-        launch()
-        for kernel in compiled:
-            yield Usage(kernel.name, case, kernel.metadata.shared, *registers_and_spills(kernel))
-        compiled.clear()
+        is_whole = not quick or name == "gfx1151" or "fp8" in case or case == "any all-reduce"
+        llvm.to_module = to_module if is_whole else stop
+        if is_whole or name in WITH_OWN_TILES:
+            launch()
+    JITFunction.run, llvm.to_module = run, to_module
+    return usages
+
+
+def faults_of(name, usages, is_complete):
+    target = TARGETS[name]
+    for usage in usages:
+        most = MATVEC_SHARED_BYTES if usage.kernel == "_matvec" else SHARED_BYTES[target.backend]
+        if usage.shared_bytes > most:
+            yield f"over {most} B shared: {usage}"
+        if usage.spilled_bytes and "2 GiB" in usage.case and name.startswith("gfx1") and not IS_OLD:
+            yield f"spills: {usage}"
+    if is_complete:
+        unused = {"_round_to_fp8"} if name in WITHOUT_FP8_UNITS else set()
+        for kernel in {usage.kernel for usage in usages} ^ (launched_kernels() - unused):
+            yield f"the cases and the package disagree about {kernel}"
+
+
+def report(name, areas, quick):
+    usages = compile_all(name, areas, quick)
+    is_complete = areas == AREAS and (name in WITH_OWN_TILES or not quick)
+    faults = [f"{name}: {fault}" for fault in faults_of(name, usages, is_complete)]
+    return "\n".join([f"{name}, Triton {triton.__version__}", *map(str, usages), ""]), faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("targets", nargs="*", default=TARGETS, help=", ".join(TARGETS))
+    parser.add_argument("--only", choices=AREAS, help="one file of compile_cases")
+    parser.add_argument("--quick", action="store_true", help="skip what another card shows")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    arguments = parser.parse_args()
+    areas, faults = [arguments.only] if arguments.only else AREAS, []
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("fork")) as pool:
+        for text, found in pool.map(
+            report, arguments.targets, repeat(areas), repeat(arguments.quick)
+        ):
+            print(text, flush=True)
+            faults += found
+    sys.exit("\n".join(faults) or None)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("target", choices=TARGETS)
-    parser.add_argument("--only", choices=AREAS, help="one file of compile_cases")
-    parser.add_argument(
-        "--brief", action="store_true", help="one variant of each kernel, and the cases named fp8"
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON list a line")
-    arguments = parser.parse_args()
-    areas = [arguments.only] if arguments.only else AREAS
-    for usage in compile_all(TARGETS[arguments.target], areas, not arguments.brief):
-        print(json.dumps(usage) if arguments.json else usage, flush=True)
+    main()

@@ -1,5 +1,6 @@
 """The decode and prefill kernels and their reference, each against dense attention in float64."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16, float32
 
 from inspan.kernels import attention, decode_attention, prefill_attention
 from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache, Rows
-from inspan.kernels.toolchain import ceil_div
+from inspan.kernels.toolchain import ceil_div, target
 from tests.kernels.support import DEVICE, assert_close, cases, gpu_only, ints, normal, runs_kernel
 
 
@@ -239,6 +240,15 @@ every_option = pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 )
 def test_options(shape, options):
     Step(shape, OPTION_ROWS, padding=1, **options).assert_kernels_agree()
+
+
+@runs_kernel
+@pytest.mark.parametrize("options", [{}, OPTIONS["images past a window"]], ids=["plain", "window"])
+def test_wide_heads_with_the_tiles_of_rdna(options, monkeypatch):
+    card = dataclasses.replace(target(), hopper=False, rdna=True)
+    monkeypatch.setattr(prefill_attention, "target", lambda: card)
+    monkeypatch.setattr(prefill_attention, "tile_for", prefill_attention.tile_for.__wrapped__)
+    Step(Shape(1, 1, 256, 32, float16), OPTION_ROWS, **options).assert_kernels_agree()
 
 
 @every_option

@@ -1,41 +1,36 @@
-"""Every variant of every kernel compiles for one card of each kind, and fits its shared memory."""
+"""`make test-kernels` does the same in full, and on other versions of Triton."""
 
-import json
 import os
 import subprocess
 import sys
-import warnings
 
 import pytest
 
 pytest.importorskip("triton")
 
-from tests.kernels.cross_compile import TARGETS, Usage, launched_kernels
-
-SHARED_BYTES = {"hip": 64 * 1024, "cuda": 227 * 1024}
-ONE_OF_EACH_KIND = ["gfx942", "gfx1151", "sm_90"]  # CDNA, RDNA and Hopper have tiles of their own
-WITHOUT_FP8_UNITS = ["gfx90a", "gfx1100", "gfx1151"]
+from tests.kernels.cross_compile import Usage, faults_of
 
 
-def assert_compiles_and_fits(target, root, *flags):
+@pytest.mark.timeout(600)
+def test_every_kernel_compiles_and_fits(pytestconfig):
     compiler = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.cross_compile", target, "--json", *flags],
-        cwd=root,
+        [sys.executable, "-m", "tests.kernels.cross_compile", "--quick", "--jobs=1"],
+        cwd=pytestconfig.rootpath,
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )
     assert compiler.returncode == 0, compiler.stderr
-    usages = [Usage(*json.loads(line)) for line in compiler.stdout.splitlines()]
-
-    if spills := [str(usage) for usage in usages if usage.spilled_bytes]:
-        warnings.warn("\n".join([f"registers spill on {target}:", *spills]), stacklevel=1)
-    unused = {"_round_to_fp8"} if target in WITHOUT_FP8_UNITS else set()
-    assert {usage.kernel for usage in usages} == launched_kernels() - unused
-    limit = SHARED_BYTES[TARGETS[target].backend]
-    assert [str(usage) for usage in usages if usage.shared_bytes > limit] == []
 
 
-@pytest.mark.parametrize("target", ONE_OF_EACH_KIND)
-def test_every_variant_compiles_and_fits(target, pytestconfig):
-    assert_compiles_and_fits(target, pytestconfig.rootpath)
+@pytest.mark.parametrize(
+    "usage",
+    [
+        Usage("_matvec", "weights in shared memory", 4096),
+        Usage("_grouped_product", "too large a tile", 65537),
+        Usage("_attend_to_piece", "over 2 GiB", 8192, 256, 24),
+    ],
+    ids=lambda usage: usage.case,
+)
+def test_a_fault_is_found(usage):
+    assert len(list(faults_of("gfx1151", [usage], is_complete=False))) == 1

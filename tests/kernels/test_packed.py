@@ -12,6 +12,7 @@ from inspan.kernels.norm import Norm
 from inspan.kernels.packed import fp8_inputs
 from inspan.kernels.packed.layout import unpacked
 from inspan.kernels.packed.unpack import unpack_rows
+from inspan.kernels.toolchain import Target
 from tests.kernels.packings import FORMS, random_packed, with_order
 from tests.kernels.support import DEVICE, assert_close, cases, gpu_only, ints, normal, runs_kernel
 
@@ -28,8 +29,25 @@ def as_multiplied(x, weight):
     """The inputs as the card's product will see them."""
     if not fp8_inputs.multiplies_in_fp8(x, weight):
         return x.float()
-    rounded, scales = fp8_inputs.inputs_for(x, weight)
-    return rounded.view(torch.float8_e4m3fn).float() * scales[:, None]
+    return restored(*fp8_inputs.inputs_for(x, weight))
+
+
+def restored(rounded, scales):
+    """With `fnuz`, the scales also make up for the weights, whose bytes are worth half there."""
+    return rounded.float() * scales[:, None] / (2 if rounded.dtype == torch.float8_e4m3fnuz else 1)
+
+
+@pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e4m3fnuz], ids=str)
+def test_either_fp8_type_restores_the_inputs(fp8, monkeypatch):
+    def launch(kernel, grid, x, out, scales, fixed_scale, WORTH, **_):
+        out.copy_(x / fixed_scale * WORTH)
+        scales.fill_(fixed_scale / WORTH**2)
+
+    monkeypatch.setattr(fp8_inputs, "target", lambda: Target(fp8=fp8))
+    monkeypatch.setattr(fp8_inputs, "launch", launch)
+    weight = replace(random_packed("fp8", 1, 32), input_scale=2.0**-7)
+    x = torch.tensor([[1, -3, 0.25]], dtype=float16)
+    assert as_multiplied(x, weight).tolist() == x.tolist()
 
 
 @runs_kernel
@@ -127,12 +145,20 @@ def test_experts(name, tokens, count, hidden, width, dtype):
         gate_up, down = with_order(gate_up, hidden), with_order(down, width)
     layer = experts.Experts(gate_up, down, Routing(2, True, 0, count))
     x, logits = normal(tokens, hidden, dtype=dtype, scale=0.7), normal(tokens, count)
-    expected = experts.reference(x.float(), logits, layer, None, None)
+
+    def project(inputs, weight, bias, **fusions):
+        return product.reference(as_multiplied(inputs.to(dtype), weight), weight, bias, **fusions)
+
+    def error(layer):
+        expected = experts.reference(x.float(), logits, layer, None, None, project=project)
+        return (actual - expected).norm() / expected.norm()
+
     actual = experts.mix_experts(x, logits, layer, None, None)
-    if fp8_inputs.multiplies_in_fp8(x, down):
-        assert (actual - expected).norm() < 0.08 * expected.norm()
+    if fp8_inputs.multiplies_in_fp8(x, down):  # a last bit may round an inner value the other way
+        wrong = layer._replace(down=replace(down, scales=down.scales * 1.03))
+        assert error(layer) < 0.02 < error(wrong)
     else:
-        assert_close(actual, expected)
+        assert_close(actual, experts.reference(x.float(), logits, layer, None, None))
 
 
 @runs_kernel

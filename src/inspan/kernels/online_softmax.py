@@ -61,13 +61,16 @@ def attend_to_tile(
         readable = readable & (positions < end)[:, None]
     if begin is not None:
         readable = readable & (positions >= begin)[:, None]
-    if PAGE_SIZE % TILE_KEYS == 0:
-        pages = tl.load(page_row + start // PAGE_SIZE)
-    elif MASKED:
-        pages = tl.load(page_row + positions // PAGE_SIZE, positions < end, other=0)
+    if PAGE_SIZE % TILE_KEYS == 0:  # one wide address, where RDNA has no registers for one a key
+        page = tl.load(page_row + start // PAGE_SIZE).to(tl.int64)
+        first = ((page * KV_HEADS + kv_head) * PAGE_SIZE + start % PAGE_SIZE) * HEAD_SIZE
+        keys, values, cells = keys + first, values + first, tl.arange(0, TILE_KEYS)
     else:
-        pages = tl.load(page_row + positions // PAGE_SIZE)
-    cells = (pages.to(tl.int64) * KV_HEADS + kv_head) * PAGE_SIZE + positions % PAGE_SIZE
+        if MASKED:
+            pages = tl.load(page_row + positions // PAGE_SIZE, positions < end, other=0)
+        else:
+            pages = tl.load(page_row + positions // PAGE_SIZE)
+        cells = (pages.to(tl.int64) * KV_HEADS + kv_head) * PAGE_SIZE + positions % PAGE_SIZE
     offsets = cells[:, None] * HEAD_SIZE + dims
 
     key = tl.load(keys + offsets, readable, other=0.0)

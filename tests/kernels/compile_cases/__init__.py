@@ -1,6 +1,7 @@
 """Each module has CASES: names, and functions that launch kernels on real models' shapes.
 
 Code for fp8 differs even between cards of one kind, so a case that has any needs "fp8" in its name.
+AMD's compiler treats tensors over 2 GiB apart. On RDNA, a case with "2 GiB" must not spill.
 """
 
 import torch

@@ -4,16 +4,17 @@ import numpy as np
 import torch
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float32
 
+from inspan.kernels.image_attention import image_attention
 from inspan.kernels.norm import Norm
 from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache, Rows
 from inspan.kernels.rope import Rope, split_heads
 from inspan.kernels.suite import TRITON
-from tests.kernels.compile_cases import ints
+from tests.kernels.compile_cases import halves, ints
 
 
-def launch_attention(head_size, dtype, like="llama", fp8=None):
+def launch_attention(head_size, dtype, like="llama", fp8=None, pages=4):
     is_gemma, is_qwen, is_gpt_oss = (like == name for name in ("gemma", "qwen3.5", "gpt-oss"))
-    cache = LayerCache(*torch.empty(2, 4, 8, 16, head_size, dtype=fp8 or dtype))
+    cache = LayerCache(*torch.empty(2, pages, 8, 16, head_size, dtype=fp8 or dtype, device="meta"))
     norm = Norm(torch.empty(head_size, dtype=dtype), 1e-6, True) if is_gemma or is_qwen else None
     rope = Rope(torch.empty(4, head_size), norm, norm, torch.empty(4) if is_gemma else None)
     if is_qwen:
@@ -31,10 +32,11 @@ def launch_attention(head_size, dtype, like="llama", fp8=None):
 
 # The widest head in each line of the tile tables takes the most shared memory.
 CASES = {
-    "head 128, bfloat16": partial(launch_attention, 128, bfloat16),
-    "head 256, Gemma": partial(launch_attention, 256, bfloat16, "gemma"),
+    "head 128, over 2 GiB": partial(launch_attention, 128, bfloat16, pages=1 << 17),
+    "head 256, Gemma, over 2 GiB": partial(launch_attention, 256, bfloat16, "gemma", pages=1 << 17),
     "head 128, float32": partial(launch_attention, 128, float32),
     "head 256, float32": partial(launch_attention, 256, float32),
     "sinks, fp8 e4m3": partial(launch_attention, 128, bfloat16, "gpt-oss", float8_e4m3fn),
     "Qwen3.5, fp8 e5m2": partial(launch_attention, 256, bfloat16, "qwen3.5", float8_e5m2),
+    "an image": lambda: image_attention(*halves(4096, 48, 72).chunk(3, 1)),
 }

@@ -2,18 +2,70 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from torch import Tensor
 
-from inspan.kernels.packed.layout import Matrix, Packed, Packing
-from inspan.kernels.toolchain import jit, tl
+from inspan.kernels.packed.layout import Matrix, Packed
+from inspan.kernels.toolchain import jit, load_runs, tl
 
 
-def operand(weight: Matrix) -> tuple[Tensor | tuple[Tensor | None, ...], Packing | None]:
+class KernelPacking(NamedTuple):
+    """A `Packing` with its properties as fields, since Triton 3.8 hands a kernel nothing else."""
+
+    bits: int
+    block: int
+    levels: str
+    zero: int
+    group: int
+    low_bits: int
+    high_bits: int
+
+
+def operand(weight: Matrix) -> tuple[Tensor | tuple[Tensor | None, ...], KernelPacking | None]:
     """A kernel's `weight` and its PACKING, which is None for a plain tensor."""
     if not isinstance(weight, Packed):
         return weight, None
     planes = weight.codes, weight.high, weight.scales, weight.floors, weight.zeros, weight.steps
-    return planes, weight.packing
+    packing = weight.packing
+    return planes, KernelPacking(*packing, packing.low_bits, packing.high_bits)
+
+
+@jit()
+def load_units(
+    planes: tl.tuple, row: tl.tensor, unit: tl.tensor, columns: tl.tensor, PACKING: tl.constexpr
+) -> tl.tuple:
+    """Everything about some units of 32 columns, a thread to each. Past a row's end, zeros.
+
+    `row` and `unit` end in an axis of one, along which the results lie: words of codes, more of
+    those (no load is wider than 16 bytes), words of high bits, and what `factors` takes.
+    """
+    LOW: tl.constexpr = PACKING.low_bits
+    units = columns // 32
+    inside, index = unit < units, row * units + unit
+    codes = planes[0].to(tl.pointer_type(tl.int32))
+    first = load_runs(codes, index * LOW + tl.arange(0, min(LOW, 4)), inside)
+    second, high = first, first  # a loop cannot carry None
+    if LOW == 8:
+        second = load_runs(codes + 4, index * LOW + tl.arange(0, 4), inside)
+    if PACKING.high_bits:
+        words = index * PACKING.high_bits + tl.arange(0, PACKING.high_bits)
+        high = load_runs(planes[1].to(tl.pointer_type(tl.int32)), words, inside)
+
+    if PACKING.block:
+        block = row * tl.cdiv(columns, PACKING.block) + unit // (PACKING.block // 32)
+    else:
+        block = row + unit * 0
+    scale = load_runs(planes[2], block, inside)
+    floor, zero, step = scale, scale, scale
+    if planes[3] is not None:
+        floor = load_runs(planes[3], block, inside)
+    if planes[4] is not None:
+        zero = load_runs(planes[4], block, inside)
+    if planes[5] is not None:
+        GROUPS: tl.constexpr = 32 // PACKING.group
+        step = load_runs(planes[5], index * GROUPS + tl.arange(0, GROUPS), inside)
+    return first, second, high, (scale, floor, zero, step)
 
 
 @jit()

@@ -3,14 +3,14 @@
 At four bits a card has time for about five instructions a weight. So a weight takes one mask and
 one multiply-add: its power of two goes into the input, once for all rows, and its scale into a sum.
 
-Tensors are [units, rows, n]. A thread has one unit of 32 columns, in every row of the tile.
+Tensors are [rows, units, n]. A thread has one unit of 32 columns, in every row of the tile.
 """
 
 from __future__ import annotations
 
 from inspan.kernels.norm import gain_of
-from inspan.kernels.packed.planes import factors, load_factors, load_words, tiny_levels
-from inspan.kernels.toolchain import await_inputs, jit, tl
+from inspan.kernels.packed.planes import factors, load_units, tiny_levels
+from inspan.kernels.toolchain import await_inputs, jit, load_runs, tl
 
 
 @jit()
@@ -29,26 +29,26 @@ def packed_row_sums(
     GROUPS: tl.constexpr = 32 // PACKING.group
     LOW: tl.constexpr = PACKING.low_bits
     HIGH: tl.constexpr = PACKING.high_bits
-    unit, row = tl.arange(0, UNITS)[:, None, None], rows[None, :, None]
+    unit, row = tl.arange(0, UNITS)[None, :, None], rows[:, None, None]
     eight = tl.arange(0, 8)[None, None, :]
 
-    loaded = _load_units(planes, row, unit, COLUMNS, PACKING)
+    loaded = load_units(planes, row, unit, COLUMNS, PACKING)
     await_inputs(OVERLAP)
-    products = tl.zeros((UNITS, rows.shape[0]), tl.float32)
-    squares = tl.zeros((UNITS, 1), tl.float32)
+    products = tl.zeros((rows.shape[0], UNITS), tl.float32)
+    squares = tl.zeros((1, UNITS), tl.float32)
     for start in range(0, COLUMNS // 32, UNITS):
-        ahead = _load_units(planes, row, unit + start + UNITS, COLUMNS, PACKING)
+        ahead = load_units(planes, row, unit + start + UNITS, COLUMNS, PACKING)
         multipliers, offsets = factors(planes, loaded[3], PACKING)
         inside = unit + start < COLUMNS // 32
         for group in tl.static_range(GROUPS):
-            dots = tl.zeros((UNITS, rows.shape[0]), tl.float32)
-            total = tl.zeros((UNITS, 1), tl.float32)
+            dots = tl.zeros((rows.shape[0], UNITS), tl.float32)
+            total = tl.zeros((1, UNITS), tl.float32)
             for piece in tl.static_range(group * 4 // GROUPS, (group + 1) * 4 // GROUPS):
                 column = (unit + start) * 32 + piece * 8 + eight
-                inputs = tl.load(x + column, inside, other=0.0).to(tl.float32)
+                inputs = load_runs(x, column, inside).to(tl.float32)
                 if gain is not None:
                     squares += tl.sum(inputs * inputs, 2)
-                    inputs *= gain_of(tl.load(gain + column, inside, other=0.0), PLUS_ONE)
+                    inputs *= gain_of(load_runs(gain, column, inside), PLUS_ONE)
                 total += tl.sum(inputs, 2)
                 words = loaded[1] if LOW == 8 and piece >= 2 else loaded[0]
                 dots = _add_piece(dots, words, inputs, piece, LOW, PACKING)
@@ -58,36 +58,7 @@ def packed_row_sums(
             if PACKING.levels == "whole":  # no others have offsets
                 products -= total * 2.0**-49 * _pick(offsets, group)
         loaded = ahead
-    return tl.sum(products, 0) * 2.0**49, tl.sum(squares, 0)
-
-
-@jit()
-def _load_units(
-    planes: tl.tuple, row: tl.tensor, unit: tl.tensor, COLUMNS: tl.constexpr, PACKING: tl.constexpr
-) -> tl.tuple:
-    """No load is wider than a thread's 16 bytes, so a unit of 8-bit codes takes two."""
-    LOW: tl.constexpr = PACKING.low_bits
-    HIGH: tl.constexpr = PACKING.high_bits
-    GROUPS: tl.constexpr = 32 // PACKING.group
-    first = load_words(planes[0], row, _run(unit, LOW, 4 if LOW == 8 else LOW), COLUMNS, LOW)
-    second, high = first, first
-    if LOW == 8:
-        second = load_words(planes[0], row, _run(unit, LOW, 4) + 4, COLUMNS, LOW)
-    if HIGH:
-        high = load_words(planes[1], row, _run(unit, HIGH, HIGH), COLUMNS, HIGH)
-    return (
-        first,
-        second,
-        high,
-        load_factors(planes, row, _run(unit, GROUPS, GROUPS), COLUMNS, PACKING),
-    )
-
-
-@jit()
-def _run(unit: tl.tensor, EACH: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """The first COUNT of a unit's EACH indices. The hint keeps each unit to its own thread."""
-    indices = unit * EACH + tl.arange(0, COUNT)[None, None, :]
-    return tl.max_contiguous(indices, [1, 1, COUNT])
+    return tl.sum(products, 1) * 2.0**49, tl.sum(squares, 1)
 
 
 @jit()
@@ -115,5 +86,7 @@ def _add_piece(
 def _pick(values: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
     """values[:, :, INDEX], which costs nothing once compiled."""
     bits = values.to(tl.int32, bitcast=True)
-    is_wanted = tl.arange(0, values.shape[2])[None, None, :] == INDEX
+    is_wanted = tl.arange(0, values.shape[2])[None, None, :] == (
+        INDEX if values.shape[2] > 1 else 0
+    )
     return tl.sum(tl.where(is_wanted, bits, 0), 2).to(values.dtype, bitcast=True)
