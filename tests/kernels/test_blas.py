@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -23,7 +21,7 @@ def test_the_library_changes_only_for_a_clear_gain(default, seconds, variable, c
     def prefer(library=None):
         if library:
             history.append(getattr(library, "name", library).lower())
-        return SimpleNamespace(name=history[-1].capitalize())
+        return getattr(torch._C._BlasBackend, history[-1].capitalize())
 
     def time(dtype):
         if history[-1] not in seconds:

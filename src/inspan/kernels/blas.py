@@ -19,7 +19,7 @@ def prefer_the_faster_library(dtype: torch.dtype, notify: Callable[[str], None])
         return
     prefer = torch.backends.cuda.preferred_blas_library
     default = prefer()
-    other = "cublas" if default.name == "Cublaslt" else "cublaslt"
+    other = "cublas" if str(default).endswith("Cublaslt") else "cublaslt"
     before = _seconds(dtype)
     try:
         prefer(other)
