@@ -6,10 +6,10 @@ import functools
 import socket
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import cast
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from inspan.server.connection import Connection
 from inspan.server.listener import BACKLOG
@@ -38,9 +38,17 @@ async def serving(
     app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None, client_seconds: float
 ) -> AsyncIterator[Callable[[], int]]:
     """Yields what counts the replies that have not all been sent."""
+    connections: set[Connection] = set()
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        finally:
+            scope["state"].pop("connection").note_answer()
+
     config = uvicorn.Config(
-        app,
-        http=functools.partial(Connection, client_seconds),  # type: ignore[arg-type]
+        answer,
+        http=functools.partial(Connection, AutoHTTPProtocol, client_seconds, connections),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         backlog=BACKLOG,
@@ -54,7 +62,6 @@ async def serving(
     config.ssl = tls
     server = _Server(config)
     running = asyncio.create_task(server.serve([listener]))
-    connections = cast(set[Connection], server.server_state.connections)
     try:
         yield lambda: sum(connection.is_answering for connection in connections)
     finally:
