@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Callable
 from pathlib import Path
 
-from inspan.cli.serve_flags import SECTIONS, SHORT_NAMES, Flag
-from inspan.front.vllm_settings.needless import NEEDLESS
-from inspan.front.vllm_settings.rule import Rule
-from inspan.front.vllm_settings.synonyms import SYNONYMS, Synonyms
-from inspan.front.vllm_settings.unsupported import UNSUPPORTED
-from inspan.front.vllm_settings.variables import HONOURED_VARIABLES, VARIABLES
+from inspan.cli.serve_flags import FLAGS
+from inspan.core.flags import Flag, flag_name
+from inspan.vllm_settings.needless import NEEDLESS, SYNONYMS
+from inspan.vllm_settings.rule import Rule, Synonyms
+from inspan.vllm_settings.unsupported import UNSUPPORTED
+from inspan.vllm_settings.variables import HONOURED_VARIABLES, VARIABLES
 
 PAGE = Path(__file__).parents[1] / "docs" / "flags.md"
 _VARIABLES = {
@@ -20,7 +20,7 @@ _VARIABLES = {
     "XDG_STATE_HOME": "Holds `inspan/incidents`.",
 }
 _OPENING = """\
-<!-- Made by scripts/flags.py from cli/serve_flags.py and front/vllm_settings. Edit those. -->
+<!-- Made by scripts/flags.py from the flags' declarations and vllm_settings/. Edit those. -->
 
 # Flags
 
@@ -44,6 +44,7 @@ _OPENING = """\
 | A switch turned off | `--no-enable-prefix-caching`, `--enable-prefix-caching=false` |
 | Last words left off, if only one flag fits | `--tensor-parallel 2` |
 | Counts of tokens | `32k` is 32,000 and `32K` is 32,768; also `m` and `M` |
+| A list, in JSON or with commas | `--allowed-hosts '["a", "b"]'`, `--allowed-hosts a,b` |
 | JSON, whole or by key | `--override-generation-config '{"top_k": 5}'`, or `….top_k 5` |
 
 `--config FILE` reads flags from YAML:
@@ -60,8 +61,9 @@ override-generation-config:
 
 def page() -> str:
     parts = [_OPENING, "## Honoured"]
-    for title, flags in SECTIONS.items():
-        parts += [f"### {title}", _table("Flag | Meaning", [_honoured(flag) for flag in flags])]
+    for title in dict.fromkeys(flag.section for flag in FLAGS.values()):
+        rows = [_honoured(name, flag) for name, flag in FLAGS.items() if flag.section == title]
+        parts += [f"### {title}", _table("Flag | Meaning", rows)]
     variables = [f"`{name}` | {meaning}" for name, meaning in _VARIABLES.items()]
     parts += [
         "## Needless",
@@ -81,15 +83,15 @@ def page() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _honoured(flag: Flag) -> str:
-    short = f", `{SHORT_NAMES[flag.name]}`" if flag.name in SHORT_NAMES else ""
-    return f"`{f'{flag.name} {flag.value}'.strip()}`{short} | {flag.help}"
+def _honoured(name: str, flag: Flag) -> str:
+    short = f", `{flag.short}`" if flag.short else ""
+    return f"`{f'{flag_name(name)} {flag.value}'.strip()}`{short} | {flag.help}"
 
 
 def _synonyms(same: Synonyms) -> str:
     values = ", ".join(f"`{value}`" for value in same.values)
     taken_as = f" Taken as `{same.meaning}`." if same.meaning else ""
-    return f"`{same.flag}` {values} | {same.reason}{taken_as}"
+    return f"`{flag_name(same.setting)}` {values} | {same.reason}{taken_as}"
 
 
 def _rows(rules: list[Rule], label: Callable[[Rule], str]) -> list[str]:

@@ -19,9 +19,9 @@ from inspan.core.limits import Limits
 from inspan.core.messages import Incident
 from inspan.core.settings import Settings
 from inspan.front.incidents import Incidents
-from inspan.front.vllm_settings import RULES, VARIABLES
 from inspan.server.app import _PROTOCOLS, create_app
 from inspan.server.options import ServerOptions
+from inspan.vllm_settings import RULES, VARIABLES
 from tests.public_surface import PINNED, keys_in, pinned
 
 ROOT = Path(__file__).parents[1]

@@ -12,14 +12,15 @@ import trustme
 from inspan import LLM, InspanError
 from inspan.cli import serve
 from inspan.cli.parser import Parser
-from inspan.cli.serve_flags import SECTIONS
+from inspan.cli.serve_flags import FLAGS
+from inspan.core.flags import flag_name
 from inspan.core.settings import Settings
 from inspan.front import llm
-from inspan.front.vllm_settings import NEEDLESS, RULES, UNSUPPORTED
 from inspan.server.options import ServerOptions
+from inspan.vllm_settings import NEEDLESS, RULES, UNSUPPORTED
 
 VLLM_FLAGS = Path(__file__).with_name("vllm_flags.txt").read_text().split()  # of version 0.32
-HONOURED = [flag.name for flags in SECTIONS.values() for flag in flags]
+HONOURED = list(map(flag_name, FLAGS))
 
 
 @pytest.fixture(autouse=True)
@@ -172,9 +173,9 @@ def test_the_servers_own_flags():
         ("m --max-model-len 1.5", "32k"),
         ("m --enforce-eager=perhaps", "true or false"),
         ("m --override-generation-config {top_k:5}", "JSON object"),
-        ("m --max-num-queued-reqs 0", "at least 1"),
+        ("m --max-num-queued-reqs 0", ">= 1"),
         ("m --request-limits.body_size 9", "unknown field `body_size`"),
-        ("m --shutdown-timeout nan", "seconds"),
+        ("m --shutdown-timeout nan", "--shutdown-timeout cannot be nan"),
         ("m --model n", "they differ"),
         ("--served-model-name a m", "Put it first"),
         ("m --api-key ''", "empty"),

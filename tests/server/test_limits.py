@@ -240,7 +240,7 @@ def test_bodies_that_never_end_keep_nobody_out(strict):
     room = STRICT_LIMITS["queued_bytes"] // BODY_BYTES
     with contextlib.ExitStack() as stack:
         clients = [stack.enter_context(connected(strict, unfinished)) for _ in range(room + 1)]
-        assert clients[0].recv(12) == b"HTTP/1.1 429"
+        assert {client.recv(12) for client in clients[: room // 2]} == {b"HTTP/1.1 429"}
         for _ in range(room + 1):
             assert strict.http.post("/tokenize", json=large).status_code == 200
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -11,13 +12,14 @@ from typing import Any
 
 from inspan.cli.log_relay import relay_stderr
 from inspan.cli.parser import Parser
-from inspan.cli.serve_flags import LOG_LEVELS, SECTIONS, SHORT_NAMES
+from inspan.cli.serve_flags import FLAGS, LOG_LEVELS, reader_of
 from inspan.core.errors import bad_setting
+from inspan.core.flags import checked_fields, flag_name
 from inspan.core.settings import Settings, checked_settings
-from inspan.front.vllm_settings import RULES, honoured_part
 from inspan.server.listener import listen, listen_at_path
 from inspan.server.options import DEFAULT_HOST, DEFAULT_PORT, ServerOptions
 from inspan.server.tls import tls_context
+from inspan.vllm_settings import RULES, honoured_part
 
 _log = logging.getLogger("inspan")
 
@@ -27,14 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Each switch has a --no- form. docs/flags.md covers vLLM's other flags."
     parser.argument_default = argparse.SUPPRESS  # so that a flag left out leaves the file's value
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help=argparse.SUPPRESS)
-    for title, flags in SECTIONS.items():
-        group = parser.add_argument_group(title)
-        for name, value, meaning, value_type in flags:
-            arity = "many" if value.endswith("...") else "one" if value else "switch"
-            details = {"metavar": value.removesuffix("..."), "type": value_type} if value else {}
-            _add_flag(group, name, arity, help=meaning, **details)
+    section = functools.cache(parser.add_argument_group)
+    for name, (title, value, meaning, short) in FLAGS.items():
+        arity = "many" if value.endswith("...") else "one" if value else "switch"
+        details = {"metavar": value.removesuffix("..."), "type": reader_of(name)} if value else {}
+        _add_flag(section(title), name, short, arity, help=meaning, **details)
     for rule in RULES.values():
-        _add_flag(parser, rule.flag, rule.arity, help=argparse.SUPPRESS)
+        _add_flag(parser, rule.name, rule.short, rule.arity, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -76,22 +77,22 @@ def read_flags(args: argparse.Namespace) -> dict[str, Any]:
 def configure(given: dict[str, Any]) -> tuple[Settings, ServerOptions]:
     given = honoured_part(given)
     settings = checked_settings({k: v for k, v in given.items() if k in Settings.__struct_fields__})
+    options = {k: v for k, v in given.items() if k in ServerOptions.__dataclass_fields__}
     tls = {k.removeprefix("ssl_"): v for k, v in given.items() if k.startswith("ssl_")}
     return settings, ServerOptions(
         model_names=tuple(given.get("served_model_name") or [settings.model]),
         api_keys=_api_keys(given.get("api_key")),
         tls=tls_context(**tls),
-        **{k: v for k, v in given.items() if k in ServerOptions.__dataclass_fields__},
+        **checked_fields(ServerOptions, options),
     )
 
 
-def _add_flag(group: argparse._ActionsContainer, name: str, arity: str, **details: Any) -> None:
-    names = [name, SHORT_NAMES[name]] if name in SHORT_NAMES else [name]
+def _add_flag(group: Any, name: str, short: str, arity: str, **details: Any) -> None:
     if arity == "switch":
         details["action"] = argparse.BooleanOptionalAction
     elif arity == "many":
         details |= {"nargs": "+", "action": "extend"}
-    group.add_argument(*names, **details)
+    group.add_argument(*filter(None, [flag_name(name), short]), **details)
 
 
 def _api_keys(given: list[str] | None) -> tuple[str, ...]:

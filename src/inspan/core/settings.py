@@ -4,9 +4,10 @@ import difflib
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-import msgspec
+from msgspec import Meta, Struct
 
 from inspan.core.errors import bad_setting
+from inspan.core.flags import Count, Flag, checked_fields
 from inspan.core.limits import Limits
 
 Dtype = Literal["float16", "bfloat16", "float32"]
@@ -20,61 +21,125 @@ DTYPE_NAMES: dict[str, Dtype] = {
 }
 DEFAULT_GPU_SHARE = 0.9
 DEFAULT_MAX_IMAGES = 64
-_Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
-_Ranks = Annotated[int, msgspec.Meta(ge=1, le=256)]
-_MediaLimits = dict[Literal["image", "video", "audio"], Annotated[int, msgspec.Meta(ge=0)]]
+_Ranks = Annotated[int, Meta(ge=1, le=256)]
+_DeviceId = Annotated[int, Meta(ge=0, lt=1024)]
+_Share = Annotated[float, Meta(gt=0, le=1)]
+_Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_DtypeName = Literal["auto", "half", "float16", "bfloat16", "float", "float32"]
+_Format = Literal["auto", "hf", "mistral"]
+_LoadFormat = Literal["auto", "safetensors", "pt", "mistral", "gguf", "dummy"]
+_Transport = Literal["auto", "nccl", "gloo", "shm", "rdma", "tcp"]
+_MediaLimits = dict[Literal["image", "video", "audio"], Annotated[int, Meta(ge=0)]]
 Quantization = Literal["fp8", "awq", "gptq", "compressed-tensors", "mxfp4", "gguf"]
 KvCacheDtype = Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"]
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
+class Settings(Struct, frozen=True, kw_only=True):
     """None leaves the choice to the worker, which knows the device."""
 
-    model: str
-    revision: str | None = None
-    download_dir: str | None = None
-    tokenizer: str | None = None
-    tokenizer_revision: str | None = None
-    chat_template: str | None = None
-    generation_config: str = "auto"
-    override_generation_config: dict[str, Any] | None = None
-    hf_config_path: str | None = None
-    hf_overrides: dict[str, Any] = {}
-    tokenizer_mode: Literal["auto", "hf", "mistral"] = "auto"
-    config_format: Literal["auto", "hf", "mistral"] = "auto"
-    load_format: Literal["auto", "safetensors", "pt", "mistral", "gguf", "dummy"] = "auto"
-    model_impl: Literal["auto", "vllm", "transformers"] = "auto"
-    trust_remote_code: bool = False
-    quantization: Quantization | None = None
-    kv_cache_dtype: KvCacheDtype = "auto"
-    limit_mm_per_prompt: _MediaLimits | None = None
-    language_model_only: bool = False
-    mm_processor_kwargs: dict[str, Any] = {}
-    allowed_media_domains: tuple[str, ...] = ()
-    skip_tokenizer_init: bool = False
-    dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = "auto"
-    max_model_len: _Count | None = None
-    max_num_seqs: Annotated[int, msgspec.Meta(ge=1, le=16384)] = 256
-    max_num_batched_tokens: _Count | None = None
-    block_size: Literal[1, 2, 4, 8, 16, 32, 64, 128, 256] = 16
-    num_gpu_blocks_override: _Count | None = None
-    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
-    enable_prefix_caching: bool = True
-    scheduling_policy: Literal["priority", "fcfs"] = "priority"
-    enforce_eager: bool = False
-    seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
-    tensor_parallel_size: _Ranks = 1
-    pipeline_parallel_size: _Ranks = 1
-    data_parallel_size: _Ranks = 1
-    enable_expert_parallel: bool = False
-    device_ids: tuple[Annotated[int, msgspec.Meta(ge=0, lt=1024)], ...] | None = None
-    distributed_executor_backend: Literal["mp", "uni", "ray"] = "mp"
-    transport: Literal["auto", "nccl", "gloo", "shm", "rdma", "tcp"] = "auto"
-    disable_custom_all_reduce: bool = False
-    stall_timeout: Annotated[float, msgspec.Meta(ge=1, le=86400)] = 25.0
-    max_restarts: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = 8
-    max_logprobs: Annotated[int, msgspec.Meta(ge=-1, lt=2**31)] = 20
-    request_limits: Limits = Limits()
+    # fmt: off
+    model: Annotated[str, Flag("Model", "MODEL",
+        "A name on the hub, a folder, a GGUF file, or REPO:Q4_K_M. It may also stand alone.")]
+    revision: Annotated[str | None, Flag("Model", "NAME",
+        "A branch, tag or commit on the hub.")] = None
+    download_dir: Annotated[str | None, Flag("Model", "FOLDER",
+        "Where downloads go. Default: the hub client's cache.")] = None
+    dtype: Annotated[_DtypeName, Flag("Model", "NAME", "What the model computes in.")] = "auto"
+    load_format: Annotated[_LoadFormat, Flag("Model", "NAME",
+        "Which weights to read. dummy is random ones.")] = "auto"
+    config_format: Annotated[_Format, Flag("Model", "NAME",
+        "hf is config.json, and mistral is params.json.")] = "auto"
+    hf_config_path: Annotated[str | None, Flag("Model", "MODEL",
+        "Take config.json from this one.")] = None
+    hf_overrides: Annotated[dict[str, Any], Flag("Model", "JSON",
+        "Values that win over config.json's, such as rope_parameters for YaRN.")] = {}
+    model_impl: Annotated[Literal["auto", "vllm", "transformers"], Flag("Model", "NAME",
+        "Whose layers run. vllm means Inspan's own.")] = "auto"
+    trust_remote_code: Annotated[bool, Flag("Model", "",
+        "Let transformers run code from the model's repository. Built-in families run "
+        "none.")] = False
+    max_model_len: Annotated[Count | None, Flag("Model", "TOKENS",
+        "The most for a prompt and its output. Default (also auto or -1): the model's, or as much "
+        "as fits.")] = None
+    tokenizer: Annotated[str | None, Flag("Model", "MODEL",
+        "Take the tokenizer and chat template from this one.")] = None
+    tokenizer_revision: Annotated[str | None, Flag("Model", "NAME",
+        "The tokenizer's branch, tag or commit.")] = None
+    tokenizer_mode: Annotated[_Format, Flag("Model", "NAME",
+        "hf is tokenizer.json, and mistral is tekken.json.")] = "auto"
+    skip_tokenizer_init: Annotated[bool, Flag("Model", "", "Take and give token ids only.")] = False
+    generation_config: Annotated[str, Flag("Model", "SOURCE",
+        "Where sampling defaults come from: auto (the model's), vllm (none), or a folder with a "
+        "generation_config.json.")] = "auto"
+    override_generation_config: Annotated[dict[str, Any] | None, Flag("Model", "JSON",
+        "Sampling defaults that win over those.")] = None
+
+    quantization: Annotated[Quantization | None, Flag("Quantisation", "NAME",
+        "fp8 quantises a 16-bit checkpoint as it loads. The others must match the checkpoint, "
+        "which is the default.", "-q")] = None
+    kv_cache_dtype: Annotated[KvCacheDtype, Flag("Quantisation", "NAME",
+        "auto is the model's dtype.")] = "auto"
+
+    limit_mm_per_prompt: Annotated[_MediaLimits | None, Flag("Images", "JSON",
+        f'The most images in a prompt, as {{"image": 2}} or image=2. Default: {DEFAULT_MAX_IMAGES}.'
+    )] = None
+    language_model_only: Annotated[bool, Flag("Images", "",
+        "Take no images, and do not load the vision tower.")] = False
+    mm_processor_kwargs: Annotated[dict[str, Any], Flag("Images", "JSON",
+        "Values that win over the model's preprocessor_config.json, such as max_pixels.")] = {}
+    allowed_media_domains: Annotated[tuple[str, ...], Flag("Images", "HOST...",
+        "Fetch images from these hosts. Default: none, so only data URLs work.")] = ()
+
+    chat_template: Annotated[str | None, Flag("Chat", "FILE",
+        "A Jinja template, or its text, in place of the model's.")] = None
+
+    request_limits: Annotated[Limits, Flag("Limits", "JSON",
+        'Limits on the size of one request, such as {"body_bytes": 134217728}. docs/limits.md '
+        "lists them.")] = Limits()
+    max_logprobs: Annotated[int, Meta(ge=-1, lt=2**31), Flag("Limits", "N",
+        "The most alternatives that a request may ask for with each token, or -1 for any "
+        "number.")] = 20
+
+    max_num_seqs: Annotated[int, Meta(ge=1, le=16384), Flag("Engine", "N",
+        "Sequences that run at once.")] = 256
+    max_num_batched_tokens: Annotated[Count | None, Flag("Engine", "TOKENS",
+        "The most in one step. Default: chosen for the device.")] = None
+    block_size: Annotated[Literal[1, 2, 4, 8, 16, 32, 64, 128, 256], Flag("Engine", "TOKENS",
+        "A cache page.")] = 16
+    num_gpu_blocks_override: Annotated[Count | None, Flag("Engine", "N",
+        "Pages in the cache. Default: as many as fit.")] = None
+    gpu_memory_utilization: Annotated[_Share | None, Flag("Engine", "SHARE",
+        f"The share of the device's memory to take. Default: {DEFAULT_GPU_SHARE} on a GPU.")] = None
+    enable_prefix_caching: Annotated[bool, Flag("Engine", "",
+        "Reuse what earlier prompts computed.")] = True
+    scheduling_policy: Annotated[Literal["priority", "fcfs"], Flag("Engine", "NAME",
+        "A lower `priority` runs first, and then an earlier request. fcfs refuses a request that "
+        "has one.")] = "priority"
+    enforce_eager: Annotated[bool, Flag("Engine", "", "Capture no graphs.")] = False
+    seed: Annotated[_Seed | None, Flag("Engine", "N",
+        "Seeds the requests that bring no seed. Default: random.")] = None
+
+    tensor_parallel_size: Annotated[_Ranks, Flag("Ranks", "N",
+        "Ranks that split each layer.", "-tp")] = 1
+    pipeline_parallel_size: Annotated[_Ranks, Flag("Ranks", "N",
+        "Stages that split the layers.", "-pp")] = 1
+    data_parallel_size: Annotated[_Ranks, Flag("Ranks", "N", "Replicas of the model.", "-dp")] = 1
+    enable_expert_parallel: Annotated[bool, Flag("Ranks", "",
+        "Give each tensor rank whole experts, if there are as many experts as "
+        "ranks.", "-ep")] = False
+    device_ids: Annotated[tuple[_DeviceId, ...] | None, Flag("Ranks", "0,1,…",
+        "The GPU of each rank.")] = None
+    distributed_executor_backend: Annotated[Literal["mp", "uni", "ray"], Flag("Ranks", "NAME",
+        "ray starts the ranks on a cluster.")] = "mp"
+    transport: Annotated[_Transport, Flag("Ranks", "NAME", "What joins the ranks.")] = "auto"
+    disable_custom_all_reduce: Annotated[bool, Flag("Ranks", "",
+        "Do not use Inspan's all-reduce kernel.")] = False
+
+    stall_timeout: Annotated[float, Meta(ge=1, le=86400), Flag("Recovery", "SECONDS",
+        "Restart workers whose step makes no progress for this long.")] = 25
+    max_restarts: Annotated[int, Meta(ge=0, lt=2**31), Flag("Recovery", "N",
+        "Give up after this many with no request ended between them.")] = 8
+    # fmt: on
 
     @property
     def replica_size(self) -> int:
@@ -89,25 +154,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 def checked_settings(values: dict[str, Any], other_names: Iterable[str] = ()) -> Settings:
     """`other_names` are those that the caller has already taken out, for explaining a typo."""
-    types = {field.name: field.type for field in msgspec.structs.fields(Settings)}
-    checked = {}
-    for name, value in values.items():
-        if name not in types:
-            nearest = difflib.get_close_matches(name, [*types, *other_names], n=1)
+    known = Settings.__struct_fields__
+    for name in values:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, [*known, *other_names], n=1)
             raise bad_setting(
                 f"There is no setting called {name!r}.",
-                f"Did you mean {nearest[0]}?" if nearest else f"Use any of: {', '.join(types)}.",
+                f"Did you mean {nearest[0]}?" if nearest else f"Use any of: {', '.join(known)}.",
             )
-        try:
-            checked[name] = msgspec.convert(value, types[name])
-        except msgspec.ValidationError as error:
-            schema = msgspec.json.schema(types[name])
-            allowed = [v for form in schema.get("anyOf", [schema]) for v in form.get("enum", [])]
-            raise bad_setting(
-                f"--{name.replace('_', '-')} cannot be {value!r}.",
-                f"Use one of: {', '.join(map(str, allowed))}." if allowed else f"{error}.",
-            ) from None
-    settings = Settings(**checked)
+    settings = Settings(**checked_fields(Settings, values))
     check_layout(settings)
     return settings
 

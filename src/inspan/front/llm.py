@@ -16,11 +16,11 @@ from inspan.front.display import progress_bars
 from inspan.front.params import SamplingParams
 from inspan.front.prompts import Job, Priority, Prompt
 from inspan.front.results import RequestOutput, completion_output, prompt_logprobs
-from inspan.front.vllm_settings import RULES, honoured_part
-from inspan.front.vllm_settings.rule import needless, unsupported
 from inspan.text.content import Part, images_in, plain_content
 from inspan.text.conversation import image_parts, plain_messages
 from inspan.text.tools import chat_tools
+from inspan.vllm_settings import RULES, honoured_part
+from inspan.vllm_settings.rule import needless, unsupported
 
 GivenPrompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]

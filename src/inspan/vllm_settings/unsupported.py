@@ -1,6 +1,6 @@
 """The flags of vLLM, past and present, that are refused because ignoring them would show."""
 
-from inspan.front.vllm_settings.rule import unsupported
+from inspan.vllm_settings.rule import unsupported
 
 UNSUPPORTED = [
     *unsupported(
@@ -63,14 +63,14 @@ UNSUPPORTED = [
         "Choose with --device-ids or CUDA_VISIBLE_DEVICES.",
     ),
     *unsupported(
-        """nnodes=1 node-rank=0 headless data-parallel-backend=mp data-parallel-rank=
-        data-parallel-start-rank=0 data-parallel-size-local= data-parallel-external-lb
+        """nnodes=1 node-rank=0 headless data-parallel-backend,-dpb=mp data-parallel-rank=
+        data-parallel-start-rank=0 data-parallel-size-local,-dpl= data-parallel-external-lb
         data-parallel-hybrid-lb data-parallel-multi-port-external-lb worker-use-ray""",
         "One command starts the workers on every machine.",
         "Run it once, with --distributed-executor-backend ray.",
     ),
     *unsupported(
-        "prefill-context-parallel-size=1",
+        "prefill-context-parallel-size,-pcp=1",
         "Inspan does not split a prompt between devices.",
         "Use -tp or -pp.",
     ),

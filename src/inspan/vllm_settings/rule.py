@@ -3,7 +3,9 @@
 import contextlib
 import json
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from inspan.core.flags import flag_name
 
 Arity = Literal["switch", "one", "many"]
 _NOTHING = ("", "none", "null", "{}", "[]")
@@ -18,13 +20,23 @@ class Rule:
     neutral: tuple[str, ...]
     reason: str
     fix: str | None
+    short: str
 
     @property
     def flag(self) -> str:
-        return f"--{self.name.replace('_', '-')}"
+        return flag_name(self.name)
 
     def accepts(self, value: object) -> bool:
         return self.fix is None or _spelling(value) in (*self.neutral, *_NOTHING)
+
+
+class Synonyms(NamedTuple):
+    """Values of an honoured flag that pick among vLLM's implementations, where Inspan has one."""
+
+    setting: str
+    values: tuple[str, ...]
+    meaning: str | None
+    reason: str
 
 
 def needless(flags: str, reason: str) -> list[Rule]:
@@ -36,13 +48,15 @@ def unsupported(flags: str, reason: str, fix: str = "Leave it out.") -> list[Rul
 
 
 def _rule(entry: str, reason: str, fix: str | None) -> Rule:
-    """`a` is a switch, `a=` takes a value and `a=...` several. In `a=x|y`, x and y are neutral."""
-    name, takes_value, values = entry.replace("-", "_").partition("=")
-    if not takes_value:
-        return Rule(name, "switch", ("false",), reason, fix)
-    if values == "...":
-        return Rule(name, "many", (), reason, fix)
-    return Rule(name, "one", tuple(filter(None, values.split("|"))), reason, fix)
+    """`a` is a switch, `a=` takes a value and `a=...` several. In `a=x|y`, x and y are neutral.
+
+    In `a,-b=`, `-b` is the short name.
+    """
+    names, takes_value, values = entry.partition("=")
+    name, _, short = names.partition(",")
+    arity: Arity = "many" if values == "..." else "one" if takes_value else "switch"
+    neutral = {"switch": ["false"], "many": [], "one": values.split("|")}[arity]
+    return Rule(name.replace("-", "_"), arity, tuple(filter(None, neutral)), reason, fix, short)
 
 
 def _spelling(value: object) -> str:

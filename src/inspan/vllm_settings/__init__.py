@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from inspan.core.errors import InspanError, bad_setting
+from inspan.core.flags import flag_name
 from inspan.core.settings import DEFAULT_MAX_IMAGES
-from inspan.front.vllm_settings.needless import NEEDLESS
-from inspan.front.vllm_settings.rule import Rule
-from inspan.front.vllm_settings.synonyms import SYNONYMS
-from inspan.front.vllm_settings.unsupported import UNSUPPORTED
-from inspan.front.vllm_settings.variables import HONOURED_VARIABLES, VARIABLES
+from inspan.vllm_settings.needless import NEEDLESS, SYNONYMS
+from inspan.vllm_settings.rule import Rule
+from inspan.vllm_settings.unsupported import UNSUPPORTED
+from inspan.vllm_settings.variables import HONOURED_VARIABLES, VARIABLES
 
 RULES = {rule.name: rule for rule in (*NEEDLESS, *UNSUPPORTED)}
 _VARIABLE_RULES = {rule.name: rule for rule in VARIABLES}
@@ -40,7 +40,7 @@ def _respelled(honoured: dict[str, Any]) -> dict[str, Any]:
     """Gives each value that vLLM spells in several ways the spelling that `Settings` takes."""
     for same in SYNONYMS:
         if (value := honoured.get(same.setting)) in same.values:
-            _log.warning("%s %s is not needed. %s", same.flag, value, same.reason)
+            _log.warning("%s %s is not needed. %s", flag_name(same.setting), value, same.reason)
             honoured[same.setting] = same.meaning
     if isinstance(limits := honoured.get("limit_mm_per_prompt"), Mapping):
         honoured["limit_mm_per_prompt"] = {  # beside a count are sizes for vLLM's memory trial

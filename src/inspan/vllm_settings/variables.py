@@ -1,6 +1,6 @@
 """vLLM's environment variables. One that is not listed is ignored, and the log says so."""
 
-from inspan.front.vllm_settings.rule import needless, unsupported
+from inspan.vllm_settings.rule import needless, unsupported
 
 HONOURED_VARIABLES = {
     "VLLM_API_KEY": "The default for --api-key.",
