@@ -52,7 +52,7 @@ class ServerOptions:
         "The methods that pages may use. Default: all.")] = ("*",)
     allowed_headers: Annotated[Sequence[str], Flag("Browsers", "LIST",
         "Their headers. Default: all.")] = ("*",)
-    allow_credentials: Annotated[bool, Flag("Browsers", "", "Let those pages send cookies.")] = False
+    allow_credentials: Annotated[bool, Flag("Browsers", "", "Let pages send cookies.")] = False
 
     shutdown_timeout: Annotated[float, Meta(ge=0, lt=2**31), Flag("Recovery", "SECONDS",
         "How long SIGTERM waits for open requests. Kubernetes allows 30.")] = 25
