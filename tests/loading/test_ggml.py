@@ -12,7 +12,7 @@ from inspan.model.sharding import Cut
 from inspan.model.weights import bytes_of
 from inspan.worker.loading import packing
 from tests.loading.support import values_of, weights_of
-from tests.parity.test_random_weights import needs_gpu
+from tests.parity.support import needs_gpu
 
 TYPES = sorted(BLOCKS.keys() - FLOAT_TYPES.keys())
 ROWS, COLUMNS = 24, 768

@@ -5,8 +5,20 @@ import torch
 import transformers
 
 from inspan import LLM
-from tests.parity.support import DEVICE, add_noise, assert_matches, preemptions, scored, worker
-from tests.parity.test_random_weights import COMMON, TOLERANCES, needs_gpu, run_traffic
+from tests.parity.llama_like import COMMON, run_traffic
+from tests.parity.support import (
+    DEVICE,
+    NEAR_TIES,
+    TOLERANCES,
+    add_noise,
+    assert_matches,
+    assert_matches_in,
+    needs_gpu,
+    on_the_cpu,
+    preemptions,
+    scored,
+    worker,
+)
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, **COMMON}
 CONFIGS = {
@@ -24,16 +36,19 @@ CONFIGS = {
 }
 
 
-def saved_model(family, folder):
+def saved_model(family, folder, all_active=False):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family]()).eval()
+    config = CONFIGS[family]()
+    if all_active:
+        config.num_experts_per_tok = config.num_local_experts
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
     add_noise(model)
     model.save_pretrained(folder)
     model.set_experts_implementation("eager")
     return model.to(DEVICE)
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="with a GPU, each rank would need one")
+@on_the_cpu
 @pytest.mark.parametrize(
     "family, ranks",
     [
@@ -62,13 +77,22 @@ def test_on_the_cpu(family, ranks, tmp_path):
 
 @pytest.mark.gpu
 @needs_gpu
-@pytest.mark.parametrize("family", CONFIGS)
-def test_on_the_gpu(family, tmp_path):
-    """In float32, since rounding to 16 bits turns a near tie into another expert."""
-    model = saved_model(family, tmp_path)
-    with LLM(
-        tmp_path, dtype="float32", max_num_batched_tokens=400, num_gpu_blocks_override=2000
-    ) as llm:
+@pytest.mark.parametrize(
+    "family, dtype, all_active",
+    [
+        ("mixtral", "float32", False),
+        ("mixtral", "float16", False),
+        ("mixtral", "float16", True),
+        ("qwen3_moe", "float32", False),
+        ("qwen3_moe", "bfloat16", False),
+        ("qwen3_moe", "bfloat16", True),
+    ],
+)
+def test_on_the_gpu(family, dtype, all_active, tmp_path):
+    """With every expert active there are no near ties, so no position is excused."""
+    model = saved_model(family, tmp_path, all_active)
+    limits = {"max_num_batched_tokens": 400, "num_gpu_blocks_override": 2000, "max_num_seqs": 64}
+    with LLM(tmp_path, dtype=dtype, **limits) as llm:
         assert worker(llm).graphs
         results = run_traffic(llm, rows=40)
-    assert_matches(model, results, TOLERANCES["float32"])
+    assert_matches_in(dtype, model, results, outliers=0 if all_active else NEAR_TIES)

@@ -3,9 +3,16 @@
 import pytest
 
 from tests.fallback_models import BUILT_IN, remote_model, saved_model
-from tests.parity.support import DEVICE, assert_matches, scored, worker
-from tests.parity.test_dense_families import engine, run_traffic
-from tests.parity.test_random_weights import TOLERANCES, needs_gpu
+from tests.parity.dense_families import engine, run_traffic
+from tests.parity.support import (
+    DEVICE,
+    TOLERANCES,
+    assert_matches,
+    assert_matches_in,
+    needs_gpu,
+    scored,
+    worker,
+)
 
 
 def test_remote_code_is_served_with_the_flag(tmp_path, capfd, monkeypatch):
@@ -32,4 +39,4 @@ def test_on_the_gpu(name, dtype, tmp_path):
     with engine(tmp_path, dtype) as llm:
         assert (worker(llm).kernels, worker(llm).graphs) == ("triton", 0)
         results = run_traffic(llm)
-    assert_matches(model, results, TOLERANCES[dtype])
+    assert_matches_in(dtype, model, results)

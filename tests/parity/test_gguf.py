@@ -8,15 +8,19 @@ import torch
 from inspan import LLM
 from tests.checkpoint import gguf_files
 from tests.checkpoint.gguf_files import VOCAB, convert, needs, save_model, unpacked_model
-from tests.parity.support import DEVICE, assert_matches, scored
-from tests.parity.test_ranks import on_cpu_ranks
+from tests.parity.support import (
+    DEVICE,
+    assert_matches,
+    on_the_cpu,
+    scored,
+)
 from tests.serving import serving
 
 TOLERANCE = 5e-3
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.content }}]{% endfor %}"
 
 
-@on_cpu_ranks
+@on_the_cpu
 @needs("llama-quantize")
 def test_a_q4_k_m_file_is_served_on_two_ranks(tmp_path, monkeypatch):
     folder, path = save_model("mixtral", tmp_path), tmp_path / "Mixtral-Q4_K_M.gguf"

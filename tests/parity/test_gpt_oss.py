@@ -9,10 +9,18 @@ import transformers
 from inspan.checkpoint.config import Config
 from inspan.core.errors import Cause, InspanError
 from inspan.families import read_spec
-from tests.parity.support import DEVICE, add_noise, assert_matches, worker
-from tests.parity.test_dense_families import GATED, WINDOW, engine, run_traffic
-from tests.parity.test_random_weights import TOLERANCES, needs_gpu
-from tests.parity.test_ranks import layout, on_cpu_ranks
+from tests.parity.dense_families import GATED, WINDOW, engine, run_traffic
+from tests.parity.support import (
+    DEVICE,
+    TOLERANCES,
+    add_noise,
+    assert_matches,
+    assert_matches_in,
+    layout,
+    needs_gpu,
+    on_the_cpu,
+    worker,
+)
 
 EXPERTS = 5
 YARN = {
@@ -43,7 +51,7 @@ def saved_model(folder, active=2):
     return model.to(DEVICE)
 
 
-@on_cpu_ranks
+@on_the_cpu
 def test_on_the_cpu(tmp_path, capfd):
     model = saved_model(tmp_path)
     with engine(tmp_path, "float32", **layout(tp=2, pp=2)) as llm:
@@ -62,7 +70,7 @@ def test_on_the_gpu(dtype, active, tmp_path):
         assert worker(llm).kernels == "triton"
         assert worker(llm).graphs
         results = run_traffic(llm)
-    assert_matches(model, results, TOLERANCES[dtype])
+    assert_matches_in(dtype, model, results)
 
 
 def spec_of(values):

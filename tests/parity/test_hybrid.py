@@ -8,8 +8,19 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from inspan import LLM
-from tests.parity.support import DEVICE, add_noise, assert_matches, preemptions, scored, worker
-from tests.parity.test_random_weights import COMMON, TOLERANCES, VOCAB, needs_gpu
+from tests.parity.llama_like import COMMON, VOCAB
+from tests.parity.support import (
+    DEVICE,
+    TOLERANCES,
+    add_noise,
+    assert_matches,
+    assert_matches_in,
+    needs_gpu,
+    on_the_cpu,
+    preemptions,
+    scored,
+    worker,
+)
 
 # Three key heads make uneven shares, and of two stages the second has no attention.
 SIZES = COMMON | {
@@ -90,7 +101,7 @@ def run_traffic(llm):
     return [first, second, *crowd]
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="with a GPU, each rank would need one")
+@on_the_cpu
 @pytest.mark.parametrize(
     "name, tp, pp",
     [
@@ -127,4 +138,4 @@ def test_on_the_gpu(name, dtype, changes, tmp_path):
         assert worker(llm).kernels == "triton"
         assert worker(llm).graphs
         results = run_traffic(llm)
-    assert_matches(model, results, TOLERANCES[dtype])
+    assert_matches_in(dtype, model, results)

@@ -1,29 +1,27 @@
 """Models that take images, through the whole engine, against transformers."""
 
-import base64
-import io
-
 import PIL.Image
 import PIL.ImageDraw
 import pytest
 import torch
 import transformers
 
-from inspan import LLM
-from tests.parity.support import DEVICE, TOP, assert_matches, preemptions, scored, worker
-from tests.parity.test_random_weights import TOLERANCES, needs_gpu
-from tests.parity.test_ranks import layout, layout_name, on_cpu_ranks
+from tests.parity.images import PAGE, assert_all_match, data_url, engine
+from tests.parity.support import (
+    TOLERANCES,
+    TOP,
+    layout,
+    layout_name,
+    needs_gpu,
+    on_the_cpu,
+    preemptions,
+    scored,
+    worker,
+)
 from tests.serving import serving
 from tests.vision_models import TOWERS, VisionModel, noise
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PAGE = 16
-STEP = 40  # tokens: fewer than most of the images have, and a few more than Gemma's
-
-
-def engine(model, dtype, **settings):
-    limits = {"max_num_batched_tokens": STEP, "max_num_seqs": 8, "num_gpu_blocks_override": 24}
-    return LLM(model.folder, dtype=dtype, block_size=PAGE, max_model_len=320, **limits, **settings)
 
 
 def run_traffic(llm, model):
@@ -63,24 +61,7 @@ def _best_scores(result):
     return torch.tensor([sorted(score.logprob for score in row.values())[-TOP:] for row in rows])
 
 
-def assert_all_match(model, reference, asked, tolerance):
-    for (text, images), result in asked:
-        inputs = model.inputs(text, images)
-        assert [result.prompt_token_ids] == inputs.pop("input_ids").tolist()
-        assert_matches(with_images(reference, inputs), [result], tolerance)
-
-
-def with_images(reference, inputs):
-    def run(tokens, **options):
-        for key, value in inputs.items():
-            more = tokens.shape[1] - value.shape[1] if key.endswith("type_ids") else 0
-            options[key] = torch.nn.functional.pad(value, (0, more)).to(DEVICE)
-        return reference.to(DEVICE)(tokens, **options)
-
-    return run
-
-
-@on_cpu_ranks
+@on_the_cpu
 @pytest.mark.parametrize(
     "family, ranks",
     [
@@ -97,7 +78,7 @@ def test_on_the_cpu(family, ranks, tmp_path, capfd):
     reference = model.save_weights()
     with engine(model, "float32", **ranks) as llm:
         asked = run_traffic(llm, model)
-    assert_all_match(model, reference, asked, TOLERANCES["float32"])
+    assert_all_match(model, reference, asked)
     assert "unused" not in capfd.readouterr().err
 
 
@@ -115,19 +96,13 @@ def test_on_the_gpu(family, dtype, tmp_path, monkeypatch):
         asked = run_traffic(llm, model)
     # In bfloat16, transformers' own Qwen3.5 is 0.15 from its float32 self on these weights.
     slack = 2 if (family, dtype) == ("qwen3_5", "bfloat16") else 1
-    assert_all_match(model, reference, asked, slack * TOLERANCES[dtype])
+    assert_all_match(model, reference, asked, dtype, worst=slack * TOLERANCES[dtype])
 
 
 def circle(colour):
     image = PIL.Image.new("RGB", (400, 300), "white")
     PIL.ImageDraw.Draw(image).ellipse((100, 50, 300, 250), colour)
     return image
-
-
-def data_url(image):
-    file = io.BytesIO()
-    image.save(file, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def test_real_smolvlm_names_the_colour_of_a_circle():

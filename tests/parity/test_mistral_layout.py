@@ -11,8 +11,13 @@ from inspan import LLM
 from tests.checkpoint import mistral_files
 from tests.checkpoint.gguf_files import MINISTRAL, SHAPE
 from tests.checkpoint.mistral_files import DEVSTRAL_PARAMS, FP8_SCALE, TEKKEN_VOCAB
-from tests.parity.support import add_noise, assert_matches, scored
-from tests.parity.test_images import data_url, with_images
+from tests.parity.images import data_url
+from tests.parity.support import (
+    DEVICE,
+    add_noise,
+    assert_matches,
+    scored,
+)
 from tests.vision_models import BLOCKS, noise
 
 MERGING = {"max_image_size": 72, "spatial_merge_size": 2}
@@ -60,5 +65,5 @@ def test_a_chat_with_an_image(tmp_path, capfd, monkeypatch):
     expected = MistralTokenizer.from_file(tekken).encode_chat_completion(request).tokens
     assert results[0].prompt_token_ids == expected
     pixels = transformers.PixtralImageProcessorPil()([picture], patch_size=8, return_tensors="pt")
-    reference = with_images(model, {key: torch.as_tensor(pixels[key]) for key in pixels})
-    assert_matches(reference, results, 5e-3)
+    inputs = {key: torch.as_tensor(pixels[key]) for key in pixels}
+    assert_matches(model.to(DEVICE), results, 5e-3, [inputs])

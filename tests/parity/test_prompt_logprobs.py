@@ -9,13 +9,22 @@ import pytest
 import torch
 
 from inspan import LLM, SamplingParams
-from tests.parity.support import DEVICE, TOP, assert_matches, preemptions, scored, worker
-from tests.parity.test_random_weights import TOLERANCES, VOCAB, needs_gpu, saved_model
+from tests.parity.llama_like import VOCAB, saved_model
+from tests.parity.support import (
+    DEVICE,
+    TOLERANCES,
+    TOP,
+    assert_matches_in,
+    needs_gpu,
+    on_the_cpu,
+    preemptions,
+    scored,
+    worker,
+)
 from tests.serving import wait_until
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=400)
 LIMITS = {"max_num_batched_tokens": 150, "num_gpu_blocks_override": 28, "max_model_len": 440}
-on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="the engine takes the GPU if there is one")
 
 
 @torch.inference_mode()
@@ -34,7 +43,7 @@ def assert_prompts_match(model, results, tolerance):
             assert above[0] < scores[token].rank <= above[1]
 
 
-def check_traffic(llm, model, tolerance):
+def check_traffic(llm, model, dtype="float32"):
     """In chunks, already cached, beside unscored rows, and preempted."""
     llm.generate([TOKENS], scored(1))
     results = llm.generate([TOKENS], scored(2, prompt_logprobs=TOP))
@@ -42,16 +51,16 @@ def check_traffic(llm, model, tolerance):
     params = [scored(40, prompt_logprobs=None if row == 2 else TOP) for row in range(len(prompts))]
     results += llm.generate(prompts, params)
     assert preemptions(llm) > 0
-    assert_matches(model, results, tolerance)
+    assert_matches_in(dtype, model, results)
     assert results.pop(3).prompt_logprobs is None
-    assert_prompts_match(model, results, tolerance)
+    assert_prompts_match(model, results, TOLERANCES[dtype])
 
 
 @on_the_cpu
 def test_on_one_rank_and_through_its_restart(tmp_path):
     model = saved_model("qwen3", tmp_path)
     with LLM(tmp_path, dtype="float32", **LIMITS) as llm, ThreadPoolExecutor() as pool:
-        check_traffic(llm, model, TOLERANCES["float32"])
+        check_traffic(llm, model)
         (unanswered,) = llm.generate([TOKENS], SamplingParams(max_tokens=0, prompt_logprobs=TOP))
         running = pool.submit(llm.generate, [TOKENS] * 4, scored(40, prompt_logprobs=TOP))
         wait_until(lambda: llm._front.replicas[0].occupancy.waiting in (1, 2), "the second prompt")
@@ -67,7 +76,7 @@ def test_on_two_stages_of_two_ranks(tmp_path):
     model = saved_model("qwen3", tmp_path)
     ranks = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "transport": "shm"}
     with LLM(tmp_path, dtype="float32", **LIMITS, **ranks) as llm:
-        check_traffic(llm, model, TOLERANCES["float32"])
+        check_traffic(llm, model)
 
 
 @pytest.mark.gpu
@@ -76,4 +85,4 @@ def test_on_two_stages_of_two_ranks(tmp_path):
 def test_on_the_gpu(dtype, tmp_path):
     model = saved_model("llama", tmp_path)
     with LLM(tmp_path, dtype=dtype, max_num_seqs=8, **LIMITS) as llm:
-        check_traffic(llm, model, TOLERANCES[dtype])
+        check_traffic(llm, model, dtype)

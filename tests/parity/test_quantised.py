@@ -9,8 +9,19 @@ import transformers
 
 from inspan import LLM
 from tests.loading.writers import FORMATS, fp8, mixed, quantise
-from tests.parity.support import DEVICE, add_noise, assert_matches, scored, worker
-from tests.parity.test_random_weights import COMMON, TOLERANCES, needs_gpu, run_traffic
+from tests.parity.llama_like import COMMON, run_traffic
+from tests.parity.support import (
+    DEVICE,
+    TOLERANCES,
+    add_noise,
+    assert_matches,
+    assert_matches_in,
+    in_dtype,
+    needs_gpu,
+    on_the_cpu,
+    scored,
+    worker,
+)
 
 SIZES = COMMON | {"hidden_size": 256, "num_hidden_layers": 2, "num_key_value_heads": 2}
 ACTIVE = 2 if DEVICE == "cpu" else 4  # all of them, where 16-bit rounding would break near ties
@@ -48,7 +59,7 @@ SCHEMES = FORMATS | {
     ),
     "while loading": (None, lambda weight: fp8(weight, (1, 0), "weight_scale")),
 }
-FP8_INPUT_TOLERANCE = 0.6  # a card with fp8 products rounds their inputs too, by up to 1 part in 16
+WORST_WITH_FP8_INPUTS = 0.6  # a card with fp8 products rounds their inputs, by up to 1 part in 16
 
 
 def prepared(family, scheme, folder):
@@ -66,7 +77,37 @@ def prepared(family, scheme, folder):
     return {"model": packed}, model.to(DEVICE)
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="with a GPU, each rank would need one")
+def bounds(model, scheme, dtype):
+    if dtype == "float32" or not scheme.startswith(("fp8", "while")):
+        return {}
+    rounded = with_fp8_inputs(in_dtype(model, dtype), 0.05 if scheme == "fp8 tensor" else None)
+    return {"rounded": rounded, "worst": WORST_WITH_FP8_INPUTS, "wrong_by": 0.25}
+
+
+def with_fp8_inputs(model, fixed_scale):
+    """transformers' experts are not modules, so it is the function that is wrapped."""
+    named = model.named_parameters()
+    layers = {weight.untyped_storage().data_ptr() for name, weight in named if "_proj" in name}
+
+    class Rounding(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            is_product = function is torch.nn.functional.linear
+            if is_product and args[1].untyped_storage().data_ptr() in layers:
+                x = args[0].float()
+                scale = fixed_scale or x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 448
+                x = (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+                args = (x.to(args[0].dtype), *args[1:])
+            return function(*args, **kwargs or {})
+
+    def forward(*args, plain=model.forward, **options):
+        with Rounding():
+            return plain(*args, **options)
+
+    model.forward = forward
+    return model
+
+
+@on_the_cpu
 @pytest.mark.parametrize(
     "family, scheme, ranks",
     [
@@ -109,8 +150,7 @@ def test_one_stream_on_the_cpu_in_16_bits(tmp_path):
 )
 def test_on_the_gpu(family, scheme, dtype, tmp_path):
     arguments, model = prepared(family, scheme, tmp_path)
-    with LLM(**arguments, dtype=dtype, max_num_seqs=32, gpu_memory_utilization=0.2) as llm:
+    with LLM(**arguments, dtype=dtype, max_num_seqs=32, num_gpu_blocks_override=2000) as llm:
         assert worker(llm).graphs
         results = run_traffic(llm, rows=24)
-    rounds_inputs = dtype != "float32" and scheme.startswith(("fp8", "while"))
-    assert_matches(model, results, FP8_INPUT_TOLERANCE if rounds_inputs else TOLERANCES[dtype])
+    assert_matches_in(dtype, model, results, **bounds(model, scheme, dtype))

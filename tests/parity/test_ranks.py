@@ -1,36 +1,47 @@
-"""Split over ranks in any way, SmolLM2 (9 heads, 3 KV heads) still gives transformers' numbers."""
+"""Split over ranks in any way, a model still gives transformers' numbers."""
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from inspan import LLM
-from tests.parity.support import DEVICE, assert_matches, preemptions, scored
-from tests.parity.test_random_weights import TOLERANCES, needs_gpu, run_traffic, saved_model
-from tests.parity.test_real_weights import MODEL, PROMPTS, TOLERANCE
+from tests.parity.llama_like import run_traffic, saved_model
+from tests.parity.support import (
+    TOLERANCES,
+    assert_matches,
+    assert_matches_in,
+    layout,
+    layout_name,
+    needs_gpu,
+    on_the_cpu,
+    preemptions,
+    scored,
+)
+from tests.serving import MODEL
 
-on_cpu_ranks = pytest.mark.skipif(DEVICE != "cpu", reason="with a GPU, each rank would need one")
-
-
-def layout(tp=1, pp=1, dp=1, transport="shm"):
-    return {
-        "tensor_parallel_size": tp,
-        "pipeline_parallel_size": pp,
-        "data_parallel_size": dp,
-        "transport": transport,
-    }
-
-
-def layout_name(value):
-    return "-".join(map(str, value.values())) if isinstance(value, dict) else None
-
-
-@pytest.fixture(scope="module")
-def reference():
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+PROMPTS = [
+    list(range(first, first + length)) for first, length in enumerate([1, 7, 12, 85, 64], 50)
+]
 
 
-@on_cpu_ranks
+def check_layout(folder, model, ranks):
+    with LLM(folder, dtype="float32", max_num_batched_tokens=48, **ranks) as llm:
+        results = llm.generate(PROMPTS, [scored(4 + index) for index in range(len(PROMPTS))])
+        readies = [replica.ready for replica in llm._front.replicas]
+    size = ranks["tensor_parallel_size"] * ranks["pipeline_parallel_size"]
+    assert [len(ready.workers) for ready in readies] == [size] * ranks["data_parallel_size"]
+    assert readies[0].transport == (ranks["transport"] if size > 1 else "none")
+    assert_matches(model, results, TOLERANCES["float32"])
+
+
+@on_the_cpu
+@pytest.mark.unaided
+def test_real_weights():
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    check_layout(MODEL, model, layout(tp=2, pp=2, transport="tcp"))
+
+
+@on_the_cpu
 @pytest.mark.parametrize(
     "ranks",
     [
@@ -38,22 +49,15 @@ def reference():
         layout(tp=3, transport="tcp"),
         layout(tp=5),
         layout(pp=4),
-        layout(dp=2),
-        layout(tp=2, pp=2, transport="tcp"),
+        pytest.param(layout(dp=2), marks=pytest.mark.unaided),
     ],
     ids=layout_name,
 )
-def test_real_weights(ranks, reference):
-    with LLM(MODEL, dtype="float32", max_num_batched_tokens=48, **ranks) as llm:
-        results = llm.generate(PROMPTS, [scored(4 + index) for index in range(len(PROMPTS))])
-        readies = [replica.ready for replica in llm._front.replicas]
-    size = ranks["tensor_parallel_size"] * ranks["pipeline_parallel_size"]
-    assert [len(ready.workers) for ready in readies] == [size] * ranks["data_parallel_size"]
-    assert readies[0].transport == (ranks["transport"] if size > 1 else "none")
-    assert_matches(reference, results, TOLERANCE)
+def test_heads_and_layers_that_divide_unevenly(ranks, tmp_path):
+    check_layout(tmp_path, saved_model("smollm2", tmp_path), ranks)
 
 
-@on_cpu_ranks
+@on_the_cpu
 @pytest.mark.parametrize(
     "family, ranks",
     [("qwen2", layout(tp=2, pp=2)), ("llama", layout(tp=5))],  # biases; more ranks than heads
@@ -93,4 +97,4 @@ def test_two_ranks_on_one_card(dtype, ranks, tmp_path, capfd, monkeypatch):
     assert ready.transport in ("shm", "tcp")
     if ranks["transport"] == "auto":
         assert "nccl" in capfd.readouterr().err  # which refuses two ranks on one card
-    assert_matches(model, results, TOLERANCES[dtype])
+    assert_matches_in(dtype, model, results)

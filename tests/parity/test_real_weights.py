@@ -5,9 +5,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from inspan import LLM
-from tests.parity.support import DEVICE, assert_matches, preemptions, scored
+from tests.parity.support import (
+    DEVICE,
+    assert_matches,
+    preemptions,
+    scored,
+)
+from tests.serving import MODEL
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE = 2e-3
 STORY = (
     "The lighthouse keeper wrote in his log every night: the wind, the ships that passed, the oil "

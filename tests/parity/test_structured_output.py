@@ -11,8 +11,17 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from inspan import LLM, RequestError, SamplingParams
 from inspan import StructuredOutputsParams as Form
-from tests.parity.support import DEVICE, assert_matches, preemptions, scored, worker
-from tests.parity.test_random_weights import TOLERANCES, needs_gpu, saved_model
+from tests.parity.llama_like import saved_model
+from tests.parity.support import (
+    DEVICE,
+    TOLERANCES,
+    assert_matches,
+    needs_gpu,
+    on_the_cpu,
+    preemptions,
+    scored,
+    worker,
+)
 from tests.serving import wait_until
 
 END = 2
@@ -32,7 +41,6 @@ FORMS = [
     (Form(grammar='root ::= "(" [xy]{3} ")"'), r"\([xy]{3}\)"),
     (Form(grammar=f'start: <go> "%json " %json {json.dumps(SCHEMA)}'), "<go>%json " + OBJECT),
 ]
-on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="the engine takes the GPU if there is one")
 
 
 def model_with_tokenizer(folder):

@@ -4,9 +4,8 @@ import os
 import signal
 
 from inspan.front.completion import Completion
+from tests.parity.images import assert_all_match, engine
 from tests.parity.support import scored, worker
-from tests.parity.test_images import assert_all_match, engine
-from tests.parity.test_random_weights import TOLERANCES
 from tests.vision_models import VisionModel, noise
 
 
@@ -27,4 +26,4 @@ def test_an_answer_about_an_image_outlives_its_worker(tmp_path, monkeypatch):
         monkeypatch.setattr(Completion, "absorb", absorb_and_kill)
         (result,) = llm.generate({"prompt": text, "multi_modal_data": {"image": images}}, params)
         assert worker(llm).pid != victim
-    assert_all_match(model, reference, [((text, images), result)], TOLERANCES["float32"])
+    assert_all_match(model, reference, [((text, images), result)])

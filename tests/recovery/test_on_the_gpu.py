@@ -4,8 +4,8 @@ import signal
 import pytest
 
 from inspan import LLM
-from tests.parity.support import assert_matches, scored, worker
-from tests.parity.test_random_weights import TOLERANCES, needs_gpu, saved_model
+from tests.parity.llama_like import saved_model
+from tests.parity.support import TOLERANCES, assert_matches, needs_gpu, scored, worker
 from tests.recovery.sabotage.sitecustomize import Trigger
 from tests.recovery.support import sabotaged_environment
 
