@@ -39,7 +39,7 @@ lint: $(VENV)/installed-to-test
 	$(RUN) -c "from importlinter.cli import lint_imports_command as lint_imports; lint_imports()"
 
 test-gpu: $(VENV)/installed-to-test
-	$(RUN) scripts/run_gpu_tests.py $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(RUN) scripts/run_gpu_tests.py $(ARGS)
 
 test-kernels: $(VENV)/installed-to-test $(if $(TRITON),$(TRITONS)/triton-$(TRITON))
 	TRITON_INTERPRET=0 PYTHONDONTWRITEBYTECODE= PYTHONPATH="$(TRITONS)/triton-$(TRITON):src" \

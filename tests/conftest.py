@@ -31,7 +31,6 @@ LONGEST_FILES = [
     "recovery/test_several_ranks.py",
     "parity/test_ranks.py",
     "parity/test_dense_families.py",
-    "kernels/test_cross_compile_briefly.py",
     "engine/test_ladder.py",
     "parity/test_images.py",
     "kernels/test_decoder.py",
@@ -60,11 +59,14 @@ def pytest_collection():
         gc.freeze()
         gc.enable()
         if torch := sys.modules.get("torch"):
-            torch.set_num_threads(1)  # its idle threads would spin on cores that others need
+            # Its idle threads would spin on cores that other tests need.
+            torch.set_num_threads(2 if HAS_GPU else 1)
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
+    if HAS_GPU:
+        return  # scripts/run_gpu_tests.py has an order of its own
     places = {Path(__file__).parent / name: place for place, name in enumerate(LONGEST_FILES)}
     items.sort(key=lambda item: places.get(item.path, len(places)))
 
@@ -79,6 +81,12 @@ def _unaided_where_marked(request):
     is_marked = request.node.get_closest_marker("unaided")
     with forkserver.unaided() if is_marked else contextlib.nullcontext():
         yield
+
+
+@pytest.fixture(autouse=HAS_GPU)
+def _card_is_left_to_the_others():
+    yield
+    sys.modules["torch"].cuda.empty_cache()
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -20,8 +20,8 @@ from inspan.kernels import (
 from inspan.kernels.toolchain import Target
 from inspan.worker import tile_search
 from tests.caches import empty_but_for_c_kernels
-from tests.parity.support import DEVICE, assert_matches
-from tests.parity.test_random_weights import TOLERANCES, needs_gpu, run_traffic, saved_model
+from tests.parity.llama_like import run_traffic, saved_model
+from tests.parity.support import DEVICE, assert_matches_in, needs_gpu
 
 
 class Tile(NamedTuple):
@@ -125,4 +125,4 @@ def test_a_tuned_engine_still_matches_transformers(tmp_path, capfd):
     with LLM(tmp_path, max_num_batched_tokens=400, num_gpu_blocks_override=2000) as llm:
         results = run_traffic(llm, rows=100)
     assert "measured tiles" in capfd.readouterr().err
-    assert_matches(model, results, TOLERANCES["bfloat16"])
+    assert_matches_in("bfloat16", model, results)

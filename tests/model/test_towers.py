@@ -18,8 +18,7 @@ from inspan.model.weights import Weights
 from inspan.worker.loading.checkpoint import CheckpointWeights
 from inspan.worker.loading.dummy import RandomWeights
 from tests.kernels.support import runs_kernel
-from tests.parity.support import DEVICE
-from tests.parity.test_random_weights import needs_gpu
+from tests.parity.support import DEVICE, needs_gpu
 from tests.vision_models import QWEN_TEXT, TEXT, TOWERS, VisionModel, noise
 
 PICTURE = noise(90, 41)
