@@ -65,6 +65,8 @@ def check_eagerly(links, placement, device):
             terms = random_terms(placement, count, dtype, count)
             x = terms.to(device)[placement.rank]
             assert torch.equal(links.all_gather(x).cpu(), terms), (count, dtype)
+            gathered = links.gather(x)
+            assert gathered is None if placement.rank else torch.equal(gathered.cpu(), terms)
             assert torch.equal(links.all_reduce(x.clone()).cpu(), plain_sum(terms)), (count, dtype)
 
 

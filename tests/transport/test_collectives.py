@@ -29,13 +29,15 @@ def test_sums_and_gathers(transport, machines):
             given = terms(len(ranks), shape, dtype)
             for gathered in together(lambda links, x: links.all_gather(x), ranks, given):
                 assert torch.equal(gathered, given)
+            first, *others = together(lambda links, x: links.gather(x), ranks, given)
+            assert torch.equal(first, given) and others == [None] * len(others)
             sums = together(lambda links, x: links.all_reduce(x.clone()), ranks, given)
             assert all(torch.equal(total, sums[0]) for total in sums)
             tolerance = 16 * torch.finfo(dtype).eps
             torch.testing.assert_close(
                 sums[0].double(), given.double().sum(0), rtol=0, atol=tolerance
             )
-    assert {(links.begun, links.ended) for links in ranks} == {(30, 30)}
+    assert {(links.begun, links.ended) for links in ranks} == {(45, 45)}
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp", "gloo"])

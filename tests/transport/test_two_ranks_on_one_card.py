@@ -58,6 +58,8 @@ def test_nccl_is_called_rightly_by_a_group_of_one(monkeypatch):
 
         work()
         assert torch.equal(out[0], x)
+        group.gather(x, out.zero_())
+        assert torch.equal(out[0], x)
         graph = SegmentedGraph(work, torch.cuda.graph_pool_handle())
         x.fill_(3)
         graph.replay()

@@ -68,6 +68,7 @@ class _Links:
     def __init__(self, route: Route, meeting: Meeting, device: torch.device) -> None:
         self.begun = self.ended = 0
         self._size = meeting.placement.tensor_size
+        self._is_first = meeting.placement.tensor_rank == 0
         self._small = _Groups(route, meeting, device)
         self._bulk = _Groups(route.bulk, meeting.about("bulk"), device) if route.bulk else None
         self._bulk_bytes = route.bulk_bytes
@@ -83,6 +84,13 @@ class _Links:
             return x[None]
         group, out = self._groups_for(x).stage(x), x.new_empty(self._size, *x.shape)
         self._collective(group, group.all_gather, x, out)
+        return out
+
+    def gather(self, x: Tensor) -> Tensor | None:
+        if self._size == 1:
+            return x[None]
+        out = x.new_empty(self._size, *x.shape) if self._is_first else None
+        self._counted(partial(self._groups_for(x).stage(x).gather, x, out))
         return out
 
     def send(self, x: Tensor) -> None:

@@ -38,6 +38,10 @@ class GlooGroup:
         with _explained():
             self._gloo.allgather([list(out)], [x]).wait()
 
+    def gather(self, x: Tensor, out: Tensor | None) -> None:
+        with _explained():
+            self._gloo.gather([] if out is None else list(out), x, 0).wait()
+
     def send(self, x: Tensor) -> None:
         with _explained():
             self._gloo.send([x], 1 - self._member, 0).wait()

@@ -12,6 +12,9 @@ class Group(Protocol):
 
     def all_gather(self, x: Tensor, out: Tensor) -> None: ...
 
+    def gather(self, x: Tensor, out: Tensor | None) -> None:
+        """Only the first rank has an `out`."""
+
     def send(self, x: Tensor) -> None: ...
 
     def receive(self, into: Tensor) -> None: ...

@@ -65,6 +65,10 @@ class InGraph:
     def all_gather(self, x: Tensor, out: Tensor) -> None:
         board_kernel.exchange(x, out, self._board, self._state, self._member)
 
+    def gather(self, x: Tensor, out: Tensor | None) -> None:
+        """A slot is free again only because every rank has waited for all the others."""
+        self.all_gather(x, x.new_empty(len(self._ranks), *x.shape) if out is None else out)
+
     def check(self) -> None:
         self._hear_relay()
         if missed := int(self._gave_up[0]):

@@ -17,6 +17,9 @@ class Collectives(Protocol):
     def all_gather(self, x: Tensor) -> Tensor:
         """[ranks, *x.shape]."""
 
+    def gather(self, x: Tensor) -> Tensor | None:
+        """As `all_gather` on the stage's first rank, and None on the others. Never in a graph."""
+
 
 class Links(Collectives, Protocol):
     """`send` and `receive` join the rank to its like in the next and the previous stage.

@@ -50,6 +50,16 @@ class NcclGroup:
     def all_gather(self, x: Tensor, out: Tensor) -> None:
         self._enqueue("ncclAllGather", _at(x), _at(out), c_size_t(x.nbytes), _BYTE)
 
+    def gather(self, x: Tensor, out: Tensor | None) -> None:
+        if out is None:
+            self._enqueue("ncclSend", _at(x), c_size_t(x.nbytes), _BYTE, 0)
+            return
+        out[0] = x
+        _call("ncclGroupStart")
+        for member in range(1, len(out)):
+            self._enqueue("ncclRecv", _at(out[member]), c_size_t(x.nbytes), _BYTE, member)
+        _call("ncclGroupEnd")
+
     def send(self, x: Tensor) -> None:
         self._enqueue("ncclSend", _at(x), c_size_t(x.nbytes), _BYTE, 1 - self._member)
 

@@ -46,6 +46,7 @@ class SelfTest:
         for size, dtype in zip(_CHECKED_BYTES, itertools.cycle((*_TYPES, _TYPES[0]))):
             x = self._empty(size, dtype)
             self._check_collectives(x, partial(self._collectives, x), f"{size} bytes")
+            self._check_gather(x)
             self._check_pipeline(x)
         for size in _GRAPHED_BYTES if in_graphs else ():
             self._check_graph(size)
@@ -63,6 +64,12 @@ class SelfTest:
         total, gathered = work()
         self._compare(total, self._repeated(terms.sum(0), x), f"sum of {what}")
         self._compare(gathered, self._repeated(terms, x), f"gather of {what}")
+
+    def _check_gather(self, x: Tensor) -> None:
+        salt = next(self._salts)
+        terms = self._repeated(torch.stack([self._period(rank, salt) for rank in self._stage]), x)
+        if (gathered := self._links.gather(terms[self._placement.tensor_rank].clone())) is not None:
+            self._compare(gathered, terms, f"gather on one rank of {x.nbytes} bytes")
 
     def _check_graph(self, size: int) -> None:
         self._report(f"capturing a graph of {size} bytes")

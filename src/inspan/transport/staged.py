@@ -35,6 +35,16 @@ class Staged:
             self._host.all_gather(_pinned_like(x).copy_(x), staged)
             out.copy_(staged, non_blocking=True)
 
+    def gather(self, x: Tensor, out: Tensor | None) -> None:
+        if x.is_cpu:
+            self._host.gather(x, out)
+        elif out is None:
+            self._host.gather(_pinned_like(x).copy_(x), None)
+        else:
+            staged = _pinned_like(out)
+            self._host.gather(_pinned_like(x).copy_(x), staged)
+            out.copy_(staged, non_blocking=True)
+
     def send(self, x: Tensor) -> None:
         self.check()
         self._sent.clear()

@@ -48,6 +48,13 @@ class WireGroup:
     def all_gather(self, x: Tensor, out: Tensor) -> None:
         self._collect([_bytes(x)] * self._size, out)
 
+    def gather(self, x: Tensor, out: Tensor | None) -> None:
+        if out is None:
+            exchange([(self._wires[0], _bytes(x))], [])
+        else:
+            out[0] = x
+            exchange([], [(wire, _bytes(out[member])) for member, wire in self._wires.items()])
+
     def send(self, x: Tensor) -> None:
         exchange([(self._other, _bytes(x))], [])
 

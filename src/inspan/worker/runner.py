@@ -173,3 +173,5 @@ class _NoPeers:
 
     def all_gather(self, x: Tensor) -> Tensor:
         return x.expand(self._ranks, *x.shape)
+
+    gather = all_gather
