@@ -84,15 +84,16 @@ def in_graph_microseconds(size, calls=100):
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
     states = [board_kernel.new_state(device) for _ in streams]
     tensors = [torch.zeros(size // 2, dtype=torch.bfloat16, device=device) for _ in streams]
+    polls = board_kernel.polls_within(25)
     # Alone on a board of its own: loading a kernel must not wait for one that spins.
     alone = map_board(new_memory(board_bytes(1)), device)
-    board_kernel.exchange(tensors[0], None, alone, board_kernel.new_state(device), 0)
+    board_kernel.exchange(tensors[0], None, alone, board_kernel.new_state(device), 0, polls)
     torch.cuda.synchronize()
 
     def capture(member):
         def work():
             for _ in range(calls):
-                board_kernel.exchange(tensors[member], None, board, states[member], member)
+                board_kernel.exchange(tensors[member], None, board, states[member], member, polls)
 
         with torch.cuda.stream(streams[member]):
             return SegmentedGraph(work, torch.cuda.graph_pool_handle())

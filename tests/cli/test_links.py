@@ -8,9 +8,10 @@ import pytest
 from inspan.checkpoint.config import Config
 from inspan.cli.links_report import as_text, report_of
 from inspan.cli.main import main
-from inspan.core.seats import DeviceFacts, Route, Seat
+from inspan.core.seats import DeviceFacts, Route, RouteAdvice, Seat
 from inspan.core.settings import Settings
-from inspan.engine.ladder import choose_route, remember_stall
+from inspan.engine.ladder import choose_route
+from inspan.engine.ladder.memory import Memory
 from inspan.engine.ladder.survey import Survey
 from inspan.engine.ladder.verdict import Verdict
 from inspan.engine.launcher import LocalLauncher
@@ -26,7 +27,7 @@ def test_every_transport_is_tested_afresh_and_remembered(tmp_path, monkeypatch, 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     settings = Settings(model="", tensor_parallel_size=2)
     launcher, facts = LocalLauncher(settings, 0), [device_facts()] * 2
-    remember_stall(launcher, settings, facts, Route("shm"))
+    Memory(settings, launcher.seats, facts).keep(Verdict.failed(Route("shm"), "It hung."))
 
     assert main(["links", str(LLAMA_8B), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
@@ -38,7 +39,7 @@ def test_every_transport_is_tested_afresh_and_remembered(tmp_path, monkeypatch, 
         assert min(row["latency_us"], row["bandwidth_gb_per_s"], row["ms_per_token"]) > 0
 
     lines = []
-    route = choose_route(launcher, settings, facts, lines.append)
+    route, _ = choose_route(launcher, settings, facts, lines.append, RouteAdvice())
     assert (route.transport, lines) == (report["chosen"]["transport"], [])
 
     rows["rdma"]["fault"] = {"cause": "memlock-limit", "seen": "Too\x1b[2J little.", "fix": "More."}

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from inspan.core.errors import InspanError
-from inspan.core.seats import DeviceFacts, Route
+from inspan.core.seats import DeviceFacts, Route, RouteAdvice
 from inspan.core.settings import Settings
 from inspan.engine.ladder import choose_route, prober
 from inspan.engine.launcher import LocalLauncher
@@ -40,7 +40,7 @@ def choose(**flags):
     launcher, lines = CountingLauncher(settings), []
     facts = [DeviceFacts((), False, {}, {})] * settings.replica_size
     try:
-        route = choose_route(launcher, settings, facts, lines.append)
+        route, _ = choose_route(launcher, settings, facts, lines.append, RouteAdvice())
     finally:
         assert not any(psutil.pid_exists(one.pid) for crew in launcher.crews for one in crew)
     return route, [line for line in lines if line.startswith("Not using")], len(launcher.crews)
@@ -80,3 +80,15 @@ def test_the_server_comes_up_past_a_rung_that_hangs(sabotage, tmp_path):
         )
         assert reply.json()["usage"]["completion_tokens"] == 3
         assert "Not using shm: [transport-broken] It hung for 10 s" in " ".join(server.log.split())
+
+
+def test_a_remembered_transport_that_now_fails_to_connect_is_tested_again(sabotage, tmp_path):
+    def start():
+        with serving(write_tiny_model(tmp_path), "--load-format", "dummy", "-tp", 2) as server:
+            status = server.status()
+            return status["replicas"][0]["transport"], status["restarts"]
+
+    sabotage("gloo=wrong")
+    assert start() == ("shm", 0)
+    sabotage("gloo=wrong,shm=refuse")
+    assert start() == ("tcp", 1)

@@ -1,56 +1,29 @@
 """The ladder's decisions on machines that we lack, with scripted probes."""
 
-from types import SimpleNamespace
+import os
+import subprocess
+import sys
+import time
 
 import pytest
 from msgspec.structs import replace
 
-from inspan.core.errors import Fault, InspanError
-from inspan.core.seats import DeviceFacts, Route, Seat
-from inspan.core.settings import Settings
-from inspan.engine.ladder import choose_route, memory, remember_stall
+from inspan.core.errors import InspanError
+from inspan.core.seats import Route, RouteAdvice
+from inspan.engine.ladder import memory
 from inspan.engine.ladder.prober import Prober
-from inspan.engine.ladder.rungs import name_of
-from inspan.engine.ladder.verdict import Verdict
-from inspan.transport.trials import TIMED_BYTES
+from tests.engine.scripted_links import CPU, FAST, NO_P2P, NVIDIA, R9700, SIMPLE, SLOW, Rig
+from tests.serving import wait_until
 
-NVIDIA = DeviceFacts(
-    ("H100 (sm_90)",) * 2, False, {"triton": "3.6", "collectives": "2.28.9 ()"}, {}
-)
-R9700 = DeviceFacts(
-    ("R9700 (gfx1201)",) * 2, True, NVIDIA.versions | {"collectives": "2.27.7 ()"}, {}
-)
-CPU = DeviceFacts((), False, {}, {})
-FAST, SLOW = (1, 2, 3, 4), (10, 20, 30, 40)
-SIMPLE = "nccl with NCCL_PROTO=Simple"
-NO_P2P = "nccl with NCCL_P2P_DISABLE=1"
-
-
-class Rig:
-    """`script` maps a rung's name to its timings, a cause or a function. Others hang."""
-
-    def __init__(self):
-        self.script, self.facts, self.machines = {}, NVIDIA, (0, 0)
-
-    def probe(self, route):
-        self.tried.append(name_of(route))
-        outcome = self.script.get(name_of(route))
-        outcome = outcome() if callable(outcome) else outcome
-        if isinstance(outcome, tuple):
-            return Verdict(route, None, dict(zip(TIMED_BYTES, map(float, outcome), strict=True)))
-        if outcome:
-            return Verdict(route, Fault(outcome, "It refused.", "Mend it."))
-        return Verdict.failed(route, "It hung.")
-
-    def arguments(self, **flags):
-        seats = [Seat(m, "host", f"192.0.2.{m}", "eth0", r, 1) for r, m in enumerate(self.machines)]
-        settings = Settings(model="", tensor_parallel_size=2, **flags)
-        return SimpleNamespace(seats=tuple(seats)), settings, [self.facts] * 2
-
-    def choose(self, rejected=(), **flags):
-        self.tried, self.lines, self.results = [], [], []
-        arguments = self.arguments(**flags)
-        return choose_route(*arguments, self.lines.append, rejected, self.results.extend)
+KILLED_IN_A_PROBE = """
+import os
+from inspan.core.seats import Route
+from inspan.core.settings import Settings
+from inspan.engine.ladder.memory import Memory, cache_folder
+with Memory(Settings(model=""), [], []).risking(Route("nccl")):
+    print(len(list(cache_folder().rglob("*.json"))), flush=True)
+    os.kill(os.getpid(), 9)
+"""
 
 
 @pytest.fixture
@@ -135,24 +108,42 @@ def test_an_impossible_transport_is_bad_usage(rig, transport, machines):
         rig.choose(transport=transport)
 
 
-def test_stalls_move_down_until_nothing_is_left(rig):
+def test_avoided_rungs_are_used_only_when_nothing_is_left_and_are_not_remembered(rig):
     rig.facts, rig.script = CPU, {"shm": (1, 99, 99, 99), "tcp": SLOW, "gloo": SLOW}
     first = rig.choose()
     assert (first.transport, first.bulk) == ("shm", Route("gloo"))
-    assert rig.choose([first]) == Route("tcp")
-    with pytest.raises(InspanError, match="No transport can join"):
-        rig.choose([first, Route("tcp")])
-    with pytest.raises(InspanError, match=r"--transport tcp does not work here.\s.*stalled"):
-        rig.choose([Route("tcp")], transport="tcp")
+    assert rig.choose(RouteAdvice(first.rungs)) == Route("tcp")
+    assert rig.lines[1].startswith("Not using shm: [transport-broken] It broke down")
+    assert rig.choose(RouteAdvice((*first.rungs, Route("tcp")))) == first
+    assert rig.choose(RouteAdvice(wants_plainest=True)) == Route("tcp")
+    assert (rig.choose(), rig.tried) == (first, [])
 
 
-def test_a_stall_is_remembered_until_forgotten(rig):
-    rig.script = {"in-graph shm": FAST, "shm": SLOW, "nccl": "gpu-arch-missing"}
-    remember_stall(*rig.arguments(), rig.choose())
-    assert rig.choose() == Route("shm")
-    assert "in-graph shm: [transport-broken] It stalled while serving." in rig.lines[1]
+def test_a_retest_during_an_outage_costs_the_fast_rung_no_later_start(rig):
+    rig.machines, rig.script = (0, 1), {"in-graph rdma": FAST, "tcp": SLOW}
+    fast = rig.choose()
+    del rig.script["in-graph rdma"]
+    assert rig.choose() == fast  # the remembered pass
+    assert rig.choose(RouteAdvice(retest=fast.rungs)) == Route("tcp")
+    rig.script["in-graph rdma"] = FAST
+    assert rig.choose() == fast
+
+
+@pytest.mark.parametrize(
+    ("machines", "rung"), [((0, 0), "in-graph shm"), ((0, 1), "in-graph rdma")]
+)
+def test_a_failure_lasts_until_forgotten_but_between_machines_for_a_day(
+    rig, tmp_path, machines, rung
+):
+    rig.machines, rig.script = machines, {"nccl": SLOW}
+    rig.choose()
+    rig.script[rung] = FAST
+    assert rig.choose() == Route("nccl")
+    for path in tmp_path.rglob("*.json"):
+        os.utime(path, (0, time.time() - 86500))
+    assert (rig.choose().name == rung) == (machines == (0, 1))
     memory.forget_failures()
-    assert rig.choose() == Route("shm", True)
+    assert rig.choose().name == rung
 
 
 def test_remembered_failures_never_refuse_a_start(rig):
@@ -208,3 +199,9 @@ def test_an_unfinished_probe_counts_only_if_the_machine_went_down(
     rig.script = {"nccl": FAST, SIMPLE: FAST}
     rig.choose(transport="nccl")
     assert rig.tried == [SIMPLE if rebooted else "nccl"]
+
+
+def test_a_probe_that_is_killed_leaves_no_word_of_a_frozen_machine(rig, tmp_path):
+    killed = subprocess.run([sys.executable, "-c", KILLED_IN_A_PROBE], capture_output=True)
+    assert (killed.returncode, killed.stdout) == (-9, b"1\n")
+    wait_until(lambda: not list(tmp_path.rglob("*.json")), "the note to go", seconds=10)

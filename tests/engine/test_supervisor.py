@@ -1,4 +1,4 @@
-"""What the supervisor does after each breakdown, with no process behind it."""
+"""What the engine reports, and what it does on the front's word, with no process behind it."""
 
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -6,58 +6,46 @@ from unittest.mock import Mock
 import pytest
 
 from inspan.core.channel import ChannelClosed
-from inspan.core.errors import Cause, InspanError
-from inspan.core.messages import Capacity, Incident, Start
+from inspan.core.errors import Cause, Fault, InspanError
+from inspan.core.messages import Start
 from inspan.core.seats import Route
 from inspan.core.settings import Settings
-from inspan.engine import supervisor as module
-from inspan.engine.workers import Breakdown
+from inspan.engine import workers
+from inspan.engine.supervisor import Supervisor
 from inspan.worker.sizing import fit_length
 
-DEATH = Incident(cause="worker-died", seen="It died.", fix="")
+
+def supervise(launcher=None, **settings):
+    sent, start = [], Start(Settings(model="m", **settings), 0)
+    front = SimpleNamespace(await_start=lambda: start, send=sent.append, notify=sent.append)
+    return Supervisor(front, launcher or Mock(), start), sent
 
 
-def supervise(is_replacement=False, **settings):
-    sent = []
-    start = Start(Settings(model="m", **settings), 0, is_replacement)
-    front = SimpleNamespace(start=start, send=sent.append, notify=sent.append)
-    return module.Supervisor(front, Mock()), sent
-
-
-@pytest.mark.parametrize(
-    "trouble", [Breakdown(DEATH, "importing"), InspanError(Cause.WORKER_DIED, "A probe died.", "")]
-)
-@pytest.mark.parametrize(
-    "is_replacement, ending, incidents", [(False, InspanError, 0), (True, ChannelClosed, 1)]
-)
-def test_a_death_while_starting_is_final_only_if_the_replica_never_worked(
-    trouble, is_replacement, ending, incidents
-):
-    supervisor, sent = supervise(is_replacement)
-    supervisor._bring_up = Mock(side_effect=[trouble, ChannelClosed])
-    with pytest.raises(ending):
+def test_a_machine_lost_while_workers_start_is_reported_and_then_waited_for():
+    launcher = Mock()
+    launcher.start.side_effect = InspanError(Cause.PEER_UNREACHABLE, "No answer.", "")
+    launcher.renew.side_effect = InspanError(Cause.PEER_UNREACHABLE, "Waited in vain.", "")
+    supervisor, sent = supervise(launcher)
+    with pytest.raises(InspanError, match="Waited in vain"):
         supervisor.run()
-    assert [incident.cause for incident in sent] == ["worker-died"] * incidents
+    assert [incident.seen for incident in sent] == ["No answer."]
 
 
-def test_once_every_transport_has_stalled_the_requests_are_suspected_instead(monkeypatch):
-    def choose_route(launcher, settings, facts, notify, rejected, report):
-        for route in map(Route, ["shm", "tcp"]):
-            if route not in rejected:
-                return route
-        raise InspanError(Cause.TRANSPORT_BROKEN, "No transport can join the ranks.", "")
-
-    monkeypatch.setattr(module, "choose_route", choose_route)
-    monkeypatch.setattr(module, "remember_stall", Mock())
-    supervisor, sent = supervise(tensor_parallel_size=2)
-    supervisor._facts, supervisor._capacity = [Mock()] * 2, Capacity(64, 8, 64, 16, 100)
-    used = []
-    for _ in range(4):
-        supervisor._route = supervisor._route or supervisor._choose_route()
-        used.append(supervisor._route.transport)
-        supervisor._recover(Breakdown(DEATH, "serving", is_link=True), [7])
-    assert used == ["shm", "tcp", "shm", "shm"]
-    assert [bool(m.remedy) for m in sent if isinstance(m, Incident)] == [True, True, False, False]
+@pytest.mark.parametrize(
+    ("reported", "cause", "rank"),
+    [("gpu-out-of-memory", "gpu-out-of-memory", 0), ("peer-unreachable", "worker-died", 1)],
+)
+def test_a_death_explains_a_lost_peer_but_hides_no_ranks_own_fault(
+    monkeypatch, reported, cause, rank
+):
+    members = [Mock(), Mock()]
+    members[0].channel.receive.return_value = [Fault(reported, "It failed.", "")]
+    members[1].channel.receive.side_effect = ChannelClosed
+    launcher = Mock(seats=[Mock(), Mock()], **{"start.return_value": members})
+    monkeypatch.setattr(workers, "wait", lambda *_: None)
+    with pytest.raises(workers.IncidentError) as raised:
+        workers.Workers(launcher, Settings(model="m", tensor_parallel_size=2), {}).receive()
+    assert (raised.value.incident.cause, raised.value.incident.rank) == (cause, rank)
 
 
 @pytest.mark.parametrize("transport, lines", [("auto", 0), ("nccl", 1)])

@@ -89,3 +89,8 @@ def test_the_clock_skips_a_suspend(monkeypatch):
 )
 def test_a_steps_deadline_grows_with_its_tokens_and_their_context(starts, counts, timeouts):
     assert timeouts_for(StepPlan(starts=starts, counts=counts)) == timeouts
+
+
+@pytest.mark.parametrize(("second", "culprit"), [("connecting", None), ("opening its device", 1)])
+def test_a_hang_while_all_connect_is_the_links_fault(second, culprit):
+    assert Replica(2, 2).run(200, [Pulse("connecting"), Pulse(second)]).rank == culprit

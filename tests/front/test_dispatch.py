@@ -5,11 +5,14 @@ from hypothesis import strategies as st
 
 from inspan.core.messages import Capacity, Incident
 from inspan.core.request import Output, Request, Sampling
+from inspan.core.settings import Settings
 from inspan.core.vision import Image
 from inspan.front.completion import Completion
 from inspan.front.dispatch import Dispatcher
 from inspan.front.generation import Generation
 from inspan.front.params import SamplingParams
+from inspan.front.recovery import History, decide
+from inspan.front.replica import Recovery
 
 CAPACITY = Capacity(64, 8, 64, 16, 100)
 LENGTH = 6
@@ -30,19 +33,22 @@ class FakeReplica:
     def note_ended_request(self):
         pass
 
-    def note_failed_request(self):
-        pass
-
     def break_down(self, incident):
         self.is_up, self.made = False, {}
-        self.dispatcher.close_lane(self, incident)
+        recovery = None
+        if incident:
+            history = History(Settings(model="m"), has_worked=True)
+            recovery = Recovery(
+                incident, decide(history, incident, self.dispatcher.strikes_on(self), 0)
+            )
+        self.dispatcher.close_lane(self, recovery)
 
     def step(self):
         if not self.is_up:
             self.is_up = True
             self.dispatcher.open_lane(self, CAPACITY)
         elif any(self.fatal_tokens.get(id) == made for id, made in self.made.items()):
-            self.break_down(Incident(cause="worker-died", seen="", fix="", suspects=[*self.made]))
+            self.break_down(Incident(cause="worker-died", seen="", fix="", computing=[*self.made]))
         else:
             outputs = [
                 Output(id, [made], finish_reason="length" if made == LENGTH - 1 else None)
@@ -84,7 +90,7 @@ def test_only_poison_fails_and_the_rest_miss_no_token(replica_count, fatal, rand
 def test_a_request_whose_replica_has_gone_does_not_wait_for_a_busy_one_to_empty():
     dispatcher = Dispatcher()
     broken, busy = (FakeReplica(dispatcher, {}) for _ in range(2))
-    blame = Incident(cause="worker-died", seen="", fix="", suspects=[1])
+    blame = Incident(cause="worker-died", seen="", fix="", computing=[1])
 
     def add(request_id):
         request = Request(request_id, [1] * 40, LENGTH, Sampling())

@@ -23,11 +23,16 @@ LAST_WORDS = Fault("gpu-faulty", "It is gone.", "")
 
 class Puppet:
     pid = 0
+    is_open = True
 
-    def __init__(self, on_message, on_loss, patience):
-        self.say, self.lose = on_message, on_loss
+    def __init__(self, on_message, stall_timeout):
+        self.say = on_message
         self.sent = []
         self.send = self.sent.append
+
+    def lose(self, incident):
+        self.is_open = False
+        self.say(incident)
 
     def hang_up(self):
         pass

@@ -45,12 +45,12 @@ class TestTensorParallel:
         assert "in hang_here" in incident["stack"] and "at step" in incident["phase"]
         assert incident["remedy"] == ""
 
-    def test_a_stall_inside_a_collective_moves_down_the_ladder(self, server):
-        transport = server.status()["replicas"][0]["transport"]
+    def test_a_stall_inside_a_collective_tests_the_transport_again(self, server):
         with restarting(server) as incident:
             assert complete(server, [Trigger.HANG_COLLECTIVE, 1], 3).usage.completion_tokens == 3
         assert incident["rank"] is None and "in collective" in incident["phase"]
-        assert server.status()["replicas"][0]["transport"] != transport
+        assert incident["remedy"] == "Testing the transport again."
+        assert server.log.count("Testing the links") == 2
 
     def test_a_killed_front_leaves_no_process_and_no_shared_memory(self, server):
         processes = server.descendants()

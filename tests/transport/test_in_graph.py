@@ -19,7 +19,6 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 @pytest.fixture
 def board(monkeypatch):
     monkeypatch.setattr(board_kernel, "PROGRAMS", 2)
-    monkeypatch.setattr(board_kernel, "POLLS", 20)
     return map_board(new_memory(board_bytes(2)), DEVICE)
 
 
@@ -29,9 +28,9 @@ def post(board, number, x):
     board[1, number % 2, HEADER_WORDS : HEADER_WORDS + len(words)] = words | (number << 32)
 
 
-def summed(board, state, x):
+def summed(board, state, x, polls=20):
     x = x.to(DEVICE, copy=True)
-    board_kernel.exchange(x, None, board, state, 0)
+    board_kernel.exchange(x, None, board, state, 0, polls)
     return x.cpu()
 
 
@@ -57,15 +56,16 @@ def test_round_numbers_wrap(board, last, then):
     assert board[0, 0, GAVE_UP_WORD] == 0
 
 
-def test_a_stale_word_is_waited_for_and_then_given_up_on_for_good(board, monkeypatch):
+def test_a_stale_word_is_waited_for_and_then_given_up_on_for_good(board):
     state = board_kernel.new_state(DEVICE)
     post(board, -1, torch.ones(300))
     post(board, 1, torch.ones(299))
     summed(board, state, torch.ones(300))
     assert board[0, 0, GAVE_UP_WORD] == 2
 
-    monkeypatch.setattr(board_kernel, "POLLS", 2**31 - 1)  # which would outlast the test's limit
-    summed(board, state, torch.ones(300))
+    polls = board_kernel.polls_within(86400)  # which would outlast the test's limit
+    assert polls > 2**32
+    summed(board, state, torch.ones(300), polls)
 
 
 def test_three_processes_by_shared_memory_and_through_relays():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from inspan.core.seats import Route
+from inspan.core.seats import Route, RouteAdvice
 from inspan.core.settings import Settings
 from inspan.engine.ladder import choose_route
 from inspan.engine.launcher import LocalLauncher
@@ -39,7 +39,8 @@ def test_nccl_refuses_and_the_ladder_takes_the_host_path(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     settings = Settings(model="", tensor_parallel_size=2, device_ids=(0, 0))
     lines = []
-    route = choose_route(LocalLauncher(settings, 0), settings, [device_facts()] * 2, lines.append)
+    launcher, facts = LocalLauncher(settings, 0), [device_facts()] * 2
+    route, _ = choose_route(launcher, settings, facts, lines.append, RouteAdvice())
     assert route == Route("shm", in_graph=True), lines
     (rejection,) = [line for line in lines if line.startswith("Not using")]
     assert rejection.startswith("Not using nccl: [visible-devices-conflict]")

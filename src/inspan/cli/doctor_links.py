@@ -12,7 +12,7 @@ from inspan.diagnosis.checks.notes import Notes
 from inspan.diagnosis.examination import Examination
 from inspan.engine.ladder.climb import climb
 from inspan.engine.ladder.prober import Prober
-from inspan.engine.ladder.rungs import chains, name_of
+from inspan.engine.ladder.rungs import chains
 from inspan.engine.ladder.verdict import Verdict
 from inspan.engine.launcher import Notify, open_launcher
 
@@ -44,9 +44,9 @@ def try_transports(
         return []
     for verdict in verdicts:
         if fault := verdict.fault:
-            seen = f"The transport {name_of(verdict.route)} failed. {fault.seen}"
+            seen = f"The transport {verdict.route.name} failed. {fault.seen}"
             notes.fault(Cause(fault.cause), seen, fault.fix)
-    return [TransportResult(name_of(verdict.route), not verdict.fault) for verdict in verdicts]
+    return [TransportResult(verdict.route.name, not verdict.fault) for verdict in verdicts]
 
 
 def _on_gpus(gpus: list[int]) -> Settings | None:
@@ -69,7 +69,7 @@ def _climb_every_chain(settings: Settings, has_rdma: bool, notify: Notify) -> li
     ):
 
         def judge(route: Route) -> Verdict:
-            notify(f"Testing {name_of(route)}.")
+            notify(f"Testing {route.name}.")
             return prober.try_rung(route)
 
         facts = [rank.facts for rank in prober.seat({})]

@@ -8,8 +8,6 @@ import numpy as np
 from inspan.cli.terminal_text import one_line
 from inspan.core.settings import DTYPE_BYTES
 from inspan.core.spec import ModelSpec
-from inspan.engine.ladder.climb import rungs_in
-from inspan.engine.ladder.rungs import name_of
 from inspan.engine.ladder.survey import Survey
 from inspan.engine.ladder.verdict import Verdict
 from inspan.transport.trials import DECODE_BYTES, TIMED_BYTES
@@ -42,8 +40,8 @@ def report_of(found: Survey, spec: ModelSpec | None) -> Report:
     if route := found.route:
         report["chosen"] = {
             "transport": route.transport,
-            "name": name_of(rungs_in(route)[0]),
-            "bulk": route.bulk and {"name": name_of(route.bulk), "from_bytes": route.bulk_bytes},
+            "name": route.rungs[0].name,
+            "bulk": route.bulk and {"name": route.bulk.name, "from_bytes": route.bulk_bytes},
         }
     return report
 
@@ -73,7 +71,7 @@ def as_text(report: Report) -> str:
 
 def _transport(verdict: Verdict, spec: ModelSpec | None, has_gpus: bool) -> Report:
     row: Report = {
-        "name": name_of(verdict.route),
+        "name": verdict.route.name,
         "transport": verdict.route.transport,
         "in_graph": verdict.route.in_graph,
         "environment": verdict.route.environment,

@@ -14,6 +14,7 @@ BEAT_SECONDS = 0.5
 Phase = Literal[
     "importing",
     "waiting",
+    "opening its device",
     "connecting",
     "loading",
     "compiling",

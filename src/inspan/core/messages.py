@@ -3,21 +3,23 @@
 import msgspec
 
 from inspan.core.errors import Fault
-from inspan.core.heart import Pulse
+from inspan.core.heart import Phase, Pulse
 from inspan.core.rendezvous import Put
 from inspan.core.request import Output, Request
-from inspan.core.seats import DeviceFacts, Placement, Route, TransportName
+from inspan.core.seats import DeviceFacts, Placement, Route, RouteAdvice, TransportName
 from inspan.core.settings import Dtype, Settings
 from inspan.core.spec import ModelSpec
 from inspan.core.step import Masks, StepPlan, StepResult
 
 
 class Start(msgspec.Struct, frozen=True, tag=True):
-    """Sent before the model is found, so that finding it overlaps with importing torch."""
+    """Starts the workers: before the model is found, and again after each Incident."""
 
     settings: Settings
     replica: int
-    has_worked: bool = False  # under an earlier engine
+    life: int = 0  # counts the replica's starts
+    has_worked: bool = False
+    advice: RouteAdvice = RouteAdvice()
 
 
 class Model(msgspec.Struct, frozen=True, tag=True):
@@ -145,10 +147,12 @@ class Incident(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     rank: int | None = None
     host: str | None = None
     pid: int | None = None
-    phase: str | None = None
+    phase: str | None = None  # in words, with the step and the collective
     stack: str = ""
-    remedy: str = ""  # what the next start does differently
-    suspects: list[int] | None = None  # the requests that were being computed; None for all
+    during: Phase | None = None
+    route: Route | None = None  # that the ranks had been given, if there are several
+    is_link: bool = False  # whether the ranks were alive, and waited for or lost each other
+    computing: list[int] | None = None  # the requests in the steps under way; None if unknown
 
 
 FrontToEngine = Start | Model | Submit | Abort

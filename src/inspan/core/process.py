@@ -25,6 +25,7 @@ _BOOT = (
     "sys.path[:] = json.loads(os.environ.pop('INSPAN_SYS_PATH')); "
     "runpy.run_module(sys.argv[1], run_name='__main__')"
 )
+UNKILLABLE = "cannot be killed"  # one of the endings that `stop` gives
 _PR_SET_PDEATHSIG = 1
 _STDERR = 2
 _STACKS_VARIABLE = "INSPAN_STACKS_FD"
@@ -90,7 +91,7 @@ class Process:
         try:
             status = self._process.wait(_REAP_SECONDS)
         except subprocess.TimeoutExpired:
-            return "cannot be killed"
+            return UNKILLABLE
         if status < 0:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"exited with status {status}"

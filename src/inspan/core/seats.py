@@ -26,6 +26,7 @@ class Placement(msgspec.Struct, frozen=True):
     seats: tuple[Seat, ...]
     tensor_size: int
     secret: bytes  # made at launch; sockets between ranks accept only peers that hold it
+    stall_timeout: float = 25.0
 
     @property
     def seat(self) -> Seat:
@@ -66,3 +67,28 @@ class Route(msgspec.Struct, frozen=True):
     environment: dict[str, str] = {}  # set before the ranks start
     bulk: "Route | None" = None  # the way for messages of `bulk_bytes` or more, if another
     bulk_bytes: int = 0
+
+    @property
+    def rungs(self) -> tuple["Route", ...]:
+        """The one or two that it is made of."""
+        if self.bulk is None:
+            return (self,)
+        environment = {} if self.bulk.environment else self.environment
+        return Route(self.transport, self.in_graph, environment), self.bulk
+
+    @property
+    def name(self) -> str:
+        settings = " and ".join(f"{name}={value}" for name, value in self.environment.items())
+        name = f"in-graph {self.transport}" if self.in_graph else self.transport
+        return f"{name} with {settings}" if settings else name
+
+
+PLAINEST = Route("tcp")  # needs nothing of a GPU, a driver or a library
+
+
+class RouteAdvice(msgspec.Struct, frozen=True):
+    """What incidents have taught about the ladder. None of it is written to disk."""
+
+    avoid: tuple[Route, ...] = ()  # rungs, unless no other works
+    retest: tuple[Route, ...] = ()  # rungs whose remembered pass is not to be believed
+    wants_plainest: bool = False

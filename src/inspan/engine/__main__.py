@@ -21,9 +21,10 @@ def main() -> int:
     heart = Heart(channel)
     try:
         front = FrontLink(channel, heart)
-        launcher = open_launcher(front.start.settings, front.start.replica, front.notify)
+        start = front.await_start()
+        launcher = open_launcher(start.settings, start.replica, front.notify)
         with contextlib.closing(launcher):
-            Supervisor(front, launcher).run()
+            Supervisor(front, launcher, start).run()
     except ChannelClosed:
         return 0
     except Exception as error:

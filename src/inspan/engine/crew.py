@@ -27,12 +27,13 @@ class Crew(Generic[Incoming]):
         self.seats = launcher.seats
         self.members = launcher.start(module, incoming_type | Put | Get, env)
         self.channels: list[Channel[Any]] = [member.channel for member in self.members]
-        self._secret = launcher.secret
+        self._launcher = launcher
         self._board: dict[str, Put] = {}
         self._askers: defaultdict[str, list[int]] = defaultdict(list)
 
     def placement(self, rank: int, tensor_size: int) -> Placement:
-        return Placement(rank, self.seats, tensor_size, self._secret)
+        launcher = self._launcher
+        return Placement(rank, self.seats, tensor_size, launcher.secret, launcher.stall_timeout)
 
     def describe(self, rank: int) -> str:
         return f"rank {rank} on {self.seats[rank].host} (pid {self.members[rank].pid})"

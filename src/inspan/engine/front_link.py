@@ -8,16 +8,18 @@ from inspan.core.messages import Abort, FrontToEngine, Model, Notice, Start, Sub
 class FrontLink:
     """Every method that reads raises ChannelClosed once the front has hung up."""
 
-    start: Start
-
     def __init__(self, channel: Channel[FrontToEngine], heart: Heart) -> None:
         self._heart = heart
         self.channel = channel
         self.send = channel.send
         self.model: Model | None = None
-        while not hasattr(self, "start"):
-            wait([channel], None)
-            self.orders()
+        self._starts: list[Start] = []
+
+    def await_start(self) -> Start:
+        while not self._starts:
+            wait([self.channel], None)
+            self.orders()  # any are for an earlier life
+        return self._starts.pop()
 
     def notify(self, text: str) -> None:
         self.send(Notice(text))
@@ -27,7 +29,7 @@ class FrontLink:
         orders: list[Submit | Abort] = []
         for message in self.channel.receive():
             if isinstance(message, Start):
-                self.start = message
+                self._starts.append(message)
             elif isinstance(message, Model):
                 self.model = message
             else:

@@ -36,6 +36,7 @@ class Member(Protocol):
 class Launcher(Protocol):
     seats: tuple[Seat, ...]
     secret: bytes
+    stall_timeout: float
 
     def start(self, module: str, incoming_type: Any, env: Mapping[str, str]) -> Sequence[Member]:
         """One process a seat. Each joins up with `channel_to_parent`."""
@@ -59,6 +60,7 @@ class LocalLauncher:
             Seat(0, socket.gethostname(), *LOOPBACK, devices[rank], threads) for rank in ranks
         )
         self.secret = secrets.token_bytes(32)
+        self.stall_timeout = settings.stall_timeout
 
     def start(self, module: str, incoming_type: Any, env: Mapping[str, str]) -> Sequence[Member]:
         env = {**runtime_defaults(read_amd_cards(), os.environ), **env}

@@ -1,12 +1,11 @@
-"""Bringing a replica's workers up, and again after each breakdown."""
+"""Bringing a replica's workers up, and again whenever the front says."""
 
-import itertools
 from typing import NoReturn, TypeVar
 
 from msgspec.structs import replace
 
 from inspan.checkpoint.stamps import require_unchanged
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import InspanError
 from inspan.core.messages import (
     Capacity,
     Incident,
@@ -17,65 +16,71 @@ from inspan.core.messages import (
     Progress,
     Ready,
     RouteResult,
+    Start,
 )
+from inspan.core.process import UNKILLABLE
 from inspan.core.seats import DeviceFacts, Route
+from inspan.core.settings import Settings
 from inspan.engine.devices import require_devices
 from inspan.engine.front_link import FrontLink
-from inspan.engine.ladder import choose_route, remember_stall
+from inspan.engine.ladder import choose_route
 from inspan.engine.launcher import Launcher
 from inspan.engine.loop import StepLoop
-from inspan.engine.remedies import find_remedy
-from inspan.engine.workers import Breakdown, Workers
+from inspan.engine.workers import IncidentError, Workers
 
 _Reply = TypeVar("_Reply", DeviceFacts, Loaded)
-_LOSSES = (Cause.PEER_UNREACHABLE, Cause.WORKER_DIED)
 
 
 class Supervisor:
-    """The front counts the restarts, and ends this process when there have been too many."""
+    """It reports each incident, and decides nothing: the front answers with a Start or hangs up."""
 
-    def __init__(self, front: FrontLink, launcher: Launcher) -> None:
+    def __init__(self, front: FrontLink, launcher: Launcher, start: Start) -> None:
         self._front = front
         self._launcher = launcher
-        self._settings = front.start.settings
+        self._start = start
         self._workers: Workers | None = None
         self._facts: list[DeviceFacts] = []
         self._route: Route | None = None
         self._results: list[RouteResult] = []
-        self._rejected: list[Route] = []
-        self._has_other_routes = True
         self._capacity: Capacity | None = None
         self._told: set[str] = set()
 
     @property
+    def _settings(self) -> Settings:
+        return self._start.settings
+
+    @property
     def _has_worked(self) -> bool:
-        return self._capacity is not None or self._front.start.has_worked
+        return self._start.has_worked
 
     def run(self) -> NoReturn:
         """Ends by raising: ChannelClosed when the front hangs up, or InspanError."""
-        lives = itertools.count()
         try:
             while True:
-                self._recover(*self._live(next(lives)))
+                self._front.send(self._live())
+                self._stop_workers()
+                before = self._start.advice, self._launcher.seats
+                self._start = self._front.await_start()
+                self._launcher.renew()
+                advice = self._start.advice
+                if advice.retest or (advice, self._launcher.seats) != before:
+                    self._route = None
         finally:
             self._stop_workers()
 
-    def _live(self, life: int) -> tuple[Breakdown, list[int]]:
-        """How it ended, and the requests that were then being computed."""
+    def _live(self) -> Incident:
         loop = None
         try:
-            workers, ready = self._bring_up(life)
+            workers, ready = self._bring_up(self._start.life)
             loop = StepLoop(self._front, workers, self._settings, ready)
             self._front.send(ready)
             loop.run()
-        except Breakdown as breakdown:
-            return breakdown, loop.requests_in_flight if loop else []
-        except InspanError as error:
-            if error.cause not in _LOSSES:
-                raise
-            # Of a machine that the launcher was calling on, or of the ladder's processes.
-            incident = Incident(cause=error.cause, seen=error.seen, fix=error.fix)
-            return Breakdown(incident, "connecting"), []
+        except IncidentError as error:
+            route = self._route if self._settings.replica_size > 1 else None
+            computing = loop.requests_in_flight if loop else []
+            return replace(error.incident, route=route, computing=computing)
+        except InspanError as error:  # of the devices, the machines or the ladder
+            return Incident(cause=error.cause, seen=error.seen, fix=error.fix)
 
     def _bring_up(self, life: int) -> tuple[Workers, Ready]:
         settings, launcher = self._settings, self._launcher
@@ -100,24 +105,16 @@ class Supervisor:
         return workers, Ready(self._capacity, infos, self._route.transport, life, self._results)
 
     def _choose_route(self) -> Route:
-        settings, notify = self._settings, self._front.notify
+        start, notify = self._start, self._front.notify
         if len(self._facts) == 1:
-            if settings.transport != "auto" and not (self._has_worked or self._front.start.replica):
-                notify(f"--transport {settings.transport} is not needed. One rank has no links.")
+            if start.settings.transport != "auto" and not (start.life or start.replica):
+                transport = start.settings.transport
+                notify(f"--transport {transport} is not needed. One rank has no links.")
             return Route()
-        try:
-            self._results.clear()
-            report = self._results.extend
-            return choose_route(
-                self._launcher, settings, self._facts, notify, self._rejected, report
-            )
-        except InspanError as error:
-            if error.cause == Cause.WORKER_DIED or not (self._rejected and self._has_worked):
-                raise
-        # What stalls every transport is more likely a request, which the front then isolates.
-        notify("No other transport is left. Going back to the fastest that passes its test.")
-        self._rejected, self._has_other_routes = [], False
-        return self._choose_route()
+        route, self._results = choose_route(
+            self._launcher, start.settings, self._facts, notify, start.advice
+        )
+        return route
 
     def _start_workers(self, route: Route) -> Workers:
         self._stop_workers()
@@ -130,7 +127,7 @@ class Supervisor:
     def _stop_workers(self) -> None:
         workers, self._workers = self._workers, None
         for rank, ending in enumerate(workers.crew.stop() if workers else []):
-            if workers and ending == "cannot be killed":
+            if workers and ending == UNKILLABLE:
                 self._front.notify(
                     f"The worker of {workers.crew.describe(rank)} cannot be killed. It is stuck in "
                     "a driver and may hold its device's memory until the machine restarts."
@@ -159,24 +156,3 @@ class Supervisor:
                 self._front.send(message)
         workers.watch()
         return list(messages)
-
-    def _recover(self, breakdown: Breakdown, suspects: list[int]) -> None:
-        incident = breakdown.incident
-        remedy = find_remedy(breakdown, self._settings, self._capacity)
-        if remedy and remedy.rejects_route and not self._has_other_routes:
-            remedy = None
-        if remedy is None and not self._has_worked:  # and it would not now
-            raise InspanError(incident.cause, incident.seen, incident.fix)
-        announcement = remedy.announcement if remedy else ""
-        self._front.send(replace(incident, remedy=announcement, suspects=suspects))
-        self._stop_workers()
-        if remedy:
-            self._settings = remedy.settings
-            if remedy.rejects_route and self._route:
-                remember_stall(self._launcher, self._settings, self._facts, self._route)
-                self._rejected.append(self._route)
-                self._route = None
-        seats = self._launcher.seats
-        self._launcher.renew()
-        if self._launcher.seats != seats:
-            self._route = None

@@ -11,6 +11,7 @@ from inspan.core.step import StepPlan
 # Seconds without any progress, for the slowest honest case: a cold network disk, a first compile.
 START_PATIENCE: dict[Phase, float] = {
     "importing": 300,
+    "opening its device": 120,
     "connecting": 120,
     "loading": 300,
     "compiling": 600,
@@ -103,6 +104,8 @@ class Watchdog:
 
     def _straggler(self, busy: Collection[int]) -> int | None:
         """Later stages wait for the first that is busy, and its ranks for the one that lags."""
+        if connecting := {rank for rank in busy if self.pulse(rank).phase == "connecting"}:
+            return min(set(busy) - connecting, default=None)
         stage = min(busy) // self._tensor_size
         ranks = [rank for rank in sorted(busy) if rank // self._tensor_size == stage]
 

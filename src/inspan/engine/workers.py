@@ -6,7 +6,7 @@ from typing import Any
 from inspan.core.channel import Channel, ChannelClosed, wait
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault
-from inspan.core.heart import BEAT_SECONDS, Phase, Pulse, WatchClock
+from inspan.core.heart import BEAT_SECONDS, Pulse, WatchClock
 from inspan.core.messages import Incident, WorkerToEngine
 from inspan.core.settings import Settings
 from inspan.engine.crew import Crew, MemberLost
@@ -18,12 +18,10 @@ _SECOND_HAND = (Cause.PEER_UNREACHABLE, Cause.COLLECTIVE_LIBRARY_BUG)
 _INQUEST_SECONDS = 4.0  # long enough for a frozen rank to be missed
 
 
-class Breakdown(Exception):
-    def __init__(self, incident: Incident, phase: Phase, is_link: bool = False) -> None:
+class IncidentError(Exception):
+    def __init__(self, incident: Incident) -> None:
         super().__init__(incident.seen)
         self.incident = incident
-        self.phase = phase
-        self.is_link = is_link
 
 
 class Workers:
@@ -38,7 +36,7 @@ class Workers:
         wait([*others, *self.crew.channels], BEAT_SECONDS if seconds is None else seconds)
 
     def receive(self) -> list[tuple[int, WorkerToEngine]]:
-        """Raises Breakdown if a rank has died or failed."""
+        """Raises IncidentError if a rank has died or failed."""
         try:
             messages = self.crew.receive()
         except MemberLost as lost:
@@ -50,14 +48,17 @@ class Workers:
         return [(rank, message) for rank, message in messages if not isinstance(message, Pulse)]
 
     def watch(self, work: Work | None = None) -> None:
-        """Raises Breakdown if they have stalled."""
+        """Raises IncidentError if they have stalled."""
         if stall := self._watchdog.check(work):
             raise self._stall(stall)
 
-    def _inquest(self, faults: dict[int, Fault]) -> Breakdown:
+    def _inquest(self, faults: dict[int, Fault]) -> IncidentError:
         """When one rank fails the others soon do, and theirs may be the first word to arrive."""
         deadline = Deadline("the other ranks' word", _INQUEST_SECONDS)
-        while others := [rank for rank in range(self.size) if rank not in faults]:
+        dead: list[int] = []
+        while not deadline.passed and all(f.cause in _SECOND_HAND for f in faults.values()):
+            if not (others := [rank for rank in range(self.size) if rank not in faults]):
+                break
             wait([self.crew.channels[rank] for rank in others], BEAT_SECONDS)
             for rank in others:
                 try:
@@ -66,13 +67,15 @@ class Workers:
                         if isinstance(message, Fault):
                             faults[rank] = message
                 except ChannelClosed:
-                    return self._death(rank)
-            if deadline.passed or any(f.cause not in _SECOND_HAND for f in faults.values()):
+                    dead.append(rank)
+            if dead:
                 break
 
         rank = min(faults, key=lambda rank: faults[rank].cause in _SECOND_HAND)
         fault = faults[rank]
         is_link = fault.cause in _SECOND_HAND
+        if is_link and dead:
+            return self._death(dead[0])
         for reporter in faults:
             self._watchdog.hear(reporter, fault)
         if is_link and (silent := self._watchdog.silent_rank()) is not None:
@@ -80,7 +83,7 @@ class Workers:
         seen = fault.seen if self.size == 1 else f"In {self.crew.describe(rank)}: {fault.seen}"
         return self._blame(rank, fault.cause, seen, fault.fix, is_link=is_link)
 
-    def _death(self, rank: int) -> Breakdown:
+    def _death(self, rank: int) -> IncidentError:
         ending = self.crew.members[rank].stop(grace_seconds=2)
         return self._blame(
             rank,
@@ -89,7 +92,7 @@ class Workers:
             "Signal 9 often means that the host ran out of memory: see `dmesg`.",
         )
 
-    def _stall(self, stall: Stall) -> Breakdown:
+    def _stall(self, stall: Stall) -> IncidentError:
         rank = stall.rank
         if rank is None:
             incident = Incident(
@@ -99,8 +102,10 @@ class Workers:
                 fix="Run `inspan links` to test each transport.",
                 phase=self._doing(0),
                 stack=self.crew.members[0].examine(),
+                during=self._watchdog.pulse(0).phase,
+                is_link=True,
             )
-            return Breakdown(incident, self._watchdog.pulse(0).phase, is_link=True)
+            return IncidentError(incident)
         how = "given no sign of life" if stall.is_silent else "made no progress"
         return self._blame(
             rank,
@@ -113,7 +118,7 @@ class Workers:
 
     def _blame(
         self, rank: int, cause: str, seen: str, fix: str, stack: str = "", is_link: bool = False
-    ) -> Breakdown:
+    ) -> IncidentError:
         incident = Incident(
             cause=cause,
             seen=seen,
@@ -123,8 +128,10 @@ class Workers:
             pid=self.crew.members[rank].pid,
             phase=self._doing(rank),
             stack=stack,
+            during=self._watchdog.pulse(rank).phase,
+            is_link=is_link,
         )
-        return Breakdown(incident, self._watchdog.pulse(rank).phase, is_link)
+        return IncidentError(incident)
 
     def _doing(self, rank: int) -> str:
         pulse = self._watchdog.pulse(rank)

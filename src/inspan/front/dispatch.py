@@ -1,9 +1,7 @@
 """Which replica has each open request, and where it goes when that one breaks down.
 
-A request that was being computed in a breakdown gets a strike, and loses its strikes by making
-progress. With two it is a suspect: a replica takes it on trial, and takes nothing else until it
-has made progress. With three, it waits for a replica that holds nothing else, and it fails if
-it was already alone. So only a request that kills workers is lost.
+`recovery.decide` gives the strikes. A replica takes a suspect on trial, and takes nothing else
+until that has made progress. One with a guilty request's strikes waits for an empty replica.
 """
 
 from collections import defaultdict
@@ -13,15 +11,14 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.messages import Capacity, Incident
+from inspan.core.messages import Capacity
 from inspan.core.request import Output, Request
 from inspan.front.completion import Completion
 from inspan.front.generation import Generation
 from inspan.front.prefix_memory import PrefixMemory, block_hashes
-from inspan.front.replica import Replica
+from inspan.front.recovery import GUILTY_STRIKES, SUSPECT_STRIKES
+from inspan.front.replica import Recovery, Replica
 
-_SUSPECT_STRIKES = 2
-_GUILTY_STRIKES = 3
 _PROGRESS_TOKENS = 2  # the first comes with the prompt, so only the second shows that it decodes
 _TOKENS_AN_OPEN_REQUEST = 64  # cached tokens that make up for one more request on a replica
 
@@ -112,34 +109,36 @@ class Dispatcher:
         self._lanes[replica] = _Lane(replica, capacity, prefixes)
         self._place()
 
-    def close_lane(self, replica: Replica, incident: Incident | None = None) -> None:
+    def strikes_on(self, replica: Replica) -> dict[int, int]:
+        held = lane.held if (lane := self._lanes.get(replica)) else ()
+        return {request_id: self._tickets[request_id].strikes for request_id in held}
+
+    def close_lane(self, replica: Replica, recovery: Recovery | None = None) -> None:
         """Its requests go on elsewhere, or here once it is ready again, from their tokens."""
         lane = self._lanes.pop(replica, None)
         for request_id in lane.held if lane else ():
             self._tickets[request_id].lane = None
             self._unplaced[request_id] = self._tickets[request_id]
-        if incident is None:  # it will not come back empty, and the others may never be
+        if recovery is None:  # it will not come back empty, and the others may never be
             for ticket in self._unplaced.values():
-                ticket.strikes = min(ticket.strikes, _SUSPECT_STRIKES)
-        elif lane and not incident.remedy:  # with a remedy, the fault was not the requests'
-            suspects = lane.held if incident.suspects is None else incident.suspects
-            for request_id in lane.held.intersection(suspects):
-                self._strike(request_id, incident, lane)
+                ticket.strikes = min(ticket.strikes, SUSPECT_STRIKES)
+        else:
+            for request_id in recovery.decision.suspects:
+                self._strike(request_id, recovery)
         worst_first = sorted(self._unplaced.items(), key=lambda item: (-item[1].strikes, item[0]))
         self._unplaced = dict(worst_first)
         self._place()
 
-    def _strike(self, request_id: int, incident: Incident, lane: _Lane) -> None:
-        ticket = self._tickets[request_id]
+    def _strike(self, request_id: int, recovery: Recovery) -> None:
+        ticket, incident = self._tickets[request_id], recovery.incident
         ticket.strikes += 1
         ticket.cleared_at = len(ticket.completion.tokens) + _PROGRESS_TOKENS
-        if ticket.strikes >= _GUILTY_STRIKES and len(lane.held) == 1:
+        if request_id == recovery.decision.culprit:
             seen = f"This request was running in {ticket.strikes} breakdowns in a row, the last of "
             seen += f"them [{incident.cause}] {incident.seen}"
             fix = "Report it as a bug, with the request and the incident file."
             ticket.generation.fail(InspanError(Cause.REQUEST_FAILED, seen, fix))
             self._close(request_id)
-            lane.replica.note_failed_request()
 
     def _close(self, request_id: int) -> _Lane | None:
         ticket = self._tickets.pop(request_id, None)
@@ -157,7 +156,7 @@ class Dispatcher:
             if not lanes:
                 break
             ticket = self._unplaced[request_id]
-            if ticket.strikes >= _GUILTY_STRIKES:
+            if ticket.strikes >= GUILTY_STRIKES:
                 lanes = [lane for lane in lanes if not lane.held]
                 if not lanes:
                     continue
@@ -177,7 +176,7 @@ class Dispatcher:
             lanes = [lane for lane in lanes if lane.capacity.max_model_len >= length]
             lane = ticket.lane = _best_lane(lanes, request)
             lane.held.add(request_id)
-            if ticket.strikes >= _SUSPECT_STRIKES:
+            if ticket.strikes >= SUSPECT_STRIKES:
                 lane.on_trial = ticket
             batches[lane].append(request)
         for lane, requests in batches.items():

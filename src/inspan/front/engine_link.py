@@ -1,67 +1,77 @@
-"""An engine process, as an event loop sees it."""
+"""An engine process, as an event loop sees it. Only `reap` waits."""
 
 import asyncio
 import contextlib
 import os
 import signal
+import threading
 from collections.abc import Callable
+from functools import partial
 
 from inspan.core.channel import ChannelClosed
-from inspan.core.errors import Cause
+from inspan.core.errors import Cause, Fault
 from inspan.core.heart import Pulse, WatchClock
-from inspan.core.messages import EngineToFront, FrontToEngine, Incident, Ready
+from inspan.core.messages import (
+    EngineToFront,
+    FrontToEngine,
+    Incident,
+    Notice,
+    Progress,
+    Ready,
+    Report,
+)
 from inspan.core.process import Child
 
+EngineMessage = Progress | Notice | Ready | Report | Incident | Fault
 _GRACE_SECONDS = 15.0  # the engine first waits for its workers to give back their devices
 _WATCH_SECONDS = 1.0
 _INQUEST_SECONDS = 8.0  # its loop stands still while it looks into a breakdown
+_START_SILENCE = 100.0  # importing a cluster's client holds the GIL
 
 
 class EngineLink:
-    """`on_loss` is called if the engine dies, or is silent for `patience` seconds and is killed.
+    """An engine that dies, stalls or meets a bug is ended, and an Incident is its last message.
 
-    From its Ready to its next Incident, a pulse that does not change is silence too.
+    From its Ready to its next Incident, a pulse that does not change is a stall too.
     """
 
-    def __init__(
-        self,
-        on_message: Callable[[EngineToFront], None],
-        on_loss: Callable[[Incident], None],
-        patience: float,
-    ) -> None:
-        self.patience = patience
+    def __init__(self, on_message: Callable[[EngineMessage], None], stall_timeout: float) -> None:
+        self.is_open = True
         self._on_message = on_message
-        self._on_loss = on_loss
+        self._stall_timeout = stall_timeout
         self._loop = asyncio.get_running_loop()
         self._child: Child[EngineToFront] = Child("inspan.engine", EngineToFront)
         self._channel = self._child.channel
-        self._is_open = True
         self._clock = WatchClock()
         self._heard = self._moved = self._clock()
         self._pulse: Pulse | None = None
         self._is_serving = False
+        self._ending: threading.Thread | None = None
         self._timer = self._loop.call_later(_WATCH_SECONDS, self._watch)
         self.pid = self._child.pid
         self._loop.add_reader(self._channel.fileno(), self._read)
 
     def send(self, message: FrontToEngine) -> None:
-        if self._is_open:
+        if self.is_open:
             self._channel.send(message)
             if self._channel.has_unsent:
                 self._loop.add_writer(self._channel.fileno(), self._write)
 
     def hang_up(self) -> None:
-        """Tell it to end. `reap` waits for that."""
+        """Tell it to end, and hear no more of it. `reap` waits for the end."""
+        self._on_message = lambda _: None
         if self._detach():
             for number in (signal.SIGTERM, signal.SIGCONT):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(self.pid, number)
 
     def reap(self) -> None:
+        if self._ending:
+            self._ending.join()
         self._child.stop(_GRACE_SECONDS)
 
     def _detach(self) -> bool:
-        was_open, self._is_open = self._is_open, False
+        was_open, self.is_open = self.is_open, False
         if was_open:
             self._timer.cancel()
             self._loop.remove_reader(self._channel.fileno())
@@ -77,12 +87,7 @@ class EngineLink:
         try:
             messages = self._channel.receive()
         except ChannelClosed:
-            self._detach()
-            self._lose(
-                Cause.ENGINE_DIED,
-                self._child.stop(grace_seconds=2),
-                "Signal 9 often means that the host ran out of memory: see `dmesg`.",
-            )
+            self._end(self._examine_death)
             return
         self._heard = self._clock()
         for message in messages:
@@ -90,7 +95,9 @@ class EngineLink:
                 self._moved = self._heard
             if isinstance(message, Pulse):
                 self._pulse = message
-            elif self._is_open:
+            elif isinstance(message, Fault) and message.cause == Cause.INTERNAL_ERROR:
+                self._end(partial(self._examine_bug, message))
+            else:
                 if isinstance(message, Ready | Incident):
                     self._is_serving = isinstance(message, Ready)
                 self._on_message(message)
@@ -98,17 +105,38 @@ class EngineLink:
     def _watch(self) -> None:
         silence = self._clock() - self._heard
         standstill = self._clock() - self._moved if self._is_serving else 0
-        if max(silence, standstill - _INQUEST_SECONDS) <= self.patience:
+        patience = max(self._stall_timeout, 0 if self._is_serving else _START_SILENCE)
+        if max(silence, standstill - _INQUEST_SECONDS) > patience:
+            self._end(partial(self._examine_stall, max(silence, standstill)))
+        else:
             self._timer = self._loop.call_later(_WATCH_SECONDS, self._watch)
-            return
-        self._detach()
+
+    def _end(self, examine: Callable[[], Incident]) -> None:
+        """`examine` takes seconds, in which the loop must serve the other replicas."""
+
+        def run() -> None:
+            incident = examine()
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(lambda: self._on_message(incident))
+
+        if self._detach():
+            self._ending = threading.Thread(target=run, name="ending an engine", daemon=True)
+            self._ending.start()
+
+    def _examine_death(self) -> Incident:
+        fix = "Signal 9 often means that the host ran out of memory: see `dmesg`."
+        return self._incident(self._child.stop(grace_seconds=2), fix)
+
+    def _examine_stall(self, seconds: float) -> Incident:
         stack = self._child.examine()
         self._child.stop(grace_seconds=0)
         fix = "If the machine is only slow, raise --stall-timeout."
-        self._lose(
-            Cause.ENGINE_DIED, f"made no progress for {max(silence, standstill):.0f} s", fix, stack
-        )
+        return self._incident(f"made no progress for {seconds:.0f} s", fix, stack)
 
-    def _lose(self, cause: Cause, how: str, fix: str, stack: str = "") -> None:
-        seen = f"The engine (pid {self.pid}) {how}."
-        self._on_loss(Incident(cause=cause.value, seen=seen, fix=fix, pid=self.pid, stack=stack))
+    def _examine_bug(self, fault: Fault) -> Incident:
+        self._child.stop(_GRACE_SECONDS)
+        return Incident(cause=fault.cause, seen=fault.seen, fix=fault.fix, pid=self.pid)
+
+    def _incident(self, how: str, fix: str, stack: str = "") -> Incident:
+        seen, cause = f"The engine (pid {self.pid}) {how}.", Cause.ENGINE_DIED.value
+        return Incident(cause=cause, seen=seen, fix=fix, pid=self.pid, stack=stack)

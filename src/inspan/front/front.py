@@ -12,8 +12,6 @@ from msgspec.structs import replace
 from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.messages import (
     Capacity,
-    EngineToFront,
-    Incident,
     Model,
     Notice,
     Progress,
@@ -29,7 +27,7 @@ from inspan.front.generation import Generation
 from inspan.front.incidents import Incidents
 from inspan.front.pictures import PictureLoader
 from inspan.front.prompts import Job, Prompt, encode_prompt
-from inspan.front.replica import Replica, State
+from inspan.front.replica import Event, Recovery, Replica, State
 from inspan.front.served_model import ServedModel, open_model
 from inspan.front.statistics import Statistics
 from inspan.text.content import Part
@@ -113,6 +111,8 @@ class Front:
 
     def close(self) -> None:
         self._fail(InspanError(Cause.SHUT_DOWN, "Inspan has been shut down.", "Start it again."))
+        for replica in self.replicas:
+            replica.reap()
 
     def require_ready(self) -> None:
         """Requests are taken during a recovery too, and wait for it."""
@@ -181,7 +181,8 @@ class Front:
         taken = {replica.index for replica in self.replicas}
         free = [index for index in range(settings.data_parallel_size) if index not in taken]
         missing = max(0, settings.data_parallel_size - len(taken))
-        added = [Replica(index, settings, self._on_message) for index in free[:missing]]
+        strikes_on = self._dispatcher.strikes_on
+        added = [Replica(index, settings, self._on_message, strikes_on) for index in free[:missing]]
         self.replicas = [*self.replicas, *added]
         self._starts |= {replica: asyncio.get_running_loop().create_future() for replica in added}
         return added
@@ -219,7 +220,7 @@ class Front:
             self.require_ready()
         return future.result()
 
-    def _on_message(self, replica: Replica, message: EngineToFront) -> None:
+    def _on_message(self, replica: Replica, message: Event) -> None:
         if isinstance(message, Report):
             self._dispatcher.deliver(replica, message.outputs)
             self.statistics.note_report(replica.index, message)
@@ -229,9 +230,9 @@ class Front:
             tell(message.text)
         elif isinstance(message, Ready):
             self._on_ready(replica, message)
-        elif isinstance(message, Incident):
-            self.incidents.record(message, replica.index)
-            self.statistics.tallies[replica.index].incidents[message.cause] += 1
+        elif isinstance(message, Recovery):
+            self.incidents.record(message.incident, replica.index, message.decision.remedy)
+            self.statistics.tallies[replica.index].incidents[message.incident.cause] += 1
             self._dispatcher.close_lane(replica, message)
         elif isinstance(message, Fault):
             self._on_fault(replica, message)
@@ -260,8 +261,6 @@ class Front:
             self._dispatcher.fail_all(error)
             for replica in self.replicas:
                 replica.hang_up()
-            for replica in self.replicas:
-                replica.reap()
 
 
 def _in_daemon_thread(work: Callable[[], _Result]) -> asyncio.Future[_Result]:

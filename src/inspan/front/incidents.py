@@ -15,6 +15,7 @@ from inspan.core.version import __version__
 from inspan.front.display import tell
 
 FORMAT_VERSION = 1
+_KEYS = ("cause", "seen", "fix", "rank", "host", "pid", "phase", "stack")
 _KEPT_IN_MEMORY = 20
 _KEPT_ON_DISK = 100
 
@@ -25,12 +26,11 @@ class Incidents:
         self.latest: deque[dict[str, Any]] = deque(maxlen=_KEPT_IN_MEMORY)
         self._settings = settings
 
-    def record(self, incident: Incident, replica: int) -> None:
+    def record(self, incident: Incident, replica: int, remedy: str = "") -> None:
         now = datetime.now(timezone.utc)
         self.count += 1
         entry = {"time": now.isoformat(timespec="seconds"), "replica": replica}
-        entry |= msgspec.structs.asdict(incident)
-        del entry["suspects"]
+        entry |= {key: getattr(incident, key) for key in _KEYS} | {"remedy": remedy}
         self.latest.append(entry)
         lines = [f"[{incident.cause}] {incident.seen}", incident.stack, f"Fix: {incident.fix}"]
         try:
@@ -38,7 +38,7 @@ class Incidents:
             lines.append(f"Saved as {self._save(name, entry)}.")
         except (OSError, RuntimeError) as error:  # RuntimeError: the user has no home
             lines.append(f"It could not be saved: {error}.")
-        tell("\n".join(filter(None, [*lines, incident.remedy])))
+        tell("\n".join(filter(None, [*lines, remedy])))
 
     def _save(self, name: str, entry: dict[str, Any]) -> Path:
         state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"

@@ -2,15 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
 
-from inspan.core.errors import Cause, Fault
+from inspan.core.errors import Fault
 from inspan.core.messages import (
     Abort,
-    EngineToFront,
     Incident,
     Model,
+    Notice,
     Occupancy,
     Progress,
     Ready,
@@ -20,38 +20,49 @@ from inspan.core.messages import (
 )
 from inspan.core.request import Request, Sampling
 from inspan.core.settings import Settings
-from inspan.front.engine_link import EngineLink
+from inspan.front.engine_link import EngineLink, EngineMessage
 from inspan.front.footprint import footprint
+from inspan.front.recovery import Decision, History, decide
 
 State = Literal["starting", "ready", "recovering", "failed"]
 _BATCH_BYTES = 32 << 20
-_START_SILENCE = 100.0  # importing a cluster's client holds the GIL
-_CALM_SECONDS = 600.0  # an incident this long ago no longer counts against the budget
-_LEAST_REQUEST = Request(-1, [0], 2, Sampling())  # only a second token shows that it decodes
+_PROOF = Request(-1, [0], 2, Sampling())  # only a second token shows that it decodes
+
+
+class Recovery(NamedTuple):
+    incident: Incident
+    decision: Decision
+
+
+Event = Progress | Notice | Ready | Report | Recovery | Fault
 
 
 class Replica:
-    """`on_message` gets each of the engine's messages, once `state` reflects it.
+    """Carries out what `decide` says. `on_event` hears of everything once `state` reflects it.
 
-    A Fault is the last: the replica could not start, or has used up its restarts.
+    starting ─Ready─▶ ready ─Incident─▶ recovering ─Ready─▶ ready. From any state, a Fault ends it.
     """
 
     def __init__(
-        self, index: int, settings: Settings, on_message: Callable[["Replica", EngineToFront], None]
+        self,
+        index: int,
+        settings: Settings,
+        on_event: Callable[["Replica", Event], None],
+        strikes_on: Callable[["Replica"], Mapping[int, int]],
     ) -> None:
         self.index = index
         self.state: State = "starting"
         self.ready: Ready | None = None  # the latest, even if it has since broken down
         self.occupancy = Occupancy()
         self.progress: dict[str, Progress] = {}  # of the start under way, by phase
-        self._settings = settings
-        self._on_message = on_message
+        self._history = History(settings)
+        self._life = 0
+        self._on_event = on_event
+        self._strikes_on = strikes_on
         self._model: Model | None = None
-        self._restarts_in_a_row = 0
-        self._last_incident = 0.0
-        self._is_in_doubt = False
         self._next_step: asyncio.Future[bool] | None = None
-        self._engine = self._start_engine()
+        self._start_engine()
+        self._start_workers()
 
     @property
     def engine_pid(self) -> int:
@@ -90,16 +101,7 @@ class Replica:
         self._engine.send(Abort(request_ids))
 
     def note_ended_request(self) -> None:
-        """A replica that gets work done between its restarts is not in an endless loop."""
-        self._restarts_in_a_row = 0
-
-    def note_failed_request(self) -> None:
-        """One request is blamed for the restarts, but any might kill these workers.
-
-        So it is not ready again until it has ended one of its own, and those restarts count.
-        """
-        self._restarts_in_a_row = 0
-        self._is_in_doubt = True
+        self._history = self._history.after_request()
 
     def probe(self, request: Request) -> asyncio.Future[bool]:
         """True when any step ends, so that a long queue is no stall. False if it breaks down."""
@@ -118,80 +120,77 @@ class Replica:
         """Blocks until the processes have ended."""
         self._engine.reap()
 
-    def _start_engine(self) -> EngineLink:
-        engine = EngineLink(self._hear, self._replace_engine, self._start_patience)
-        engine.send(Start(self._settings, self.index, has_worked=self.ready is not None))
+    def _start_engine(self) -> None:
+        self._engine = EngineLink(self._hear, self._history.settings.stall_timeout)
         if self._model:
-            engine.send(self._model)
-        return engine
+            self._engine.send(self._model)
 
-    @property
-    def _start_patience(self) -> float:
-        return max(self._settings.stall_timeout, _START_SILENCE)
+    def _start_workers(self) -> None:
+        known = self._history
+        self._engine.send(
+            Start(known.settings, self.index, self._life, known.has_worked, known.advice)
+        )
+        self._life += 1
 
-    def _hear(self, message: EngineToFront) -> None:
-        if isinstance(message, Report):
-            self.occupancy = message.occupancy
-            if message.stepped:
-                self._end_probe(True)
-            if self._is_in_doubt and any(o.finish_reason or o.fault for o in message.outputs):
-                assert self.ready
-                self._is_in_doubt = False
-                self.note_ended_request()
-                self._hear(self.ready)
-        elif isinstance(message, Progress):
-            self.progress[message.phase] = message
-        elif isinstance(message, Ready) and self._is_in_doubt:
-            self.ready = message
-            self.submit([_LEAST_REQUEST])
-            return
-        elif isinstance(message, Ready):
-            self.state, self.ready = "ready", message
-            self._engine.patience = self._settings.stall_timeout
-        elif isinstance(message, Incident):
-            self._break_down(message)
-            return
-        elif isinstance(message, Fault):
-            self.hang_up()
-            if self.ready and message.cause == Cause.INTERNAL_ERROR:
-                self.reap()
-                self._replace_engine(
-                    Incident(cause=message.cause, seen=message.seen, fix=message.fix)
-                )
-                return
-        self._on_message(self, message)
+    def _hear(self, message: EngineMessage) -> None:
+        match message:
+            case Report():
+                self._on_report(message)
+            case Ready():
+                self.ready = message
+                self._history = self._history.after_start(message.capacity.max_num_batched_tokens)
+                if self._history.must_prove:
+                    self.submit([_PROOF])
+                else:
+                    self._open(message)
+            case Incident():
+                self._recover(message)
+            case Fault():
+                self._fail(message)
+            case Progress():
+                self.progress[message.phase] = message
+                self._on_event(self, message)
+            case Notice():
+                self._on_event(self, message)
 
-    def _replace_engine(self, incident: Incident) -> None:
-        if self.ready is None:
-            self._give_up(incident, "")
-        elif self._break_down(incident):
-            try:
-                self._engine = self._start_engine()
-            except OSError as error:
-                self._give_up(incident, f" No other could be started: {error}.")
+    def _on_report(self, report: Report) -> None:
+        self.occupancy = report.occupancy
+        if report.stepped:
+            self._end_probe(True)
+        if self.state == "ready":
+            self._on_event(self, report)
+        elif self.ready and any(o.finish_reason or o.fault for o in report.outputs):  # the proof
+            self.note_ended_request()
+            self._open(self.ready)
 
-    def _break_down(self, incident: Incident) -> bool:
-        """Whether it may start again."""
-        if time.monotonic() - self._last_incident > _CALM_SECONDS:
-            self._restarts_in_a_row = 0
-        self._last_incident = time.monotonic()
-        self.state = "recovering" if self.ready else "starting"
+    def _open(self, ready: Ready) -> None:
+        self.state = "ready"
+        self._on_event(self, ready)
+
+    def _recover(self, incident: Incident) -> None:
+        decision = decide(self._history, incident, self._strikes_on(self), time.monotonic())
+        history = self._history = decision.history
+        self.state = "recovering" if history.has_worked else "starting"
         self.occupancy, self.progress = Occupancy(), {}
-        self._engine.patience = self._start_patience
         self._end_probe(False)
-        restarts = self._restarts_in_a_row
-        self._restarts_in_a_row += 1
-        self._on_message(self, incident)
-        may_restart = self._restarts_in_a_row <= self._settings.max_restarts
-        if not may_restart:
-            self._give_up(
-                incident, f" Giving up after {restarts} restarts in a row (--max-restarts)."
-            )
-        return may_restart
+        if history.has_worked or not decision.gives_up:  # a start that fails says so only once
+            self._on_event(self, Recovery(incident, decision))
+        ending = ""
+        if not decision.gives_up:
+            try:
+                if not self._engine.is_open:
+                    self._start_engine()
+                self._start_workers()
+                return
+            except OSError as error:
+                ending = f" No other engine could be started: {error}."
+        elif history.has_worked and history.restarts > history.settings.max_restarts:
+            ending = f" Giving up after {history.restarts - 1} restarts in a row (--max-restarts)."
+        self._fail(Fault(incident.cause, incident.seen + ending, incident.fix))
 
-    def _give_up(self, incident: Incident, why: str) -> None:
+    def _fail(self, fault: Fault) -> None:
         self.hang_up()
-        self._on_message(self, Fault(incident.cause, incident.seen + why, incident.fix))
+        self._on_event(self, fault)
 
     def _end_probe(self, stepped: bool) -> None:
         if self._next_step:

@@ -15,7 +15,8 @@ SUMMED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # All of them always run, so each can count the rounds for itself. They wait for each other
 # through the relay, so all must fit on the card at once.
 PROGRAMS = 64
-POLLS = 1 << 26  # before giving up. Each crosses the bus, so this is a minute or more.
+# Each poll crosses the bus, so these take over two seconds: the watchdog gives its verdict first.
+_POLLS_A_SECOND = 2_700_000
 _BLOCK = 128
 
 
@@ -24,7 +25,13 @@ def new_state(device: torch.device) -> Tensor:
     return torch.zeros(PROGRAMS + 1, dtype=torch.int32, device=device)
 
 
-def exchange(x: Tensor, out: Tensor | None, board: Tensor, state: Tensor, member: int) -> None:
+def polls_within(stall_timeout: float) -> int:
+    return int(stall_timeout * _POLLS_A_SECOND)
+
+
+def exchange(
+    x: Tensor, out: Tensor | None, board: Tensor, state: Tensor, member: int, polls: int
+) -> None:
     """Gathers into `out` or, without one, sums in place. `board` is [members, 2, SLOT_WORDS]."""
     halves = x.view(-1).view(torch.int16)
     launch(
@@ -38,7 +45,7 @@ def exchange(x: Tensor, out: Tensor | None, board: Tensor, state: Tensor, member
         member,
         len(board),
         SUMMED_TYPES.index(x.dtype) if out is None else -1,
-        POLLS,
+        polls,
         SLOT_WORDS,
         HEADER_WORDS,
         LENGTH_WORD,

@@ -33,6 +33,7 @@ class InGraph:
         placement = meeting.placement
         self._ranks = ranks
         self._member = placement.tensor_rank
+        self._polls = board_kernel.polls_within(placement.stall_timeout)
         self._relay: Child[relay.Relaying | Fault] | None = None
         islands: dict[int, list[int]] = {}  # members, by their first one's rank
         for member, rank in enumerate(ranks):
@@ -60,10 +61,10 @@ class InGraph:
         return 0 < x.nbytes <= MESSAGE_BYTES and x.dtype in board_kernel.SUMMED_TYPES
 
     def all_reduce(self, x: Tensor) -> None:
-        board_kernel.exchange(x, None, self._board, self._state, self._member)
+        board_kernel.exchange(x, None, self._board, self._state, self._member, self._polls)
 
     def all_gather(self, x: Tensor, out: Tensor) -> None:
-        board_kernel.exchange(x, out, self._board, self._state, self._member)
+        board_kernel.exchange(x, out, self._board, self._state, self._member, self._polls)
 
     def gather(self, x: Tensor, out: Tensor | None) -> None:
         """A slot is free again only because every rank has waited for all the others."""

@@ -59,7 +59,7 @@ class Startup:
     """All ranks go through this together, and agree on whatever shapes their collectives."""
 
     def __init__(self, load: Load, engine: Channel[Any], heart: Heart) -> None:
-        heart.enter("connecting")
+        heart.enter("opening its device")
         place = load.placement
         self._load = load
         self._settings = load.settings
@@ -123,8 +123,10 @@ class Startup:
         placement = self._load.placement
         if len(placement.seats) == 1:
             return None
+        self._heart.enter("connecting")
         links = connect(self._load.route, placement, self._device.place, self._rendezvous)
         self._heart.collectives = links
+        self._heart.enter("loading")
         return links
 
     def _limits(self, total_memory: int) -> Capacity:

@@ -47,7 +47,7 @@ def launch_opt():
 
 def launch_all_reduce():
     board = torch.empty(2, 2, 16, dtype=torch.int64)
-    board_kernel.exchange(halves(4096), None, board, ints(4), 0)
+    board_kernel.exchange(halves(4096), None, board, ints(4), 0, 1 << 26)
 
 
 def launch_experts():

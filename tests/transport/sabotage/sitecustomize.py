@@ -24,9 +24,19 @@ def sabotage(group, transport_of):
     group.all_reduce = all_reduce
 
 
+def refuse(*_, **__):
+    from inspan.core.errors import InspanError
+
+    raise InspanError("transport-broken", "It refuses to connect.", "")
+
+
 if sys.orig_argv[-1].startswith(("inspan.transport.probe", "inspan.worker")):
     from inspan.transport.gloo import GlooGroup
     from inspan.transport.wire_group import WireGroup
 
     sabotage(GlooGroup, lambda _: "gloo")
     sabotage(WireGroup, lambda group: type(group._other).__name__.removesuffix("Wire").lower())
+    if FAULTS.get("shm") == "refuse":
+        from inspan.transport.wires.shm import ShmWire
+
+        ShmWire.__init__ = refuse

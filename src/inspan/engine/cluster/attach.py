@@ -55,8 +55,12 @@ def attach() -> None:
         ) from None
 
 
-def ask_head(call: Callable[[], Result], seconds: float = _HEAD_SECONDS) -> Result:
-    """Put a deadline on one of Ray's calls that have none and wait for a lost head."""
+def ask_head(
+    call: Callable[[], Result],
+    seconds: float = _HEAD_SECONDS,
+    undo: Callable[[Result], object] = lambda _: None,
+) -> Result:
+    """Put a deadline on one of Ray's calls that have none. `undo` gets a result that comes late."""
     outcome: Future[Result] = Future()
 
     def run() -> None:
@@ -68,6 +72,7 @@ def ask_head(call: Callable[[], Result], seconds: float = _HEAD_SECONDS) -> Resu
     threading.Thread(target=run, daemon=True).start()
     deadline = Deadline("Ray's head to answer", seconds)
     if not wait([outcome], deadline.remaining).done:
+        outcome.add_done_callback(lambda late: late.exception() or undo(late.result()))
         raise InspanError(
             Cause.PEER_UNREACHABLE,
             f"Inspan {deadline}.",

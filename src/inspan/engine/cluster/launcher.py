@@ -31,6 +31,7 @@ _POLL_SECONDS = 0.5
 class RayLauncher:
     def __init__(self, settings: Settings, replica: int, notify: Callable[[str], None]) -> None:
         self.secret = secrets.token_bytes(32)
+        self.stall_timeout = settings.stall_timeout
         self.seats: tuple[Seat, ...] = ()
         self._settings = settings
         self._replica = replica

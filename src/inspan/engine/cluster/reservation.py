@@ -67,10 +67,9 @@ def _claim(
 ) -> Reservation | None:
     counts = Counter(ranks)
     bundles = [{resource: count, f"node:{nodes[at].address}": _PIN} for at, count in counts.items()]
-    group = ask_head(lambda: ray.util.placement_group(bundles))
-    if not ask_head(lambda: group.wait(_GRANT_SECONDS)):
-        ask_head(lambda: ray.util.remove_placement_group(group))
-        return None
+    group = ask_head(
+        lambda: ray.util.placement_group(bundles), undo=ray.util.remove_placement_group
+    )
 
     def hire(bundle: int, at: int) -> AgentLink:
         actor = ray.remote(Agent).options(
@@ -81,7 +80,12 @@ def _claim(
         )
         return AgentLink(nodes[at], actor.remote(settings, secret))
 
-    agents = ask_head(lambda: {at: hire(bundle, at) for bundle, at in enumerate(counts)})
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(Reservation(group, [], []).release)
+        if not ask_head(lambda: group.wait(_GRANT_SECONDS)):
+            return None
+        agents = ask_head(lambda: {at: hire(bundle, at) for bundle, at in enumerate(counts)})
+        on_failure.pop_all()
     return Reservation(group, list(agents.values()), [agents[at] for at in ranks])
 
 

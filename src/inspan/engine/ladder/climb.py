@@ -10,9 +10,10 @@ from inspan.core.seats import DeviceFacts, Route
 from inspan.engine.ladder.memory import Memory
 from inspan.engine.ladder.prober import Prober
 from inspan.engine.ladder.rungs import has_racy_protocol
-from inspan.engine.ladder.verdict import KNOWN_RACE, Verdict
+from inspan.engine.ladder.verdict import Verdict
 from inspan.transport.trials import DECODE_BYTES, TIMED_BYTES
 
+_KNOWN_RACE = "RCCL 2.27.7 is known to hang on gfx12 cards, and no later one is known to be safe."
 _WORTH_A_SECOND_TRANSPORT = 0.8  # of the first one's time
 
 
@@ -31,7 +32,7 @@ def climb(chain: Sequence[Route], judge: Callable[[Route], Verdict]) -> list[Ver
 
 def probe(route: Route, facts: Sequence[DeviceFacts], prober: Prober, memory: Memory) -> Verdict:
     if route == Route("nccl") and has_racy_protocol(facts):
-        verdict = Verdict.failed(route, KNOWN_RACE)
+        verdict = Verdict.failed(route, _KNOWN_RACE)
     else:
         with memory.risking(route) if route.transport == "nccl" else contextlib.nullcontext():
             verdict = prober.try_rung(route)
@@ -56,11 +57,3 @@ def fastest(passed: Sequence[Verdict]) -> Route:
         bulk=bulk.route,
         bulk_bytes=math.isqrt(TIMED_BYTES[last_loss] * TIMED_BYTES[last_loss + 1]),
     )
-
-
-def rungs_in(route: Route) -> list[Route]:
-    """Undoes `fastest`."""
-    if route.bulk is None:
-        return [route]
-    environment = {} if route.bulk.environment else route.environment
-    return [Route(route.transport, route.in_graph, environment), route.bulk]

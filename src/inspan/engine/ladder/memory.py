@@ -5,7 +5,9 @@ Each has a file of its own, replaced whole, so replicas that start together need
 
 import contextlib
 import os
+import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from pathlib import Path
@@ -22,7 +24,8 @@ from inspan.transport.trials import TIMED_BYTES
 
 _FOLDER = "links-v1"
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-FROZE = Fault(
+_NETWORK_FAILURE_SECONDS = 86400.0  # a cable or a switch is mended without any fact changing
+_FROZE = Fault(
     Cause.P2P_BROKEN.value,
     "The machine went down while this was being tested.",
     "Boot with iommu=pt and turn ACS off in the firmware.",
@@ -44,30 +47,40 @@ class Memory:
         ]
         layout = (settings.tensor_parallel_size, settings.enforce_eager)
         self._fingerprint = (__version__, places, facts, layout)
+        self._is_spread = len({seat.machine for seat in seats}) > 1
 
-    def recall(self, route: Route) -> Verdict | None:
-        record = _read(self._path(route))
-        # Unless the machine has gone down since, another replica is at it or was interrupted.
-        if record is None or record.unfinished_in_boot == _boot():
+    def recall(self, route: Route, only_freezes: bool = False) -> Verdict | None:
+        path = self._path(route)
+        record = _read(path)
+        if record is None or record.verdict.route != route:
             return None
         verdict = record.verdict
-        is_whole = verdict.fault or tuple(verdict.seconds) == TIMED_BYTES
-        return verdict if is_whole and verdict.route == route else None
+        if record.unfinished_in_boot is not None:  # in this boot, another replica is at it
+            return None if record.unfinished_in_boot == _boot() else verdict
+        if only_freezes:
+            return None
+        if verdict.fault:
+            return None if self._is_spread and _age(path) > _NETWORK_FAILURE_SECONDS else verdict
+        return verdict if tuple(verdict.seconds) == TIMED_BYTES else None
 
     def keep(self, verdict: Verdict) -> None:
         _write(self._path(verdict.route), _Record(verdict))
 
+    def forget(self, route: Route) -> None:
+        with contextlib.suppress(OSError):
+            self._path(route).unlink()
+
     @contextlib.contextmanager
     def risking(self, route: Route) -> Iterator[None]:
-        """Peer-to-peer copies can freeze a whole machine, so write that down beforehand."""
-        path, record = self._path(route), _Record(Verdict(route, FROZE), _boot())
-        _write(path, record)
-        try:
+        """Peer-to-peer copies can freeze a whole machine, so write that down beforehand.
+
+        A shell takes the note away when its input closes, so even SIGKILL does not leave it.
+        """
+        path = self._path(route)
+        command = ["/bin/sh", "-c", 'read -r _; rm -f -- "$0" 2> /dev/null', path]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+            _write(path, _Record(Verdict(route, _FROZE), _boot()))
             yield
-        finally:
-            with contextlib.suppress(OSError):
-                if _read(path) == record:
-                    path.unlink()
 
     def _path(self, route: Route) -> Path:
         key = msgspec.json.encode((self._fingerprint, route), order="sorted")
@@ -88,6 +101,13 @@ def _read(path: Path) -> _Record | None:
         return msgspec.json.decode(path.read_bytes(), type=_Record)
     except (OSError, ValueError, msgspec.DecodeError):
         return None
+
+
+def _age(path: Path) -> float:
+    try:
+        return time.time() - path.stat().st_mtime
+    except OSError:
+        return 0.0
 
 
 def _write(path: Path, record: _Record) -> None:

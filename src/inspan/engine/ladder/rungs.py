@@ -44,12 +44,6 @@ def rungs_of(
     return [Route(transport, in_graph=True), Route(transport)] if has_kernel else [Route(transport)]
 
 
-def name_of(route: Route) -> str:
-    settings = " and ".join(f"{name}={value}" for name, value in route.environment.items())
-    name = f"in-graph {route.transport}" if route.in_graph else route.transport
-    return f"{name} with {settings}" if settings else name
-
-
 def has_racy_protocol(facts: Sequence[DeviceFacts]) -> bool:
     """From 2.27.7, RCCL's default protocol hangs on gfx12 by a race that a short test can pass."""
     return any(

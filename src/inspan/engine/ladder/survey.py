@@ -10,7 +10,7 @@ from inspan.core.settings import Settings
 from inspan.engine.ladder.climb import climb, fastest, probe
 from inspan.engine.ladder.memory import Memory, forget_failures
 from inspan.engine.ladder.prober import Prober
-from inspan.engine.ladder.rungs import chains, name_of, rungs_of
+from inspan.engine.ladder.rungs import chains, rungs_of
 from inspan.engine.ladder.verdict import Verdict
 from inspan.engine.launcher import Launcher, LocalLauncher, Notify
 from inspan.transport.trials import Seated
@@ -43,7 +43,7 @@ def survey(launcher: Launcher, settings: Settings, notify: Notify) -> Survey:
         forget_failures()
 
         def judge(route: Route) -> Verdict:
-            notify(f"Testing {name_of(route)}.")
+            notify(f"Testing {route.name}.")
             return probe(route, facts, prober, memory)
 
         transports: list[TransportName] = ["shm", "rdma", "tcp", "gloo"]

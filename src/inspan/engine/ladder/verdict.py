@@ -6,7 +6,6 @@ from inspan.core.errors import Cause, Fault
 from inspan.core.seats import Route
 from inspan.diagnosis.catalogue import CATALOGUE
 
-KNOWN_RACE = "RCCL 2.27.7 is known to hang on gfx12 cards, and no later one is known to be safe."
 _OTHER_LIBRARY = (
     "Install a PyTorch with another version of the library; NCCL_DEBUG=INFO shows more."
 )
@@ -45,10 +44,10 @@ class Verdict(msgspec.Struct, frozen=True):
 
     def cured_by(self, cure: Route) -> "Verdict":
         """What cured a failure says what it was."""
-        avoids_peer_access = bool(set(cure.environment) - {"NCCL_PROTO"})
         if not self.fault or self.fault.cause != Cause.COLLECTIVE_LIBRARY_BUG:
             return self
-        if not avoids_peer_access or self.fault.seen == KNOWN_RACE:
+        added = set(cure.environment) - set(self.route.environment)
+        if not added or "NCCL_PROTO" in added:  # the other cures avoid peer-to-peer access
             return self
         fix = "Boot with iommu=pt and turn ACS off in the firmware. On AMD, try amdgpu-dkms."
         return Verdict(self.route, Fault(Cause.P2P_BROKEN.value, self.fault.seen, fix))

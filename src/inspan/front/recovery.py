@@ -1,0 +1,151 @@
+"""The recovery policy: what follows an incident. No I/O, no clock, and no reading of prose.
+
+A request that was being computed gets a strike, and loses its strikes by making progress. A hung
+kernel looks like a hung link, so both are suspected at once: the route is tested again, then left,
+and a request is condemned only once it has also hung, alone, on the plainest route. That clears the
+routes that were left on its account.
+"""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from inspan.core.errors import Cause
+from inspan.core.messages import Incident
+from inspan.core.seats import PLAINEST, Route, RouteAdvice
+from inspan.core.settings import DEFAULT_GPU_SHARE, Settings
+
+SUSPECT_STRIKES = 2  # it goes back first, and the others wait until it has made progress
+GUILTY_STRIKES = 3  # it runs alone, and fails if it breaks the replica then
+_CALM_SECONDS = 600.0  # after which earlier restarts no longer count
+_DOUBT_SECONDS = 86400.0  # a route that breaks twice in this time is left
+_RESTARTS_BEFORE_PLAINEST = 3
+_LEAST_STEP_TOKENS = 256
+_LEAST_GPU_SHARE = 0.3
+_GPU_SHARE_STEP = 0.05
+_FINAL_CAUSES = (Cause.BAD_SETTING, Cause.MODEL_DAMAGED)  # no restart mends these
+_LINK_CAUSES = (
+    Cause.MEMLOCK_LIMIT,
+    Cause.P2P_BROKEN,
+    Cause.PCIE_ATOMICS_MISSING,
+    Cause.RDMA_MISCONFIGURED,
+    Cause.SHM_TOO_SMALL,
+    Cause.TRANSPORT_BROKEN,
+    Cause.WRONG_INTERFACE,
+)
+
+
+class History(Struct, frozen=True):
+    """All that a replica has learnt. It outlives the replica's engines."""
+
+    settings: Settings  # for the next start, as is `advice`
+    advice: RouteAdvice = RouteAdvice()
+    has_worked: bool = False
+    step_tokens: int = 2048  # the most in a step: a guess, until it has worked
+    restarts: int = 0  # in a row
+    must_prove: bool = False  # that it can end a request, before it is given any
+    last_incident: float = 0.0
+    doubted: tuple[Route, float] | None = None  # the route that broke last, and when
+    has_plainest_broken: bool = False  # in these restarts, with no request to blame
+    avoided_before: tuple[Route, ...] = ()  # what was avoided before the present suspects came
+
+    def after_start(self, step_tokens: int) -> "History":
+        return replace(self, has_worked=True, step_tokens=step_tokens)
+
+    def after_request(self) -> "History":
+        """A replica that gets work done between its restarts is not in an endless loop."""
+        return replace(self, restarts=0, must_prove=False, has_plainest_broken=False)
+
+
+class Decision(Struct, frozen=True):
+    history: History
+    suspects: tuple[int, ...] = ()  # the requests that get a strike
+    culprit: int | None = None  # the one of them that fails
+    remedy: str = ""  # what the next start does differently, for the user
+    gives_up: bool = False
+
+
+def decide(
+    history: History, incident: Incident, strikes: Mapping[int, int], now: float
+) -> Decision:
+    """`strikes` has every request that the replica held, with its strikes so far."""
+    computing = strikes if incident.computing is None else incident.computing
+    suspects = tuple(request for request in computing if request in strikes)
+    worst = max((strikes[request] + 1 for request in suspects), default=0)
+    route = _suspected_route(incident)
+    advice = history.advice
+    is_plainest = route is not None and (advice.wants_plainest or route == PLAINEST)
+    is_forced = history.settings.transport != "auto"
+    may_be_the_link = route and not (is_plainest or is_forced or history.has_plainest_broken)
+    restarts = history.restarts if now - history.last_incident <= _CALM_SECONDS else 0
+    standing = RouteAdvice(advice.avoid, wants_plainest=advice.wants_plainest and restarts > 0)
+    after = replace(history, restarts=restarts + 1, last_incident=now, advice=standing)
+
+    if worst >= GUILTY_STRIKES and len(strikes) == 1 and not may_be_the_link:
+        cleared = RouteAdvice(history.avoided_before)
+        after = replace(after, restarts=0, must_prove=True, advice=cleared, doubted=None)
+        remedy = "Going back to the fastest transport." if route and advice != cleared else ""
+        return Decision(after, suspects, suspects[0], remedy)
+
+    if incident.cause == Cause.GPU_OUT_OF_MEMORY:
+        after, remedy = _use_less_memory(after, incident)
+    elif incident.during == "capturing" and not history.settings.enforce_eager:
+        after = replace(after, settings=replace(history.settings, enforce_eager=True))
+        remedy = "Going on with --enforce-eager."
+    elif route and advice.wants_plainest and suspects:
+        after, remedy = replace(after, advice=replace(after.advice, wants_plainest=True)), ""
+    elif route:
+        after = replace(
+            after, has_plainest_broken=after.has_plainest_broken or advice.wants_plainest
+        )
+        after, remedy = _doubt(after, route, worst, now)
+    else:
+        remedy = ""
+    if worst <= 1:  # no earlier suspect is left, and without any this lesson stands too
+        after = replace(after, avoided_before=advice.avoid if suspects else after.advice.avoid)
+    is_hopeless = incident.cause in _FINAL_CAUSES or not (history.has_worked or remedy)
+    gives_up = is_hopeless or after.restarts > history.settings.max_restarts
+    return Decision(after, suspects, None, "" if gives_up else remedy, gives_up)
+
+
+def _suspected_route(incident: Incident) -> Route | None:
+    is_link = incident.is_link or incident.cause in _LINK_CAUSES
+    return incident.route if is_link or incident.during == "connecting" else None
+
+
+def _doubt(history: History, route: Route, strikes: int, now: float) -> tuple[History, str]:
+    """`strikes` are those of the worst suspect, counting this one."""
+    avoid = history.advice.avoid
+    last, when = history.doubted or (None, now)
+    is_repeat = last == route and now - when <= _DOUBT_SECONDS
+    is_persistent = history.restarts >= _RESTARTS_BEFORE_PLAINEST or strikes >= GUILTY_STRIKES
+    can_move = history.settings.transport == "auto"
+    history = replace(history, doubted=(route, now))
+    if not (is_repeat or (is_persistent and can_move)):
+        advice, remedy = RouteAdvice(avoid, retest=route.rungs), "Testing the transport again."
+    elif can_move:
+        # Either of a route's two transports may be the one, so neither is used again.
+        new = tuple(rung for rung in route.rungs if rung not in avoid)
+        wants_plainest = is_persistent and not history.has_plainest_broken
+        advice = RouteAdvice(avoid + new, wants_plainest=wants_plainest)
+        remedy = "Moving to tcp." if wants_plainest else "Moving to the next transport." * bool(new)
+    else:
+        return history, ""
+    return replace(history, advice=advice), remedy
+
+
+def _use_less_memory(history: History, incident: Incident) -> tuple[History, str]:
+    if incident.during not in ("compiling", "warming up", "capturing", "serving"):
+        return history, ""  # the weights or a cache of the user's size do not fit
+    settings, flags = history.settings, []
+    step_tokens = (settings.max_num_batched_tokens or history.step_tokens) // 2
+    if step_tokens >= _LEAST_STEP_TOKENS:
+        settings = replace(settings, max_num_batched_tokens=step_tokens)
+        flags.append(f"--max-num-batched-tokens {step_tokens}")
+    share = round((settings.gpu_memory_utilization or DEFAULT_GPU_SHARE) - _GPU_SHARE_STEP, 2)
+    has_cache = incident.during in ("capturing", "serving")
+    if has_cache and not settings.num_gpu_blocks_override and share >= _LEAST_GPU_SHARE:
+        settings = replace(settings, gpu_memory_utilization=share)
+        flags.append(f"--gpu-memory-utilization {share}")
+    return replace(history, settings=settings), f"Going on with {' '.join(flags)}." if flags else ""

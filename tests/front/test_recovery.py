@@ -1,0 +1,252 @@
+"""The recovery policy on a fake clock: the real replica, dispatcher and ladder, and no process."""
+
+import contextlib
+import random
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from inspan.core.errors import Fault
+from inspan.core.messages import Capacity, Incident, Occupancy, Ready, Report, Start, Submit
+from inspan.core.request import Output, Request, Sampling
+from inspan.core.seats import Route, RouteAdvice
+from inspan.core.settings import Settings
+from inspan.engine.ladder import memory
+from inspan.engine.ladder.prober import Prober
+from inspan.engine.ladder.rungs import chains
+from inspan.front import replica
+from inspan.front.completion import Completion
+from inspan.front.dispatch import Dispatcher
+from inspan.front.generation import Generation
+from inspan.front.params import SamplingParams
+from inspan.front.recovery import History, decide
+from tests.engine.scripted_links import FAST, NVIDIA, R9700, SLOW, Rig
+
+CAPACITY = Capacity(64, 8, 8192, 16, 100)
+LENGTH = 6
+MI300 = replace(R9700, gpus=("MI300X (gfx942)",) * 2)
+
+
+def incident(cause, during="serving", **facts):
+    return Incident(cause=cause, seen="It broke.", fix="", during=during, **facts)
+
+
+# What a request may do to the workers, which its prompt's first token says.
+SOUND, KILLS, HANGS, EXHAUSTS = range(4)
+HARMS = {
+    KILLS: {"cause": "worker-died"},
+    HANGS: {"cause": "collective-library-bug", "is_link": True},
+    EXHAUSTS: {"cause": "gpu-out-of-memory"},
+}
+
+
+class World:
+    """Plays the engine. Every rung passes its test, but some then break in the real workers."""
+
+    is_open, pid = True, 0
+
+    def __init__(self, monkeypatch, facts=NVIDIA, machines=(0, 0), **flags):
+        self.rig, self.flags = Rig(), flags
+        self.rig.facts, self.rig.machines = facts, machines
+        launcher, settings, each = self.rig.arguments(**flags)
+        self.rungs = [rung for chain in chains(settings, launcher.seats, each) for rung in chain]
+        self.rig.script = {r.name: SLOW if r.transport == "nccl" else FAST for r in self.rungs}
+        self.broken = {}  # the phase in which a rung breaks, by its name
+        self.kills_all = False
+        self.now, self.start, self.route, self.running = 1e6, None, None, None
+        self.recoveries, self.faults, self.generations = [], [], []
+        self.said, self.dispatcher, disk = deque(), Dispatcher(), {}
+        monkeypatch.setattr(Prober, "try_rung", self.rig.probe)
+        monkeypatch.setattr(memory, "_read", disk.get)
+        monkeypatch.setattr(memory, "_write", disk.__setitem__)
+        monkeypatch.setattr(memory.Memory, "forget", lambda m, r: disk.pop(m._path(r), None))
+        monkeypatch.setattr(memory.Memory, "risking", lambda *_: contextlib.nullcontext())
+        monkeypatch.setattr(replica, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(replica, "EngineLink", self.connect)
+        self.replica = replica.Replica(0, settings, self.on_event, self.dispatcher.strikes_on)
+
+    def connect(self, say, stall_timeout):
+        self.say = say
+        return self
+
+    def hang_up(self):
+        self.start = self.running = None
+
+    def send(self, order):
+        if isinstance(order, Start):
+            self.start = order
+        elif isinstance(order, Submit) and self.running is not None:
+            self.running |= {r.id: (r, len(r.output)) for r in order.requests}
+
+    def on_event(self, _, event):
+        match event:
+            case Ready():
+                self.dispatcher.open_lane(self.replica, event.capacity)
+            case Report():
+                self.dispatcher.deliver(self.replica, event.outputs)
+            case replica.Recovery():
+                self.recoveries.append(event)
+                self.dispatcher.close_lane(self.replica, event)
+            case Fault():
+                self.faults.append(event.seen)
+
+    def ask(self, harm=SOUND, at=0):
+        request = Request(len(self.generations), [harm, at], LENGTH, Sampling())
+        self.generations.append(Generation([Completion(0, request, SamplingParams(), None)], False))
+        self.dispatcher.add(self.generations[-1])
+        return self.generations[-1]
+
+    def breaks(self, during):
+        return any(self.broken.get(rung.name) == during for rung in self.route.rungs)
+
+    def break_down(self, **facts):
+        computing, self.running = list(self.running or ()), None
+        self.now += 30
+        self.say(incident(**facts, route=self.route, computing=computing))
+
+    def step(self):
+        if start := self.start:
+            self.start, self.route = None, self.rig.choose(start.advice, **self.flags)
+            if self.breaks("connecting"):
+                return self.break_down(cause="worker-died", during="connecting")
+            self.running = {}
+            return self.say(Ready(CAPACITY, [], self.route.transport, start.life))
+        if not self.running:
+            return None
+        harms = [r.prompt[0] for r, made in self.running.values() if r.prompt[1:] == [made]]
+        harms += [HANGS] * self.breaks("serving") + [KILLS] * self.kills_all
+        if harm := next(filter(None, harms), None):
+            return self.break_down(**HARMS[harm])
+        stepped = [(r, made + 1) for r, made in self.running.values()]
+        self.running = {r.id: (r, made) for r, made in stepped if made < r.max_tokens}
+        outputs = [
+            Output(r.id, [made - 1], finish_reason=None if r.id in self.running else "length")
+            for r, made in stepped
+        ]
+        return self.say(Report(outputs, Occupancy(), stepped=True))
+
+    def settle(self):
+        for _ in range(2000):
+            if not (self.start or self.running):
+                return
+            self.step()
+        raise AssertionError("It restarts without end.")
+
+    @property
+    def remedies(self):
+        return [recovery.decision.remedy for recovery in self.recoveries]
+
+
+def test_with_one_sound_rung_only_harmful_requests_fail_and_the_server_lives():
+    for seed in range(500):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            print("seed", seed)
+            fuzz(monkeypatch, seed)
+
+
+def fuzz(monkeypatch, seed):
+    dice = random.Random(seed)
+    world = World(monkeypatch, dice.choice([NVIDIA, MI300]), dice.choice([(0, 0), (0, 1)]))
+    assert 7 <= len(world.rungs) <= 9
+    for rung in world.rungs:
+        world.rig.script[rung.name] = tuple(dice.uniform(1, 9) for _ in FAST)
+        if rung != Route("tcp") and seed % 2 and dice.random() < 0.5:
+            world.broken[rung.name] = dice.choice(["connecting", "serving"])
+    fastest = world.rig.choose()
+    harms = dice.choices([SOUND, KILLS, HANGS, EXHAUSTS], [6, 1, 2, 1], k=dice.randint(1, 10))
+    for harm in harms:
+        world.ask(harm, at=dice.choice([0, 1, 4]))
+        for _ in range(dice.randrange(5)):
+            world.step()
+    world.settle()
+
+    assert (world.faults, world.replica.state, len(world.dispatcher)) == ([], "ready", 0)
+    for harm, generation in zip(harms, world.generations, strict=True):
+        assert generation.has_failed == (harm != SOUND)
+        tokens = generation.completions[0].tokens
+        assert tokens == list(range(len(tokens) if harm else LENGTH))
+    assert world.broken or world.route == fastest
+    assert (world.rig.choose(), world.rig.tried) == (fastest, [])  # as a new process would
+
+
+@pytest.mark.parametrize("facts", [NVIDIA, MI300])
+def test_a_request_that_hangs_a_kernel_costs_four_restarts_and_no_speed(monkeypatch, facts):
+    world = World(monkeypatch, facts)
+    generation = world.ask(HANGS)
+    world.settle()
+    assert "request-failed" in str(generation._error)
+    assert world.remedies == [
+        "Testing the transport again.",
+        "Moving to the next transport.",
+        "Moving to tcp.",
+        "Going back to the fastest transport.",
+    ]
+    assert (world.replica.state, world.route) == ("ready", Route("shm", in_graph=True))
+
+
+@pytest.mark.parametrize(("hours", "transport"), [(1, "shm"), (25, "in-graph shm")])
+def test_a_route_is_left_only_if_it_breaks_twice_in_a_day(monkeypatch, hours, transport):
+    world = World(monkeypatch)
+    for _ in range(2):
+        world.settle()
+        assert world.route.name == "in-graph shm"
+        world.break_down(cause="peer-unreachable", is_link=True)
+        world.now += hours * 3600
+    world.settle()
+    assert world.route.name == transport
+
+
+def test_a_forced_transport_is_tested_again_but_never_left(monkeypatch):
+    world = World(monkeypatch, transport="shm")
+    world.broken = {"in-graph shm": "connecting"}
+    world.settle()
+    assert (world.remedies, world.faults) == (["Testing the transport again."], ["It broke."])
+
+
+def test_harmful_requests_never_use_up_the_restarts(monkeypatch):
+    world = World(monkeypatch)
+    generations = [world.ask(KILLS) for _ in range(20)]
+    world.settle()
+    assert world.replica.state == "ready" and all(one.has_failed for one in generations)
+
+
+def test_workers_that_die_of_any_request_do(monkeypatch):
+    world = World(monkeypatch)
+    world.kills_all = True
+    generations = [world.ask() for _ in range(20)]
+    world.settle()
+    assert world.faults == ["It broke. Giving up after 8 restarts in a row (--max-restarts)."]
+    assert sum(one.has_failed for one in generations) == 1
+
+
+@pytest.mark.parametrize(("gap", "gives_up"), [(599, True), (601, False)])
+def test_ten_calm_minutes_start_the_count_again(gap, gives_up):
+    history = History(Settings(model="m"), has_worked=True, restarts=8)
+    assert decide(history, incident("worker-died"), {}, now=gap).gives_up == gives_up
+
+
+@pytest.mark.parametrize(
+    ("cause", "during", "has_worked", "outcome"),
+    [
+        ("worker-died", "importing", False, None),
+        ("worker-died", "importing", True, {}),
+        ("model-damaged", None, True, None),
+        ("worker-stalled", "capturing", False, {"enforce_eager": True}),
+        ("gpu-out-of-memory", "loading", False, None),
+        ("gpu-out-of-memory", "warming up", False, {"max_num_batched_tokens": 1024}),
+        (
+            "gpu-out-of-memory",
+            "serving",
+            True,
+            {"max_num_batched_tokens": 1024, "gpu_memory_utilization": 0.85},
+        ),
+    ],
+)
+def test_the_next_settings(cause, during, has_worked, outcome):
+    history = History(Settings(model="m"), has_worked=has_worked)
+    decision = decide(history, incident(cause, during), {}, now=0)
+    assert decision.gives_up == (outcome is None)
+    assert decision.history.settings == Settings(model="m", **outcome or {})
+    assert decision.history.advice == RouteAdvice()
