@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -56,7 +57,7 @@ class SegmentedGraph:
 
 def borrowed(x: Tensor) -> Tensor:
     """`x` for use in a gap. Like a captured kernel, it leaves the pool free to reuse the memory."""
-    storage = torch._C._construct_storage_from_data_pointer(x.data_ptr(), x.device, x.nbytes)
+    layout = {"data": (x.data_ptr(), False), "shape": (x.nbytes,), "typestr": "|u1", "version": 2}
     with torch.inference_mode(False):  # so that a replay may write to it in any mode
-        empty = torch.empty(0, dtype=x.dtype, device=x.device)
-        return empty.set_(storage, 0, x.shape, x.stride())
+        memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=x.device)
+        return memory.view(x.dtype).view(x.shape)

@@ -77,7 +77,7 @@ class Memory:
         A shell takes the note away when its input closes, so even SIGKILL does not leave it.
         """
         path = self._path(route)
-        command = ["/bin/sh", "-c", 'read -r _; rm -f -- "$0" 2> /dev/null', path]
+        command = ["/bin/sh", "-c", 'read -r _; rm -f -- "$0" 2> /dev/null', str(path)]
         with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
             _write(path, _Record(Verdict(route, _FROZE), _boot()))
             yield
