@@ -44,6 +44,7 @@ def assert_ends_cleanly(server, processes, status):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.unaided
 def test_ctrl_c_ends_open_streams_and_every_process(folder):
     with serving(folder, *TINY) as server:
         assert f"{server.url} (only this machine can reach it" in server.log
@@ -97,6 +98,7 @@ def test_an_unread_log_stops_nothing_and_sighup_waits_for_a_slow_reader(folder, 
         assert server.wait_for_exit() == 0
 
 
+@pytest.mark.unaided
 def test_a_killed_front_leaves_no_process(folder):
     with serving(folder, *TINY) as server:
         processes = server.descendants()

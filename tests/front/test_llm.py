@@ -114,6 +114,7 @@ def test_a_script_needs_no_main_guard_and_leaves_no_process(tmp_path):
     assert not any(psutil.pid_exists(int(pid)) for pid in pids.split())
 
 
+@pytest.mark.unaided
 def test_it_works_inside_a_running_loop_until_shut_down(tmp_path):
     async def notebook_cell():
         before = set(psutil.Process().children(recursive=True))

@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import openai
 import pytest
 
+from inspan.server.errors import HttpError, RefusalLog
 from inspan.server.openai.chat_body import ChatBody
 from inspan.server.openai.completions import CompletionBody
-from tests.server.support import CHAT, COMPLETIONS, COUNTING, USER, complete, error_of
+from tests.server.support import CHAT, COMPLETIONS, COUNTING, USER, chat, complete, error_of
 
 GOOD = {COMPLETIONS: {"prompt": COUNTING}, CHAT: {"messages": [USER]}}
 BAD_ANYWHERE = [
@@ -27,9 +30,7 @@ BAD_ANYWHERE = [
     ("max_tokens", -1),
     ("max_tokens", 1.5),
     ("max_tokens", True),
-    ("max_tokens", 250),
     ("max_completion_tokens", -1),
-    ("max_completion_tokens", 250),
     ("min_tokens", -1),
     ("stop", [""]),
     ("stop", [1]),
@@ -59,6 +60,8 @@ BAD = [
     (COMPLETIONS, "prompt", "word " * 300),
     (COMPLETIONS, "prompt", "word " * 10**6),
     (COMPLETIONS, "prompt", ["a"] * 2000),
+    (COMPLETIONS, "max_tokens", 250),
+    (COMPLETIONS, "max_completion_tokens", 250),
     (COMPLETIONS, "logprobs", 21),
     (COMPLETIONS, "prompt_logprobs", 21),
     (CHAT, "max_tokens", 0),
@@ -112,6 +115,38 @@ def test_a_body_from_a_file_that_windows_saved(server):
     assert response.json() == server.http.post("/tokenize", json={"prompt": "é"}).json()
     response = server.http.post("/tokenize", content=text.encode("utf-16"))
     assert "UTF-8" in error_of(response, 400)["message"]
+
+
+@pytest.mark.parametrize("words", [300, 10**6])
+def test_a_full_context_has_openais_code(server, words):
+    text = "word " * words
+    for route, body in [
+        (COMPLETIONS, {"prompt": text}),
+        (CHAT, {"messages": [{"role": "user", "content": text}]}),
+        ("/v1/responses", {"input": text}),
+    ]:
+        error = error_of(server.http.post(route, json=body), 400)
+        assert error["code"] == "context_length_exceeded"
+
+
+def test_a_chats_limit_is_cut_to_fit_the_context(server):
+    reply = chat(
+        server, [{"role": "user", "content": "word " * 220}], max_tokens=32000, ignore_eos=True
+    )
+    assert (reply.choices[0].finish_reason, reply.usage.total_tokens) == ("length", 256)
+
+
+def test_refusals_are_logged_at_a_limited_rate_and_without_the_clients_text(caplog, monkeypatch):
+    log, clock = RefusalLog(), [0]
+    monkeypatch.setattr("inspan.server.errors.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    caplog.set_level("INFO", "inspan")
+    for text in ["`stop` cannot be ['secret'].", "The model's template refused: secret"] * 16:
+        log.note(CHAT, HttpError(400, text))
+    clock[0] = 61
+    log.note(CHAT, HttpError(429, "The server is full."))
+    assert len(caplog.messages) == 11
+    assert "secret" not in caplog.text and "The model's template refused" in caplog.text
+    assert "429 (22 before it were not logged): 'The server is full.'" in caplog.messages[-1]
 
 
 def test_an_unknown_model_gets_404(server):

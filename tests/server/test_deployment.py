@@ -192,6 +192,8 @@ def test_request_ids_and_the_log(deployed):
     assert len(deployed.http.get("/two%0Alines?key=hidden").headers["x-request-id"]) == 32
     wait_until(lambda: r"127.0.0.1 GET '/two\nlines' 404" in deployed.log, "the log")
     assert "hidden" not in deployed.log
+    deployed.http.get("/status")
+    wait_until(lambda: "with 401: 'This server needs an API key." in deployed.log, "the refusal")
 
 
 def test_the_template_and_the_defaults_follow_the_flags(deployed):

@@ -12,7 +12,7 @@ from inspan.core.errors import RequestError
 from inspan.core.request import Request, Sampling
 from inspan.core.settings import Settings
 from inspan.front.params import SamplingParams, check_limits, check_logprobs, check_params
-from inspan.front.prompts import Job
+from inspan.front.prompts import ContextExceeded, Job
 from inspan.front.served_model import ServedModel
 from inspan.front.structured import constraint_of
 
@@ -77,7 +77,7 @@ class Admitter:
     def _max_tokens(self, prompt_length: int, params: SamplingParams, max_length: int) -> int:
         room = max_length - prompt_length
         if room < max(1, params.min_tokens):
-            raise RequestError(
+            raise ContextExceeded(
                 f"This model's maximum context length is {max_length} tokens, and the "
                 f"prompt has {prompt_length}, which leaves no room for "
                 f"{max(1, params.min_tokens)} more. Shorten the prompt.",

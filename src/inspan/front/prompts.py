@@ -35,7 +35,11 @@ class Job(NamedTuple):
     priority: int = 0  # lower runs first
 
 
-class PromptTooLong(RequestError):
+class ContextExceeded(RequestError):
+    """Clients that see this shorten their history, and try again."""
+
+
+class PromptTooLong(ContextExceeded):
     """Far beyond the context, so not worth counting. Claude Code knows the first words."""
 
     def __init__(self, context: int, size: str, advice: str = "") -> None:

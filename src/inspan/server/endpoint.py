@@ -43,7 +43,9 @@ class Endpoint:
         except ClientGone:
             pass
         except Exception as error:
-            await self._send_error(exchange, as_http_error(error))
+            failure = as_http_error(error)
+            self._service.refusals.note(scope["path"], failure)
+            await self._send_error(exchange, failure)
         finally:
             self._service.backlog.release(exchange.body_bytes)
 

@@ -6,10 +6,10 @@ from collections.abc import Sized
 from inspan.core.errors import RequestError
 from inspan.core.limits import which_limit
 from inspan.front.front import Front
-from inspan.front.prompts import PromptTooLong
+from inspan.front.prompts import ContextExceeded, PromptTooLong
 from inspan.server.access import Access
 from inspan.server.backlog import Backlog
-from inspan.server.errors import HttpError
+from inspan.server.errors import HttpError, RefusalLog
 from inspan.server.options import ServerOptions
 
 
@@ -20,6 +20,7 @@ class Service:
         self.options = options
         self.limits = front.settings.request_limits
         self.backlog = Backlog(front, options.max_num_queued_reqs)
+        self.refusals = RefusalLog()
         self.model_name = options.model_names[0]
         self.created = int(time.time())
 
@@ -46,18 +47,18 @@ class Service:
             raise PromptTooLong(self.front.capacity.max_model_len, size, which_limit("messages"))
 
     def require_room(
-        self, prompt: Sized, prompt_field: str, max_tokens: int | None, max_field: str
+        self, prompt: Sized, prompt_field: str, max_tokens: int | None = None, max_field: str = ""
     ) -> None:
-        """The front would shorten the output to fit, but HTTP clients expect to be told."""
+        """Without `max_tokens`, the front shortens the output to fit."""
         limit = self.front.capacity.max_model_len
         if len(prompt) >= limit:
-            raise RequestError(
+            raise ContextExceeded(
                 f"This model's maximum context length is {limit} tokens, and the prompt has "
                 f"{len(prompt)}, which leaves no room for a reply. Shorten the prompt.",
                 prompt_field,
             )
         if max_tokens and len(prompt) + max_tokens > limit:
-            raise RequestError(
+            raise ContextExceeded(
                 f"This model's maximum context length is {limit} tokens. However, you requested "
                 f"{len(prompt) + max_tokens} tokens ({len(prompt)} in the prompt, {max_tokens} in "
                 f"the completion). Shorten the prompt, or ask for at most {limit - len(prompt)}.",

@@ -53,9 +53,7 @@ class ChatReply(Reply):
         params = body.sampling_params(body.top_logprobs if body.logprobs else None, None)
         self._turns = turns
         for turn in self._turns:
-            service.require_room(
-                turn.prompt.tokens, "messages", body.token_limit, body.token_limit_field
-            )
+            service.require_room(turn.prompt.tokens, "messages")
         steered = turns[0].steer(params)
         if any(turn.steer(params) != steered for turn in turns[1:]):  # one grammar at a time
             raise RequestError(

@@ -38,7 +38,7 @@ class Run:
         self._history = history.given
         self._offers = {offer.tool.name: offer for offer in offers(body.tools)}
         turn = self._turn_that_fits(history.loaded)
-        service.require_room(turn.prompt.tokens, "input", None, "")
+        service.require_room(turn.prompt.tokens, "input")
         self._job = Job([turn.prompt], turn.steer(params), body.cache_salt, body.priority)
         self.response = Response(service, body, turn, self._offers)
 
