@@ -7,7 +7,7 @@ import random
 import statistics
 import time
 
-from inspan.core.messages import Capacity
+from inspan.core.pools import Capacity, Full, Pool
 from inspan.core.request import Request, Sampling
 from inspan.core.step import StepPlan, StepResult
 from inspan.scheduler.scheduler import Scheduler
@@ -23,7 +23,7 @@ CAPACITY = Capacity(
     max_num_seqs=RUNNING,
     max_num_batched_tokens=8192,
     page_size=16,
-    pages=16_384,
+    pools=(Pool(Full(), 16_384),),
 )
 
 

@@ -132,8 +132,6 @@ def test_flags_reach_the_engine_and_inspan_host_the_listener(folder):
             "max_num_batched_tokens": 48,
             "page_size": 32,
             "pages": 10,
-            "window": 0,
-            "window_pages": 0,
         }
         body = {"max_tokens": 3, "ignore_eos": True, "return_token_ids": True, "logprobs": 1}
         for _ in range(2):

@@ -22,7 +22,7 @@ from inspan.core.messages import (
     WorkerToEngine,
 )
 from inspan.core.request import Constraint, Output, Request, Sampling, TokenLogprobs
-from inspan.core.step import Admission, PageGrant, StepPlan, StepResult
+from inspan.core.step import Admission, Grant, StepPlan, StepResult
 
 SAMPLING = Sampling(seed=2**64 - 1, logit_bias={7: -1.5}, stop_tokens=frozenset({2}), logprobs=0)
 SCORES = [TokenLogprobs(float("-inf"), 3, [1], [-0.25])]
@@ -62,7 +62,7 @@ def test_a_message_arrives_with_its_last_byte_however_the_stream_is_cut(messages
         (FrontToEngine, Submit([Request(1, [5, 6], 3, SAMPLING)])),
         (FrontToEngine, Abort([1, 2])),
         (EngineToWorker, StepPlan([0], [0], [2], [Admission(0, [5, 6], 2, SAMPLING)])),
-        (EngineToWorker, StepPlan([0], [2], [1], grants=[PageGrant(0, 1, [9])])),
+        (EngineToWorker, StepPlan([0], [2], [1], grants=[Grant(0, 0, 1, [9])])),
         (WorkerToEngine, StepResult([[], [4]], {1: SCORES})),
         (WorkerToEngine, FAULT),
         (EngineToFront, Report([Output(1, [4]), Output(2, [], fault=FAULT)], Occupancy(), True)),

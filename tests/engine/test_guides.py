@@ -9,12 +9,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from inspan.core.messages import Abort, Capacity, Ready, Submit
+from inspan.core.messages import Abort, Ready, Submit
 from inspan.core.request import Constraint
 from inspan.core.settings import Settings
 from inspan.core.step import Masks
 from inspan.engine.grammar import guides
 from inspan.engine.loop import StepLoop
+from tests.capacities import make_capacity
 from tests.scheduler.mock_worker import VOCABULARY, Worker
 from tests.scheduler.simulation import make_request, undisturbed
 from tests.scheduler.test_random_traffic import capacities, requests
@@ -126,7 +127,7 @@ class Rig:
         rows, result = self._worker.run(plan)
         places = [(row.tenant.request_id, row.tenant.position) for row in rows]
         self.steps.append(SimpleNamespace(result=result, places=places, awaits_masks=True))
-        self.loop._step_tokens.clear()
+        self.loop._timeouts.clear()
         if not plan.awaits_masks:
             self._sample(Masks())
 
@@ -172,7 +173,7 @@ def test_each_token_has_its_own_mask_and_nothing_leaks(capacity, stages, data):
         while rig.jobs or rig.steps:
             rig.happen(random.choice(["step", "step", "job", "newest job", "late"]))
 
-    assert not rig.loop._guides and rig.loop._scheduler.occupancy.pages_used == 0
+    assert not rig.loop._guides and not any(rig.loop._scheduler.occupancy.used)
     for request_id, request in rig.requests.items():
         tokens, ending = expected(request)
         if rig.endings[request_id] == "aborted":
@@ -184,7 +185,7 @@ def test_each_token_has_its_own_mask_and_nothing_leaks(capacity, stages, data):
 @pytest.fixture
 def pair(monkeypatch):
     """A constrained request and a free one, and the constrained one's grammar has compiled."""
-    rig = Rig(Capacity(64, 4, 64, 4, 100), 1, monkeypatch)
+    rig = Rig(make_capacity(64, 4, 64, 4, 100), 1, monkeypatch)
     rig.add(make_request(0, [1, 2], 8), "endless")
     rig.happen("job")
     rig.add(make_request(1, [1, 2], 8), None)

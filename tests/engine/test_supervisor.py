@@ -12,7 +12,6 @@ from inspan.core.seats import Route
 from inspan.core.settings import Settings
 from inspan.engine import workers
 from inspan.engine.supervisor import Supervisor
-from inspan.worker.sizing import fit_length
 
 
 def supervise(launcher=None, **settings):
@@ -54,11 +53,3 @@ def test_a_transport_that_one_rank_has_no_use_for_is_mentioned(transport, lines)
     supervisor._facts = [Mock()]
     assert supervisor._choose_route() == Route()
     assert len([line for line in sent if f"--transport {transport}" in line]) == lines
-
-
-def test_a_cache_too_small_for_the_named_length_stops_only_the_first_start():
-    settings, said = Settings(model="m", max_model_len=64), []
-    with pytest.raises(InspanError, match="kv-cache-too-small"):
-        fit_length(settings, 64, 3, 8, said.append, is_restart=False)
-    assert fit_length(settings, 64, 3, 8, said.append, is_restart=True) == 48
-    assert "--max-model-len 48" in said[0]

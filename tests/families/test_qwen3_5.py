@@ -77,7 +77,7 @@ def test_published_configs(text, kv_heads, feed_forward):
     assert [layer.mixer for layer in spec.layers] == four * (text["num_hidden_layers"] // 4)
     assert {layer.feed_forward for layer in spec.layers} == {feed_forward}
     assert (spec.max_length, spec.dtype, spec.tied_embeddings) == (262144, "bfloat16", False)
-    assert spec.has_state and not spec.window and spec.vision
+    assert spec.vision
     assert spec_of(text).layers == spec.layers
 
 

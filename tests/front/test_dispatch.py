@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inspan.core.messages import Capacity, Incident
+from inspan.core.messages import Incident
 from inspan.core.request import Output, Request, Sampling
 from inspan.core.settings import Settings
 from inspan.core.vision import Image
@@ -13,8 +13,9 @@ from inspan.front.generation import Generation
 from inspan.front.params import SamplingParams
 from inspan.front.recovery import History, decide
 from inspan.front.replica import Recovery
+from tests.capacities import make_capacity
 
-CAPACITY = Capacity(64, 8, 64, 16, 100)
+CAPACITY = make_capacity(64, 8, 64, 16, 100)
 LENGTH = 6
 
 
@@ -117,7 +118,7 @@ def test_a_request_goes_to_the_replica_that_has_seen_its_image():
     replicas = [FakeReplica(dispatcher, {}) for _ in range(2)]
     for replica in replicas:
         replica.is_up = True
-        dispatcher.open_lane(replica, Capacity(512, 8, 64, 16, 100))
+        dispatcher.open_lane(replica, make_capacity(512, 8, 64, 16, 100))
     look = {"pixels": b"", "mean": (0, 0, 0), "spread": (1, 1, 1)}
     for request_id, digest in enumerate([b"cat", b"dog", b"dog", b"dog", b"cat"]):
         image = Image(start=2, rows=16, columns=16, digest=digest, **look)

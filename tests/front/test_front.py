@@ -8,13 +8,14 @@ import sys
 import pytest
 
 from inspan.core.errors import Fault, InspanError
-from inspan.core.messages import Capacity, Incident, Occupancy, Ready, Report, Submit
+from inspan.core.messages import Incident, Occupancy, Ready, Report, Submit
 from inspan.core.request import Output
 from inspan.core.settings import Settings
 from inspan.front import replica
 from inspan.front.front import Front
 from inspan.front.params import SamplingParams
 from inspan.front.prompts import Job, Prompt
+from tests.capacities import make_capacity
 from tests.serving import write_tiny_model
 
 DEATH = Incident(cause="worker-died", seen="It died.", fix="")
@@ -45,7 +46,7 @@ class Puppet:
         return [request for m in self.sent if isinstance(m, Submit) for request in m.requests]
 
     def get_ready(self, length=64):
-        self.say(Ready(Capacity(length, 8, 64, 16, 100), [], "none", 0))
+        self.say(Ready(make_capacity(length, 8, 64, 16, 100), [], "none", 0))
 
     def step(self, *outputs):
         self.say(Report(list(outputs), Occupancy(), stepped=True))

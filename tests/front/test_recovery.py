@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from inspan.core.errors import Fault
-from inspan.core.messages import Capacity, Incident, Occupancy, Ready, Report, Start, Submit
+from inspan.core.messages import Incident, Occupancy, Ready, Report, Start, Submit
 from inspan.core.request import Output, Request, Sampling
 from inspan.core.seats import Route, RouteAdvice
 from inspan.core.settings import Settings
@@ -22,9 +22,10 @@ from inspan.front.dispatch import Dispatcher
 from inspan.front.generation import Generation
 from inspan.front.params import SamplingParams
 from inspan.front.recovery import History, decide
+from tests.capacities import make_capacity
 from tests.engine.scripted_links import FAST, NVIDIA, R9700, SLOW, Rig
 
-CAPACITY = Capacity(64, 8, 8192, 16, 100)
+CAPACITY = make_capacity(64, 8, 8192, 16, 100)
 LENGTH = 6
 MI300 = replace(R9700, gpus=("MI300X (gfx942)",) * 2)
 

@@ -1,12 +1,11 @@
 """A delta net with random weights, and steps that mix every kind of row."""
 
-import numpy as np
 import torch
 
 from inspan.kernels.delta import net
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.paged_cache import Rows
-from inspan.kernels.recurrent_state import LayerState, StateLayout, plan_states
+from inspan.kernels.recurrent_state import LayerState, plan_reference, plan_states
+from tests.kernels.steps import make_step
 
 
 class Case:
@@ -36,20 +35,23 @@ class Case:
         memory = self.normal(cells, weights.value_heads, weights.key_size, weights.value_size)
         return LayerState(self.normal(cells, *weights.filters.shape), 0.3 * memory)
 
-    def layout(self, rows, padding=0):
+    def layout(self, rows, padding=0, plan=plan_reference):
         """From each row's (cell, first position, tokens)."""
-        rows = Rows(*np.array(rows, np.int32).T)
-        lists = plan_states(rows, rows.slots, rows.decoding + padding)
-        return StateLayout(*(torch.tensor(one, device=self.device) for one in lists))
+        cells = torch.arange(max(rows)[0] + 1, dtype=torch.int32, device=self.device)
+        return plan(make_step(rows, self.device, padding), cells[:, None])
 
     def assert_matches_reference(self, kernel, inputs, rows, tolerance, padding=0):
         """Cells that no row names must not change, so there is one at each end."""
-        state, layout = self.state(max(rows)[0] + 2), self.layout(rows, padding)
+        plan = plan_states if kernel is net.delta_net else plan_reference
+        state, layout = self.state(max(rows)[0] + 2), self.layout(rows, padding, plan)
         expected_state = LayerState(*(part.clone() for part in state))
         expected = net.reference(inputs.float(), self.weights, expected_state, layout)
         actual = kernel(inputs, self.weights, state, layout)
         assert actual.dtype == inputs.dtype
-        torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance)
+        real = slice(token_count(rows))
+        torch.testing.assert_close(
+            actual[real].float(), expected[real], atol=tolerance, rtol=tolerance
+        )
         assert torch.equal(state.recent, expected_state.recent)
         torch.testing.assert_close(state.memory, expected_state.memory, atol=tolerance, rtol=0)
 

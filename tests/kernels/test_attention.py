@@ -10,8 +10,10 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16, float32
 
 from inspan.kernels import attention, decode_attention, prefill_attention
-from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache, Rows
+from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache, WorkLists
+from inspan.kernels.step import cut_rows
 from inspan.kernels.toolchain import ceil_div, target
+from tests.kernels.steps import make_step
 from tests.kernels.support import DEVICE, assert_close, cases, gpu_only, ints, normal, runs_kernel
 
 
@@ -58,7 +60,8 @@ class Step:
         heads, kv_heads, head_size, page_size, dtype = shape
         starts, counts = np.array(starts_and_counts, np.int32).T
         slots = (torch.randperm(len(starts)) + 1).int().numpy()
-        self.rows, self.padding, self.window = Rows(slots, starts, counts), padding, window
+        self.rows = np.stack([slots, starts, counts], axis=1).tolist()
+        self.padding, self.window = padding, window
         # Queries are a slice of the QKV product. Sharp scores keep long averages far from zero.
         width = heads * (1 + gated)
         qkv = normal(counts.sum() + padding, width + 2, head_size, dtype=dtype, scale=sharpness)
@@ -95,22 +98,25 @@ class Step:
         if gated:
             self.expected *= gates[: len(self.expected)].double().sigmoid()
 
-    def assert_kernels_agree(self, budget=8):
-        room = self.rows.decoding + self.padding
+    def assert_kernels_agree(self, budget=8, decoding=None):
+        step = make_step(self.rows, DEVICE, self.padding, decoding)
         dtypes = self.queries.dtype, self.cache.keys.dtype
         tile = prefill_attention.tile_queries(self.queries.shape[2], *dtypes)
-        work = (
-            *decode_attention.plan_pieces(self.rows, budget, room, self.window),
-            prefill_attention.plan_tiles(self.rows, tile),
+        layout = self._layout(step)
+        layout.work_lists = WorkLists(
+            *decode_attention.plan_pieces(step.decoding_slots, step.positions, budget, self.window),
+            cut_rows(step.prompts, tile, len(step.tokens)),
         )
-        layout = AttentionLayout(self.rows, self.table, *map(ints, work), self.window, self.ends)
         out = attention.paged_attention(self.queries, self.cache, layout, self.extras)
         assert_close(out[: len(self.expected)], self.expected)
 
     def assert_agrees(self, attend):
         """For implementations that take no work lists."""
-        layout = AttentionLayout(self.rows, self.table, *[ints([])] * 3, self.window, self.ends)
+        layout = self._layout(make_step(self.rows, DEVICE))
         assert_close(attend(self.queries, self.cache, layout, self.extras), self.expected)
+
+    def _layout(self, step):
+        return AttentionLayout(step.rows, self.table, None, None, self.window, self.ends)
 
 
 @runs_kernel
@@ -156,6 +162,9 @@ class TestRows:
         rows = [(0, 2), (0, 64), (0, 129), (64, 32), (63, 2), (100, 131)]
         Step(shape, rows).assert_kernels_agree()
 
+    def test_decoding_rows_of_several_tokens(self, shape):
+        Step(shape, [(62, 4), (9, 1), (0, 5)], padding=1).assert_kernels_agree(decoding=2)
+
     def test_a_single_token_after_a_longer_row(self, shape):
         Step(shape, [(40, 1), (0, 5), (40, 1), (0, 1)]).assert_kernels_agree()
 
@@ -183,11 +192,12 @@ def test_a_window_reads_nothing_before_it(shape, window):
     Step(shape, WINDOW_ROWS, padding=2, window=window).assert_kernels_agree(budget=16)
 
 
+@runs_kernel
 def test_the_work_of_a_window_does_not_grow_with_the_context():
-    rows = Rows(*np.array([[3], [65_535], [1]], np.int32))
-    pieces, _ = decode_attention.plan_pieces(rows, budget=132, room=1, window=1024)
+    pieces, _ = decode_attention.plan_pieces(ints([3]), ints([65_535]), budget=132, window=1024)
+    pieces = pieces[pieces[:, 3] > 0]
     assert (pieces[:, 3] - pieces[:, 2]).sum() == 1024
-    assert np.count_nonzero(pieces[:, 3]) == 16
+    assert len(pieces) == 16
 
 
 @runs_kernel

@@ -16,12 +16,11 @@ from inspan.core.spec import (
     QueryScale,
     RopeSpec,
 )
-from inspan.kernels import decode_attention, prefill_attention
-from inspan.kernels.paged_cache import AttentionLayout, LayerCache, Rows, spread
 from inspan.kernels.suite import REFERENCE, TRITON
-from inspan.model.batch import Batch
+from inspan.model.blocks import CacheFormat
 from inspan.model.decoder import Decoder
 from inspan.model.weights import Weights, WeightSource
+from tests.kernels.steps import make_step
 from tests.kernels.support import DEVICE, cases, gpu_only, ints, runs_kernel
 
 PAGE_SIZE, HEAD_SIZE, VOCAB, WINDOW = 16, 32, 20, 20
@@ -41,32 +40,6 @@ class RandomSource(WeightSource):
             piece.part.endswith("norm") and not self.plus_one
         )
         destination.copy_(values.half())  # so that every dtype holds the same model
-
-
-def batch_for(step, dtype):
-    rows = Rows(*np.array(step, np.int32).T)
-    owners, index = spread(rows.counts)
-    positions = rows.starts[owners] + index
-    pages = PAGE_TABLE[rows.slots[owners], positions // PAGE_SIZE]
-    tile = prefill_attention.tile_queries(HEAD_SIZE, dtype, dtype)
-    places = ints(pages * PAGE_SIZE + positions % PAGE_SIZE)
-
-    def layout(window):
-        work = (
-            *decode_attention.plan_pieces(rows, 4, rows.decoding, window),
-            prefill_attention.plan_tiles(rows, tile),
-        )
-        return AttentionLayout(rows, ints(PAGE_TABLE), *map(ints, work), window)
-
-    return Batch(
-        sources=ints(positions * 7 % VOCAB),
-        positions=ints(positions),
-        places=places,
-        last_tokens=ints([0, 0]),
-        attention=layout(0),
-        windowed=(places, layout(WINDOW)),
-        scored=ints(rows.counts.cumsum() - 1) if len(positions) > len(step) else None,
-    )
 
 
 def like_llama(spec):
@@ -111,9 +84,19 @@ def logits_of_all_steps(kernels, dtype, hidden_size, layers, style=like_llama):
     decoder = Decoder(
         style(spec), kernels, Weights(RandomSource(style is like_gemma), dtype, DEVICE), 80, dtype
     )
-    shape = (layers, 2, PAGE_TABLE.size, 1, PAGE_SIZE, HEAD_SIZE)
-    caches = [LayerCache(*pair) for pair in torch.full(shape, math.nan, dtype=dtype, device=DEVICE)]
-    return torch.cat([decoder(batch_for(step, dtype), caches) for step in STEPS]).float()
+    form = CacheFormat(PAGE_SIZE, dtype, dtype, processors=1)
+    for block in decoder.caching:
+        shape = (2, PAGE_TABLE.size, 1, PAGE_SIZE, HEAD_SIZE)
+        block.bind(list(torch.full(shape, math.nan, dtype=dtype, device=DEVICE)))
+    logits = []
+    for rows in STEPS:
+        step = make_step(rows, DEVICE)
+        step.tokens = step.positions * 7 % VOCAB
+        for key, block in {block.layout_key: block for block in decoder.caching}.items():
+            step.layouts[key] = block.lay_out(step, ints(PAGE_TABLE), form)
+        ends = step.rows[:, 1].cumsum(0) - 1 if len(step.prompts) else None
+        logits.append(decoder.logits(decoder.run_layers(step, None, None, ends)))
+    return torch.cat(logits).float()
 
 
 @runs_kernel

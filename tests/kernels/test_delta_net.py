@@ -84,8 +84,8 @@ def test_decoding_with_padding_rows(sizes, dtype):
 def test_rows_of_uneven_length(sizes, dtype):
     case = Case(*sizes, DEVICE)
     rows = MIXED if DEVICE.type == "cpu" else [*MIXED, (6, 77, 1000), (7, 0, 128)]
-    inputs = case.inputs(token_count(rows)).to(dtype)
-    case.assert_matches_reference(net.delta_net, inputs, rows, TOLERANCES[dtype])
+    inputs = case.inputs(token_count(rows) + 1).to(dtype)
+    case.assert_matches_reference(net.delta_net, inputs, rows, TOLERANCES[dtype], padding=1)
 
 
 @runs_kernel

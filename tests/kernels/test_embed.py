@@ -1,7 +1,6 @@
 import torch
 from torch import bfloat16, float16, float32
 
-from inspan.core.step import NAN_TOKEN
 from inspan.kernels import embed
 from tests.kernels.support import cases, gpu_only, ints, normal, runs_kernel
 
@@ -16,10 +15,10 @@ from tests.kernels.support import cases, gpu_only, ints, normal, runs_kernel
         gpu_only(128256, 4096, bfloat16, bfloat16),
     ],
 )
-def test_sources_are_tokens_or_the_last_token_of_a_slot(vocab, width, stored, dtype):
+def test_a_token_outside_the_table_gives_zeros(vocab, width, stored, dtype):
     table = normal(vocab, width, dtype=stored)
-    sources, last_tokens = ints([0, vocab - 1, -1, -3, -2, 7]), ints([11, NAN_TOKEN, vocab - 2])
-    expected = table[[0, vocab - 1, 11, vocab - 2, 0, 7]].to(dtype)
+    expected = table[[0, 0, vocab - 1, 7, 0]].to(dtype)
+    expected[[0, 4]] = 0
     for look_up in (embed.embed, embed.reference):
-        actual = look_up(sources, last_tokens, table, dtype)
+        actual = look_up(ints([9, 10, vocab + 9, 17, vocab + 10]), table, dtype, 10)
         torch.testing.assert_close(actual, expected, atol=0, rtol=0)

@@ -2,16 +2,15 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 from torch import bfloat16, float16, float32
 
-from inspan.kernels import decode_attention
 from inspan.kernels.fp8 import as_bytes
-from inspan.kernels.paged_cache import NO_EXTRAS, AttentionLayout, LayerCache, Rows
+from inspan.kernels.paged_cache import NO_EXTRAS, AttentionLayout, LayerCache
 from inspan.kernels.rope import Rope
 from inspan.kernels.suite import REFERENCE, TRITON
+from tests.kernels.steps import make_step
 from tests.kernels.support import DEVICE, cases, gpu_only, runs_kernel
 
 every_format = cases("fp8", [torch.float8_e4m3fn, torch.float8_e5m2])
@@ -46,9 +45,9 @@ def assert_reads_every_code(suite, dtype, query_dtype, place):
     """A token that sees only itself gets its own value."""
     values = every_code(dtype).view(1, 2, 1, 128)
     cache = LayerCache(torch.zeros(values.shape).to(dtype).to(place), values.to(place))
-    rows = Rows(*np.array([[0], [0], [1]], np.int32))
-    work = ([[0]], *decode_attention.plan_pieces(rows, 2, 1), [])
-    layout = AttentionLayout(rows, *(torch.tensor(one).int().to(place) for one in work))
+    step = make_step([(0, 0, 1)], place)
+    layout = AttentionLayout(step.rows, step.slots[None], None, None)
+    layout.work_lists = suite.plan_attention(step, cache, query_dtype, 0, 1)
     queries = torch.ones(1, 2, 128, dtype=query_dtype, device=place)
     out = suite.attention(queries, cache, layout, NO_EXTRAS).cpu().float().flatten()
     expected = values.float().flatten()

@@ -1,11 +1,10 @@
 from __future__ import annotations
 
-import numpy as np
 import pytest
 import torch
 
 from inspan.kernels import gumbel
-from inspan.kernels.gumbel import gumbel_noise
+from inspan.kernels.gumbel import gumbel_noise, noise_key
 from inspan.kernels.toolchain import jit, tl
 from tests.kernels.support import DEVICE, assert_close, ints, runs_kernel
 
@@ -13,13 +12,13 @@ TOKENS = 1 << 17
 
 
 @jit()
-def _write_noise(key, out, BLOCK: tl.constexpr):
+def _write_noise(seed, position, out, BLOCK: tl.constexpr):
     tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + tokens, gumbel_noise(key, tokens))
+    tl.store(out + tokens, gumbel_noise(noise_key(seed, position), tokens))
 
 
 def key_for(seed, position):
-    return ints(gumbel.noise_keys(np.array([seed], np.uint64), np.array([position], np.int32))[0])
+    return gumbel.key_reference(ints(gumbel.seed_words(seed)), position)
 
 
 def noise_for(seed, position):
@@ -30,7 +29,7 @@ def noise_for(seed, position):
 @pytest.mark.parametrize("seed", [0, 1, 2, 2**64 - 1])
 def test_kernel_matches_reference(seed):
     noise = torch.empty(TOKENS, device=DEVICE)
-    _write_noise[(TOKENS // 4096,)](key_for(seed, 5), noise, 4096)
+    _write_noise[(TOKENS // 4096,)](ints(gumbel.seed_words(seed)), 5, noise, 4096)
     assert_close(noise, noise_for(seed, 5))
 
 
@@ -46,6 +45,5 @@ def test_neighbouring_seeds_positions_and_tokens_are_uncorrelated():
     assert correlations.abs().max() < 4.5 / TOKENS**0.5
 
 
-def test_a_key_does_not_depend_on_the_rest_of_the_batch():
-    keys = gumbel.noise_keys(np.array([3, 4, 3], np.uint64), np.array([9, 9, 10], np.int32))
-    assert keys.tolist() == [key_for(*row).tolist() for row in [(3, 9), (4, 9), (3, 10)]]
+def test_a_seed_keeps_its_noise_from_release_to_release():
+    assert key_for(3, 9).tolist() == [-928250379, -1096210867]

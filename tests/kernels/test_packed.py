@@ -166,4 +166,4 @@ def test_embedding():
     table = packed("Q6_K", 10, 1056)
     expected = torch.cat([unpacked(table)[[0, 9]], torch.zeros(2, 1056, device=DEVICE)])
     for look_up in (embed.embed, embed.reference):
-        assert_close(look_up(ints([5, 14, 4, 15]), ints([0]), table, float32, 5), expected)
+        assert_close(look_up(ints([5, 14, 4, 15]), table, float32, 5), expected)

@@ -1,44 +1,19 @@
 import math
-from typing import NamedTuple
 
-import numpy as np
 import pytest
 import torch
 
 from inspan.core.step import NAN_TOKEN
-from inspan.kernels import gumbel, sample
-from inspan.kernels.sample import Draws
-from tests.kernels.support import DEVICE, KERNEL_MARKS, floats, gpu_only, ints, normal, runs_kernel
-
-
-class Setting(NamedTuple):
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-
-
-GREEDY = Setting(temperature=0)
-RANDOM = [
-    Setting(),
-    Setting(0.6, top_k=2),
-    Setting(2.0, top_k=20),
-    Setting(1.5, top_p=0.3),
-    Setting(1.0, top_p=0.9),
-    Setting(1.5, min_p=0.2),
-    Setting(2.0, top_k=30, top_p=0.7),
-    Setting(1.3, top_k=40, top_p=0.8, min_p=0.05),
-]
-ONLY_THE_TOP = [
+from inspan.kernels import sample
+from tests.kernels.draws import (
     GREEDY,
-    Setting(0, top_k=5, top_p=0.5, min_p=0.1),
-    Setting(5, top_k=1),
-    Setting(5, top_p=1e-9),
-    Setting(5, min_p=1),
-    Setting(1e-6),
-    Setting(1e-6, top_k=3, top_p=0.9, min_p=0.1),
-    Setting(1e-38, top_p=0.9),
-]
+    ONLY_THE_TOP,
+    RANDOM,
+    Setting,
+    assert_parts_agree_with_the_whole,
+    draw,
+)
+from tests.kernels.support import DEVICE, KERNEL_MARKS, gpu_only, normal, runs_kernel
 
 both = pytest.mark.parametrize(
     "pick",
@@ -47,21 +22,6 @@ both = pytest.mark.parametrize(
         pytest.param(sample.sample, id="kernel", marks=KERNEL_MARKS),
     ],
 )
-
-
-def draw(pick, logits, settings):
-    """One token for each setting, each with its own noise. One row of logits serves them all."""
-    rows = len(settings)
-    draws = Draws(
-        ints(range(rows, 0, -1)),
-        ints(gumbel.noise_keys(np.full(rows, 7, np.uint64), np.arange(rows, dtype=np.int32))),
-        ints([setting.top_k for setting in settings]),
-        floats([(setting.temperature, setting.top_p, setting.min_p) for setting in settings]),
-    )
-    last_tokens = ints([-9] * (rows + 1))
-    tokens = pick(logits.expand(rows, -1).contiguous(), draws, last_tokens).tolist()
-    assert last_tokens.tolist() == [-9, *reversed(tokens)]
-    return tokens
 
 
 @runs_kernel
@@ -73,7 +33,7 @@ def test_kernel_picks_what_the_reference_picks(vocab, repeats, tied):
     settings = [GREEDY, *RANDOM] * repeats
     logits = normal(len(settings), vocab, scale=3)
     if tied:  # as those of a 16-bit model often are
-        logits = logits.mul(2).round().div(2)
+        logits = logits.mul(2).round().div(2).half()
     assert draw(sample.sample, logits, settings) == draw(sample.reference, logits, settings)
 
 
@@ -81,6 +41,11 @@ def test_kernel_picks_what_the_reference_picks(vocab, repeats, tied):
 def test_settings_that_leave_only_the_top_token(pick):
     logits = normal(9001, scale=3)
     assert draw(pick, logits, ONLY_THE_TOP) == [int(logits.argmax())] * len(ONLY_THE_TOP)
+
+
+@both
+def test_parts_of_a_vocabulary_give_the_token_of_the_whole(pick):
+    assert_parts_agree_with_the_whole(pick, normal(96))
 
 
 @both

@@ -115,7 +115,7 @@ def test_an_embedding_with_a_rule_of_its_own(columns, tmp_path):
     stored, values = writers["table"](noise(8, columns))
     weights = weights_of(saved(tmp_path, {"model.embed_tokens": stored}), scheme_of(config))
     tokens = torch.arange(8, device=DEVICE)
-    rows = embed.reference(tokens, tokens, weights.matrix("embedding", 8, columns), torch.float32)
+    rows = embed.reference(tokens, weights.matrix("embedding", 8, columns), torch.float32)
     assert torch.equal(rows.cpu(), values)
 
 

@@ -66,8 +66,8 @@ def test_window_pages_are_freed_while_a_sequence_runs(tmp_path):
     with LLM(tmp_path, dtype="float32") as llm, ThreadPoolExecutor() as pool:
         running, seen = pool.submit(llm.generate, [[5, 6, 7]], scored(LENGTH - 3)), set()
         while not wait([running], timeout=0.001).done:
-            seen.add(llm._front.replicas[0].occupancy)
-    assert max(now.window_pages_used for now in seen) <= 5 < max(now.pages_used for now in seen)
+            seen.add(llm._front.replicas[0].occupancy.used)
+    assert max(used[1] for used in seen if used) <= 5 < max(used[0] for used in seen if used)
     assert_matches(model, running.result(), TOLERANCES["float32"])
 
 

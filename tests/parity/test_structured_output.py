@@ -203,7 +203,7 @@ def test_a_restart_replays_the_matcher(llm):
     params = sampled(Form(regex="[a-f]{100}[0-9]{100}"), max_tokens=290)
     with ThreadPoolExecutor() as pool:
         running = pool.submit(texts, llm, params)
-        wait_until(lambda: llm._front.replicas[0].occupancy.pages_used > 1, "some tokens")
+        wait_until(lambda: sum(llm._front.replicas[0].occupancy.used) > 1, "some tokens")
         os.kill(worker(llm).pid, signal.SIGKILL)
         assert running.result() == texts(llm, params)
     assert llm._front.incidents.count == 1

@@ -1,8 +1,10 @@
 """A worker that keeps real contents in its pages and states, and checks all that it reads."""
 
 import zlib
+from collections import defaultdict
 from dataclasses import dataclass, field
 
+from inspan.core.pools import State, Window
 from inspan.core.request import Sampling
 from inspan.core.step import NAN_TOKEN, StepResult
 
@@ -33,10 +35,8 @@ class Tenant:
     prompt_length: int
     images: list
     received: list = field(default_factory=list)  # the starts of those whose pixels came
-    state_cell: int | None = None
     position: int | None = None
-    page_table: list[int] = field(default_factory=list)
-    window_table: dict[int, int] = field(default_factory=dict)
+    tables: dict = field(default_factory=lambda: defaultdict(dict))  # by pool and index
 
     @property
     def request_id(self):
@@ -57,9 +57,7 @@ class Worker:
 
     def __init__(self, capacity):
         self._capacity = capacity
-        pages = capacity.pages + capacity.window_pages  # the window pool's are numbered last
-        self._cells = [[None] * capacity.page_size for _ in range(pages)]
-        self._states = [None] * capacity.states
+        self._pages = {}  # by pool, page and offset
         self._tenants = {}
 
     def run(self, plan):
@@ -70,20 +68,14 @@ class Worker:
             self._tenants[admission.slot] = Tenant(
                 admission.sampling, inputs, admission.prompt_length, admission.images
             )
-        for grant in plan.state_grants:
-            self._tenants[grant.slot].state_cell = grant.cell
-            self._states[grant.cell] = (
-                [] if grant.snapshot is None else self._states[grant.snapshot]
-            )
+        for copy in plan.copies:
+            content = [] if copy.source is None else self._pages[copy.pool, copy.source, 0]
+            self._pages[copy.pool, copy.target, 0] = content
         for grant in plan.grants:
-            table = self._tenants[grant.slot].page_table
-            assert grant.first == len(table)
-            table += grant.pages
-            assert (len(table) - 1) * self._capacity.page_size < self._capacity.max_model_len
-        for grant in plan.window_grants:
             for index, page in enumerate(grant.pages, grant.first):
                 assert index * self._capacity.page_size < self._capacity.max_model_len
-                self._tenants[grant.slot].window_table[index] = self._capacity.pages + page
+                assert 0 <= page < self._capacity.pools[grant.pool].size
+                self._tenants[grant.slot].tables[grant.pool][index] = page
         rows, sampled = [], []
         for slot, start, count in zip(plan.slots, plan.starts, plan.counts, strict=True):
             tenant = self._tenants[slot]
@@ -92,8 +84,6 @@ class Worker:
             rows.append(self._compute(tenant, slot, start, start + count))
             sampled.append(self._sample(tenant))
         assert {slot for slot, _ in plan.images} <= set(plan.slots)
-        for source, cell in plan.snapshots:
-            self._states[cell] = self._states[source]
         scores = {  # a token's score is, like a cell, all that it depends on
             row: [
                 rows[row].tenant.tokens[: position + 2]
@@ -118,22 +108,25 @@ class Worker:
         assert tenant.position in (None, start), "a position is skipped or computed twice"
         tenant.position = end
         row = Row(tenant, slot, start, set(), set())
-        self._attend(row, tenant.page_table, 0, end)
-        if window := self._capacity.window:
-            self._attend(row, tenant.window_table, max(start + 1 - window, 0), end)
-        if self._capacity.states:
-            assert self._states[tenant.state_cell] == tenant.tokens[:start]
-            self._states[tenant.state_cell] = tenant.tokens[:end]
+        for index, pool in enumerate(self._capacity.pools):
+            if isinstance(pool.keeps, State):
+                cell = index, tenant.tables[index][0], 0
+                assert self._pages[cell] == tenant.tokens[:start]
+                self._pages[cell] = tenant.tokens[:end]
+            else:
+                window = pool.keeps.tokens if isinstance(pool.keeps, Window) else end
+                self._attend(row, index, max(start + 1 - window, 0), end)
         return row
 
-    def _attend(self, row, table, begin, end):
-        size, tokens = self._capacity.page_size, row.tenant.tokens
+    def _attend(self, row, pool, begin, end):
+        size, tokens, table = self._capacity.page_size, row.tenant.tokens, row.tenant.tables[pool]
         for position in range(row.start, end):
-            self._cells[table[position // size]][position % size] = tokens[: position + 1]
-            row.pages_written.add(table[position // size])
+            self._pages[pool, table[position // size], position % size] = tokens[: position + 1]
+            row.pages_written.add((pool, table[position // size]))
         for position in range(begin, end):
-            assert self._cells[table[position // size]][position % size] == tokens[: position + 1]
-            row.pages_read.add(table[position // size])
+            page = pool, table[position // size]
+            assert self._pages[(*page, position % size)] == tokens[: position + 1]
+            row.pages_read.add(page)
 
     def _sample(self, tenant):
         if tenant.position < len(tenant.tokens):

@@ -2,6 +2,8 @@
 
 from collections import deque
 
+from msgspec.structs import replace
+
 from inspan.core.request import Request, Sampling
 from inspan.core.step import NAN_TOKEN
 from inspan.core.vision import Image
@@ -25,6 +27,12 @@ def make_request(
         seed=seed, stop_tokens=frozenset(stop_tokens), prompt_logprobs=prompt_logprobs
     )
     return Request(request_id, list(prompt), max_tokens, sampling, **rest)
+
+
+def renumbered(request, request_id):
+    """Another choice of the same prompt."""
+    seed = request_id * FLAVOURS + request.sampling.seed % FLAVOURS
+    return replace(request, id=request_id, sampling=replace(request.sampling, seed=seed))
 
 
 def undisturbed(request):
@@ -71,7 +79,9 @@ class Simulation:
             assert 0 < sum(plan.counts) <= self._capacity.max_num_batched_tokens
             rows, result = self._worker.run(plan)
             self._check_rows(rows)
-            if self._stages > 1:
+            if self._stages == 1:
+                self._check_that_all_decode(plan)
+            else:
                 assert plan.tokens == [self._known(row)[row.start] for row in rows]
             self._in_flight.append((rows, result))
             self.plans.append(plan)
@@ -111,9 +121,7 @@ class Simulation:
                 break
             self.collect()
         assert not self._open and not self._in_flight
-        assert self.scheduler.occupancy.pages_used == 0
-        assert self.scheduler.occupancy.window_pages_used == 0
-        assert self.scheduler.occupancy.states_used == 0
+        assert not any(self.scheduler.occupancy.used)
         for request_id, request in self._requests.items():
             expected, ending = undisturbed(request)
             tokens = self.tokens[request_id]
@@ -129,6 +137,19 @@ class Simulation:
     def _known(self, row):
         """The tokens that have reached the engine, which are all that a first stage can get."""
         return self._requests[row.tenant.request_id].prompt + self.tokens[row.tenant.request_id]
+
+    def _check_that_all_decode(self, plan):
+        """Each that could is in the step, and before any prompt, unless decoding alone fills it."""
+        if len(plan.counts) == self._capacity.max_num_batched_tokens:
+            return
+        decoding = []
+        for request_id, sequence in self.scheduler._running.items():
+            row = plan.slots.index(sequence.slot) if sequence.slot in plan.slots else None
+            start, request = sequence.planned if row is None else plan.starts[row], sequence.request
+            known = len(request.prompt) + len(self.tokens[request_id])
+            if known - 1 <= start < len(request.prompt) + request.max_tokens - 1:
+                decoding.append(row)
+        assert decoding == list(range(len(decoding)))
 
     def _check_rows(self, rows):
         assert len({row.slot for row in rows}) == len(rows)

@@ -3,16 +3,17 @@
 import itertools
 
 import pytest
-from msgspec.structs import replace
 
-from inspan.core.messages import Capacity
+from inspan.core.pools import StepLimits, Window
+from inspan.scheduler.sizing import least_window_pages
+from tests.capacities import make_capacity
 from tests.scheduler.simulation import Simulation, make_image, make_request
 
 PROMPT = [1] * 30
 
 
 def simulation_with(whole_image=0, step_tokens=8):
-    return Simulation(Capacity(64, 4, step_tokens, 4, 100, whole_image=whole_image))
+    return Simulation(make_capacity(64, 4, step_tokens, 4, 100, whole_image=whole_image))
 
 
 def run(simulation, *images, prompt=PROMPT, **rest):
@@ -46,9 +47,9 @@ def test_a_step_stops_short_of_a_two_way_image_that_it_has_no_room_for():
 
 
 def test_two_way_images_larger_than_the_window_get_through_its_smallest_pool():
-    capacity = Capacity(64, 4, 12, 4, 100, window=4, whole_image=12)
+    least = least_window_pages(Window(4), StepLimits(64, 4, 12, 4, whole_image=12))
     for starts in itertools.product([0, 3, 13], repeat=3):
-        simulation = Simulation(replace(capacity, window_pages=capacity.least_window_pages))
+        simulation = Simulation(make_capacity(64, 4, 12, 4, 100, 4, least, whole_image=12))
         for request_id, start in enumerate(starts):
             images = (make_image(start, 12),)
             simulation.add(make_request(request_id, [request_id] * 30, 3, images=images))

@@ -23,10 +23,11 @@ class PoolAgainstALedger(RuleBasedStateMachine):
     def acquire(self, wanted, fresh):
         cached = [page for page in map(self.pool.find, wanted) if page is not None]
         taken = self.held | set(cached)
-        pages = self.pool.acquire(cached, fresh)
-        assert (pages is not None) == (len(taken) + fresh <= SIZE)
-        if pages is None:
+        has_room = self.pool.claim(cached, fresh) <= self.pool.available
+        assert has_room == (len(taken) + fresh <= SIZE)
+        if not has_room:
             return
+        pages = self.pool.acquire(cached, fresh)
         new = set(pages[len(cached) :])
         assert pages[: len(cached)] == cached
         assert len(new) == fresh and new <= set(range(SIZE)) - taken

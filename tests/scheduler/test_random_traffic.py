@@ -2,12 +2,13 @@
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from msgspec.structs import replace
+from msgspec.structs import asdict
 
-from inspan.core.messages import Capacity
+from inspan.core.pools import Capacity, Full, Pool, State, StepLimits, Window
+from inspan.scheduler.sizing import least_window_pages
 from inspan.scheduler.states import UNSETTLED_TOKENS
 from tests.scheduler.mock_worker import VOCABULARY
-from tests.scheduler.simulation import Simulation, make_image, make_request
+from tests.scheduler.simulation import Simulation, make_image, make_request, renumbered
 
 TOKENS = st.integers(0, VOCABULARY - 1)
 LARGEST_IMAGE = 5
@@ -18,22 +19,17 @@ def capacities(draw):
     page_size = draw(st.sampled_from([2, 1, 4]))
     has_state = draw(st.booleans())
     length = draw(st.integers(6, 20)) + has_state * UNSETTLED_TOKENS
-    capacity = Capacity(
-        max_model_len=length,
-        max_num_seqs=draw(st.sampled_from([4, 6, 2, 1])),
-        max_num_batched_tokens=draw(st.sampled_from([5, 3, 32, 2, 1])),
-        page_size=page_size,
-        pages=-(-length // page_size) + draw(st.sampled_from([0, 1, 3, 8])),
-        window=draw(st.sampled_from([0, 0, 0, 1, 3, 4, 6])),
-    )
+    seqs = draw(st.sampled_from([4, 6, 2, 1]))
+    whole_image = draw(st.sampled_from([0, 0, LARGEST_IMAGE]))
+    step_tokens = max(draw(st.sampled_from([5, 3, 32, 2, 1])), whole_image)
+    limits = StepLimits(length, seqs, step_tokens, page_size, whole_image)
+    pools = [Pool(Full(), -(-length // page_size) + draw(st.sampled_from([0, 1, 3, 8])))]
+    spare = st.sampled_from([0, 1, 4, 20])
+    for window in map(Window, draw(st.sampled_from([[], [], [], [1], [3], [4], [6], [2, 5]]))):
+        pools.append(Pool(window, least_window_pages(window, limits) + draw(spare)))
     if has_state:
-        spare = draw(st.sampled_from([0, 1, 3, 20]))
-        capacity = replace(capacity, states=capacity.max_num_seqs + spare)
-    if draw(st.sampled_from([False, False, True])):
-        step_tokens = max(capacity.max_num_batched_tokens, LARGEST_IMAGE)
-        capacity = replace(capacity, whole_image=LARGEST_IMAGE, max_num_batched_tokens=step_tokens)
-    spare = draw(st.sampled_from([0, 1, 4, 20]))
-    return replace(capacity, window_pages=capacity.window and capacity.least_window_pages + spare)
+        pools.append(Pool(State(), seqs + draw(spare)))
+    return Capacity(**asdict(limits), pools=tuple(pools))
 
 
 @st.composite
@@ -60,6 +56,7 @@ def requests(draw, request_id, stems, length):
         stop_tokens=draw(st.sampled_from([(), (), (0,)])),
         flavour=draw(st.integers(0, 1)),
         prompt_logprobs=draw(st.sampled_from([None, None, 0])),
+        priority=draw(st.sampled_from([0, 0, 0, -1, 1])),
         images=tuple(make_image(*span, content) for span in spans if sum(span) <= len(prompt)),
     )
 
@@ -79,7 +76,9 @@ def test_any_traffic_ends_as_if_undisturbed_and_leaks_nothing(capacity, flight, 
     simulation = Simulation(capacity, depth, stages)
     arrivals = data.draw(st.integers(2, 10))
     for request_id in range(arrivals):
-        simulation.add(data.draw(requests(request_id, stems, length)))
+        request = data.draw(requests(request_id, stems, length))
+        for choice in range(data.draw(st.sampled_from([1, 1, 1, 3]))):
+            simulation.add(renumbered(request, request_id + 100 * choice))
         for event in data.draw(st.lists(st.sampled_from(["step", "step", "abort"]), max_size=5)):
             if event == "abort":
                 simulation.abort(data.draw(st.integers(0, request_id + 1)))
@@ -89,8 +88,8 @@ def test_any_traffic_ends_as_if_undisturbed_and_leaks_nothing(capacity, flight, 
     simulation.drain()
 
     # Every slot came back: as many small requests as fit are admitted before any step ends.
-    fitting = min(capacity.max_num_seqs, capacity.pages, capacity.max_num_batched_tokens * depth)
-    fitting = min(fitting, capacity.window_pages or fitting)
+    fitting = min(capacity.max_num_seqs, capacity.max_num_batched_tokens * depth)
+    fitting = min(fitting, *(pool.size for pool in capacity.pools))
     for request_id in range(arrivals, arrivals + fitting):
         simulation.add(make_request(request_id, [0], max_tokens=1))
     simulation.launch()

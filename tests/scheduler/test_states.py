@@ -4,10 +4,8 @@ import random
 
 import pytest
 
-from inspan.core.messages import Capacity
-from inspan.core.settings import Settings
 from inspan.scheduler.scheduler import Scheduler
-from inspan.worker.sizing import Memory, cache_pages, fit_slots, state_cells
+from tests.capacities import make_capacity
 from tests.scheduler.simulation import Simulation, make_request
 
 TEXT = random.Random(1).choices(range(10, 99), k=400)
@@ -15,7 +13,7 @@ OPENING = [5, 6, 7, 8]  # as an empty <think> block, which the next turn lacks
 
 
 def capacity(states=16, seqs=4, step_tokens=512):
-    return Capacity(512, seqs, step_tokens, 16, 200, states=states)
+    return make_capacity(512, seqs, step_tokens, 16, 200, states=states)
 
 
 def run(simulation, *prompts):
@@ -28,7 +26,7 @@ def run(simulation, *prompts):
 
 
 def snapshots(simulation):
-    return sum(len(plan.snapshots) for plan in simulation.plans)
+    return sum(len(plan.copies) - len(plan.admissions) for plan in simulation.plans)
 
 
 @pytest.mark.parametrize("length, cached", [(100, 96), (94, 80)])
@@ -72,36 +70,13 @@ def test_without_prefix_caching_a_prompt_is_not_cut():
     scheduler = Scheduler(capacity(), reuses_pages=False)
     scheduler.add(make_request(0, TEXT, 1))
     plan = scheduler.plan()
-    assert (plan.counts, plan.snapshots) == ([len(TEXT)], [])
+    assert (plan.counts, [copy.source for copy in plan.copies]) == ([len(TEXT)], [None])
 
 
-GIB, CELL_9B, TOKEN_9B = 1 << 30, 50 << 20, 32 << 10
-
-
-def fit(spare_gib, **changes):
-    """Qwen3.5-9B's running sequences, cells, cached tokens and notices."""
-    settings, notices = Settings(model="", gpu_memory_utilization=1, **changes), []
-    memory = Memory(False, spare_gib * GIB, spare_gib * GIB, taken=0)
-    cells = state_cells(settings, 256, CELL_9B, TOKEN_9B, memory)
-    tokens = 16 * cache_pages(settings, TOKEN_9B, memory.without(cells * CELL_9B))
-    assert cells * CELL_9B + tokens * TOKEN_9B <= spare_gib * GIB
-    return fit_slots(settings, 256, cells, notices.append), cells, tokens, notices
-
-
-def test_a_large_card_runs_every_sequence_and_keeps_as_many_snapshots():
-    slots, cells, _, notices = fit(52)
-    assert (slots, cells, notices) == (256, 512, [])
-
-
-def test_a_small_card_runs_fewer_sequences_and_says_so():
-    slots, cells, _, (notice,) = fit(3)
-    assert (slots, cells) == (23, 30)
-    assert "--max-num-seqs 23" in notice
-
-
-def test_a_stage_without_attention_does_not_limit_the_pages():
-    assert cache_pages(Settings(model=""), 0, Memory(True, GIB, 0, GIB)) > 1 << 20
-
-
-def test_states_make_way_for_the_context_that_the_user_asked_for():
-    assert fit(3)[2] < 80_000 <= fit(3, max_model_len=80_000)[2]
+def test_a_prompt_that_stops_for_a_snapshot_does_not_hold_up_a_later_requests_stream():
+    simulation = Simulation(capacity(step_tokens=32))
+    run(simulation, TEXT[:16] + [1] * 20)
+    simulation.add(make_request(1, TEXT[:300], max_tokens=1))
+    simulation.add(make_request(2, [3, 2, 1], max_tokens=4))
+    simulation.drain()  # which checks that no step lacks a decoding row
+    assert [plan.counts for plan in simulation.plans[3:7]] == [[29, 3]] + [[1, 31]] * 3

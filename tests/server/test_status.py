@@ -2,16 +2,16 @@ import json
 import re
 import socket
 
-import msgspec
 import openai
 import pytest
 
-from inspan.core.messages import Occupancy
 from tests.public_surface import keys_in, pinned
 from tests.server.support import CHAT, COMPLETIONS, USER, complete
 from tests.serving import MODEL, TINY_CONTEXT, wait_until
 
-IDLE = msgspec.structs.asdict(Occupancy())
+IDLE = dict.fromkeys(
+    ["running", "waiting", "preemptions", "pages_used", "window_pages_used", "states_used"], 0
+)
 
 
 def test_health_and_status_of_a_ready_server(server):

@@ -9,7 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from inspan.core.errors import InspanError
-from inspan.core.messages import Capacity, Load, Model
+from inspan.core.messages import Load, Model
+from inspan.core.pools import Capacity, Full, Pool, StepLimits
 from inspan.core.request import Request, Sampling
 from inspan.core.seats import Placement, Route
 from inspan.core.settings import Settings
@@ -20,7 +21,7 @@ from inspan.scheduler.scheduler import Scheduler
 from inspan.worker.device import Device
 from inspan.worker.fallback.loading import load_fallback
 from inspan.worker.fallback.survey import survey
-from inspan.worker.runner import Runner
+from inspan.worker.step.runner import Runner
 from tests.checkpoint.mock_hub import REPO, mock_hub
 from tests.fallback_models import BUILT_IN, remote_model, saved_model
 
@@ -45,10 +46,10 @@ def served(folder, device=CPU, notify=print, **settings):
 @torch.inference_mode()
 def worst_gap(model, decoder):
     """In log-probabilities, over sequences that share steps, a prefix and too few pages."""
-    window = max(mixer.window for mixer in decoder.mixers)
-    limits = Capacity(LENGTH, 3, 13, 4, pages=14, window=window, window_pages=14 * bool(window))
-    scheduler, runner = Scheduler(limits), Runner(decoder, CPU, None, limits)
-    runner.caches.allocate(limits)
+    runner = Runner(decoder, CPU, None, StepLimits(LENGTH, 3, 13, 4))
+    pools = tuple(Pool(keeps, 14) for keeps in {Full(): 0, **dict(runner.pools.page_bytes)})
+    scheduler = Scheduler(Capacity(LENGTH, 3, 13, 4, pools=pools))
+    runner.pools.allocate(pools)
     tokens = random.Random(0).choices(range(5, 200), k=60)
     prompts = [tokens[:35], tokens[40:43], tokens[45:], tokens[:22]]
     outputs = [[] for _ in prompts]
@@ -164,7 +165,7 @@ def test_weights_are_never_made_up(tensor, problem, tmp_path):
 def test_dummy_weights_need_no_file(tmp_path):
     saved_model(tmp_path, "olmo2")
     (tmp_path / "model.safetensors").unlink()
-    assert len(served(tmp_path, load_format="dummy").mixers) == 2
+    assert len(served(tmp_path, load_format="dummy").caching) == 2
 
 
 def test_overrides_reach_transformers(tmp_path):

@@ -11,7 +11,6 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from inspan.core.messages import Capacity
 from inspan.core.request import Request, Sampling
 from inspan.core.spec import (
     AttentionSpec,
@@ -26,15 +25,16 @@ from inspan.kernels.suite import REFERENCE, TRITON
 from inspan.model.decoder import Decoder
 from inspan.model.weights import Weights
 from inspan.scheduler.scheduler import Scheduler
-from inspan.worker import graphs
 from inspan.worker.device import Device
-from inspan.worker.runner import Runner
+from inspan.worker.step import graphs
+from inspan.worker.step.rows import Bucket
+from inspan.worker.step.runner import Runner
+from tests.capacities import make_capacity
 from tests.kernels.support import DEVICE, HAS_GPU, runs_kernel
 from tests.kernels.test_decoder import RandomSource
 from tests.scheduler.simulation import make_image
 
 HIDDEN, VOCAB, LENGTH = 32, 32, 64
-LIMITS = Capacity(LENGTH, 4, LENGTH, page_size=16, pages=16, states=8)
 SIZES = "layers hidden_size heads width patch_size side merge most_tokens image_token"
 VISION = VisionSpec(
     kind="qwen3_5", activation="gelu", norm_eps=1e-6, **dict.fromkeys(SIZES.split(), 1)
@@ -61,15 +61,18 @@ REQUESTS = [
 
 
 class Rig:
-    def __init__(self, kernels=REFERENCE, cache_dtype="auto", **changes):
-        self.limits, self.towers_run = replace(LIMITS, **changes), 0
+    def __init__(self, kernels=REFERENCE, cache_dtype="auto", seqs=4, step_tokens=LENGTH, states=8):
+        self.limits, self.towers_run = (
+            make_capacity(LENGTH, seqs, step_tokens, 16, 16, states=states),
+            0,
+        )
         self.scheduler = Scheduler(self.limits)
         self.cached_tokens = {}
         weights = Weights(RandomSource(), torch.float32, DEVICE)
-        decoder = Decoder(SPEC, kernels, weights, LENGTH, torch.float32)
+        self.decoder = decoder = Decoder(SPEC, kernels, weights, LENGTH, torch.float32)
         device = Device(DEVICE, "", 1, kernels, "float32", cache_dtype_name=cache_dtype)
         self.runner = Runner(decoder, device, None, self.limits, self._tower)
-        self.runner.caches.allocate(self.limits)
+        self.runner.pools.allocate(self.limits.pools)
 
     def run(self, *requests, launching=contextlib.nullcontext):
         """Each request's tokens, with their log-probabilities."""
@@ -98,20 +101,20 @@ def assert_same(actual, expected):
 def expected():
     """Each alone, with its prompt in one step."""
     rig = Rig()
-    rig.scheduler = Scheduler(LIMITS, reuses_pages=False)
+    rig.scheduler = Scheduler(rig.limits, reuses_pages=False)
     return torch.cat([rig.run(request) for request in REQUESTS])
 
 
 @pytest.mark.parametrize("step_tokens", [1, 5, LENGTH])
 def test_chunks_change_nothing_and_each_image_meets_the_tower_once(step_tokens, expected):
-    rig = Rig(max_num_batched_tokens=step_tokens)
+    rig = Rig(step_tokens=step_tokens)
     assert_same(rig.run(*REQUESTS), expected)
     assert rig.towers_run == 3
 
 
 @pytest.mark.parametrize("states", [2, 8])
 def test_a_snapshot_within_an_image_is_resumed(states, expected):
-    rig = Rig(max_num_seqs=1, states=states)
+    rig = Rig(seqs=1, states=states)
     rig.run(REQUESTS[0])
     for _ in range(2):
         assert_same(rig.run(REQUESTS[0]), expected[:1])
@@ -124,7 +127,7 @@ def test_a_request_goes_on_the_same_after_a_restart(expected):
 
 
 def test_an_abort_within_an_image_leaves_nothing_to_the_slots_next_request(expected):
-    rig = Rig(max_num_batched_tokens=4)
+    rig = Rig(step_tokens=4)
     rig.scheduler.add(REQUESTS[0])
     rig.scheduler.complete(rig.runner.collect(rig.runner.launch(rig.scheduler.plan())))
     rig.scheduler.abort(0)
@@ -133,11 +136,12 @@ def test_an_abort_within_an_image_leaves_nothing_to_the_slots_next_request(expec
 
 @pytest.mark.parametrize("cache_dtype, value_bytes", [("auto", 4), ("fp8", 1)])
 def test_sizing_counts_what_is_allocated(cache_dtype, value_bytes):
-    caches = Rig(cache_dtype=cache_dtype).runner.caches
-    state, cache = caches.by_layer
-    assert caches.token_bytes == (2 * 32 * value_bytes, 0)
-    assert cache.keys.nbytes + cache.values.nbytes == 16 * LIMITS.pages * caches.token_bytes.full
-    assert sum(tensor.nbytes for tensor in state) == LIMITS.states * caches.cell_bytes
+    rig = Rig(cache_dtype=cache_dtype)
+    (_, cell_bytes), (_, page_bytes) = rig.runner.pools.page_bytes
+    delta_net, attention = rig.decoder.caching
+    assert page_bytes == 16 * 2 * 32 * value_bytes
+    assert attention._cache.keys.nbytes + attention._cache.values.nbytes == 16 * page_bytes
+    assert sum(tensor.nbytes for tensor in delta_net._state) == 8 * cell_bytes
 
 
 @contextlib.contextmanager
@@ -155,14 +159,31 @@ def test_a_padded_graph_changes_nothing_and_no_step_waits_for_the_device(expecte
     replays = []
     if HAS_GPU:
         stream, launching = torch.cuda.stream(torch.cuda.Stream()), refusing_to_wait
-    else:  # Triton's kernels read only tensors, so calling them again is a replay
+    else:
         stream, launching = contextlib.nullcontext(), contextlib.nullcontext
-        monkeypatch.setattr(graphs, "SegmentedGraph", lambda work, _: SimpleNamespace(replay=work))
-        monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+        pretend_to_capture(monkeypatch)
     with stream:
-        rig = Rig(TRITON, max_num_batched_tokens=13)
-        rig.runner.capture(4)
+        rig = Rig(TRITON, step_tokens=13)
+        buckets = {Bucket(4, 4, 0, 4), Bucket(13, 4, 3, 4)}
+        for bucket in buckets:
+            rig.runner.capture(bucket)
         replay = rig.runner.graphs.replay
-        rig.runner.graphs.replay = lambda *step: replays.append(replay(*step))
+        rig.runner.graphs.replay = lambda *step: replays.append(step[0]) or replay(*step)
         assert_same(rig.run(*REQUESTS, launching=launching), expected)
-    assert replays
+    assert set(replays) == buckets
+
+
+def pretend_to_capture(monkeypatch):
+    """Triton's kernels read only tensors, so calling them again is a replay."""
+
+    def capture(self, bucket, empty, run):
+        inputs, step = empty.upload()
+        outputs = run(step)
+
+        def replay():
+            outputs[:] = run(step)
+
+        graph = graphs._Graph(SimpleNamespace(replay=replay), inputs, step, outputs)
+        self._graphs = dict(sorted({**self._graphs, bucket: graph}.items()))
+
+    monkeypatch.setattr(graphs.Graphs, "capture", capture)

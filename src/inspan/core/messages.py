@@ -1,9 +1,12 @@
 """Every message that the three processes exchange, by direction."""
 
+from typing import Literal
+
 import msgspec
 
 from inspan.core.errors import Fault
 from inspan.core.heart import Phase, Pulse
+from inspan.core.pools import Capacity, Costs, StepLimits
 from inspan.core.rendezvous import Put
 from inspan.core.request import Output, Request
 from inspan.core.seats import DeviceFacts, Placement, Route, RouteAdvice, TransportName
@@ -49,28 +52,13 @@ class Notice(msgspec.Struct, frozen=True, tag=True):
     text: str
 
 
-class Capacity(msgspec.Struct, frozen=True):
-    """The limits that the settings came to on the actual devices."""
+class Opened(msgspec.Struct, frozen=True, tag=True):
+    """A rank's device. The engine answers with StepLimits, and the rank's Costs with a Capacity."""
 
-    max_model_len: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    page_size: int
-    pages: int
-    window: int = 0  # of the layers that have one, whose pages are a pool of their own
-    window_pages: int = 0
-    states: int = 0  # cells of recurrent state, for running sequences and for snapshots
-    whole_image: int = 0  # if a step must take an image whole: the most tokens that one has
-
-    @property
-    def window_span(self) -> int:
-        """The most pages that one token's window lies on."""
-        return -(-(self.window - 1) // self.page_size) + 1
-
-    @property
-    def least_window_pages(self) -> int:
-        """With which one sequence can always go on."""
-        return self.window_span + -(-self.whole_image // self.page_size)
+    dtype: Dtype
+    kind: Literal["cpu", "integrated", "discrete"]
+    total_bytes: int
+    can_capture: bool
 
 
 class WorkerInfo(msgspec.Struct, frozen=True):
@@ -85,7 +73,6 @@ class WorkerInfo(msgspec.Struct, frozen=True):
 
 
 class Loaded(msgspec.Struct, frozen=True, tag=True):
-    capacity: Capacity
     worker: WorkerInfo
 
 
@@ -122,10 +109,8 @@ class Abort(msgspec.Struct, frozen=True, tag=True):
 class Occupancy(msgspec.Struct, frozen=True):
     running: int = 0
     waiting: int = 0
-    pages_used: int = 0
     preemptions: int = 0
-    window_pages_used: int = 0
-    states_used: int = 0
+    used: tuple[int, ...] = ()  # of each pool
 
 
 class Report(msgspec.Struct, frozen=True, tag=True):
@@ -157,5 +142,7 @@ class Incident(msgspec.Struct, frozen=True, tag=True, kw_only=True):
 
 FrontToEngine = Start | Model | Submit | Abort
 EngineToFront = Pulse | Progress | Notice | Ready | Report | Incident | Fault
-EngineToWorker = Load | Put | StepPlan | Masks
-WorkerToEngine = Pulse | DeviceFacts | Progress | Notice | Loaded | StepResult | Fault
+EngineToWorker = Load | Put | StepLimits | Capacity | StepPlan | Masks
+WorkerToEngine = (
+    Pulse | DeviceFacts | Progress | Notice | Opened | Costs | Loaded | StepResult | Fault
+)

@@ -87,6 +87,10 @@ class LayerSpec(msgspec.Struct, frozen=True):
     mixer: AttentionSpec | DeltaNetSpec
     feed_forward: GatedMlpSpec | PlainMlpSpec | ExpertsSpec
 
+    @property
+    def blocks(self) -> tuple[msgspec.Struct, ...]:
+        return self.mixer, self.feed_forward
+
 
 class ModelSpec(msgspec.Struct, frozen=True):
     family: str
@@ -103,13 +107,3 @@ class ModelSpec(msgspec.Struct, frozen=True):
     first_learned_position: int | None = None  # position 0's row, if positions have a table
     quantisation: Scheme | None = None
     vision: VisionSpec | None = None
-
-    @property
-    def window(self) -> int:
-        """That of all the layers that have one."""
-        mixers = (layer.mixer for layer in self.layers)
-        return max((one.window for one in mixers if isinstance(one, AttentionSpec)), default=0)
-
-    @property
-    def has_state(self) -> bool:
-        return any(isinstance(layer.mixer, DeltaNetSpec) for layer in self.layers)

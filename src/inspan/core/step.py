@@ -18,41 +18,38 @@ class Admission(msgspec.Struct, array_like=True):
     images: list[Image] = []  # without their pixels
 
 
-class PageGrant(msgspec.Struct, array_like=True):
-    """`pages` go into the slot's page table from position `first` on."""
+class Grant(msgspec.Struct, array_like=True):
+    """`pages` go into the slot's page table for that pool, from position `first` on."""
 
+    pool: int
     slot: int
     first: int
     pages: list[int]
 
 
-class StateGrant(msgspec.Struct, array_like=True):
-    """The slot's recurrent state lives in `cell`, and starts as a copy of `snapshot` or blank."""
-
-    slot: int
-    cell: int
-    snapshot: int | None
+class Copy(msgspec.Struct, array_like=True):
+    pool: int
+    source: int | None  # None for zeros
+    target: int
 
 
 class StepPlan(msgspec.Struct, tag=True, omit_defaults=True):
     """Row i computes `counts[i]` tokens of `slots[i]`, from position `starts[i]`.
 
-    A token past those of the admission is the one that the worker last sampled for that slot,
-    which lets a step be planned before the one before it has ended. In a pipeline it is sampled
-    on another stage, so `tokens` has each row's first.
+    Within the tokens of its admission that is exact. Past them both are upper bounds: the device
+    knows the slot's length and its next token, so a step can be planned before the one before it
+    has ended. A pipeline samples on another stage, so there `tokens` has each row's first.
     """
 
     slots: list[int] = []
     starts: list[int] = []
     counts: list[int] = []
     admissions: list[Admission] = []
-    grants: list[PageGrant] = []
+    grants: list[Grant] = []
+    copies: list[Copy] = []  # made in order, before the step
     tokens: list[int] = []
     awaits_masks: bool = False
     scored_rows: dict[int, int] = {}  # those whose prompt is scored, and how many top tokens each
-    window_grants: list[PageGrant] = []  # for the page table of window layers
-    state_grants: list[StateGrant] = []  # carried out in order, before the step
-    snapshots: list[tuple[int, int]] = []  # cells to copy after the step: from, to
     images: list[tuple[int, Image]] = []  # those that a slot reaches in this step
 
 

@@ -7,17 +7,18 @@ from msgspec.structs import replace
 from inspan.checkpoint.stamps import require_unchanged
 from inspan.core.errors import InspanError
 from inspan.core.messages import (
-    Capacity,
     Incident,
     Load,
     Loaded,
     Model,
     Notice,
+    Opened,
     Progress,
     Ready,
     RouteResult,
     Start,
 )
+from inspan.core.pools import Costs
 from inspan.core.process import UNKILLABLE
 from inspan.core.seats import DeviceFacts, Route
 from inspan.core.settings import Settings
@@ -27,8 +28,9 @@ from inspan.engine.ladder import choose_route
 from inspan.engine.launcher import Launcher
 from inspan.engine.loop import StepLoop
 from inspan.engine.workers import IncidentError, Workers
+from inspan.scheduler.sizing import fit_pools, step_limits
 
-_Reply = TypeVar("_Reply", DeviceFacts, Loaded)
+_Reply = TypeVar("_Reply", DeviceFacts, Opened, Costs, Loaded)
 
 
 class Supervisor:
@@ -42,7 +44,6 @@ class Supervisor:
         self._facts: list[DeviceFacts] = []
         self._route: Route | None = None
         self._results: list[RouteResult] = []
-        self._capacity: Capacity | None = None
         self._told: set[str] = set()
 
     @property
@@ -98,11 +99,14 @@ class Supervisor:
             placement = workers.crew.placement(rank, settings.tensor_parallel_size)
             own = Model(folders[rank], model.spec)
             channel.send(Load(settings, own, placement, self._route, self._has_worked))
-        replies = self._gather(workers, Loaded)
+        limits = step_limits(settings, model.spec, self._gather(workers, Opened), self._tell_once)
+        workers.crew.send_to_all(limits)
+        costs = self._gather(workers, Costs)
+        capacity = fit_pools(settings, limits, costs, self._has_worked, self._tell_once)
+        workers.crew.send_to_all(capacity)
+        infos = [reply.worker for reply in self._gather(workers, Loaded)]
         require_unchanged(model.stamps)  # while they were being read
-        self._capacity = replies[0].capacity
-        infos = [reply.worker for reply in replies]
-        return workers, Ready(self._capacity, infos, self._route.transport, life, self._results)
+        return workers, Ready(capacity, infos, self._route.transport, life, self._results)
 
     def _choose_route(self) -> Route:
         start, notify = self._start, self._front.notify
@@ -151,8 +155,12 @@ class Supervisor:
         for rank, message in messages:
             if isinstance(message, Progress) and rank == 0:
                 self._front.send(message)
-            elif isinstance(message, Notice) and message.text not in self._told:
-                self._told.add(message.text)
-                self._front.send(message)
+            elif isinstance(message, Notice):
+                self._tell_once(message.text)
         workers.watch()
         return list(messages)
+
+    def _tell_once(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            self._front.notify(text)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.messages import Capacity
+from inspan.core.pools import Capacity
 from inspan.core.request import Output, Request
 from inspan.front.completion import Completion
 from inspan.front.generation import Generation

@@ -10,14 +10,8 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from inspan.core.errors import Cause, Fault, InspanError
-from inspan.core.messages import (
-    Capacity,
-    Model,
-    Notice,
-    Progress,
-    Ready,
-    Report,
-)
+from inspan.core.messages import Model, Notice, Progress, Ready, Report
+from inspan.core.pools import Capacity
 from inspan.core.settings import Settings, check_layout
 from inspan.front.admission import Admitter
 from inspan.front.completion import Completion

@@ -73,13 +73,8 @@ class Replica:
         """How much is in use of the fullest pool, which is the one that limits."""
         if self.state != "ready" or self.ready is None:
             return 0.0
-        capacity, now = self.ready.capacity, self.occupancy
-        pools = [
-            (now.pages_used, capacity.pages),
-            (now.window_pages_used, capacity.window_pages),
-            (now.states_used, capacity.states),
-        ]
-        return max(used / size for used, size in pools if size)
+        pools = zip(self.occupancy.used, self.ready.capacity.pools, strict=False)
+        return max((used / pool.size for used, pool in pools), default=0.0)
 
     def load(self, model: Model) -> None:
         self._model = model

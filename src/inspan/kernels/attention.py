@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from inspan.kernels import fp8
-from inspan.kernels.decode_attention import decode_attention
-from inspan.kernels.paged_cache import NO_EXTRAS, AttentionLayout, HeadExtras, LayerCache
-from inspan.kernels.prefill_attention import prefill_attention
+from inspan.kernels.decode_attention import cut_budget, decode_attention, plan_pieces
+from inspan.kernels.paged_cache import NO_EXTRAS, AttentionLayout, HeadExtras, LayerCache, WorkLists
+from inspan.kernels.prefill_attention import prefill_attention, tile_queries
+from inspan.kernels.step import Step, cut_rows
 from inspan.kernels.toolchain import ceil_div
 
 
@@ -18,8 +19,7 @@ def reference(
     """[tokens, heads, head size] in and out. The step's own keys are already in the cache."""
     out = queries.new_empty(queries.shape)
     page_size = cache.keys.shape[2]
-    columns = (column.tolist() for column in (*layout.rows, layout.rows.first_tokens))
-    for slot, start, count, first in zip(*columns, strict=True):
+    for first, count, slot, start in layout.rows.tolist():
         end, tokens = start + count, slice(first, first + count)
         window = layout.window or end
         begin = max(start + 1 - window, 0)
@@ -73,12 +73,27 @@ def _by_hand(
     return torch.matmul(scores.softmax(3)[..., : keys.shape[2]].to(values.dtype), values)
 
 
+def plan_reference(*_: object) -> None:
+    """Only the Triton kernels take work lists."""
+
+
+def plan_attention(
+    step: Step, cache: LayerCache, dtype: torch.dtype, window: int, processors: int
+) -> WorkLists:
+    _, kv_heads, _, head_size = cache.keys.shape
+    budget = cut_budget(processors, kv_heads)
+    pieces, merges = plan_pieces(step.decoding_slots, step.positions, budget, window)
+    size = tile_queries(head_size, dtype, cache.keys.dtype) if len(step.prompts) else 1
+    return WorkLists(pieces, merges, cut_rows(step.prompts, size, len(step.tokens)))
+
+
 def paged_attention(
     queries: Tensor, cache: LayerCache, layout: AttentionLayout, extras: HeadExtras = NO_EXTRAS
 ) -> Tensor:
-    out = queries.new_empty(queries.shape)
-    if len(layout.pieces):
-        decode_attention(queries, cache, layout, extras, out)
-    if len(layout.tiles):
-        prefill_attention(queries, cache, layout, extras, out)
+    out, work = queries.new_empty(queries.shape), layout.work_lists
+    assert work
+    if len(work.pieces):
+        decode_attention(queries, cache, layout, work, extras, out)
+    if len(work.tiles):
+        prefill_attention(queries, cache, layout, work.tiles, extras, out)
     return out

@@ -1,14 +1,13 @@
-"""Attention for rows of one token. The reference is in attention.py.
+"""Attention for the tokens of decoding rows, each by itself. The reference is in attention.py.
 
-The host cuts the contexts into pieces of about equal length, so that one long context or many
-short ones fill the card alike. A second kernel merges the pieces of rows that were cut.
+The contexts are cut into pieces of about equal length, so that one long context or many short ones
+fill the card alike. A second kernel merges the pieces of those that were cut.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +20,7 @@ from inspan.kernels.online_softmax import (
     score_scale,
     sink_scores,
 )
-from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, Ints, LayerCache, Rows, spread
+from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache, WorkLists
 from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
 
@@ -57,48 +56,45 @@ def cut_budget(processors: int, kv_heads: int) -> int:
     return max(2, processors * _PROGRAMS_PER_PROCESSOR // kv_heads)
 
 
-def plan_pieces(rows: Rows, budget: int, room: int, window: int = 0) -> tuple[Ints, Ints]:
-    """Work lists for the leading one-token rows, zero-padded to sizes that depend on `room` alone.
+def plan_pieces(
+    slots: Tensor, positions: Tensor, budget: int, window: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Work lists for the leading tokens, of sizes that depend on how many `slots` there are alone.
 
-    A piece is (token, slot, start, end, whether the row was cut), longest first.
-    A merge is (token, first piece, pieces).
+    A piece is (token, slot, start, end, whether the context was cut), longest first, and a merge
+    is (token, first piece, pieces). Those that are left over have an end or a count of zero.
     """
-    pieces = np.zeros((room + budget - 1 if room else 0, 5), np.int32)
-    merges = np.zeros((min(room, budget // 2), 3), np.int32)
-    if decoding := rows.decoding:
-        lengths = rows.starts[:decoding] + 1
-        if window:  # whole units before it are left out, and the pieces are then moved along
-            begins = np.maximum(lengths - window, 0)
-            skipped = begins // _PIECE_UNIT * _PIECE_UNIT
-            lengths = lengths - skipped
-        shares = np.maximum(lengths.astype(np.int64) * budget // lengths.sum(), 1)
-        spans = -(-lengths // (shares * _PIECE_UNIT)) * _PIECE_UNIT
-        order = np.argsort(-spans, kind="stable")
-        lengths, spans = lengths[order], spans[order]
-        counts = (-(-lengths // spans)).astype(np.int32)
-        owners, index = spread(counts)
-        used = pieces[: len(owners)]
-        used[:, 0] = order[owners]
-        used[:, 1] = rows.slots[used[:, 0]]
-        used[:, 2] = index * spans[owners]
-        used[:, 3] = np.minimum((index + 1) * spans[owners], lengths[owners])
-        used[:, 4] = counts[owners] > 1
-        if window:
-            used[:, 2:4] += skipped[used[:, 0], None]
-            used[:, 2] = np.maximum(used[:, 2], begins[used[:, 0]])
-        cut = np.flatnonzero(counts > 1)
-        merges[: len(cut), 0] = order[cut]
-        merges[: len(cut), 1] = (counts.cumsum() - counts)[cut]
-        merges[: len(cut), 2] = counts[cut]
+    tokens = len(slots)
+    pieces = slots.new_empty(tokens + budget - 1 if tokens else 0, 5)
+    merges = slots.new_empty(min(tokens, budget // 2), 3)
+    if tokens:
+        sizes = tokens, len(pieces), len(merges), budget
+        launch(
+            _plan_pieces,
+            (tokens,),
+            slots,
+            positions,
+            pieces,
+            merges,
+            *sizes,
+            window,
+            _PIECE_UNIT,
+            256,
+        )
     return pieces, merges
 
 
 def decode_attention(
-    queries: Tensor, cache: LayerCache, layout: AttentionLayout, extras: HeadExtras, out: Tensor
+    queries: Tensor,
+    cache: LayerCache,
+    layout: AttentionLayout,
+    work: WorkLists,
+    extras: HeadExtras,
+    out: Tensor,
 ) -> None:
     _, heads, head_size = queries.shape
     _, kv_heads, page_size, _ = cache.keys.shape
-    pieces = len(layout.pieces)
+    pieces = len(work.pieces)
     partials = torch.empty(pieces, heads, head_size, dtype=torch.float32, device=out.device)
     log_totals = torch.empty(pieces, heads, dtype=torch.float32, device=out.device)
     tile_dims = max(padded(head_size), 16)
@@ -111,7 +107,7 @@ def decode_attention(
         _attend_to_piece,
         (kv_heads * ceil_div(heads // kv_heads, _TILE_HEADS), pieces),
         *(queries, extras.gates, extras.sinks, *cache_arguments(cache)),
-        *(layout.page_table, layout.pieces, out, partials, log_totals),
+        *(layout.page_table, work.pieces, out, partials, log_totals),
         *(queries.stride(0), layout.page_table.stride(0)),
         HEAD_STRIDE=queries.stride(1),
         SCALE=score_scale(head_size),
@@ -129,11 +125,80 @@ def decode_attention(
     )
     launch(
         _merge_pieces,
-        (heads, len(layout.merges)),
-        *(partials, log_totals, extras.sinks, layout.merges, out),
+        (heads, len(work.merges)),
+        *(partials, log_totals, extras.sinks, work.merges, out),
         TILE_PIECES=32,
         **shape,
     )
+
+
+@jit()
+def _context(
+    inputs: tl.tensor, tokens: tl.tensor, WINDOW: tl.constexpr, UNIT: tl.constexpr
+) -> tl.tensor:
+    """Its first key and its end, and its length from the whole unit in which it begins."""
+    slots, positions, count = inputs
+    real = tl.load(slots + tokens, tokens < count, other=-1) >= 0
+    end = tl.load(positions + tokens, real, other=-1) + 1
+    begin = tl.maximum(end - WINDOW, 0) if WINDOW else end * 0
+    return begin, end, end - begin // UNIT * UNIT
+
+
+@jit()
+def _cut(length: tl.tensor, total: tl.tensor, budget: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    """How long its pieces are, and how many it has."""
+    shares = tl.maximum(length.to(tl.int64) * budget // tl.maximum(total, 1), 1).to(tl.int32)
+    span = tl.maximum(tl.cdiv(length, shares * UNIT), 1) * UNIT
+    return span, tl.cdiv(length, span)
+
+
+@jit("count", "piece_room", "merge_room", "budget")
+def _plan_pieces(
+    slots: tl.tensor,
+    positions: tl.tensor,
+    pieces: tl.tensor,
+    merges: tl.tensor,
+    count: tl.tensor,
+    piece_room: tl.tensor,
+    merge_room: tl.tensor,
+    budget: tl.tensor,
+    WINDOW: tl.constexpr,
+    UNIT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each token's program works out every token's cut, and from them where its own entries go."""
+    token, index, inputs = tl.program_id(0), tl.arange(0, BLOCK), (slots, positions, count)
+    total = tl.zeros((), tl.int64)
+    for done in range(0, count, BLOCK):
+        total += tl.sum(_context(inputs, done + index, WINDOW, UNIT)[2].to(tl.int64))
+    begin, end, length = _context(inputs, token, WINDOW, UNIT)
+    span, own = _cut(length, total, budget, UNIT)
+    first, merge, all_pieces, all_merges = 0, 0, 0, 0
+    for done in range(0, count, BLOCK):
+        spans, counts = _cut(_context(inputs, done + index, WINDOW, UNIT)[2], total, budget, UNIT)
+        ahead = (spans > span) | ((spans == span) & (done + index < token))
+        first += tl.sum(tl.where(ahead, counts, 0))
+        merge += tl.sum((ahead & (counts > 1)).to(tl.int32))
+        all_pieces += tl.sum(counts)
+        all_merges += tl.sum((counts > 1).to(tl.int32))
+
+    for done in range(0, own, BLOCK):
+        piece, real = pieces + (first + done + index) * 5, done + index < own
+        start = end - length + (done + index) * span
+        tl.store(piece, token, real)
+        tl.store(piece + 1, tl.load(slots + token), real)
+        tl.store(piece + 2, tl.maximum(start, begin), real)
+        tl.store(piece + 3, tl.minimum(start + span, end), real)
+        tl.store(piece + 4, (own > 1).to(tl.int32), real)
+    if own > 1:
+        tl.store(merges + merge * 3, token)
+        tl.store(merges + merge * 3 + 1, first)
+        tl.store(merges + merge * 3 + 2, own)
+    if token == 0:
+        for done in range(all_pieces, piece_room, BLOCK):
+            tl.store(pieces + (done + index) * 5 + 3, 0, done + index < piece_room)
+        for done in range(all_merges, merge_room, BLOCK):
+            tl.store(merges + (done + index) * 3 + 2, 0, done + index < merge_room)
 
 
 @jit("table_stride")

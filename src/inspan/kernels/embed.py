@@ -1,7 +1,4 @@
-"""Token embedding. A source below zero, -1 - slot, means the token last sampled for that slot.
-
-The table's rows are those of the tokens from `first` on. Any other token gives zeros.
-"""
+"""Token embedding. The table has the tokens from `first` on, and any other gives zeros."""
 
 from __future__ import annotations
 
@@ -30,15 +27,13 @@ NO_EXTRAS = Extras()
 
 
 def reference(
-    sources: Tensor,
-    last_tokens: Tensor,
+    tokens: Tensor,
     table: Matrix,
     dtype: torch.dtype,
     first: int = 0,
     extras: Extras = NO_EXTRAS,
 ) -> Tensor:
-    tokens = torch.where(sources < 0, last_tokens[(-1 - sources).clamp(min=0)], sources)
-    rows = tokens.clamp(min=0) - first
+    rows = tokens - first
     nearest = rows.clamp(0, len(table) - 1)
     held = table[nearest]
     out = unpacked(held) if isinstance(held, Packed) else held
@@ -51,21 +46,20 @@ def reference(
 
 
 def embed(
-    sources: Tensor,
-    last_tokens: Tensor,
+    tokens: Tensor,
     table: Matrix,
     dtype: torch.dtype,
     first: int = 0,
     extras: Extras = NO_EXTRAS,
 ) -> Tensor:
-    rows, width = len(sources), table.shape[1]
-    out = torch.empty(rows, width, dtype=dtype, device=sources.device)
+    rows, width = len(tokens), table.shape[1]
+    out = torch.empty(rows, width, dtype=dtype, device=tokens.device)
     values, packing = operand(table)
     # Never overlapped: later kernels rely on all that came before it having ended.
     launch(
         _embed,
         (rows, ceil_div(width, _BLOCK)),
-        *(sources, last_tokens, values, out, first, len(table)),
+        *(tokens, values, out, first, len(table)),
         *(extras.position_table, extras.positions, extras.scale, packing, width, _BLOCK),
     )
     return out
@@ -73,8 +67,7 @@ def embed(
 
 @jit("first", "held")
 def _embed(
-    sources: tl.tensor,
-    last_tokens: tl.tensor,
+    tokens: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
     first: tl.tensor,
@@ -88,10 +81,7 @@ def _embed(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    token = tl.load(sources + row)
-    if token < 0:
-        token = tl.maximum(tl.load(last_tokens - 1 - token), 0)  # a failed row holds NAN_TOKEN
-    entry = (token - first).to(tl.int64)
+    entry = (tl.load(tokens + row) - first).to(tl.int64)
     is_held = (entry >= 0) & (entry < held)
     if PACKING is None:
         values = tl.load(table + entry * WIDTH + columns, (columns < WIDTH) & is_held, other=0.0)

@@ -7,14 +7,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from inspan.kernels.paged_cache import Ints
 from inspan.kernels.toolchain import jit, tl
 
 
-def noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> Ints:
-    """[rows, 2]: the halves of SplitMix64 over seed and position, so a recompute draws the same."""
-    state = _split_mix(_split_mix(seeds) + positions.astype(np.uint64))
-    return state.view(np.int32).reshape(-1, 2)
+def seed_words(seed: int) -> NDArray[np.int32]:
+    """A seed as kernels read it: mixed once, so that near seeds and positions do not meet."""
+    return _split_mix(np.array([seed], np.uint64)).view(np.int32)
+
+
+def key_reference(words: Tensor, position: int) -> Tensor:
+    """The halves of SplitMix64 over seed and position, so that a recompute draws the same."""
+    state = np.array(words.tolist(), np.int32).view(np.uint64) + np.uint64(position)
+    return words.new_tensor(_split_mix(state).view(np.int32))
 
 
 def _split_mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -39,10 +43,20 @@ def reference(key: Tensor, tokens: Tensor) -> Tensor:
 
 
 @jit()
+def noise_key(words: tl.tensor, position: tl.tensor) -> tl.tensor:
+    low = tl.load(words).to(tl.uint32, bitcast=True).to(tl.uint64)
+    high = tl.load(words + 1).to(tl.uint32, bitcast=True).to(tl.uint64)
+    state = ((high << 32) | low) + position.to(tl.uint64) + 0x9E3779B97F4A7C15
+    state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
+    state = (state ^ (state >> 27)) * 0x94D049BB133111EB
+    return state ^ (state >> 31)
+
+
+@jit()
 def gumbel_noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     bits = tokens.to(tl.uint32)
     for half in tl.static_range(2):
-        bits ^= tl.load(key + half).to(tl.uint32, bitcast=True)
+        bits ^= (key >> (32 * half)).to(tl.uint32)
         bits = (bits ^ (bits >> 16)) * 0x21F0AAAD
         bits = (bits ^ (bits >> 15)) * 0x735A2D97
         bits ^= bits >> 15

@@ -1,16 +1,18 @@
 """The cache's layout, and how a step's rows lie in it."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from inspan.core.settings import KvCacheDtype
+from inspan.kernels.step import Step
+from inspan.kernels.toolchain import ceil_div, jit, launch, tl
 
-Ints = NDArray[np.int32]
+_BLOCK = 256
 
 
 class LayerCache(NamedTuple):
@@ -43,42 +45,56 @@ class HeadExtras(NamedTuple):
 NO_EXTRAS = HeadExtras()
 
 
-class Rows(NamedTuple):
-    """On the host: row i holds `counts[i]` tokens of `slots[i]`, from position `starts[i]`."""
-
-    slots: Ints
-    starts: Ints
-    counts: Ints
-
-    @property
-    def decoding(self) -> int:
-        """How many rows of a single token come first."""
-        longer = np.flatnonzero(self.counts > 1)
-        return int(longer[0]) if len(longer) else len(self.counts)
-
-    @property
-    def first_tokens(self) -> Ints:
-        """Where each row begins among the step's tokens."""
-        firsts: Ints = self.counts.cumsum(dtype=np.int32) - self.counts
-        return firsts
-
-
 @dataclass
 class AttentionLayout:
-    """Triton kernels read only the tensors, so a graph can replay them with new contents."""
-
-    rows: Rows
+    rows: Tensor  # the step's
     page_table: Tensor  # [slots, pages]
-    pieces: Tensor  # see decode_attention
-    merges: Tensor
-    tiles: Tensor  # see prefill_attention
+    slot_mapping: Tensor  # for each token: page × page size + offset, or -1 for padding
+    rope_positions: Tensor  # [tokens], or [tokens, axes]
     window: int = 0  # if any: a query sees only so many keys, its own the last, and reads no other
     # For each token, if some see ahead within their row: the position after its last key.
     visible_ends: Tensor | None = None
+    work_lists: WorkLists | None = None
 
 
-def spread(counts: Ints) -> tuple[Ints, Ints]:
-    """With `counts[i]` items for each i: every item's i, and its index among that i's items."""
-    owners = np.arange(len(counts), dtype=np.int32).repeat(counts)
-    firsts = counts.cumsum(dtype=np.int32) - counts
-    return owners, np.arange(len(owners), dtype=np.int32) - firsts[owners]
+class WorkLists(NamedTuple):
+    """For the Triton kernels."""
+
+    pieces: Tensor  # see decode_attention
+    merges: Tensor
+    tiles: Tensor  # see prefill_attention
+
+
+def map_slots_reference(step: Step, page_table: Tensor, page_size: int) -> Tensor:
+    pages = page_table[step.slots, step.positions // page_size]
+    return (pages * page_size + step.positions % page_size).masked_fill_(step.slots < 0, -1)
+
+
+def map_slots(step: Step, page_table: Tensor, page_size: int) -> Tensor:
+    out, tokens = torch.empty_like(step.slots), len(step.slots)
+    launch(
+        _map_slots,
+        (ceil_div(tokens, _BLOCK),),
+        *(step.slots, step.positions, page_table, out, tokens, page_table.stride(0)),
+        *(page_size, _BLOCK),
+    )
+    return out
+
+
+@jit("count", "table_stride")
+def _map_slots(
+    slots: tl.tensor,
+    positions: tl.tensor,
+    page_table: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    table_stride: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    slot = tl.load(slots + tokens, tokens < count, other=-1).to(tl.int64)
+    position = tl.load(positions + tokens, slot >= 0, other=0)
+    page = tl.load(page_table + slot * table_stride + position // PAGE_SIZE, slot >= 0, other=0)
+    place = tl.where(slot >= 0, page * PAGE_SIZE + position % PAGE_SIZE, -1)
+    tl.store(out + tokens, place, tokens < count)

@@ -1,6 +1,7 @@
 """The repetition, frequency and presence penalties, applied to some rows of logits in place.
 
-`history[slot, token]` counts the token in that slot's output, plus IN_PROMPT if the prompt has it.
+`history[slot, token]` is twice the token's count in that slot's output, plus one if the prompt has
+it. It is int16, so a count stops at MOST_USES.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from inspan.kernels.toolchain import ceil_div, jit, launch, tl
 
-IN_PROMPT = 1 << 30
+MOST_USES = 16_000
 _BLOCK = 2048
 
 
@@ -21,7 +22,7 @@ def reference(
     repetition, frequency, presence = strengths[:, :, None].unbind(1)
     values, seen = logits[rows], history[slots]
     damped = torch.where(values > 0, values / repetition, values * repetition)
-    uses = seen % IN_PROMPT
+    uses = seen // 2
     logits[rows] = torch.where(seen > 0, damped, values) - frequency * uses - presence * (uses > 0)
 
 
@@ -32,7 +33,7 @@ def apply_penalties(
     launch(
         _apply_penalties,
         (len(rows), ceil_div(vocab, _BLOCK)),
-        *(logits, rows, slots, strengths, history, vocab, IN_PROMPT, _BLOCK),
+        *(logits, rows, slots, strengths, history, vocab, _BLOCK),
     )
 
 
@@ -44,7 +45,6 @@ def _apply_penalties(
     strengths: tl.tensor,
     history: tl.tensor,
     VOCAB: tl.constexpr,
-    PROMPT_FLAG: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     entry = tl.program_id(0)
@@ -57,6 +57,6 @@ def _apply_penalties(
     frequency = tl.load(strengths + entry * 3 + 1)
     presence = tl.load(strengths + entry * 3 + 2)
     damped = tl.where(values > 0, values / repetition, values * repetition)
-    uses = seen % PROMPT_FLAG
+    uses = seen // 2
     values = tl.where(seen > 0, damped, values) - frequency * uses - presence * (uses > 0)
     tl.store(pointers, values, inside & (seen > 0))

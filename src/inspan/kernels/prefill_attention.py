@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +16,8 @@ from inspan.kernels.online_softmax import (
     score_scale,
     sink_scores,
 )
-from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, Ints, LayerCache, Rows, spread
+from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache
+from inspan.kernels.step import read_row
 from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl
 
@@ -61,29 +61,15 @@ def tile_queries(head_size: int, dtype: torch.dtype, cache_dtype: torch.dtype) -
     return _tile(head_size, dtype, cache_dtype).queries
 
 
-def plan_tiles(rows: Rows, size: int) -> Ints:
-    """(first token, tokens, slot, first position) for the rows that are not decoding.
-
-    Those with the longest context come first, so that short ones fill the gaps at the end.
-    """
-    decoding = rows.decoding
-    if decoding == len(rows.counts):
-        return np.zeros((0, 4), np.int32)
-    owners, index = spread(-(-rows.counts[decoding:] // size))
-    owners, skipped = owners + decoding, index * size
-    columns = (
-        rows.first_tokens[owners] + skipped,
-        np.minimum(rows.counts[owners] - skipped, size),
-        rows.slots[owners],
-        rows.starts[owners] + skipped,
-    )
-    tiles: Ints = np.stack(columns, axis=1)[np.argsort(-columns[3], kind="stable")]
-    return tiles
-
-
 def prefill_attention(
-    queries: Tensor, cache: LayerCache, layout: AttentionLayout, extras: HeadExtras, out: Tensor
+    queries: Tensor,
+    cache: LayerCache,
+    layout: AttentionLayout,
+    tiles: Tensor,
+    extras: HeadExtras,
+    out: Tensor,
 ) -> None:
+    """`tiles` are the prompts' rows, cut by `tile_queries`."""
     _, heads, head_size = queries.shape
     _, kv_heads, page_size, _ = cache.keys.shape
     tile = _tile(head_size, queries.dtype, cache.keys.dtype)
@@ -94,9 +80,9 @@ def prefill_attention(
         )
     launch(
         _attend_causally,
-        (heads, len(layout.tiles)),
+        (heads, len(tiles)),
         *(queries, extras.gates, extras.sinks, *cache_arguments(cache)),
-        *(layout.page_table, layout.tiles, layout.visible_ends, out),
+        *(layout.page_table, tiles, layout.visible_ends, out),
         *(queries.stride(0), layout.page_table.stride(0)),
         HEAD_STRIDE=queries.stride(1),
         SCALE=score_scale(head_size),
@@ -145,11 +131,7 @@ def _attend_causally(
     OVERLAP: tl.constexpr,
 ) -> None:
     head = tl.program_id(0)
-    tile = tiles + tl.program_id(1) * 4
-    first_token = tl.load(tile).to(tl.int64)
-    count = tl.load(tile + 1)
-    slot = tl.load(tile + 2).to(tl.int64)
-    first_position = tl.load(tile + 3)
+    first_token, count, slot, first_position = read_row(tiles, tl.program_id(1))
     await_inputs(OVERLAP)
 
     index = tl.arange(0, TILE_QUERIES)

@@ -1,15 +1,10 @@
 """What a delta net keeps of each sequence, and how a step's rows find it."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
-from inspan.kernels.paged_cache import Ints, Rows, spread
-from inspan.kernels.toolchain import jit, tl
+from inspan.kernels.step import Step, cut_rows
 
 SPAN = 64  # tokens
 
@@ -26,37 +21,19 @@ class LayerState(NamedTuple):
 
 
 class StateLayout(NamedTuple):
-    """Each is a list of (first token, tokens, cell, first position)."""
+    """Each is a list of rows, with their cells in place of their slots."""
 
-    decoding: Tensor  # the rows of one token that come first; padding has the cell -1
-    prompts: Tensor  # the other rows
-    spans: Tensor  # those cut into runs of up to SPAN tokens, with the row's index for its cell
-
-    def rows(self) -> Iterator[tuple[slice, int, int]]:
-        """On the host: the tokens, the cell and the first position of each real row."""
-        for first, count, cell, start in self.decoding.tolist() + self.prompts.tolist():
-            if cell >= 0:
-                yield slice(first, first + count), cell, start
+    decoding: Tensor
+    prompts: Tensor
+    spans: Tensor  # for Triton: the prompts cut by SPAN, each naming its row
 
 
-def plan_states(rows: Rows, cells: Ints, decoding_room: int) -> list[Ints]:
-    """The lists of a StateLayout. Where all rows decode, only `decoding_room` sets their shapes."""
-    table = np.stack([rows.first_tokens, rows.counts, cells, rows.starts], axis=1, dtype=np.int32)
-    singles, prompts = np.split(table, [rows.decoding])
-    decoding = np.full((decoding_room, 4), -1, np.int32)
-    decoding[: len(singles)] = singles
-    if not len(prompts):
-        return [decoding, prompts, prompts]
-    owners, index = spread(-(-prompts[:, 1] // SPAN))
-    firsts, counts, _, starts = prompts[owners].T
-    skipped = index * SPAN
-    spans = firsts + skipped, np.minimum(counts - skipped, SPAN), owners, starts + skipped
-    return [decoding, prompts, np.stack(spans, axis=1, dtype=np.int32)]
+def plan_reference(step: Step, cells: Tensor) -> StateLayout:
+    rows = step.rows.clone()
+    rows[:, 2] = cells.index_select(0, rows[:, 2])[:, 0]
+    return StateLayout(rows[: step.decoding_rows], rows[step.decoding_rows :], rows[:0])
 
 
-@jit()
-def read_entry(entries: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Of a StateLayout's list. The numbers that lead to addresses come in 64 bits."""
-    entry = entries + index * 4
-    first, cell = tl.load(entry).to(tl.int64), tl.load(entry + 2).to(tl.int64)
-    return first, tl.load(entry + 1), cell, tl.load(entry + 3)
+def plan_states(step: Step, cells: Tensor) -> StateLayout:
+    decoding, prompts, _ = plan_reference(step, cells)
+    return StateLayout(decoding, prompts, cut_rows(prompts, SPAN, len(step.tokens), names_row=True))

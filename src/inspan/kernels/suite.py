@@ -14,19 +14,23 @@ from inspan.kernels import (
     experts,
     matvec,
     norm,
+    paged_cache,
     penalties,
     post_norm,
     product,
+    recurrent_state,
     rope,
     sample,
+    step,
     token_mask,
 )
 from inspan.kernels.delta import net
 from inspan.kernels.delta.weights import DeltaWeights
 from inspan.kernels.norm import Norm
 from inspan.kernels.packed.layout import Matrix
-from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache
+from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache, WorkLists
 from inspan.kernels.recurrent_state import LayerState, StateLayout
+from inspan.kernels.step import SlotState, Step
 
 
 class Product(Protocol):
@@ -58,7 +62,12 @@ class FusedProduct(Protocol):
 class Kernels:
     name: str
     fused_rows: int  # the most rows that `fused_product` takes
-    embed: Callable[[Tensor, Tensor, Matrix, torch.dtype, int, embed.Extras], Tensor]
+    prepare: Callable[[Step, SlotState], None]
+    commit: Callable[[Step, Tensor, SlotState], None]
+    map_slots: Callable[[Step, Tensor, int], Tensor]
+    plan_attention: Callable[[Step, LayerCache, torch.dtype, int, int], WorkLists | None]
+    plan_states: Callable[[Step, Tensor], StateLayout]
+    embed: Callable[[Tensor, Matrix, torch.dtype, int, embed.Extras], Tensor]
     add_norm: Callable[[Tensor, Tensor | None, Norm], Tensor]
     norm_and_add: Callable[[Tensor, Tensor, Norm], None]
     product: Product
@@ -71,13 +80,18 @@ class Kernels:
     delta_net: Callable[[Tensor, DeltaWeights, LayerState, StateLayout], Tensor]
     apply_penalties: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
     apply_masks: Callable[[Tensor, Tensor, Tensor, Tensor], None]
-    sample: Callable[[Tensor, sample.Draws, Tensor], Tensor]
+    sample: Callable[[Tensor, sample.Draws, int], sample.Picks]
     threads: int = 1  # the cores that the kernels use, on a CPU
 
 
 REFERENCE = Kernels(
     name="pytorch",
     fused_rows=1,
+    prepare=step.prepare_reference,
+    commit=step.commit_reference,
+    map_slots=paged_cache.map_slots_reference,
+    plan_attention=attention.plan_reference,
+    plan_states=recurrent_state.plan_reference,
     embed=embed.reference,
     add_norm=norm.reference,
     norm_and_add=post_norm.reference,
@@ -95,6 +109,11 @@ REFERENCE = Kernels(
 TRITON = Kernels(
     name="triton",
     fused_rows=1,
+    prepare=step.prepare,
+    commit=step.commit,
+    map_slots=paged_cache.map_slots,
+    plan_attention=attention.plan_attention,
+    plan_states=recurrent_state.plan_states,
     embed=embed.embed,
     add_norm=norm.add_norm,
     norm_and_add=post_norm.norm_and_add,

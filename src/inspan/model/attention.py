@@ -1,22 +1,23 @@
 """The attention block."""
 
-import torch
 from torch import Tensor
 
+from inspan.core.pools import Full, Window
 from inspan.core.spec import AttentionSpec, ModelSpec
-from inspan.kernels.paged_cache import HeadExtras, LayerCache
+from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache
 from inspan.kernels.rope import Rope, split_heads
+from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
-from inspan.model.batch import Batch
+from inspan.model.blocks import CacheFormat, CachingBlock, PoolSpec, TensorSpec
 from inspan.model.linear import Reader, Writer
 from inspan.model.norms import load_norm, load_post_norm
 from inspan.model.residual import Residual
-from inspan.model.rotary import PositionTables
+from inspan.model.rotary import position_tables
 from inspan.model.weights import Weights
 
 
-class PagedAttention:
-    """Attention over the cache, without the projections around it."""
+class PagedAttention(CachingBlock):
+    """Attention over the KV cache, without the projections around it."""
 
     def __init__(
         self,
@@ -27,42 +28,51 @@ class PagedAttention:
         rope: Rope,
         fp8_scales: tuple[float, float] = (1.0, 1.0),
     ) -> None:
-        self.kv_heads = kv_heads
-        self.head_size = head_size
-        self.window = window
+        self.layout_key = PagedAttention, kv_heads, head_size, window, rope.axes is None
+        self._kv_heads = kv_heads
+        self._head_size = head_size
+        self._window = window
         self._kernels = kernels
         self._rope = rope
         self._fp8_scales = fp8_scales
 
-    def empty_cache(self, pages: int, page_size: int, dtype: torch.dtype) -> LayerCache:
-        """Left unwritten, so that on a CPU the memory is taken only as pages fill."""
-        shape = (pages, self.kv_heads, page_size, self.head_size)
-        keys = torch.empty(shape, dtype=dtype, device=self._rope.table.device)
-        scales = self._fp8_scales if dtype.itemsize == 1 else (1.0, 1.0)
-        return LayerCache(keys, torch.empty_like(keys), *scales)
+    def pool(self, form: CacheFormat) -> PoolSpec:
+        page = TensorSpec((self._kv_heads, form.page_size, self._head_size), form.dtype)
+        return PoolSpec(Window(self._window) if self._window else Full(), (page, page))
 
-    def attend(
-        self, qkv: Tensor, positions: Tensor, batch: Batch, cache: LayerCache, extras: HeadExtras
-    ) -> Tensor:
+    def bind(self, tensors: list[Tensor]) -> None:
+        keys, values = tensors
+        self._cache = LayerCache(keys, values, *(self._fp8_scales if keys.itemsize == 1 else ()))
+
+    def lay_out(self, step: Step, page_table: Tensor, form: CacheFormat) -> AttentionLayout:
+        kernels, positions = self._kernels, step.positions
+        mapping = kernels.map_slots(step, page_table, form.page_size)
+        layout = AttentionLayout(step.rows, page_table, mapping, positions, self._window)
+        if step.rope_shifts is not None:
+            layout.rope_positions = positions[:, None] + step.rope_shifts
+        if step.lookahead is not None:
+            layout.visible_ends = positions + step.lookahead + 1
+        if self._kv_heads:
+            layout.work_lists = kernels.plan_attention(
+                step, self._cache, form.activation_dtype, self._window, form.processors
+            )
+        return layout
+
+    def attend(self, qkv: Tensor, positions: Tensor, step: Step, extras: HeadExtras) -> Tensor:
         """[tokens, heads, head size]. `positions` are rows of the rope's tables."""
-        places, layout = batch.places, batch.attention
-        if self.window:
-            assert batch.windowed
-            places, layout = batch.windowed
-        queries = self._kernels.rope_and_cache(qkv, positions, places, self._rope, cache)
-        return self._kernels.attention(queries, cache, layout, extras)
+        kernels, layout, cache = self._kernels, step.layouts[self.layout_key], self._cache
+        queries = kernels.rope_and_cache(qkv, positions, layout.slot_mapping, self._rope, cache)
+        return kernels.attention(queries, cache, layout, extras)
 
 
 class Attention(PagedAttention):
     def __init__(
-        self,
-        model: ModelSpec,
-        spec: AttentionSpec,
-        kernels: Kernels,
-        weights: Weights,
-        tables: PositionTables,
+        self, model: ModelSpec, spec: AttentionSpec, kernels: Kernels, weights: Weights
     ) -> None:
         hidden = model.hidden_size
+        if spec not in weights.shared:
+            weights.shared[spec] = position_tables(spec, model.max_length, weights.device)
+        tables = weights.shared[spec]
         heads, kv_heads = weights.shard.heads(spec)
         queries, keys = heads.times(spec.head_size), kv_heads.times(spec.head_size)
         self._norm = load_norm(model, weights, "mixer_norm")
@@ -83,15 +93,12 @@ class Attention(PagedAttention):
         scales = weights.cache_scale("key") or 1.0, weights.cache_scale("value") or 1.0
         super().__init__(kernels, kv_heads.size, spec.head_size, spec.window, rope, scales)
 
-    def __call__(
-        self, stream: Residual, batch: Batch, cache: LayerCache, keep: Tensor | None
-    ) -> None:
-        """With `keep`, the stream goes on with only those tokens, once all are in the cache."""
-        mixed = self._attend(stream, batch, cache) if self.kv_heads else stream.settled()[:, :0]
-        self._output(mixed, stream, keep)
+    def __call__(self, stream: Residual, step: Step) -> None:
+        mixed = self._attend(stream, step) if self._kv_heads else stream.settled()[:, :0]
+        self._output(mixed, stream)
 
-    def _attend(self, stream: Residual, batch: Batch, cache: LayerCache) -> Tensor:
+    def _attend(self, stream: Residual, step: Step) -> Tensor:
         qkv = self._qkv(stream, self._norm)
-        positions = batch.positions if batch.rope_positions is None else batch.rope_positions
-        gates = split_heads(qkv, self._rope, cache)[1] if self._rope.gated else None
-        return self.attend(qkv, positions, batch, cache, HeadExtras(gates, self._sinks)).flatten(1)
+        positions = step.layouts[self.layout_key].rope_positions
+        gates = split_heads(qkv, self._rope, self._cache)[1] if self._rope.gated else None
+        return self.attend(qkv, positions, step, HeadExtras(gates, self._sinks)).flatten(1)

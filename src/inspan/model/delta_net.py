@@ -5,19 +5,21 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from inspan.core.pools import State
 from inspan.core.spec import DeltaNetSpec, ModelSpec
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import LayerState
+from inspan.kernels.recurrent_state import LayerState, StateLayout
+from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
-from inspan.model.batch import Batch
+from inspan.model.blocks import CacheFormat, CachingBlock, PoolSpec, TensorSpec
 from inspan.model.linear import Reader, Writer
 from inspan.model.norms import load_norm
 from inspan.model.residual import Residual
 from inspan.model.weights import Weights
 
 
-class DeltaNet:
-    """`state_shapes` are those of one cell of this rank's LayerState."""
+class DeltaNet(CachingBlock):
+    layout_key = StateLayout
 
     def __init__(
         self, model: ModelSpec, spec: DeltaNetSpec, kernels: Kernels, weights: Weights
@@ -50,19 +52,22 @@ class DeltaNet:
             exact.stacked({"delta_norm": spec.value_size}),
             model.norm_eps,
         )
-        self.state_shapes = (
-            (tuple(self._weights.filters.shape), torch.float32),
-            ((value_heads.size, spec.key_size, spec.value_size), torch.float32),
-        )
 
-    def __call__(
-        self, stream: Residual, batch: Batch, state: LayerState, keep: Tensor | None
-    ) -> None:
-        """With `keep`, the stream goes on with only those tokens, once all are in the state."""
+    def pool(self, form: CacheFormat) -> PoolSpec:
+        own = self._weights
+        shapes = tuple(own.filters.shape), (own.value_heads, own.key_size, own.value_size)
+        return PoolSpec(State(), tuple(TensorSpec(shape, torch.float32) for shape in shapes))
+
+    def bind(self, tensors: list[Tensor]) -> None:
+        self._state = LayerState(*tensors)
+
+    def lay_out(self, step: Step, page_table: Tensor, form: CacheFormat) -> StateLayout:
+        return self._kernels.plan_states(step, page_table)
+
+    def __call__(self, stream: Residual, step: Step) -> None:
         if self._weights.key_heads:
-            assert batch.states
-            inputs = self._input(stream, self._norm)
-            mixed = self._kernels.delta_net(inputs, self._weights, state, batch.states)
+            inputs, layout = self._input(stream, self._norm), step.layouts[self.layout_key]
+            mixed = self._kernels.delta_net(inputs, self._weights, self._state, layout)
         else:
             mixed = stream.settled()[:, :0]
-        self._output(mixed, stream, keep)
+        self._output(mixed, stream)

@@ -3,6 +3,7 @@
 from inspan.core.spec import ExpertsSpec, ModelSpec
 from inspan.kernels.expert_routing import Routing
 from inspan.kernels.experts import Experts
+from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.linear import Reader
 from inspan.model.norms import load_norm
@@ -44,7 +45,7 @@ class Mixture:
                 weights.matrix("shared_down", hidden, width),
             )
 
-    def __call__(self, stream: Residual) -> None:
+    def __call__(self, stream: Residual, step: Step) -> None:
         kernels = self._kernels
         x = stream.normed(self._norm, kernels)
         project = kernels.fused_product if len(x) <= kernels.fused_rows else kernels.product
@@ -54,5 +55,5 @@ class Mixture:
             gate_up, down = self._shared
             shared = project(gate_up(stream, self._norm, gated=True), down, None)
         add_to = stream.total if self._leads else None
-        own = kernels.mix_experts(x, logits, self._experts, stream.places, add_to, shared)
+        own = kernels.mix_experts(x, logits, self._experts, step.slots, add_to, shared)
         stream.total = stream.over_ranks(own)

@@ -78,22 +78,24 @@ class Writer:
         has_bias = bias and weights.shard.leads
         self._bias = weights.stacked({part: hidden}, kind="bias") if has_bias else None
 
-    def __call__(self, x: Tensor, stream: Residual, keep: Tensor | None = None) -> None:
-        if keep is not None:
+    def __call__(self, x: Tensor, stream: Residual) -> None:
+        if (keep := stream.keep) is not None:
             x, stream.total = x.index_select(0, keep), stream.total.index_select(0, keep)
+            stream.keep = None
         kernels, weight, bias = self._kernels, self._weight, self._bias
         is_fused = len(x) <= kernels.fused_rows
+        # Ranks must agree on who adds the residual, though their kernels may differ.
+        adds_first = len(x) == 1 if stream.links else is_fused
         if not x.shape[1]:  # a rank that is one too many for the heads
             own = x.new_zeros(stream.total.shape)
         elif is_fused:
-            own = kernels.fused_product(
-                x, weight, bias, add_to=stream.total if self._adds else None
-            )
+            add_to = stream.total if self._adds and adds_first else None
+            own = kernels.fused_product(x, weight, bias, add_to=add_to)
         else:
             own = kernels.product(x, weight, bias, in_parts=stream.links is None)
         if self._norm:
             kernels.norm_and_add(stream.total, stream.over_ranks(own), self._norm)
-        elif is_fused:
+        elif adds_first:
             stream.total = stream.over_ranks(own)
         else:
             stream.pending = stream.over_ranks(own)

@@ -1,6 +1,7 @@
 """The feed-forward block, with a gate or without."""
 
 from inspan.core.spec import GatedMlpSpec, ModelSpec, PlainMlpSpec
+from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.linear import Reader, Writer
 from inspan.model.norms import load_norm, load_post_norm
@@ -25,5 +26,5 @@ class Mlp:
         post_norm = load_post_norm(model, weights, "feed_forward_post_norm")
         self._down = Writer(kernels, weights, "down", width, hidden, spec.bias, post_norm)
 
-    def __call__(self, stream: Residual) -> None:
+    def __call__(self, stream: Residual, step: Step) -> None:
         self._down(self._up(stream, self._norm, self._gated, self._activation), stream)

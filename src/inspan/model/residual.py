@@ -19,7 +19,7 @@ class Residual:
     total: Tensor
     links: Collectives | None = None
     pending: Tensor | None = None
-    places: Tensor | None = None  # the batch's, which tell padding tokens from real ones
+    keep: Tensor | None = None  # the only tokens that the next addition goes on with
 
     def normed(self, norm: Norm, kernels: Kernels) -> Tensor:
         pending, self.pending = self.pending, None

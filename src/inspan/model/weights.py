@@ -3,8 +3,8 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -61,6 +61,7 @@ class Weights:
     device: torch.device
     shard: Shard = Shard()  # noqa: RUF009 (it is frozen)
     layer: int | None = None
+    shared: dict[Any, Any] = field(default_factory=dict)  # what blocks with one spec make once
 
     def stacked(self, parts: Parts, *columns: int | Cut, kind: Kind = "weight") -> Tensor:
         """A plain tensor, however it is stored. Its last dimension may stand for several."""

@@ -1,122 +1,140 @@
 """All the pools, under one rule: a sequence resumes only where each has what that place needs."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+import bisect
+from collections.abc import Iterable
 
-from inspan.core.messages import Capacity
-from inspan.core.step import StepPlan
+from inspan.core.pools import Capacity, State, Window
+from inspan.core.step import Copy, Grant, StepPlan
 from inspan.scheduler.pages import PagePool
+from inspan.scheduler.policy import Policy, Prefix
 from inspan.scheduler.sequence import Sequence
-from inspan.scheduler.states import StateCells
-from inspan.scheduler.windows import WindowPages
+from inspan.scheduler.states import StatePolicy
+from inspan.scheduler.windows import WindowPolicy
 
-
-class Prefix(NamedTuple):
-    pages: list[int]  # those that a sequence can skip
-    shared: int  # how many it could, if full pages were all that it needed
+_POLICIES: dict[type, type[Policy]] = {Window: WindowPolicy, State: StatePolicy}
 
 
 class Cache:
     def __init__(self, capacity: Capacity, reuses_pages: bool) -> None:
-        self.pages = PagePool(capacity.pages)
-        self.windows = WindowPages(capacity) if capacity.window else None
-        self.states = StateCells(capacity) if capacity.states else None
+        self._pages = PagePool(capacity.pages)
         self._page_size = capacity.page_size
         self._reuses_pages = reuses_pages
+        self._copies: list[Copy] = []
+        self._policies = [
+            _POLICIES[type(pool.keeps)](capacity, index, self._copies, reuses_pages)
+            for index, pool in enumerate(capacity.pools)
+            if index
+        ]
+        self._pools = [self._pages, *(policy.pool for policy in self._policies)]
+        self._resumes_anywhere = not any(pool.keeps.in_place for pool in capacity.pools)
+
+    @property
+    def used(self) -> tuple[int, ...]:
+        return tuple(pool.used for pool in self._pools)
 
     def find(self, sequence: Sequence) -> Prefix:
         size = self._page_size
         pages: list[int] = []
-        for index in range(self._reusable_pages(sequence)):
-            page = self.pages.find(sequence.page_hash(index, size))
+        for index in range(sequence.reusable // size if self._reuses_pages else 0):
+            page = self._pages.find(sequence.page_hash(index, size))
             if page is None:
                 break
             pages.append(page)
         skipped, before = len(pages), None
         while skipped != before:  # where one pool falls back to, another may have nothing
             before, skipped = skipped, sequence.last_cut(skipped * size) // size
-            if self.windows:
-                skipped = self.windows.resumable(sequence, skipped)
-            if self.states:
-                skipped = self.states.resumable(sequence, skipped)
+            for policy in self._policies:
+                skipped = policy.resumable(sequence, skipped)
         return Prefix(pages[:skipped], len(pages))
 
-    def is_growing(self, sequence: Sequence, prefix: Prefix, others: list[Sequence]) -> bool:
-        """Whether another prompt is about to make its prefix longer, as when `n` is above one."""
-        size, skipped, most = self._page_size, len(prefix.pages), self._reusable_pages(sequence)
-        states = self.states
-        if states and any(states.is_coming(sequence, skipped, most, other) for other in others):
-            return True
-        index = prefix.shared if states else skipped
-        return index < most and any(
-            other.computed < (index + 1) * size <= len(other.request.prompt)
-            and other.page_hash(index, size) == sequence.page_hash(index, size)
-            for other in others
-        )
+    def awaited(
+        self, sequence: Sequence, prefix: Prefix, others: Iterable[Sequence]
+    ) -> tuple[Sequence, int] | None:
+        """A prompt that is making its prefix longer, as when `n` is above one, and up to where."""
+        for other in others if self._reuses_pages else ():
+            if (position := self._promised(sequence, prefix, other)) > other.computed:
+                return other, position
+        return None
 
-    def admit(self, sequence: Sequence, prefix: Prefix, slot: int, plan: StepPlan) -> bool:
-        """Start it in `slot`, after its prefix. Nothing changes if a pool has no room."""
-        windows, states, skipped = self.windows, self.states, len(prefix.pages)
-        if (windows and not windows.has_room(sequence, skipped)) or (
-            states and not states.has_room
-        ):
-            return False
+    def has_room(self, claims: list[int]) -> bool:
+        return all(pool.available >= n for pool, n in zip(self._pools, claims, strict=False))
+
+    def admit(self, sequence: Sequence, prefix: Prefix, slot: int) -> bool:
+        """Start it in `slot`, after its prefix, or note its claims if a pool has no room."""
+        skipped = len(prefix.pages)
         # Room for all known tokens, or a long prompt could be begun and preempted for ever.
-        needed = -(-len(sequence.tokens) // self._page_size)
-        pages = self.pages.acquire(prefix.pages, fresh=needed - skipped)
-        if pages is None:
+        fresh = -(-len(sequence.tokens) // self._page_size) - skipped
+        claims = [self._pages.claim(prefix.pages, fresh)]
+        claims += (policy.claim(sequence, skipped) for policy in self._policies)
+        sequence.claims = [] if self.has_room(claims) else claims
+        if sequence.claims:
             return False
-        sequence.slot, sequence.pages = slot, pages
+        sequence.slot, sequence.pages = slot, self._pages.acquire(prefix.pages, fresh)
         sequence.computed = sequence.planned = skipped * self._page_size
-        if windows:
-            windows.start(sequence, skipped)
-        if states:
-            stops = states.stops(sequence, skipped, prefix.shared) if self._reuses_pages else []
-            states.start(sequence, skipped, stops, plan)
+        for policy in self._policies:
+            policy.start(sequence, prefix)
         return True
 
-    def extend(self, running: Collection[Sequence]) -> bool:
+    def extend(self, running: Iterable[Sequence]) -> bool:
         """Give each the pages that it needs to go on at all. False if a pool runs out."""
         for sequence in running:
-            planned = sequence.planned
-            if planned == len(sequence.pages) * self._page_size < sequence.final_length - 1:
-                page = self.pages.acquire([], fresh=1)
-                if page is None:
+            if sequence.planned >= sequence.final_length - 1:
+                continue
+            if sequence.planned == len(sequence.pages) * self._page_size:
+                if not self._pages.available:
                     return False
-                sequence.pages += page
-        windows = self.windows
-        return not windows or all(
-            windows.cover(s, least := s.least_chunk(s.planned)) == least
-            for s in running
-            if s.planned < s.final_length - 1
-        )
+                sequence.pages += self._pages.acquire([], fresh=1)
+            for policy in self._policies:
+                if not policy.extend(sequence):
+                    return False
+        return True
 
     def chunk(self, sequence: Sequence, most: int) -> int:
         """How many of its next `most` known tokens one step can compute, which may be none."""
-        if self.states:
-            most = self.states.limit(sequence, most)
-        if self.windows:
-            most = self.windows.cover(sequence, most)
+        for policy in self._policies:
+            most = policy.limit(sequence, most)
         return sequence.last_cut(sequence.planned + most) - sequence.planned
 
-    def publish(self, sequence: Sequence, step_start: int) -> None:
+    def take_copies(self) -> list[Copy]:
+        copies, self._copies[:] = self._copies[:], []
+        return copies
+
+    def after_planning(self, sequence: Sequence, plan: StepPlan) -> None:
+        if (granted := sequence.granted) < len(sequence.pages):
+            plan.grants.append(Grant(0, sequence.slot, granted, sequence.pages[granted:]))
+            sequence.granted = len(sequence.pages)
+        for policy in self._policies:
+            policy.after_planning(sequence, plan)
+
+    def after_computing(self, sequence: Sequence, step_start: int) -> None:
         """Offer what a step that ended well has completed to later requests."""
-        if not self._reuses_pages:
-            return
-        for index in range(step_start // self._page_size, sequence.computed // self._page_size):
-            content_hash = sequence.page_hash(index, self._page_size)
-            self.pages.publish(sequence.pages[index], content_hash)
-            if self.windows:
-                self.windows.publish(sequence, index, content_hash)
-        if self.states:
-            self.states.publish(sequence)
+        size = self._page_size
+        new_pages = range(step_start // size, sequence.computed // size * self._reuses_pages)
+        for index in new_pages:
+            self._pages.publish(sequence.pages[index], sequence.page_hash(index, size))
+        for policy in self._policies:
+            policy.after_computing(sequence, new_pages)
 
     def release(self, sequence: Sequence) -> None:
-        self.pages.release(sequence.pages)
-        if self.windows:
-            self.windows.release(sequence)
-        if self.states:
-            self.states.release(sequence)
+        self._pages.release(sequence.pages)
+        for policy in self._policies:
+            policy.release(sequence)
 
-    def _reusable_pages(self, sequence: Sequence) -> int:
-        return sequence.reusable // self._page_size if self._reuses_pages else 0
+    def _promised(self, sequence: Sequence, prefix: Prefix, other: Sequence) -> int:
+        """The position at which `other` will have more for it, or 0."""
+        size, skipped = self._page_size, len(prefix.pages)
+        if sequence.lacks_scores and other.work is sequence.work:
+            return len(other.request.prompt)
+        most = sequence.reusable // size
+        for policy in self._policies:
+            if pages := policy.promised(sequence, skipped, most, other):
+                return pages * size
+
+        def differs(index: int) -> bool:
+            return other.page_hash(index, size) != sequence.page_hash(index, size)
+
+        first = skipped if self._resumes_anywhere else prefix.shared
+        end = min(most, len(other.request.prompt) // size)
+        if first >= end or other.computed >= (first + 1) * size or differs(first):
+            return 0
+        return bisect.bisect(range(end), False, lo=first, key=differs) * size

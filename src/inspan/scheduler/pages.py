@@ -26,13 +26,12 @@ class PagePool:
     def find(self, content_hash: bytes) -> int | None:
         return self._page_by_hash.get(content_hash)
 
-    def has_room(self, cached: list[int], fresh: int) -> bool:
-        return fresh + sum(page in self._idle for page in cached) <= self.available
+    def claim(self, cached: list[int], fresh: int) -> int:
+        """How many must be available for `acquire`."""
+        return fresh + sum(page in self._idle for page in cached)
 
-    def acquire(self, cached: list[int], fresh: int) -> list[int] | None:
-        """Hold the `cached` pages and `fresh` more, or change nothing if there is no room."""
-        if not self.has_room(cached, fresh):
-            return None
+    def acquire(self, cached: list[int], fresh: int) -> list[int]:
+        """Hold the `cached` pages and `fresh` more."""
         for page in cached:
             self._idle.pop(page, None)
             self._holders[page] = self._holders.get(page, 0) + 1

@@ -1,42 +1,51 @@
 """Continuous batching: each step gives some sequences some number of tokens to compute."""
 
-from collections import OrderedDict, deque
+import bisect
+import itertools
+from collections import deque
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from inspan.core.errors import Cause, Fault
-from inspan.core.messages import Capacity, Occupancy
+from inspan.core.messages import Occupancy
+from inspan.core.pools import Capacity
 from inspan.core.request import Output, Request
-from inspan.core.step import NAN_TOKEN, Admission, PageGrant, StepPlan, StepResult
+from inspan.core.step import NAN_TOKEN, Admission, StepPlan, StepResult
 from inspan.scheduler.cache import Cache
-from inspan.scheduler.sequence import NO_SLOT, Sequence
+from inspan.scheduler.sequence import NO_SLOT, PromptWork, Sequence
 
 _NAN_FAULT = Fault(
     Cause.NAN_LOGITS.value,
     "The model's output for this request was not a number.",
     "float16 overflows in some models: try --dtype bfloat16 or float32. Else check the weights.",
 )
+_MOST_RIVALS = 64  # prompts that compete for a full step, since each is compared with all the rest
+_OLDEST_SHARE = 4  # the oldest prompt is sure of one such part of a step, so that none starves
+_TURN = attrgetter("turn")
 
 
 class Scheduler:
-    """Oldest request first. `plan` may run ahead of `complete`, which takes results in order.
+    """`plan` may run ahead of `complete`, which takes results in order.
 
-    A sequence gives up its pages and slot only once no step in flight touches them.
-    In a pipeline it waits for each token, and the steps in flight decode different sequences.
+    Requests get a slot and pages by priority, then by arrival. Every one that decodes is in every
+    step, and the prompts share the rest. In a pipeline a sequence waits for each token, and the
+    steps in flight decode different ones. Nothing is given up while a step in flight touches it.
     """
 
     def __init__(self, capacity: Capacity, stages: int = 1, reuses_pages: bool = True) -> None:
-        self.just_started: list[int] = []  # the requests that the last plan took from the queue
+        self.just_started: list[int] = []  # the requests that have their first row in the last plan
         self._stages = stages
-        self._page_size = capacity.page_size
-        self._step_tokens = capacity.max_num_batched_tokens
-        self._keeps_images_whole = capacity.whole_image > 0
+        self._capacity = capacity
         self._cache = Cache(capacity, reuses_pages)
-        self._windows, self._states = self._cache.windows, self._cache.states
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self._running: dict[int, Sequence] = {}
+        self._open: dict[int, Sequence] = {}
+        self._waiting: list[Sequence] = []  # by turn
+        self._running: dict[int, Sequence] = {}  # those that have a slot
         self._in_flight: deque[tuple[list[Sequence], list[int]]] = deque()
+        self._arrivals = itertools.count(1)
+        self._newest: Sequence | None = None  # the choices of one prompt arrive together
+        self._begun = 0
         self._preemptions = 0
 
     @property
@@ -49,14 +58,8 @@ class Scheduler:
 
     @property
     def occupancy(self) -> Occupancy:
-        return Occupancy(
-            len(self._running),
-            len(self._waiting),
-            self._cache.pages.used,
-            self._preemptions,
-            self._windows.used if self._windows else 0,
-            self._states.used if self._states else 0,
-        )
+        waiting = len(self._open) - self._begun
+        return Occupancy(self._begun, waiting, self._preemptions, self._cache.used)
 
     def newest_draws(self) -> list[tuple[int, int, int]]:
         """For each row of the last plan that samples: the row, its request, and which token."""
@@ -67,36 +70,55 @@ class Scheduler:
         ]
 
     def add(self, request: Request, is_urgent: bool = False) -> None:
-        self._waiting[request.id] = Sequence(request, self._keeps_images_whole)
-        self._waiting.move_to_end(request.id, last=not is_urgent)
+        newest = self._newest
+        work = newest.work if newest and newest.is_sibling(request) else PromptWork()
+        arrival = next(self._arrivals) * (-1 if is_urgent else 1)
+        sequence = Sequence(request, arrival, self._capacity.whole_image > 0, work)
+        self._open[request.id] = self._newest = sequence
+        bisect.insort(self._waiting, sequence, key=_TURN)
 
     def pause(self, request_id: int, is_paused: bool) -> None:
         """A paused request keeps its place, and is in no new plan."""
-        (self._running.get(request_id) or self._waiting[request_id]).paused = is_paused
+        self._open[request_id].paused = is_paused
 
     def abort(self, request_id: int) -> None:
         """An unknown id is no error: the request may have ended while the abort was on its way."""
-        self._waiting.pop(request_id, None)
         if sequence := self._running.get(request_id):
             self._end(sequence)
+        elif sequence := self._open.pop(request_id, None):
+            self._leave_queue(sequence)
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run before a result or a request comes."""
+        self._newest = None
         while not self._cache.extend(self._running.values()):
             if self._in_flight:
                 return None  # those steps may free pages, and until they end none can be taken
-            self._preempt_youngest()
+            self._preempt(max(self._running.values(), key=_TURN))
+        self._admit_waiting()
 
-        plan, self.just_started = StepPlan(), []
-        rows: list[Sequence] = []
-        budget = self._step_tokens
-        for sequence in self._running.values() if self._stages == 1 else self._stage_share():
-            if budget and sequence.planned < sequence.final_length - 1 and not sequence.paused:
-                budget -= self._add_row(plan, rows, sequence, budget)
-        self._admit_waiting(plan, rows, budget)
-        if not rows:
+        decoding, prompts = [], []
+        least_ahead = int(self._stages > 1)  # a pipeline's first stage must be told the token
+        for sequence in self._running.values():
+            ahead = max(len(sequence.tokens) - sequence.planned, 0)
+            if sequence.paused or sequence.planned >= sequence.final_length - 1:
+                continue
+            if ahead > 1:
+                prompts.append(sequence)
+            elif ahead >= least_ahead:
+                decoding.append(sequence)
+        budget = self._capacity.max_num_batched_tokens
+        share = -(-(len(self._running) - len(prompts)) // self._stages)
+        del decoding[min(share, budget) :]
+        counts = [(sequence, 1) for sequence in decoding]
+        counts += self._share_out(prompts, budget - len(decoding))
+        if not counts:
             return None
-        self._in_flight.append((rows, plan.counts))
+
+        plan, self.just_started = StepPlan(copies=self._cache.take_copies()), []
+        for sequence, count in counts:
+            self._add_row(plan, sequence, count)
+        self._in_flight.append(([sequence for sequence, _ in counts], plan.counts))
         return plan
 
     def complete(self, result: StepResult) -> list[Output]:
@@ -105,6 +127,7 @@ class Scheduler:
         for row, (sequence, count, tokens) in enumerate(
             zip(rows, counts, result.tokens, strict=True)
         ):
+            start = sequence.computed
             sequence.computed += count
             if sequence.ended:  # the step was sent before the end was known
                 if not sequence.in_flight:
@@ -113,59 +136,83 @@ class Scheduler:
                 outputs.append(Output(sequence.request.id, [], fault=_NAN_FAULT))
                 self._end(sequence)
             else:
-                if sequence.computed % self._page_size < count:
-                    self._cache.publish(sequence, sequence.computed - count)
-                if self._windows:
-                    self._windows.slide(sequence)
-                if sequence.prompt_scores is not None:
-                    sequence.prompt_scores += result.prompt_logprobs.get(row, ())
+                self._cache.after_computing(sequence, start)
+                if scores := result.prompt_logprobs.get(row):
+                    sequence.work.scores[start : start + len(scores)] = scores
                 if tokens:
                     output = self._append(sequence, tokens)
                     output.logprobs = result.logprobs.get(row)
                     outputs.append(output)
         return outputs
 
-    def _stage_share(self) -> list[Sequence]:
-        """Those whose next token is known, but few enough to leave work for the other stages."""
-        known = [s for s in self._running.values() if s.planned < len(s.tokens) and not s.paused]
-        return known[: -(-len(self._running) // self._stages)]
-
-    def _preempt_youngest(self) -> None:
-        request_id, sequence = self._running.popitem()
-        self._release(sequence)
-        sequence.preempted = True
-        self._waiting[request_id] = sequence
-        self._waiting.move_to_end(request_id, last=False)
-        self._preemptions += 1
-
-    def _admit_waiting(self, plan: StepPlan, rows: list[Sequence], budget: int) -> None:
+    def _admit_waiting(self) -> None:
+        """One that waits for another's prefix is passed, but keeps its claim on a slot."""
         if not self._waiting or not self._free_slots:
             return
-        prefilling = [s for s in self._running.values() if s.computed < len(s.request.prompt)]
-        spare_slots = len(self._free_slots)
-        for sequence in self._waiting.values():
-            if not budget or not spare_slots:
+        rivals = [s for s in self._running.values() if s.computed < len(s.request.prompt)]
+        unplanned = sum(max(len(s.tokens) - s.planned, 0) for s in rivals)
+        cache, admitted = self._cache, []
+        for sequence in itertools.islice(self._waiting, len(self._free_slots)):
+            is_full = unplanned >= self._capacity.max_num_batched_tokens
+            if is_full and len(rivals) >= _MOST_RIVALS and sequence.turn > rivals[-1].turn:
                 break
-            spare_slots -= 1  # one that is passed over keeps its claim, so it cannot starve
-            prefix = self._cache.find(sequence)
-            if sequence.paused or self._cache.is_growing(sequence, prefix, prefilling):
+            if sequence.paused or sequence.awaits_another:
                 continue
-            if budget < sequence.least_chunk(len(prefix.pages) * self._page_size):
+            if not cache.has_room(sequence.claims):  # and later ones would take what it waits for
                 break
-            if not self._cache.admit(sequence, prefix, self._free_slots[-1], plan):
+            prefix = cache.find(sequence)
+            sequence.awaited = cache.awaited(sequence, prefix, rivals)
+            if sequence.awaited:
+                continue
+            if not cache.admit(sequence, prefix, self._free_slots[-1]):
                 break
             self._free_slots.pop()
-            plan.admissions.append(self._start(sequence))
-            budget -= self._add_row(plan, rows, sequence, budget)
-            prefilling.append(sequence)
-            self.just_started.append(sequence.request.id)
-        for request_id in self.just_started:
-            self._running[request_id] = self._waiting.pop(request_id)
+            admitted.append(sequence)
+            rivals.append(sequence)
+            unplanned += len(sequence.tokens) - sequence.planned
+        for sequence in admitted:
+            self._leave_queue(sequence)
+            self._running[sequence.request.id] = sequence
 
-    def _start(self, sequence: Sequence) -> Admission:
+    def _share_out(self, prompts: list[Sequence], budget: int) -> list[tuple[Sequence, int]]:
+        """By priority, and then to whichever is nearest to its end."""
+        if not prompts:
+            return []
+        oldest = prompts[0]
+        kept = max(budget // _OLDEST_SHARE, oldest.least_chunk(oldest.planned))
+        kept = min(kept, len(oldest.tokens) - oldest.planned)
+        if kept > budget:  # an image, which will fit once fewer rows decode
+            return []
+        budget -= kept
+        counts = dict.fromkeys(prompts, 0)
+        for sequence in sorted(
+            prompts, key=lambda s: (s.request.priority, len(s.tokens) - s.planned)
+        ):
+            budget += kept * (sequence is oldest)
+            if most := min(len(sequence.tokens) - sequence.planned, budget):
+                counts[sequence] = self._cache.chunk(sequence, most)
+                budget -= counts[sequence]
+        return [(sequence, count) for sequence, count in counts.items() if count]
+
+    def _add_row(self, plan: StepPlan, sequence: Sequence, count: int) -> None:
+        if not sequence.has_begun:
+            plan.admissions.append(self._begin(sequence))
+        if sequence.lacks_scores and sequence.planned < len(sequence.tokens) - 1:
+            plan.scored_rows[len(plan.slots)] = sequence.request.sampling.prompt_logprobs or 0
+        plan.slots.append(sequence.slot)
+        plan.starts.append(sequence.planned)
+        plan.counts.append(count)
+        if self._stages > 1:
+            plan.tokens.append(sequence.tokens[sequence.planned])
+        sequence.planned += count
+        while (unsent := sequence.unsent_images) and unsent[0].start < sequence.planned:
+            plan.images.append((sequence.slot, unsent.pop(0)))
+        self._cache.after_planning(sequence, plan)
+
+    def _begin(self, sequence: Sequence) -> Admission:
         request, cached = sequence.request, sequence.computed
-        if sequence.prompt_scores:
-            del sequence.prompt_scores[cached:]
+        self._begun += 1
+        self.just_started.append(request.id)
         if not sequence.preempted:  # or it would count pages that it computed itself
             sequence.cached_tokens = cached
         sequence.unsent_images = [image for image in request.images if image.stop > cached]
@@ -174,38 +221,12 @@ class Scheduler:
             sequence.slot, list(sequence.tokens), len(request.prompt), request.sampling, outlines
         )
 
-    def _add_row(self, plan: StepPlan, rows: list[Sequence], sequence: Sequence, most: int) -> int:
-        known_ahead = len(sequence.tokens) - sequence.planned
-        count = self._cache.chunk(sequence, min(known_ahead, most)) if known_ahead > 1 else 1
-        if not count:
-            return 0
-        if self._windows:
-            self._windows.grant(sequence, plan)
-        if known_ahead > 1 and sequence.prompt_scores is not None:
-            plan.scored_rows[len(rows)] = sequence.request.sampling.prompt_logprobs or 0
-        plan.slots.append(sequence.slot)
-        plan.starts.append(sequence.planned)
-        plan.counts.append(count)
-        if self._stages > 1:
-            plan.tokens.append(sequence.tokens[sequence.planned])
-        if sequence.granted < len(sequence.pages):
-            new_pages = sequence.pages[sequence.granted :]
-            plan.grants.append(PageGrant(sequence.slot, sequence.granted, new_pages))
-            sequence.granted = len(sequence.pages)
-        sequence.planned += count
-        if known_ahead > 0:
-            while (unsent := sequence.unsent_images) and unsent[0].start < sequence.planned:
-                plan.images.append((sequence.slot, unsent.pop(0)))
-            if self._states:
-                self._states.save(sequence, plan)
-        rows.append(sequence)
-        return count
-
     def _append(self, sequence: Sequence, tokens: list[int]) -> Output:
         request = sequence.request
         sequence.tokens += tokens
         output = Output(request.id, tokens, sequence.cached_tokens)
-        output.prompt_logprobs, sequence.prompt_scores = sequence.prompt_scores, None
+        if sequence.owes_scores:
+            output.prompt_logprobs, sequence.owes_scores = sequence.work.scores, False
         if tokens[-1] in request.sampling.stop_tokens:
             output.finish_reason = "stop"
         elif len(sequence.tokens) >= sequence.final_length:
@@ -214,9 +235,24 @@ class Scheduler:
             self._end(sequence)
         return output
 
+    def _leave_queue(self, sequence: Sequence) -> None:
+        del self._waiting[bisect.bisect_left(self._waiting, sequence.turn, key=_TURN)]
+
+    def _preempt(self, sequence: Sequence) -> None:
+        if sequence.has_begun:
+            sequence.preempted = True
+            self._preemptions += 1
+        self._stop(sequence)
+        bisect.insort(self._waiting, sequence, key=_TURN)
+
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True
+        del self._open[sequence.request.id]
+        self._stop(sequence)
+
+    def _stop(self, sequence: Sequence) -> None:
         del self._running[sequence.request.id]
+        self._begun -= sequence.has_begun
         if not sequence.in_flight:
             self._release(sequence)
 

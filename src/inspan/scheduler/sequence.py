@@ -2,11 +2,20 @@
 
 import hashlib
 from array import array
+from dataclasses import dataclass, field
 
 from inspan.core.request import Request, TokenLogprobs
 from inspan.core.vision import Image
 
 NO_SLOT = -1
+
+
+@dataclass(eq=False, slots=True)
+class PromptWork:
+    """What is worked out once for all the choices of a prompt."""
+
+    hashes: list[bytes] = field(default_factory=list)
+    scores: list[TokenLogprobs] = field(default_factory=list)  # from its second token on
 
 
 class Sequence:
@@ -16,27 +25,12 @@ class Sequence:
     end, because the worker feeds each sampled token back by itself.
     """
 
-    __slots__ = (
-        "_hashes",
-        "_whole_images",
-        "cached_tokens",
-        "computed",
-        "ended",
-        "final_length",
-        "granted",
-        "pages",
-        "paused",
-        "planned",
-        "preempted",
-        "prompt_scores",
-        "request",
-        "slot",
-        "tokens",
-        "unsent_images",
-    )
-
-    def __init__(self, request: Request, keeps_images_whole: bool) -> None:
+    def __init__(
+        self, request: Request, arrival: int, keeps_images_whole: bool, work: PromptWork
+    ) -> None:
         self.request = request
+        self.turn = request.priority, arrival  # the lowest is admitted first and preempted last
+        self.work = work
         self.tokens = request.prompt + request.output
         self.final_length = len(request.prompt) + request.max_tokens
         self.computed = 0
@@ -45,23 +39,47 @@ class Sequence:
         self.pages: list[int] = []
         self.granted = 0  # how many of the pages the worker has been told of
         self.cached_tokens = 0
+        # Why it was last not admitted. These are cheap to check, unlike a prefix.
+        self.awaited: tuple[Sequence, int] | None = None  # another, and a position of it
+        self.claims: list[int] = []  # on each pool
         self.preempted = bool(request.output)
         self.paused = False
         self.ended = False
-        is_scored = request.sampling.prompt_logprobs is not None and not request.output
-        self.prompt_scores: list[TokenLogprobs] | None = [] if is_scored else None  # until sent
+        self.owes_scores = request.sampling.prompt_logprobs is not None and not request.output
         self.unsent_images: list[Image] = []
         self._whole_images = request.images if keeps_images_whole else ()
-        self._hashes: list[bytes] = []
+        self._output_hashes: list[bytes] = []
 
     @property
     def in_flight(self) -> bool:
         return self.planned > self.computed
 
     @property
+    def has_begun(self) -> bool:
+        """Whether the worker knows of it. It holds a slot and pages from its admission on."""
+        return self.granted > 0
+
+    @property
+    def awaits_another(self) -> bool:
+        other, position = self.awaited or (None, 0)
+        return other is not None and bool(other.pages) and other.computed < position
+
+    @property
+    def lacks_scores(self) -> bool:
+        return self.owes_scores and len(self.work.scores) < len(self.request.prompt) - 1
+
+    @property
     def reusable(self) -> int:
         """How many tokens may come from the cache: those whose logits are not needed."""
-        return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
+        return len(self.work.scores) if self.lacks_scores else len(self.tokens) - 1
+
+    def is_sibling(self, request: Request) -> bool:
+        own = self.request
+        return (
+            own.prompt == request.prompt
+            and (own.cache_salt, own.images) == (request.cache_salt, request.images)
+            and own.sampling.prompt_logprobs == request.sampling.prompt_logprobs
+        )
 
     def last_cut(self, position: int) -> int:
         """The last place up to `position` at which a step may end."""
@@ -82,15 +100,17 @@ class Sequence:
 
         The hash is cryptographic because a collision would show one user another's context.
         """
-        while len(self._hashes) <= index:
-            start = len(self._hashes) * page_size
-            parent = self._hashes[-1] if self._hashes else _root_hash(self.request.cache_salt)
+        shared, own = self.work.hashes, self._output_hashes
+        while (known := len(shared) + len(own)) <= index:
+            start = known * page_size
+            parent = (own or shared)[-1] if known else _root_hash(self.request.cache_salt)
             content = array("i", self.tokens[start : start + page_size]).tobytes()
             for image in self.request.images:
                 if start <= image.start < start + page_size:
                     content += image.start.to_bytes(4, "little") + image.digest
-            self._hashes.append(hashlib.sha256(parent + content).digest())
-        return self._hashes[index]
+            hashes = shared if start + page_size <= len(self.request.prompt) else own
+            hashes.append(hashlib.sha256(parent + content).digest())
+        return shared[index] if index < len(shared) else own[index - len(shared)]
 
 
 def _root_hash(salt: str) -> bytes:

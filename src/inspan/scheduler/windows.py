@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from inspan.core.messages import Capacity
-from inspan.core.step import PageGrant, StepPlan
-from inspan.scheduler.pages import PagePool
+from inspan.core.pools import Capacity, Window
+from inspan.core.step import Copy, Grant, StepPlan
+from inspan.scheduler.policy import Policy, Prefix
 from inspan.scheduler.sequence import Sequence
 
 
@@ -21,22 +21,17 @@ class _Run:
         return self.first + len(self.pages)
 
 
-class WindowPages:
-    """Pages are named by the same hashes as full ones, and stay findable until they are reused."""
+class WindowPolicy(Policy):
+    """Pages stay findable until they are reused."""
 
-    def __init__(self, capacity: Capacity) -> None:
-        self._pool = PagePool(capacity.window_pages)
-        self._window = capacity.window
-        self._span = capacity.window_span
-        self._page_size = capacity.page_size
+    def __init__(self, capacity: Capacity, index: int, copies: list[Copy], reuses: bool) -> None:
+        super().__init__(capacity, index, copies, reuses)
+        window = capacity.pools[index].keeps
+        assert isinstance(window, Window)
+        self._window = window
         self._runs: dict[int, _Run] = {}  # by slot
 
-    @property
-    def used(self) -> int:
-        return self._pool.used
-
     def resumable(self, sequence: Sequence, most: int) -> int:
-        """The most pages, up to `most`, that can be skipped: the window behind them is cached."""
         skipped = index = most
         while index > self._first_needed(skipped * self._page_size):
             index -= 1
@@ -44,55 +39,57 @@ class WindowPages:
                 skipped = index
         return skipped
 
-    def has_room(self, sequence: Sequence, skipped: int) -> bool:
-        return self._pool.has_room(*self._claim(sequence, skipped))
+    def claim(self, sequence: Sequence, skipped: int) -> int:
+        return self.pool.claim(*self._whole_window(sequence, skipped))
 
-    def start(self, sequence: Sequence, skipped: int) -> None:
-        pages = self._pool.acquire(*self._claim(sequence, skipped))
-        assert pages is not None
-        first = self._first_needed(skipped * self._page_size)
+    def start(self, sequence: Sequence, prefix: Prefix) -> None:
+        pages = self.pool.acquire(*self._whole_window(sequence, len(prefix.pages)))
+        first = self._first_needed(sequence.planned)
         self._runs[sequence.slot] = _Run(first, pages, granted=first)
 
-    def cover(self, sequence: Sequence, count: int) -> int:
-        """Take pages for its next `count` tokens, and return for how many there were enough."""
+    def extend(self, sequence: Sequence) -> bool:
+        least = sequence.least_chunk(sequence.planned)
+        return self.limit(sequence, least) == least
+
+    def limit(self, sequence: Sequence, count: int) -> int:
         run = self._runs[sequence.slot]
         missing = -(-(sequence.planned + count) // self._page_size) - run.end
         if missing > 0:
-            run.pages += self._pool.acquire([], min(missing, self._pool.available)) or []
+            run.pages += self.pool.acquire([], min(missing, self.pool.available))
         return min(count, run.end * self._page_size - sequence.planned)
 
-    def grant(self, sequence: Sequence, plan: StepPlan) -> None:
+    def after_planning(self, sequence: Sequence, plan: StepPlan) -> None:
         run = self._runs[sequence.slot]
         if run.granted < run.end:
             new_pages = run.pages[run.granted - run.first :]
-            plan.window_grants.append(PageGrant(sequence.slot, run.granted, new_pages))
+            plan.grants.append(Grant(self._index, sequence.slot, run.granted, new_pages))
             run.granted = run.end
 
-    def publish(self, sequence: Sequence, index: int, content_hash: bytes) -> None:
-        run = self._runs[sequence.slot]
-        self._pool.publish(run.pages[index - run.first], content_hash)
-
-    def slide(self, sequence: Sequence) -> None:
+    def after_computing(self, sequence: Sequence, new_pages: range) -> None:
         """Steps in flight start at `computed` or later, so they read nothing that this frees."""
         run = self._runs[sequence.slot]
+        for index in new_pages:
+            name = sequence.page_hash(index, self._page_size)
+            self.pool.publish(run.pages[index - run.first], name)
         if passed := self._first_needed(sequence.computed) - run.first:
-            self._pool.release(run.pages[:passed][::-1])  # so that the oldest is evicted first
+            self.pool.release(run.pages[:passed][::-1])  # so that the oldest is evicted first
             del run.pages[:passed]
             run.first += passed
 
     def release(self, sequence: Sequence) -> None:
-        self._pool.release(self._runs.pop(sequence.slot).pages)
+        self.pool.release(self._runs.pop(sequence.slot).pages)
 
-    def _claim(self, sequence: Sequence, skipped: int) -> tuple[list[int], int]:
-        """Cached and fresh pages that make up a whole window, so that it can run on unaided."""
-        behind = range(self._first_needed(skipped * self._page_size), skipped)
+    def _whole_window(self, sequence: Sequence, skipped: int) -> tuple[list[int], int]:
+        """Cached and fresh pages with which it can run on unaided."""
+        size = self._page_size
+        behind = range(self._first_needed(skipped * size), skipped)
         cached = [page for i in behind if (page := self._find(sequence, i)) is not None]
-        ahead = -(-len(sequence.tokens) // self._page_size) - skipped
-        least = -(-sequence.least_chunk(skipped * self._page_size) // self._page_size)
-        return cached, min(ahead, max(self._span - len(cached), least))
+        ahead = -(-len(sequence.tokens) // size) - skipped
+        least = -(-sequence.least_chunk(skipped * size) // size)
+        return cached, min(ahead, max(self._window.span(size) - len(cached), least))
 
     def _first_needed(self, position: int) -> int:
-        return max(position + 1 - self._window, 0) // self._page_size
+        return max(position + 1 - self._window.tokens, 0) // self._page_size
 
     def _find(self, sequence: Sequence, index: int) -> int | None:
-        return self._pool.find(sequence.page_hash(index, self._page_size))
+        return self.pool.find(sequence.page_hash(index, self._page_size))

@@ -15,6 +15,7 @@ from inspan.core.open_files import allow_many_connections
 from inspan.core.settings import Settings
 from inspan.front.display import tell
 from inspan.front.front import Front
+from inspan.scheduler.sizing import describe_pools
 from inspan.server.listener import describe, is_on_loopback
 from inspan.server.options import ServerOptions
 
@@ -90,12 +91,9 @@ def _ready_lines(
     if len(workers) > 1:
         joined = "" if readies[0].transport == "none" else f", joined by {readies[0].transport}"
         devices = f"{len(workers)} ranks ({devices}{joined})"
-    window_tokens = capacity.window_pages * capacity.page_size
-    windows = f" ({window_tokens:,} in window layers)" if capacity.window else ""
-    states = f", with {capacity.states:,} recurrent states" if capacity.states else ""
     return (
         f"{options.model_names[0]} is on {devices} in {workers[0].dtype}, with a context "
         f"of {capacity.max_model_len:,} tokens and a cache of "
-        f"{capacity.pages * capacity.page_size:,}{windows}{states}."
+        f"{describe_pools(capacity)}."
         f"\nReady in {seconds:.1f} s at {describe(listener, options)}"
     )

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from msgspec.structs import asdict
 
 from inspan.core.errors import InspanError
+from inspan.core.pools import POOL_NAMES
 from inspan.core.version import __version__
 from inspan.front.replica import Replica
 from inspan.front.statistics import Tally
@@ -14,10 +15,7 @@ from inspan.server.exchange import Exchange
 from inspan.server.service import Service
 
 _HEALTH_SECONDS = 30.0  # a long prompt's step on a small CPU takes this order of time
-_CAPACITY = (
-    *("max_model_len", "max_num_seqs", "max_num_batched_tokens"),
-    *("page_size", "pages", "window", "window_pages"),
-)
+_CAPACITY = "max_model_len", "max_num_seqs", "max_num_batched_tokens", "page_size", "pages"
 
 
 async def health(service: Service, exchange: Exchange) -> None:
@@ -77,6 +75,17 @@ def _totals(tallies: Collection[Tally]) -> dict[str, float]:
     }
 
 
+def _occupancy(replica: Replica) -> dict[str, int]:
+    now = replica.occupancy
+    used = dict.fromkeys(POOL_NAMES, 0)
+    for pool, count in zip(
+        replica.ready.capacity.pools if replica.ready else (), now.used, strict=False
+    ):
+        used[pool.keeps.name] += count
+    counts = {"running": now.running, "waiting": now.waiting, "preemptions": now.preemptions}
+    return counts | {f"{name}_used": count for name, count in used.items()}
+
+
 def _describe(replica: Replica, tensor_size: int) -> dict[str, object]:
     ready = replica.ready
     workers = ready.workers if ready and replica.state == "ready" else []
@@ -88,7 +97,7 @@ def _describe(replica: Replica, tensor_size: int) -> dict[str, object]:
         "transport": ready.transport if ready else "none",
         "routes": ready.routes if ready else [],
         "workers": [asdict(worker) | {"stage": worker.rank // tensor_size} for worker in workers],
-        "occupancy": replica.occupancy,
+        "occupancy": _occupancy(replica),
         "cache_share": replica.cache_share,
         "capacity": ready and {name: getattr(ready.capacity, name) for name in _CAPACITY},
     }

@@ -13,9 +13,8 @@ from inspan.core.heart import Heart
 from inspan.core.messages import EngineToWorker, Load
 from inspan.core.step import Masks, StepPlan
 from inspan.transport.facts import device_facts
-from inspan.worker.runner import Runner
-from inspan.worker.sampler import PendingResult
 from inspan.worker.startup import Startup
+from inspan.worker.step.runner import PendingResult, Runner
 
 _Order = TypeVar("_Order", StepPlan, Masks)
 _POLL_SECONDS = 50e-6  # blocking on the device instead would leave the next plan unlaunched

@@ -3,37 +3,36 @@
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from msgspec.structs import replace
 
-from inspan.core.channel import Channel
-from inspan.core.errors import Cause, InspanError
+from inspan.core.channel import Channel, wait
 from inspan.core.fallback import FALLBACK
 from inspan.core.heart import Heart
-from inspan.core.messages import Capacity, Load, Loaded, Notice, Progress, WorkerInfo
+from inspan.core.messages import Load, Loaded, Notice, Opened, Progress, WorkerInfo
+from inspan.core.pools import Capacity, Costs, Memory, StepLimits
 from inspan.core.rendezvous import Rendezvous
 from inspan.core.spec import ModelSpec
+from inspan.core.step import StepPlan
 from inspan.kernels.suite import TRITON
 from inspan.kernels.toolchain import compiling_only
-from inspan.model.attention import PagedAttention
+from inspan.model.blocks import AnyDecoder
 from inspan.model.decoder import Decoder
-from inspan.model.interface import AnyDecoder
 from inspan.model.sharding import Shard
 from inspan.model.vision import Tower, load_tower
 from inspan.model.weights import Weights, WeightSource
+from inspan.scheduler.sizing import require_room_for_weights
 from inspan.transport.connect import connect
 from inspan.transport.links import Links
-from inspan.worker import sizing
 from inspan.worker.device import open_device
-from inspan.worker.fitting import fit_cache
-from inspan.worker.graphs import graph_sizes
 from inspan.worker.loading import load_weights
-from inspan.worker.peers import Peers
-from inspan.worker.runner import Runner
-from inspan.worker.warm_up import warm_up_plans
+from inspan.worker.step.graphs import buckets_for
+from inspan.worker.step.runner import Runner
+from inspan.worker.warm_up import least_plans, warm_up_plans
 
+_Answer = TypeVar("_Answer", StepLimits, Capacity)
+_PATIENCE_SECONDS = 86400.0  # the engine's watchdog ends the wait if the slowest rank stalls
 _COMPILING = "Compiling kernels"
 
 
@@ -56,7 +55,7 @@ class _Bar:
 
 
 class Startup:
-    """All ranks go through this together, and agree on whatever shapes their collectives."""
+    """A rank reports what it finds, and the engine decides all that the ranks must agree on."""
 
     def __init__(self, load: Load, engine: Channel[Any], heart: Heart) -> None:
         heart.enter("opening its device")
@@ -74,50 +73,58 @@ class Startup:
             load.settings.enable_expert_parallel,
         )
         self._rendezvous = Rendezvous(engine, place.rank, len(place.seats))
-        self._peers = Peers(self._rendezvous, heart)
         self._device = open_device(load.settings, self._spec, place, self._notify)
         heart.is_gpu = self._device.is_gpu
 
     def run(self) -> tuple[Runner, Loaded]:
-        settings, device, peers = self._settings, self._device, self._peers
-        self._require_one_dtype()
-        before = device.memory()
+        device, before = self._device, self._device.memory()
+        limits = self._ask(self._opened(before.total), StepLimits)
         links = self._connect()
-        limits = self._limits(before.total)
         decoder, tower = self._load_model(limits.max_model_len)
-        if is_fallback := self._spec.family == FALLBACK:
-            windows = (
-                mixer.window for mixer in decoder.mixers if isinstance(mixer, PagedAttention)
-            )
-            limits = replace(limits, window=max(windows))
         runner = Runner(decoder, device, links, limits, tower)
         if device.is_gpu:
             self._warm_up(runner, tower, limits)
 
-        peers.meet("warm")  # ranks that share a device measure it before any takes its cache
+        self._meet("warm")  # ranks that share a device measure it once all have taken their part
         self._heart.enter("sizing")
-        memory = sizing.Memory(
-            device.is_gpu, before.total, device.memory().free, device.taken(before), device.sharers
+        is_hosts, free = device.uses_host_memory or not device.is_gpu, device.memory().free
+        memory = Memory(
+            device.is_gpu, is_hosts, before.total, free, device.taken(before), device.sharers
         )
-        if tower:
-            memory = self._keep_room_for_images(tower, limits, memory)
-        capacity = fit_cache(self._load, limits, runner.caches, memory, peers, self._notify)
-        runner.caches.allocate(capacity)
-        is_eager = settings.enforce_eager or is_fallback  # whose code may wait for the device
-        if peers.least("graphs", int(device.kernels is TRITON and not is_eager)):
-            self._capture(runner, capacity.max_num_seqs)
-        return runner, Loaded(capacity, self._describe(runner))
+        image_bytes = self._image_bytes(tower, limits) if tower else 0
+        capacity = self._ask(Costs(memory, runner.pools.page_bytes, image_bytes), Capacity)
+        runner.pools.allocate(capacity.pools)
+        self._compile(runner, least_plans(capacity))  # AMD has other kernels for large tensors
+        if capacity.graph_tokens:
+            self._capture(runner, capacity)
+        return runner, Loaded(self._describe(runner))
 
     def _notify(self, text: str) -> None:
         self._engine.send(Notice(text))
 
-    def _require_one_dtype(self) -> None:
-        if len(dtypes := set(self._peers.share("dtype", str(self._device.dtype_name)))) > 1:
-            raise InspanError(
-                Cause.DTYPE_UNSUPPORTED,
-                f"The ranks' devices would compute in {' and '.join(sorted(dtypes))}.",
-                "Name a type that all of them have, such as --dtype half.",
-            )
+    def _ask(self, report: Opened | Costs, kind: type[_Answer]) -> _Answer:
+        with self._heart.waiting():
+            self._engine.send(report)
+            while not (answers := self._engine.receive()):
+                wait([self._engine], None)  # it answers, or ends this rank, once all have reported
+        (answer,) = answers
+        assert isinstance(answer, kind)
+        return answer
+
+    def _meet(self, topic: str) -> None:
+        with self._heart.waiting():
+            self._rendezvous.share(topic, b"", _PATIENCE_SECONDS)
+
+    def _opened(self, total_bytes: int) -> Opened:
+        device = self._device
+        # The code of transformers may wait for the device, which a capture forbids.
+        can_capture = device.kernels is TRITON and self._spec.family != FALLBACK
+        return Opened(
+            device.dtype_name,
+            "integrated" if device.is_integrated else "discrete" if device.is_gpu else "cpu",
+            total_bytes,
+            can_capture,
+        )
 
     def _connect(self) -> Links | None:
         placement = self._load.placement
@@ -128,32 +135,6 @@ class Startup:
         self._heart.collectives = links
         self._heart.enter("loading")
         return links
-
-    def _limits(self, total_memory: int) -> Capacity:
-        """With pools of one page or cell, which is enough to warm up."""
-        settings, spec = self._settings, self._spec
-        default = sizing.default_step_tokens(self._device.is_gpu, total_memory)
-        step_tokens = settings.max_num_batched_tokens or max(
-            self._peers.least("step", default), settings.max_num_seqs
-        )
-        whole_image = spec.vision.most_tokens if spec.vision and spec.vision.is_two_way else 0
-        if step_tokens < whole_image:
-            step_tokens = whole_image
-            self._notify(
-                "This model takes each image in one step. "
-                f"Serving with --max-num-batched-tokens {step_tokens}."
-            )
-        return Capacity(
-            max_model_len=settings.max_model_len or spec.max_length,
-            max_num_seqs=min(settings.max_num_seqs, step_tokens),  # each needs a token a step
-            max_num_batched_tokens=step_tokens,
-            page_size=settings.block_size,
-            pages=1,
-            window=spec.window,
-            window_pages=1,
-            states=int(spec.has_state),
-            whole_image=whole_image,
-        )
 
     def _load_model(self, length: int) -> tuple[AnyDecoder, Tower | None]:
         self._heart.enter("loading")
@@ -170,7 +151,7 @@ class Startup:
             return decoder, load_tower(spec, weights, dtype, kernels.threads, tick)
 
         def begin(size: int) -> Callable[[int], None]:
-            sizing.require_room_for_weights(size, device.memory().free, device.is_gpu)
+            require_room_for_weights(size, device.memory().free, device.is_gpu)
             return _Bar(self._engine, "Loading weights", size).advance
 
         if spec.family == FALLBACK:
@@ -179,39 +160,40 @@ class Startup:
             return load_fallback(self._load, device, length, begin, tick, self._notify), None
         return load_weights(self._load, device.place, build, begin, self._notify)
 
-    def _keep_room_for_images(
-        self, tower: Tower, limits: Capacity, memory: sizing.Memory
-    ) -> sizing.Memory:
+    def _image_bytes(self, tower: Tower, limits: StepLimits) -> int:
         """The tower's scratch memory, and the features that a step takes or leaves for the next."""
         assert self._spec.vision
         largest = min(self._spec.vision.most_tokens, limits.max_model_len)
         values = 2 * (largest + limits.max_num_batched_tokens) * self._spec.hidden_size
         features = values * self._device.activation_dtype.itemsize
-        size = tower.working_bytes(limits.max_model_len) + features
-        return sizing.reserve_for_images(self._settings, size, memory, self._notify)
+        return tower.working_bytes(limits.max_model_len) + features
 
-    def _warm_up(self, runner: Runner, tower: Tower | None, limits: Capacity) -> None:
-        self._heart.enter("compiling")
-        runner.caches.allocate(limits)
-        plans = warm_up_plans(limits)
+    def _compile(self, runner: Runner, plans: list[StepPlan]) -> None:
         if self._device.kernels is TRITON:
+            self._heart.enter("compiling")
             self._engine.send(Progress(_COMPILING, 0, 1))
             with compiling_only(lambda *counts: self._engine.send(Progress(_COMPILING, *counts))):
                 for plan in plans:
                     runner.rehearse(plan)
+
+    def _warm_up(self, runner: Runner, tower: Tower | None, limits: StepLimits) -> None:
+        self._heart.enter("compiling")
+        runner.pools.allocate()
+        self._compile(runner, plans := warm_up_plans(limits))
         if tower:
             tower(tower.blank_image())
-        self._peers.meet("compiled")  # a collective on the device waits only so long
+        self._meet("compiled")  # a collective on the device waits only so long
         self._heart.enter("warming up")
         for plan in plans:
             runner.collect(runner.launch(plan))
 
-    def _capture(self, runner: Runner, slots: int) -> None:
+    def _capture(self, runner: Runner, limits: StepLimits) -> None:
+        self._meet("allocated")
         self._heart.enter("capturing")
-        sizes = graph_sizes(slots)
-        bar = _Bar(self._engine, "Capturing graphs", len(sizes))
-        for size in sizes:
-            runner.capture(size)
+        buckets = buckets_for(limits)
+        bar = _Bar(self._engine, "Capturing graphs", len(buckets))
+        for bucket in buckets:
+            runner.capture(bucket)
             bar.advance(1)
 
     def _describe(self, runner: Runner) -> WorkerInfo:

@@ -8,27 +8,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from torch import Tensor
 
 from inspan.core.channel import Channel, wait
 from inspan.core.errors import Cause, InspanError, bad_setting
 from inspan.core.last_words import report_failure
-from inspan.core.messages import Capacity, Load, Notice, Progress
+from inspan.core.messages import Load, Notice, Progress
+from inspan.core.pools import Capacity, Full, Pool, StepLimits
 from inspan.core.process import channel_to_parent, die_with_parent
 from inspan.core.request import Request, Sampling
 from inspan.core.step import StepPlan
 from inspan.diagnosis.startup import diagnosed
 from inspan.kernels import tiles
 from inspan.kernels.choice import tiles_file
-from inspan.kernels.recurrent_state import LayerState
+from inspan.kernels.step import Step
 from inspan.kernels.suite import TRITON
 from inspan.model.decoder import Decoder
 from inspan.model.weights import Weights
 from inspan.scheduler.scheduler import Scheduler
 from inspan.worker.device import open_device
 from inspan.worker.loading.dummy import RandomWeights
-from inspan.worker.runner import Runner
+from inspan.worker.step.runner import Runner
 from inspan.worker.tile_search import time_step, tune
 
 _LAYERS = 6  # enough that their weights do not stay in a card's cache
@@ -54,17 +55,19 @@ def _tune_all(parent: Channel[Any], load: Load) -> None:
     decoder = Decoder(spec, TRITON, weights, prompt_length + 2, device.dtype)
     slots, page_size = max(_DECODING_ROWS), load.settings.block_size
     pages = slots * (_CONTEXT // page_size + 1)
-    limits = Capacity(prompt_length + 2, slots, _LONG_PROMPT, page_size, pages, spec.window, pages)
-    limits = replace(limits, states=slots * spec.has_state)
+    limits = StepLimits(prompt_length + 2, slots, _LONG_PROMPT, page_size)
     runner = Runner(decoder, device, None, limits)
-    runner.caches.allocate(limits)
+    kept = dict.fromkeys([Full(), *dict(runner.pools.page_bytes)])
+    pools = tuple(Pool(keeps, slots if keeps.in_place else pages) for keeps in kept)
+    capacity = Capacity(**asdict(limits), pools=pools)
+    runner.pools.allocate(pools)
 
     cases = {f"Decoding {rows}": (rows, min(_CONTEXT, prompt_length)) for rows in _DECODING_ROWS}
     cases[f"Prefilling {prompt_length}"] = (1, prompt_length)
     settled: set[str] = set()
     for done, (name, (rows, length)) in enumerate(cases.items()):
-        plan = _plan(runner, limits, rows, length, decodes=name.startswith("Decoding"))
-        step = partial(_from_the_same_state, runner, plan)
+        plan = _plan(runner, capacity, rows, length, decodes=name.startswith("Decoding"))
+        step = partial(_from_the_same_state, runner, decoder, runner.lay_out(plan))
         before = time_step(step).milliseconds
         tune(step, settled, partial(parent.send, Progress("Tuning", done, len(cases))))
         after = time_step(step).milliseconds
@@ -79,13 +82,12 @@ def _tune_all(parent: Channel[Any], load: Load) -> None:
     parent.send(Notice(f"Saved {len(tiles.measured)} tiles in {path}. Delete it to undo this."))
 
 
-def _from_the_same_state(runner: Runner, plan: StepPlan) -> Callable[[], Tensor]:
+def _from_the_same_state(runner: Runner, decoder: Decoder, step: Step) -> Callable[[], Tensor]:
     """A step changes recurrent state, and two tiles are compared by their logits."""
-    for cache in runner.caches.by_layer:
-        if isinstance(cache, LayerState):
-            for tensor in cache:
-                tensor.zero_()
-    return runner.lay_out(plan)
+    for stacks in runner.pools.copied.values():
+        for stack in stacks:
+            stack.zero_()
+    return lambda: decoder.logits(decoder.run_layers(step, None, None, step.draw_tokens))
 
 
 def _plan(runner: Runner, limits: Capacity, rows: int, length: int, decodes: bool) -> StepPlan:

@@ -1,24 +1,30 @@
 """Made-up steps that reach every kernel and show how much memory the largest step takes."""
 
-from inspan.core.messages import Capacity
+from inspan.core.pools import StepLimits
 from inspan.core.request import Sampling
 from inspan.core.step import Admission, StepPlan
 from inspan.kernels.product import TOKEN_TILES
 
 _MIDDLING = 512  # tokens, for which experts have a tile of their own
 _EVERY_FEATURE = Sampling(
-    temperature=1.0, top_k=2, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1.0}, logprobs=1
+    temperature=1.0,
+    top_k=2,
+    top_p=0.9,
+    repetition_penalty=1.1,
+    logit_bias={0: 1.0},
+    allowed_tokens=frozenset({0}),
+    logprobs=1,
 )
 
 
-def warm_up_plans(limits: Capacity) -> list[StepPlan]:
+def warm_up_plans(limits: StepLimits) -> list[StepPlan]:
     """No pages are granted, so all rows share page 0, and their results mean nothing."""
     step_tokens, slots = limits.max_num_batched_tokens, limits.max_num_seqs
 
     def step(tokens: int) -> StepPlan:
         rows = min(tokens, slots)
         each = min(tokens // rows, limits.max_model_len)
-        return _plan([min(tokens - each * (rows - 1), limits.max_model_len)] + [each] * (rows - 1))
+        return _plan([each] * (rows - 1) + [min(tokens - each * (rows - 1), limits.max_model_len)])
 
     sizes = sorted(
         {min(tokens, step_tokens) for tokens in (1, *TOKEN_TILES, _MIDDLING, step_tokens)}
@@ -26,6 +32,11 @@ def warm_up_plans(limits: Capacity) -> list[StepPlan]:
     longest = min(step_tokens, limits.max_model_len)
     prompts = sorted({min(tokens, longest) for tokens in (2, *TOKEN_TILES)})
     return [*map(_scored_prompt, prompts), *map(step, sizes)]
+
+
+def least_plans(limits: StepLimits) -> list[StepPlan]:
+    """These reach every kernel that reads a cache."""
+    return [_plan([1]), _plan([min(2, limits.max_model_len, limits.max_num_batched_tokens)])]
 
 
 def _scored_prompt(tokens: int) -> StepPlan:

@@ -1,15 +1,15 @@
 from functools import partial
 
-import numpy as np
 import torch
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float32
 
 from inspan.kernels.image_attention import image_attention
 from inspan.kernels.norm import Norm
-from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache, Rows
+from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache
 from inspan.kernels.rope import Rope, split_heads
 from inspan.kernels.suite import TRITON
 from tests.kernels.compile_cases import halves, ints
+from tests.kernels.steps import make_step
 
 
 def launch_attention(head_size, dtype, like="llama", fp8=None, pages=4):
@@ -22,8 +22,9 @@ def launch_attention(head_size, dtype, like="llama", fp8=None, pages=4):
     qkv = torch.empty(4, (32 * (1 + is_qwen) + 2 * 8) * head_size, dtype=dtype)
     queries = TRITON.rope_and_cache(qkv, ints(4, 3) if is_qwen else ints(4), ints(4), rope, cache)
 
-    rows = Rows(*np.zeros((3, 0), np.int32))
-    layout = AttentionLayout(rows, ints(4, 512), ints(4, 5), ints(2, 3), ints(4, 4))
+    step = make_step([(0, 9, 1), (1, 0, 3)])
+    layout = AttentionLayout(step.rows, ints(4, 512), None, None)
+    layout.work_lists = TRITON.plan_attention(step, cache, dtype, 1024 * is_gemma, 64)
     if is_gemma:
         layout.window, layout.visible_ends = 1024, ints(4)
     extras = HeadExtras(split_heads(qkv, rope, cache)[1], torch.empty(32) if is_gpt_oss else None)

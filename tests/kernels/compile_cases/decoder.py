@@ -5,15 +5,17 @@ from inspan.kernels.expert_routing import Routing
 from inspan.kernels.experts import Experts
 from inspan.kernels.norm import Norm
 from inspan.kernels.sample import Draws
+from inspan.kernels.step import SlotState
 from inspan.kernels.suite import TRITON
 from inspan.transport import board_kernel
 from tests.kernels.compile_cases import halves, ints
+from tests.kernels.steps import make_step
 
 
 def launch_llama_8b():
     hidden, width, vocab = 4096, 14336, 128256
     norm, token, tokens = Norm(halves(hidden), 1e-5), halves(1, hidden), halves(4, hidden)
-    TRITON.embed(ints(4), ints(4), halves(vocab, hidden), torch.bfloat16)
+    TRITON.embed(ints(4), halves(vocab, hidden), torch.bfloat16)
     TRITON.add_norm(tokens, tokens, norm)
     TRITON.fused_product(token, halves(6144, hidden), halves(6144), norm)
     TRITON.fused_product(token, halves(2 * width, hidden), None, norm, gated=True)
@@ -22,9 +24,13 @@ def launch_llama_8b():
         TRITON.product(halves(count, hidden), halves(2 * width, hidden), None, gated=True)
         TRITON.product(halves(count, width), halves(hidden, width), halves(hidden), in_parts=True)
     logits = torch.empty(4, vocab)
-    TRITON.apply_penalties(logits, ints(4), ints(4), torch.empty(4, 3), ints(4, vocab))
+    TRITON.apply_penalties(logits, ints(4), ints(4), torch.empty(4, 3), ints(4, vocab).short())
     TRITON.apply_masks(logits, ints(4), ints(4), ints(4, -(-vocab // 32)))
-    TRITON.sample(logits, Draws(ints(4), ints(4, 2), ints(4), torch.empty(4, 3)), ints(4))
+    TRITON.sample(halves(4, vocab), Draws(ints(4), ints(4), ints(4, 6)), 0)
+    step, state = make_step([(0, 9, 1), (1, 0, 3)]), SlotState(ints(4), ints(4, 4))
+    TRITON.prepare(step, state)
+    TRITON.commit(step, ints(4), state)
+    TRITON.map_slots(step, ints(4, 512), 16)
 
 
 def launch_gemma_4b():
@@ -40,7 +46,7 @@ def launch_opt():
     hidden, width = 768, 3072
     norm, up = Norm(halves(hidden), 1e-5, bias=halves(hidden)), halves(width, hidden)
     extras = Extras(2.0, halves(2048, hidden), ints(4))
-    TRITON.embed(ints(4), ints(4), halves(50272, hidden), torch.bfloat16, 0, extras)
+    TRITON.embed(ints(4), halves(50272, hidden), torch.bfloat16, 0, extras)
     TRITON.fused_product(halves(1, hidden), up, halves(width), norm, activation="relu")
     TRITON.product(halves(256, hidden), up, halves(width), activation="relu")
 

@@ -1,9 +1,10 @@
 import torch
 
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import LayerState, StateLayout
+from inspan.kernels.recurrent_state import LayerState
 from inspan.kernels.suite import TRITON
 from tests.kernels.compile_cases import ints
+from tests.kernels.steps import make_step
 
 
 def launch_delta_net(dtype):
@@ -12,7 +13,8 @@ def launch_delta_net(dtype):
     )
     state = LayerState(torch.empty(1, 4, 8192), torch.empty(1, 32, 128, 128))
     inputs = torch.empty(4, weights.sizes["WIDTH"], dtype=dtype)
-    TRITON.delta_net(inputs, weights, state, StateLayout(*ints(3, 1, 4)))
+    layout = TRITON.plan_states(make_step([(0, 9, 1), (0, 0, 3)]), ints(1, 1))
+    TRITON.delta_net(inputs, weights, state, layout)
 
 
 CASES = {"delta net, bfloat16": lambda: launch_delta_net(torch.bfloat16)}

@@ -16,7 +16,7 @@ def launch_one_token():
         TRITON.fused_product(halves(1, HIDDEN), empty_packed(name, HIDDEN, HIDDEN), None)
     gate_up, norm = empty_packed("AWQ", 28672, HIDDEN), Norm(halves(HIDDEN), 1e-5)
     TRITON.fused_product(halves(1, HIDDEN), gate_up, None, norm, gated=True)
-    TRITON.embed(ints(4), ints(4), empty_packed("Q4_K", 128256, HIDDEN), torch.bfloat16)
+    TRITON.embed(ints(4), empty_packed("Q4_K", 128256, HIDDEN), torch.bfloat16)
 
 
 def launch_several_tokens():

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from inspan.kernels import attention
-from inspan.kernels.paged_cache import AttentionLayout, LayerCache, Rows
+from inspan.kernels.paged_cache import AttentionLayout, LayerCache
 from inspan.kernels.toolchain import ceil_div
 from tests.kernels.cpu.support import every_dtype, fenced, ints
+from tests.kernels.steps import make_step
 from tests.kernels.support import HAS_GPU
 from tests.kernels.test_attention import OPTION_ROWS, Shape, Step, every_option
 
@@ -29,7 +30,8 @@ def random_step(
         context = torch.randn(len(positions), 2, kv_heads, head_size, dtype=dtype)
         cache[:, pages[positions // page_size], :, positions % page_size] = context
     queries = fenced(int(counts.sum()), heads, head_size, scale=sharpness)
-    layout = AttentionLayout(Rows(slots, starts, counts), table, *[ints([])] * 3, window)
+    step = make_step(np.stack([slots, starts, counts], axis=1).tolist())
+    layout = AttentionLayout(step.rows, table, None, None, window)
     return queries, LayerCache(*cache), layout
 
 

@@ -1,28 +1,19 @@
 import math
 
-import numpy as np
 import pytest
 import torch
 
 from inspan.core.step import NAN_TOKEN
-from inspan.kernels import gumbel, sample
-from inspan.kernels.sample import Draws
-from tests.kernels.cpu.support import fenced, ints
-from tests.kernels.test_sample import GREEDY, ONLY_THE_TOP, RANDOM, Setting
-
-
-def draw(pick, logits, settings):
-    rows = len(settings)
-    draws = Draws(
-        ints(range(rows, 0, -1)),
-        ints(gumbel.noise_keys(np.full(rows, 7, np.uint64), np.arange(rows, dtype=np.int32))),
-        ints([setting.top_k for setting in settings]),
-        torch.tensor([(each.temperature, each.top_p, each.min_p) for each in settings]).float(),
-    )
-    last_tokens = ints([-9] * (rows + 1))
-    tokens = pick(logits.expand(rows, -1).contiguous(), draws, last_tokens).tolist()
-    assert last_tokens.tolist() == [-9, *reversed(tokens)]
-    return tokens
+from inspan.kernels import sample
+from tests.kernels.cpu.support import fenced
+from tests.kernels.draws import (
+    GREEDY,
+    ONLY_THE_TOP,
+    RANDOM,
+    Setting,
+    assert_parts_agree_with_the_whole,
+    draw,
+)
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -38,6 +29,10 @@ def test_a_seed_gives_the_tokens_of_the_reference(kernels, vocab, repeats, tied)
 def test_settings_that_leave_only_the_top_token(kernels):
     logits = fenced(9001, scale=3)
     assert set(draw(kernels.sample, logits, ONLY_THE_TOP)) == {int(logits.argmax())}
+
+
+def test_parts_of_a_vocabulary_give_the_token_of_the_whole(kernels):
+    assert_parts_agree_with_the_whole(kernels.sample, fenced(96))
 
 
 def test_greedy_takes_the_first_of_equal_logits(kernels):

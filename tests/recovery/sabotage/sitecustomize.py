@@ -57,7 +57,7 @@ def misbehave(runner, trigger):
 
 
 def sabotage_worker():
-    from inspan.worker.runner import Runner
+    from inspan.worker.step.runner import Runner
 
     launch, forward, capture = Runner.launch, Runner._forward, Runner.capture
 
@@ -66,11 +66,11 @@ def sabotage_worker():
             misbehave(runner, admission.tokens[0])
         return launch(runner, plan, *more)
 
-    def forward_slowly(runner, *arguments):
+    def forward_slowly(runner, *arguments, **named):
         """Slowly enough that a signal lands in the middle of a stream."""
         began = time.monotonic()
         time.sleep(float(os.environ.get("SABOTAGE_STEP_SECONDS", 0)))
-        result = forward(runner, *arguments)
+        result = forward(runner, *arguments, **named)
         with Path(os.environ["SABOTAGE_FOLDER"], f"stage{runner._shard.stage}").open("a") as trace:
             print(began, time.monotonic(), file=trace)
         return result

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, float32, int32
 
 from inspan.kernels.cpu.library import FORMATS, Library, address
-from inspan.kernels.paged_cache import NO_EXTRAS, AttentionLayout, HeadExtras, LayerCache, Rows
+from inspan.kernels.paged_cache import NO_EXTRAS, AttentionLayout, HeadExtras, LayerCache
 
 _NO_WINDOW = 2**31 - 1
 
@@ -13,10 +13,11 @@ _NO_WINDOW = 2**31 - 1
 class _Step:
     """Worked out once a step, as NumPy would cost every layer more than a short context does."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Tensor) -> None:
         self.rows = rows
-        self.decoding = rows.decoding
-        self._columns = np.array([rows.slots, rows.starts, rows.counts], np.int32)
+        self._columns = rows.numpy().T[[2, 3, 1]].copy()
+        longer = np.flatnonzero(self._columns[2] > 1)
+        self.decoding = int(longer[0]) if len(longer) else len(rows)
         self.slots, self.starts, self.counts = (column.ctypes.data for column in self._columns)
 
 
@@ -53,7 +54,7 @@ class Attention:
         shape = (heads, kv_heads, head_size, page_size, table.shape[1], window, FORMATS[stored])
         scales = cache.key_scale * head_size**-0.5, cache.value_scale, extras.cap
         ends = None if layout.visible_ends is None else address(layout.visible_ends, int32)
-        decoding, rows = step.decoding, len(step.rows.slots)
+        decoding, rows = step.decoding, len(step.rows)
         if decoding and not self._decode(*inputs, out.data_ptr(), decoding, *shape, *scales):
             raise MemoryError
         if rows > decoding and not self._prefill(

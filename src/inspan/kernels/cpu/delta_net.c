@@ -67,7 +67,6 @@ static void norm_and_gate(const DeltaNet *d, const float *gates, float *out) {
 static void run_key_head(const void *job, int64_t task) {
     const DeltaNet *d = job;
     Row row = d->rows[task / d->key_heads];
-    if (row.cell < 0) return;
     int64_t key_head = task % d->key_heads, group = d->value_heads / d->key_heads;
     int64_t keys = d->key_heads * d->key_size, values = d->value_heads * d->value_size;
     int64_t width = d->channels + values + 2 * d->value_heads;

@@ -3,25 +3,26 @@
 #include "vector.h"
 
 typedef struct {
+    uint64_t seed;
+    int32_t top_k;
     float temperature, top_p, min_p;
-} Shaping;
+} Settings;
 
 typedef struct {
     const float *logits;
-    const int32_t *slots;
-    const uint32_t *keys;
-    const int32_t *top_ks;
-    const Shaping *shapings;
-    int32_t *tokens, *last_tokens;
-    int64_t vocab;
+    const int32_t *slots, *positions;
+    const Settings *settings;
+    int32_t *tokens;
+    float *scores;
+    int64_t vocab, first;
     int32_t failed;
 } Sampling;
 
 typedef struct {
     const float *logits;
-    int64_t vocab;
-    const uint32_t *key;
-    float temperature, top;
+    int64_t vocab, first;
+    uint64_t key;
+    float temperature, top, score;
 } Row;
 
 INLINE Floats logits_at(const Row *row, int64_t token) {
@@ -82,10 +83,10 @@ static float kth_largest(const Row *row, int64_t k) {
 }
 
 // The draws behind kernels/gumbel.py's noise.
-INLINE Floats uniform_draws(const uint32_t key[2], int32_t first_token) {
+INLINE Floats uniform_draws(uint64_t key, int32_t first_token) {
     Bits bits = (Bits)(LANE_NUMBERS + first_token);
     UNROLLED for (int half = 0; half < 2; half++) {
-        bits ^= key[half];
+        bits ^= (uint32_t)(key >> 32 * half);
         bits = (bits ^ bits >> 16) * 0x21F0AAAD;
         bits = (bits ^ bits >> 15) * 0x735A2D97;
         bits ^= bits >> 15;
@@ -95,11 +96,11 @@ INLINE Floats uniform_draws(const uint32_t key[2], int32_t first_token) {
 
 // The best noisy score among logits from `floor` up. The noise is at most -log(draw), which the
 // draw's exponent bounds, so only a few tokens need their logarithms.
-static int64_t best_token_from(const Row *row, float floor) {
+static int64_t best_token_from(Row *row, float floor) {
     float best = -INFINITY;
     int64_t owner = -1;
     for (int64_t token = 0; token < row->vocab; token += LANES) {
-        Floats logits = logits_at(row, token), draws = uniform_draws(row->key, token);
+        Floats logits = logits_at(row, token), draws = uniform_draws(row->key, row->first + token);
         Floats most_noise = __builtin_convertvector(128 - ((Ints)draws >> 23), Floats) * 0.6932f;
         Ints may_win = (logits >= floor) & (logits + row->temperature * most_noise > best);
         if (!any(may_win)) continue;
@@ -110,14 +111,15 @@ static int64_t best_token_from(const Row *row, float floor) {
             if (score > best) best = score, owner = token + lane;
         }
     }
+    row->score = best;
     return owner < 0 ? first_top_token(row) : owner;  // a vast temperature can overflow every score
 }
 
-static int64_t draw(const Row *row, Shaping shaping, int64_t top_k) {
+static int64_t draw(Row *row, Settings shaping) {
     float floor = -INFINITY;
     if (shaping.min_p > 0)
         floor = fminf(row->top + row->temperature * logf(shaping.min_p), row->top);
-    if (top_k > 0) floor = fmaxf(floor, kth_largest(row, top_k));
+    if (shaping.top_k > 0) floor = fmaxf(floor, kth_largest(row, shaping.top_k));
     if (!(shaping.top_p < 1)) return best_token_from(row, floor);
     float nucleus = shaping.top_p * mass_from(row, floor);
     for (;;) {
@@ -127,21 +129,30 @@ static int64_t draw(const Row *row, Shaping shaping, int64_t top_k) {
     }
 }
 
-static void sample_row(const void *job, int64_t index) {
-    const Sampling *s = job;
-    Shaping shaping = s->shapings[index];
-    Row row = {s->logits + index * s->vocab, s->vocab, s->keys + 2 * index, shaping.temperature, 0};
-    row.top = top_logit(&row);
-    int32_t token = s->failed;
-    if (isfinite(row.top))
-        token = row.temperature > 0 ? draw(&row, shaping, s->top_ks[index]) : first_top_token(&row);
-    s->tokens[index] = s->last_tokens[s->slots[index]] = token;
+static uint64_t noise_key(uint64_t seed, int64_t position) {
+    uint64_t state = seed + position + 0x9E3779B97F4A7C15;
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9;
+    state = (state ^ state >> 27) * 0x94D049BB133111EB;
+    return state ^ state >> 31;
 }
 
-bool sample(const float *logits, const int32_t *slots, const uint32_t *keys, const int32_t *top_ks,
-            const Shaping *shapings, int32_t *tokens, int32_t *last_tokens, int64_t rows,
-            int64_t vocab, int64_t failed) {
-    Sampling s = {logits, slots, keys, top_ks, shapings, tokens, last_tokens, vocab, failed};
+static void sample_row(const void *job, int64_t index) {
+    const Sampling *s = job;
+    if (s->slots[index] < 0) return;
+    Settings own = s->settings[s->slots[index]];
+    uint64_t key = noise_key(own.seed, s->positions[index] + 1);
+    Row row = {s->logits + index * s->vocab, s->vocab, s->first, key, own.temperature, 0, 0};
+    row.score = row.top = top_logit(&row);
+    s->tokens[index] = s->failed;
+    if (isfinite(row.top))
+        s->tokens[index] = s->first + (row.temperature > 0 ? draw(&row, own) : first_top_token(&row));
+    s->scores[index] = row.score;
+}
+
+bool sample(const float *logits, const int32_t *slots, const int32_t *positions,
+            const Settings *settings, int32_t *tokens, float *scores, int64_t rows, int64_t vocab,
+            int64_t first, int64_t failed) {
+    Sampling s = {logits, slots, positions, settings, tokens, scores, vocab, first, failed};
     for_each(sample_row, &s, rows, true);
     return true;
 }

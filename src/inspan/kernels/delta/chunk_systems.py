@@ -9,7 +9,8 @@ from torch import Tensor
 
 from inspan.kernels.delta.gates import read_gates
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import SPAN, StateLayout, read_entry
+from inspan.kernels.recurrent_state import SPAN, StateLayout
+from inspan.kernels.step import read_row
 from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl
 
 
@@ -90,7 +91,7 @@ def _solve_chunk(
     OVERLAP: tl.constexpr,
 ) -> None:
     head, skipped = tl.program_id(0), tl.program_id(2) * CHUNK
-    first, count, _, _ = read_entry(spans, tl.program_id(1))
+    first, count, _, _ = read_row(spans, tl.program_id(1))
     await_inputs(OVERLAP)
     if skipped >= count:
         return

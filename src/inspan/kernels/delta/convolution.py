@@ -7,7 +7,8 @@ from torch import Tensor
 
 from inspan.kernels.activation import activate
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import SPAN, StateLayout, read_entry
+from inspan.kernels.recurrent_state import SPAN, StateLayout
+from inspan.kernels.step import read_row
 from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl
 
 
@@ -64,8 +65,8 @@ def _convolve(
     TILE_DIMS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    first, count, row, _ = read_entry(spans, tl.program_id(0))
-    row_first, row_count, cell, start = read_entry(prompts, row)
+    first, count, row, _ = read_row(spans, tl.program_id(0))
+    row_first, row_count, cell, start = read_row(prompts, row)
     value_head = tl.program_id(1) - 2 * KEY_HEADS
     size = tl.where(value_head < 0, KEY_SIZE, VALUE_SIZE)
     dims = tl.arange(0, TILE_DIMS)[None, :]
@@ -81,7 +82,8 @@ def _convolve(
         x = tl.load(inputs + first * WIDTH + ((index - back) * WIDTH + channels), in_row, other=0.0)
         total += x.to(tl.float32) * tl.load(filters - back * CHANNELS, dims < size, other=0.0)
 
-    if first == row_first:  # the one program that reads these channels of the ring also writes them
+    # The one program that reads these channels of the ring also writes them.
+    if (first == row_first) & (count > 0):
         ring = recent + cell * TAPS * CHANNELS + channels
         for age in range(1, TAPS):
             old = tl.load(ring + (start + TAPS - age) % TAPS * CHANNELS, dims < size, other=0.0)

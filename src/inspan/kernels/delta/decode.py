@@ -9,14 +9,14 @@ from inspan.kernels.delta.convolution import unit_length
 from inspan.kernels.delta.gated_norm import gated
 from inspan.kernels.delta.gates import read_gates
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import LayerState, StateLayout, read_entry
+from inspan.kernels.recurrent_state import LayerState, StateLayout
+from inspan.kernels.step import read_row
 from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl
 
 
 def decode(
     inputs: Tensor, weights: DeltaWeights, state: LayerState, layout: StateLayout, out: Tensor
 ) -> None:
-    """Padding rows get zeros."""
     taps = len(weights.filters)
     launch(
         _decode_token,
@@ -78,11 +78,10 @@ def _decode_token(
     TILE_VALUES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    head, token = tl.program_id(0), tl.program_id(1)
-    _, _, cell, position = read_entry(rows, token)
-    real = cell >= 0
+    head = tl.program_id(0)
+    token, count, cell, position = read_row(rows, tl.program_id(1))
     key_dims, value_dims = tl.arange(0, TILE_KEYS), tl.arange(0, TILE_VALUES)
-    in_keys, in_values = real & (key_dims < KEY_SIZE), real & (value_dims < VALUE_SIZE)
+    in_keys, in_values = key_dims < KEY_SIZE, value_dims < VALUE_SIZE
     queries = head // (VALUE_HEADS // KEY_HEADS) * KEY_SIZE + key_dims
     keys = KEY_HEADS * KEY_SIZE + queries
     columns = head * VALUE_SIZE + value_dims
@@ -94,11 +93,15 @@ def _decode_token(
     in_memory = in_keys[:, None] & in_values[None, :]
     gains = tl.load(gain + value_dims, in_values, other=0.0)
     await_inputs(OVERLAP)
+    if count == 0:
+        return
 
     # Nothing is stored until the end, so that all the loads can be under way together.
     memory = tl.load(memories, in_memory, other=0.0)
     output_gates = tl.load(inputs + CHANNELS + columns, in_values, other=0.0)
-    write, log_kept = read_gates(inputs + WIDTH, real, log_rates, decay_bias, head, VALUE_HEADS)
+    write, log_kept = read_gates(
+        inputs + WIDTH, count > 0, log_rates, decay_bias, head, VALUE_HEADS
+    )
     sources = (inputs, filters, ring, position)
     query, new_query = _convolve_token(sources, queries, in_keys, CHANNELS, TAPS, TILE_TAPS)
     key, new_key = _convolve_token(sources, keys, in_keys, CHANNELS, TAPS, TILE_TAPS)

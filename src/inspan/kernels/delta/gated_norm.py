@@ -7,7 +7,8 @@ from torch import Tensor
 
 from inspan.kernels.activation import activate
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import SPAN, StateLayout, read_entry
+from inspan.kernels.recurrent_state import SPAN, StateLayout
+from inspan.kernels.step import read_row
 from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl
 
 
@@ -57,7 +58,7 @@ def _norm_and_gate(
     TILE_VALUES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    first, count, _, _ = read_entry(spans, tl.program_id(0))
+    first, count, _, _ = read_row(spans, tl.program_id(0))
     index = tl.arange(0, TILE_TOKENS)[:, None]
     dims = tl.arange(0, TILE_VALUES)[None, :]
     inside = (index < count) & (dims < VALUE_SIZE)

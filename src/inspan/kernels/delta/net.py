@@ -13,8 +13,10 @@ def reference(
 ) -> Tensor:
     """From [tokens, inputs] to [tokens, values]. Each row's cell moves on past its tokens."""
     out = inputs.new_zeros(len(inputs), weights.value_heads * weights.value_size)
-    for tokens, cell, start in layout.rows():
-        own = inputs[tokens]
+    for first, count, cell, start in layout.decoding.tolist() + layout.prompts.tolist():
+        if not count:
+            continue
+        own = inputs[tokens := slice(first, first + count)]
         mixed = convolution.reference(own, weights, state.recent[cell], start)
         heads = rule.reference(mixed, own, weights, state.memory[cell])
         out[tokens] = gated_norm.reference(heads, own, weights)

@@ -16,7 +16,8 @@ from torch import Tensor
 from inspan.kernels.delta import gates
 from inspan.kernels.delta.chunk_systems import solve_chunks
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import SPAN, StateLayout, read_entry
+from inspan.kernels.recurrent_state import SPAN, StateLayout
+from inspan.kernels.step import read_row
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
 
 
@@ -103,7 +104,7 @@ def _pass_along_row(
     OVERLAP: tl.constexpr,
 ) -> None:
     head = tl.program_id(1)
-    first, count, cell, _ = read_entry(prompts, tl.program_id(2))
+    first, count, cell, _ = read_row(prompts, tl.program_id(2))
     index = tl.arange(0, CHUNK)
     key_dims = tl.arange(0, TILE_KEYS)
     value_dims = tl.program_id(0) * TILE_VALUES + tl.arange(0, TILE_VALUES)[None, :]
@@ -115,7 +116,7 @@ def _pass_along_row(
     pair_offsets = head_offsets[:, None] * CHUNK + index[None, :]
     memories += (cell * VALUE_HEADS + head) * KEY_SIZE * VALUE_SIZE
     memory_offsets = key_dims[:, None] * VALUE_SIZE + value_dims
-    in_memory = (key_dims[:, None] < KEY_SIZE) & (value_dims < VALUE_SIZE)
+    in_memory = (key_dims[:, None] < KEY_SIZE) & (value_dims < VALUE_SIZE) & (count > 0)
     await_inputs(OVERLAP)
 
     memory = tl.load(memories + memory_offsets, in_memory, other=0.0)

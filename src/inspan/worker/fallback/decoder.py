@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 from inspan.core.spec import ModelSpec
 from inspan.kernels.paged_cache import HeadExtras
 from inspan.kernels.rope import Rope
+from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.attention import PagedAttention
-from inspan.model.batch import Batch
 from inspan.model.residual import Residual
 from inspan.model.rotary import rotary_table
 from inspan.model.sharding import Shard
@@ -38,57 +38,38 @@ class TransformersDecoder:
         self._model = model
         self._after_layer = after_layer
         self._body_output: Any = None
-        # A step's work lists suit one head size, so smaller heads are padded with zeros.
+        # One rope serves all calls, so smaller heads are padded with zeros.
         self._head_size = size = 2 * math.ceil(max(call.head_size for call in calls) / 2)
         # The model turns its own queries and keys. Our rope has one position, which only scales.
         no_turn = rotary_table(None, size, 1, model.device)
-        self.mixers: list[PagedAttention] = []
+        self.caching: list[PagedAttention] = []
         for call in calls:
             scale = torch.tensor([call.scale * math.sqrt(size)], device=model.device)
             rope = Rope(no_turn, None, None, scale)
-            self.mixers.append(PagedAttention(kernels, call.kv_heads, size, call.window, rope))
-
-    def __call__(
-        self,
-        batch: Batch,
-        caches: Sequence[Any],
-        links: Collectives | None = None,
-        incoming: Tensor | None = None,
-    ) -> Tensor:
-        stream = self.run_layers(batch, caches, links, incoming)
-        if batch.scored is not None:
-            stream.total = stream.total.index_select(0, batch.scored)
-        return self.logits(stream, links)
+            self.caching.append(PagedAttention(kernels, call.kv_heads, size, call.window, rope))
 
     def run_layers(
-        self,
-        batch: Batch,
-        caches: Sequence[Any],
-        links: Collectives | None,
-        incoming: Tensor | None,
+        self, step: Step, links: Collectives | None, incoming: Tensor | None, keep: Tensor | None
     ) -> Residual:
-        layers = zip(self.mixers, caches, strict=True)
-        rope_rows = torch.zeros_like(batch.positions)
+        blocks, rope_rows = iter(self.caching), torch.zeros_like(step.positions)
 
         def attend(
             _module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
         ) -> Tensor:
-            mixer, cache = next(layers)
             qkv = torch.cat([self._by_token(part) for part in (query, key, value)], dim=1)
             sinks = None if options.get("s_aux") is None else options["s_aux"].float()
             extras = HeadExtras(sinks=sinks, cap=float(options.get("softcap") or 0))
-            mixed = mixer.attend(qkv.flatten(1).to(value.dtype), rope_rows, batch, cache, extras)
+            mixed = next(blocks).attend(qkv.flatten(1).to(value.dtype), rope_rows, step, extras)
             self._after_layer()
             return mixed[None, :, :, : value.shape[3]].contiguous()
 
-        sampled = batch.last_tokens[(-1 - batch.sources).clamp(min=0)].clamp(min=0)
-        tokens = torch.where(batch.sources < 0, sampled, batch.sources)
         self._body_output = run_body(
-            self._model, attend, input_ids=tokens, position_ids=batch.positions
+            self._model, attend, input_ids=step.tokens, position_ids=step.positions
         )
-        return Residual(self._body_output.last_hidden_state[0])
+        hidden = self._body_output.last_hidden_state[0]
+        return Residual(hidden if keep is None else hidden.index_select(0, keep))
 
-    def logits(self, stream: Residual, links: Collectives | None) -> Tensor:
+    def logits(self, stream: Residual) -> Tensor:
         """Models scale or cap their logits, so the whole model runs, with its body answered for."""
         hidden, body = stream.total[None], body_of(self._model)
         self._body_output.last_hidden_state = hidden
@@ -98,7 +79,7 @@ class TransformersDecoder:
             logits: Tensor = self._model(input_ids=tokens, use_cache=False).logits[0]
         finally:
             del body.forward
-        return logits
+        return logits.contiguous()
 
     def _by_token(self, heads: Tensor) -> Tensor:
         """From [1, heads, tokens, size] to [tokens, heads, our head size]."""

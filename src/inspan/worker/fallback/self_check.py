@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 
 from inspan.core.fallback import refusal
-from inspan.core.messages import Capacity
+from inspan.core.pools import Pool, StepLimits
 from inspan.core.request import Sampling
-from inspan.core.step import Admission, PageGrant, StepPlan
+from inspan.core.step import Admission, Grant, StepPlan
 from inspan.kernels.toolchain import ceil_div
-from inspan.worker.batching import Batcher
-from inspan.worker.caches import Caches
 from inspan.worker.device import Device
 from inspan.worker.fallback.decoder import TransformersDecoder
 from inspan.worker.fallback.hooks import SERVING, use_attention
+from inspan.worker.step.runner import Runner
 
 _STEPS = ((2, 3), (1, 7), (8, 1), (1, 1))  # each one's tokens for two sequences
 _TOKENS = 12  # in a sequence
@@ -58,22 +57,26 @@ def _through_the_cache(
     tokens: list[list[int]],
     shift: int,
 ) -> list[Tensor]:
-    each, window = ceil_div(_TOKENS, page_size), max(mixer.window for mixer in decoder.mixers)
-    limits = Capacity(_TOKENS, 2, _TOKENS, page_size, 2 * each, window, 2 * each)
-    caches = Caches(decoder, device.activation_dtype, device.place, limits.max_num_seqs)
-    caches.allocate(limits)
-    batcher = Batcher(replace(device, cache_dtype_name="auto"), decoder.spec, caches, limits)
+    each = ceil_div(_TOKENS, page_size)
+    limits = StepLimits(_TOKENS, 2, _TOKENS, page_size)
+    dtype = device.dtype_name if device.is_gpu else "float32"
+    exact = replace(device, cache_dtype_name="auto", dtype_name=dtype)
+    runner = Runner(decoder, exact, None, limits)
+    pools = [Pool(keeps, 2 * each) for keeps in dict(runner.pools.page_bytes)]
+    runner.pools.allocate(pools)
     admissions = [Admission(slot, own, _TOKENS, Sampling()) for slot, own in enumerate(tokens)]
-    grants = [PageGrant(slot, 0, list(range(slot, 2 * each, 2))) for slot in (0, 1)]
-    batcher.record(StepPlan(admissions=admissions, grants=grants, window_grants=grants))
+    grants = [
+        Grant(pool, slot, 0, list(range(slot, 2 * each, 2)))
+        for pool in range(len(pools))
+        for slot in (0, 1)
+    ]
 
     starts, steps = [0, 0], []
     for counts in _STEPS:
-        rows = batcher.record(StepPlan([0, 1], starts, list(counts)))
-        batch = batcher.batch(rows, batcher.pack(rows).upload()[1])
-        batch.positions[counts[0] :] += shift
-        batch.scored = None
-        steps.append(decoder(batch, caches.by_layer).split(list(counts)))
+        step = runner.lay_out(StepPlan([0, 1], starts, list(counts), admissions, grants))
+        step.positions = step.positions.clone()  # the cache's layout keeps the true ones
+        step.positions[counts[0] :] += shift
+        steps.append(decoder.logits(decoder.run_layers(step, None, None, None)).split(list(counts)))
         starts = [start + count for start, count in zip(starts, counts, strict=True)]
     return [torch.cat(parts) for parts in zip(*steps, strict=True)]
 

@@ -1,0 +1,80 @@
+"""What a rank knows of each running sequence, so that a plan need carry only changes."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from inspan.core.spec import ModelSpec
+from inspan.core.step import StepPlan
+from inspan.kernels.step import FROM_SLOT, SlotState, Step
+from inspan.worker.step.images import ImagePositions
+from inspan.worker.step.rows import Bucket, Ints, Rows
+from inspan.worker.step.transfer import Packet
+
+
+class Slots:
+    """The host has the tokens that came with an admission. Only the device knows the later ones."""
+
+    def __init__(self, spec: ModelSpec, count: int, place: torch.device) -> None:
+        self.state = SlotState(
+            torch.zeros(count, dtype=torch.int32, device=place),
+            torch.zeros(count, 1, dtype=torch.int32, device=place),
+        )
+        self.known_tokens: list[Ints] = [np.zeros(0, np.int32)] * count
+        self._known_lengths = np.zeros(count, np.int32)
+        self._image_positions = ImagePositions(spec, count)
+        self._place = place
+
+    def record(self, plan: StepPlan) -> Rows:
+        for admission in plan.admissions:
+            self.known_tokens[admission.slot] = np.array(admission.tokens, np.int32)
+            self._known_lengths[admission.slot] = len(admission.tokens)
+            self._image_positions.admit(admission)
+        return Rows(plan, self._known_lengths)
+
+    def pack(
+        self, plan: StepPlan, rows: Rows, bucket: Bucket, sampled: NDArray[np.bool_]
+    ) -> Packet[Step]:
+        """The buffers of a `Step`, of which the rows in `sampled` draw their tokens at once."""
+        tokens, slots = np.zeros(bucket.tokens, np.int32), rows.slots.repeat(rows.counts)
+        starts = rows.starts
+        if plan.tokens:
+            tokens[rows.firsts] = plan.tokens
+        else:
+            starts = np.where(rows.ahead > 0, starts, FROM_SLOT)
+        for row in np.flatnonzero(rows.ahead > 0):
+            start, count, first = rows.starts[row], rows.counts[row], rows.firsts[row]
+            tokens[first : first + count] = self.known_tokens[rows.slots[row]][start:][:count]
+
+        places = np.arange(len(starts))
+        places[rows.decoding :] += bucket.decoding_rows - rows.decoding
+        table = np.zeros((bucket.decoding_rows + bucket.prompts, 6), np.int32)
+        table[:, 4] = -1
+        first_draws = np.where(rows.yields, rows.first_draws, -1)
+        columns = rows.firsts, rows.counts, rows.slots, starts, first_draws, rows.draws - 1
+        table[places] = np.array(columns).T
+        decoded = rows.bucket.draws - rows.bucket.prompts
+        buffers = {
+            "rows": table[:, :4].copy(),
+            "row_draws": table[:, 4:].copy(),
+            "tokens": tokens,
+            "positions": np.zeros_like(tokens),
+            "slots": _padded(slots, bucket.tokens),
+            "decoding_slots": _padded(slots[:decoded], bucket.draws if bucket.decoding_rows else 0),
+            "draw_slots": _padded(
+                np.where(sampled, rows.slots, -1).repeat(rows.draws), bucket.draws
+            ),
+        }
+        if bucket.prompts:
+            ends = (rows.firsts + rows.counts - 1)[rows.decoding :]
+            buffers["draw_tokens"] = _padded(np.r_[:decoded, ends], bucket.draws, 0)
+        buffers |= self._image_positions.buffers(rows, bucket)
+        return Packet(buffers, self._place, partial(Step, decoding_rows=bucket.decoding_rows))
+
+
+def _padded(values: Ints, size: int, padding: int = -1) -> Ints:
+    out = np.full(size, padding, np.int32)
+    out[: len(values)] = values
+    return out
