@@ -132,7 +132,7 @@ def values_of(stored):
     if stored.interleaved_head:
         heads = values.reshape(-1, stored.interleaved_head, *stored.shape[1:])
         values = np.concatenate([heads[:, 0::2], heads[:, 1::2]], axis=1).reshape(stored.shape)
-    return values - stored.plus_one
+    return values - (stored.encoding == "plus_one")
 
 
 def opened(path, **settings):

@@ -29,7 +29,8 @@ def mock_hub(files, cache):
             self._answer()
 
         def do_GET(self):
-            self.wfile.write(self._answer())
+            with contextlib.suppress(ConnectionError):  # a reader may want only a header
+                self.wfile.write(self._answer())
 
         def _answer(self):
             path = unquote(urlsplit(self.path).path)
@@ -42,10 +43,8 @@ def mock_hub(files, cache):
             status = next(failures, 404 if body is None else 200)
             body = body if status == 200 else b""
             etag = hashlib.sha1(body).hexdigest()
-            if status == 200 and (span := self.headers["Range"]):
-                first, last = map(int, re.findall(r"\d+", span))
-                status, body = 206, body[first : last + 1]
-            elif status == 200 and name in files and self.command == "GET":
+            is_download = self.command == "GET" and "Accept" in self.headers  # urllib sends none
+            if status == 200 and name in files and is_download:
                 hub.sent.append(name)
             self.send_response(status)
             self.send_header("X-Repo-Commit", hub.commit)

@@ -18,6 +18,7 @@ from inspan.core.errors import InspanError
 from inspan.core.settings import Settings
 from inspan.families import read_spec
 from inspan.model.rotary import rotary_table
+from inspan.worker.loading.files import CPU, Files
 from tests.checkpoint import gguf_files
 from tests.checkpoint.gguf_files import (
     LLAMA3,
@@ -28,6 +29,7 @@ from tests.checkpoint.gguf_files import (
     opened,
     values_of,
 )
+from tests.checkpoint.gguf_noise import write_noise
 
 SMALL = {"hidden_size": 64, "intermediate_size": 32}
 
@@ -71,6 +73,19 @@ def test_a_file_is_the_model_that_it_was_made_from(model_type, saved, tmp_path):
     assert tensors.keys() == originals.keys()
     for name, stored in tensors.items():
         np.testing.assert_allclose(values_of(stored), originals[name], atol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("architecture", ["qwen35moe", "gpt-oss"])
+def test_fused_tensors_come_apart(architecture, tmp_path):
+    plain, fused = (
+        open_checkpoint(write_noise(architecture, tmp_path / f"{fused}.gguf", fused))
+        for fused in (False, True)
+    )
+    assert read_spec(plain.config()) == read_spec(fused.config())
+    tensors, files = fused.tensors(), Files()
+    assert tensors.keys() == plain.tensors().keys()
+    for name, stored in plain.tensors().items():
+        assert torch.equal(files.read(stored, CPU), files.read(tensors[name], CPU)), name
 
 
 def test_one_expert_of_a_quantised_stack(tmp_path):
@@ -176,7 +191,9 @@ def add_raw(name, dtype, shape):
         (lambda w: w.add_string("general.architecture", "phi3"), "model-unsupported.*'phi3'"),
         (lambda w: w.add_string("general.architecture", "clip"), "vision tower"),
         (lambda w: w.add_rope_dimension_count(32), "rope on a part"),
-        (lambda w: w.add_block_count(2**31 - 1), "has no tensor blk.2.attn_q.weight"),
+        (lambda w: w.add_causal_attention(False), "is_causal"),
+        (lambda w: w.add_uint32("prism.hadamard.version", 1), "Hadamard"),
+        (lambda w: w.add_block_count(2**31 - 1), "has no tensor blk.2.attn_norm.weight"),
         (lambda w: w.add_tokenizer_model("t5"), "'t5'(.|\n)*--tokenizer"),
         (lambda w: w.add_chat_template("{% if"), "broken chat template(.|\n)*--chat-template"),
     ],

@@ -81,6 +81,28 @@ def test_a_name_that_picks_no_single_model(hub, name, words):
     assert not sent
 
 
+def test_a_gguf_model_is_refused_from_its_header(hub, repositories, monkeypatch):
+    name = "m[v2]-F16.gguf"
+    other = repositories["gguf"][name].replace(b"qwen3", b"mamba")
+    monkeypatch.setitem(repositories["gguf"], name, other)
+    sent, notes = hub("gguf"), Notes()
+    with pytest.raises(InspanError, match="architecture 'mamba'"):
+        opened(f"{REPO}:F16")
+    with pytest.raises(InspanError, match="at most 32768"):
+        opened(f"{REPO}:Q8_0", max_model_len=40000)
+    check_model(f"{REPO}:F16", notes)
+    assert "'mamba'" in str(notes.findings)
+    assert not sent
+
+
+def test_a_header_names_the_file_on_the_hub(hub, repositories, monkeypatch):
+    monkeypatch.setitem(repositories["gguf"], SPLIT[1], repositories["gguf"][SPLIT[1]][:-100])
+    sent = hub("gguf")
+    with pytest.raises(InspanError, match=f" {REPO}/{SPLIT[1]} is cut short"):
+        opened(f"{REPO}:Q8_0")
+    assert not sent
+
+
 def test_picking_among_a_repositorys_usual_files():
     names = ["M-UD-Q4_K_M.gguf", "M-Q4_K_M.gguf", "M-Q4_K_M-00001-of-00002.gguf", "M-BF16.gguf"]
     names += ["M.IQ4_XS.gguf", "mmproj-F16.gguf", "A-Q8_0.gguf", "B-Q8_0.gguf"]

@@ -10,8 +10,10 @@ import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from http.client import HTTPResponse
 from pathlib import Path
 from urllib.parse import quote
+from urllib.request import Request, urlopen
 
 import msgspec
 
@@ -57,6 +59,17 @@ class Snapshot:
                 list(pool.map(self._download, missing))
         elif missing and self.listed is not None:
             raise self.lacks(missing[0])
+
+    def open(self, name: str) -> HTTPResponse:
+        """The file as a stream, of which the hub's client cannot take just the start."""
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        request = Request(hf_hub_url(self.repo, name, revision=self.folder.name))
+        for key, value in build_hf_headers().items():
+            request.add_unredirected_header(key, value)  # the token is for the hub alone
+        response: HTTPResponse = urlopen(request, timeout=_ANSWER_SECONDS)
+        return response
 
     def lacks(self, what: str) -> InspanError:
         fix = f"To use it as it is, serve the folder {self.folder}."

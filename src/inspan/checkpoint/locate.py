@@ -1,12 +1,16 @@
 """Turning what the user typed into a checkpoint's path, downloading from the hub if need be."""
 
+import contextlib
 import os
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from functools import partial
+from http.client import HTTPException
 from pathlib import Path
 
 from inspan.checkpoint import hub
 from inspan.checkpoint.config import GENERATION_FILE, QUANTISER_FILES
+from inspan.checkpoint.gguf.header import write_stand_in
 from inspan.checkpoint.gguf.sets import is_gguf, models_among, parts, pick
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.mistral import CONSOLIDATED_INDEX_FILE, PARAMS_FILE
@@ -71,7 +75,10 @@ def is_hub_name(place: str) -> bool:
 
 
 def locate_checkpoint(settings: Settings, notify: Notify = lambda _: None) -> Path:
-    """What `open_checkpoint` takes, in the layout that the settings ask for."""
+    """What `open_checkpoint` takes, in the layout that the settings ask for.
+
+    From the hub only the small files have come, which for a GGUF model is none.
+    """
     if not is_from_hub(settings.model):
         return _in_layout(settings, _on_disk(settings.model, settings.revision), None)
     try:
@@ -88,7 +95,7 @@ def cached_checkpoint(settings: Settings, error: hub.HubError, notify: Notify) -
         path = _in_layout(settings, _fetch_start(settings.model, snapshot), snapshot)
         if not (settings.skip_tokenizer_init or settings.tokenizer or is_gguf(path)):
             _require_tokenizer(snapshot)
-        if settings.load_format != "dummy" and not is_complete(path):
+        if (settings.load_format != "dummy" or is_gguf(path)) and not is_complete(path):
             raise snapshot.lacks("whole set of weights")
         return path
 
@@ -104,9 +111,9 @@ def locate(
     if not is_from_hub(model):
         return _on_disk(model, revision)
     try:
-        return _fetch_start(model, current_snapshot(model, revision, cache))
+        return _fetch_part(model, current_snapshot(model, revision, cache))
     except hub.HubError as error:
-        return _from_cache(model, revision, cache, partial(_fetch_start, model), error, notify)
+        return _from_cache(model, revision, cache, partial(_fetch_part, model), error, notify)
 
 
 def current_snapshot(model: str, revision: str | None, cache: str | None) -> hub.Snapshot:
@@ -176,6 +183,31 @@ def fetch_weights(model: str, path: Path) -> None:
             return
 
 
+@contextlib.contextmanager
+def without_weights(model: str, path: Path) -> Iterator[Path | None]:
+    """A stand-in with the headers of a GGUF model on the hub, or None if they do not come."""
+    snapshot = snapshot_of(model, path)
+    within = path.parent.relative_to(snapshot.folder)
+    with tempfile.TemporaryDirectory(prefix="inspan-") as folder:
+        try:
+            try:
+                for name in parts(path.name):
+                    with snapshot.open(str(within / name)) as stream:
+                        size = int(stream.headers["Content-Length"])
+                        write_stand_in(Path(folder, name), size, stream.read)
+                stand_in = Path(folder, path.name)
+            except (
+                OSError,
+                HTTPException,
+                TypeError,
+            ):  # the download will say why, if it fails too
+                stand_in = None
+            yield stand_in
+        except InspanError as error:
+            seen = error.seen.replace(folder, str(snapshot.repo / within))
+            raise InspanError(error.cause, seen, error.fix) from None
+
+
 def fetch_copy(settings: Settings, theirs: Path) -> Path:
     """This machine's copy of the hub checkpoint that another machine has at `theirs`."""
     their_folder = snapshot_of(settings.model, theirs).folder
@@ -228,9 +260,14 @@ def _fetch_start(model: str, snapshot: hub.Snapshot) -> Path:
     if not (wanted := split_name(model)[1]):
         snapshot.fetch(_SMALL_FILES)
         return snapshot.folder
-    first = pick(snapshot.names(), wanted, snapshot.repo)
-    snapshot.fetch(parts(first), shows_bars=True)
-    return snapshot.folder / first
+    return snapshot.folder / pick(snapshot.names(), wanted, snapshot.repo)
+
+
+def _fetch_part(model: str, snapshot: hub.Snapshot) -> Path:
+    path = _fetch_start(model, snapshot)
+    if is_gguf(path):
+        snapshot.fetch(parts(str(path.relative_to(snapshot.folder))), shows_bars=True)
+    return path
 
 
 def _from_cache(

@@ -1,8 +1,10 @@
 """A tensor as it lies in a file, and views of it that read and copy nothing."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from inspan.checkpoint.archive import CONVERT
 from inspan.checkpoint.files import damaged
@@ -10,6 +12,32 @@ from inspan.checkpoint.ggml import BLOCKS, Block
 from inspan.core.settings import Dtype
 
 FLOAT_TYPES: dict[str, Dtype] = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
+
+
+class TiledHeads(NamedTuple):
+    """Value heads as GGUF stores them: the first of every key head, then the second, and so on.
+
+    transformers keeps each key head's together. They lie along `dimension`, from `start`.
+    """
+
+    dimension: int
+    start: int
+    key_heads: int
+    per_key: int
+    size: int
+
+    def runs(self, start: int, stop: int) -> Iterator[range]:
+        """Where those of transformers' indices are stored, in their order."""
+        if start < (edge := min(self.start, stop)):
+            yield range(start, edge)
+            start = edge
+        while start < stop:
+            head, inside = divmod(start - self.start, self.size)
+            key, own = divmod(head, self.per_key)
+            first = self.start + (own * self.key_heads + key) * self.size + inside
+            count = min(self.size - inside, stop - start)
+            yield range(first, first + count)
+            start += count
 
 
 @dataclass(frozen=True)
@@ -28,7 +56,9 @@ class StoredTensor:
     # In each run of this many rows, rope's pairs are neighbours: transformers' order is the even
     # rows, then the odd ones.
     interleaved_head: int = 0
-    plus_one: bool = False  # each value is one more than transformers', as GGUF has Gemma's norms
+    # What llama.cpp's converter has made of each of transformers' values.
+    encoding: Literal["", "plus_one", "minus_exp"] = ""
+    tiled: TiledHeads | None = None
 
     @property
     def block(self) -> Block:

@@ -5,19 +5,17 @@ import tempfile
 from collections.abc import Iterator
 
 from inspan.checkpoint import hub
-from inspan.checkpoint.gguf.sets import models_among, pick
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.locate import (
     is_complete,
     is_from_hub,
-    is_hub_name,
     locate_checkpoint,
     split_name,
 )
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings
 from inspan.diagnosis.checks.notes import Notes, size
-from inspan.front.served_model import open_model
+from inspan.front.served_model import check_without_weights, open_model
 
 
 def check_model(model: str, notes: Notes) -> int | None:
@@ -27,9 +25,9 @@ def check_model(model: str, notes: Notes) -> int | None:
             checkpoint = open_checkpoint(open_model(Settings(model=local), lambda _: None).folder)
             weights = [name for name in checkpoint.files() if not name.endswith(".json")]
             return sum((checkpoint.folder / name).stat().st_size for name in weights)
-        if not _is_gguf_on_hub(model):  # whose config comes only with its weights
-            with _throwaway_hub_cache():
-                open_model(Settings(model=model, load_format="dummy"), lambda _: None)
+        with _throwaway_hub_cache():
+            settings = Settings(model=model)
+            check_without_weights(settings, locate_checkpoint(settings))
         notes.unchecked.append(f"The weights of {model}, which are not downloaded yet.")
     except InspanError as error:
         notes.fault(Cause(error.cause), error.seen, error.fix)
@@ -59,17 +57,6 @@ def _complete_copy(model: str) -> str | None:
             if is_complete(locate_checkpoint(Settings(model=local))):
                 return local
     return None
-
-
-def _is_gguf_on_hub(model: str) -> bool:
-    repo, wanted = split_name(model)
-    if not is_hub_name(repo):  # which `open_model` will say
-        return False
-    with _throwaway_hub_cache():
-        names = hub.current_snapshot(repo, None, None).names()
-    if not wanted and ({"config.json", "params.json"} & set(names) or not models_among(names)):
-        return False
-    return bool(pick(names, wanted, repo))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,11 @@ from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.locate import (
     cached_checkpoint,
     fetch_weights,
+    is_complete,
+    is_from_hub,
     locate_checkpoint,
     require_load_format,
+    without_weights,
 )
 from inspan.checkpoint.quantisation import check_matrices, read_scheme
 from inspan.checkpoint.stamps import stamp_files
@@ -89,9 +93,28 @@ class ServedModel:
 
 def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel:
     try:
-        return _open(settings, locate_checkpoint(settings, notify), notify)
+        path = locate_checkpoint(settings, notify)
+        if _is_gguf_to_fetch(settings, path):
+            check_without_weights(settings, path)
+            fetch_weights(settings.model, path)
+        return _open(settings, path, notify)
     except HubError as error:  # a new commit's weights failed to come, and an older may be whole
         return _open(settings, cached_checkpoint(settings, error, notify), notify)
+
+
+def check_without_weights(settings: Settings, path: Path) -> None:
+    """Whatever a start can refuse before the download."""
+    settings = replace(settings, load_format="dummy")
+    needs_header = _is_gguf_to_fetch(settings, path)
+    with without_weights(settings.model, path) if needs_header else nullcontext(path) as own:
+        if own:
+            _open(settings, own, lambda _: None)
+            if needs_header:
+                open_checkpoint(own).tensors()
+
+
+def _is_gguf_to_fetch(settings: Settings, path: Path) -> bool:
+    return is_gguf(path) and is_from_hub(settings.model) and not is_complete(path)
 
 
 def _open(settings: Settings, path: Path, notify: Callable[[str], None]) -> ServedModel:

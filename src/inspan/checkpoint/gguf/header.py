@@ -1,8 +1,11 @@
 """Reading a GGUF file's header: its metadata, and where each tensor lies."""
 
+import contextlib
 import math
 import mmap
+import os
 import struct
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +13,7 @@ from typing import Any, NamedTuple
 from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.files import damaged, read_bytes, require_size
 from inspan.checkpoint.ggml import BLOCKS, TYPE_NAMES
+from inspan.checkpoint.gguf.rope import ROPE_DIVISORS
 from inspan.checkpoint.gguf.sets import MAGIC, parts
 from inspan.checkpoint.tensors import StoredTensor, Tensors
 from inspan.core.errors import Cause, InspanError
@@ -24,6 +28,7 @@ _LENGTH = struct.Struct("<Q")
 _MOST_HEADER_BYTES = 128 << 20
 _MOST_ENTRIES = 1 << 22
 _MOST_DIMENSIONS = 4
+_FIRST_BYTES = 1 << 20
 
 
 class Header(NamedTuple):
@@ -61,8 +66,26 @@ def read_header(path: Path) -> Header:
             raise damaged(path, "is cut short, or has a broken header") from None
 
 
+def write_stand_in(path: Path, size: int, read: Callable[[int], bytes]) -> None:
+    """A sparse file of that size, with the header that `read` gives and no weights."""
+    data = b""
+    with path.open("wb") as file:
+        file.truncate(size)
+        while len(data) < _MOST_HEADER_BYTES and (more := read(max(len(data), _FIRST_BYTES))):
+            data += more
+            if not data.startswith(MAGIC):
+                break
+            with contextlib.suppress(struct.error, OverflowError):
+                tensors = _Reader(path, data).header().tensors
+                if divisors := tensors.get(ROPE_DIVISORS):  # the only values that a config needs
+                    ones = struct.pack("<f", 1) * min(divisors.size // 4, _FIRST_BYTES)
+                    os.pwrite(file.fileno(), ones, divisors.offset)
+                break
+        file.write(data)
+
+
 class _Reader:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
         self._path = path
         self._data = data
         self._position = len(MAGIC)

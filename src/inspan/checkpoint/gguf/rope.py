@@ -29,8 +29,7 @@ def rope_parameters(
     def get(key: str, value_type: Any, default: Any = None) -> Any:
         return metadata.get(f"{architecture}.rope.{key}", value_type, default)
 
-    if get("dimension_count", Size, head_size) != head_size:
-        raise unsupported_in(metadata.path, "rope on a part of each head")
+    share = get("dimension_count", Size, head_size) / head_size
     if get("scaling.attn_factor", float, 1.0) != 1.0:
         raise unsupported_in(metadata.path, "rope.scaling.attn_factor")
     theta = get("freq_base", Positive, 10000.0)
@@ -39,11 +38,10 @@ def rope_parameters(
     kind = get("scaling.type", str, "linear" if scaling["factor"] else "none")
     if divisors and kind != "none":
         raise unsupported_in(metadata.path, f"both {ROPE_DIVISORS} and {kind} scaling")
+    plain = {"rope_theta": theta, "partial_rotary_factor": share, "rope_type": "default"}
     if divisors:
-        return {"rope_theta": theta, **_llama3_scaling(metadata, divisors, theta, head_size)}
-    if kind == "none":
-        return {"rope_theta": theta, "rope_type": "default"}
-    return {"rope_theta": theta, "rope_type": kind, "mscale": 1.0, **scaling}
+        return plain | _llama3_scaling(metadata, divisors, theta, head_size)
+    return plain if kind == "none" else plain | {"rope_type": kind, "mscale": 1.0, **scaling}
 
 
 def _llama3_scaling(

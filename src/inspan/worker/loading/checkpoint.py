@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from inspan.checkpoint.files import damaged
@@ -136,9 +135,9 @@ class CheckpointWeights(WeightSource):
         return read_scale(self._files, self._floats(name), name)
 
     def _fill_plain(self, destination: Tensor, stored: StoredTensor, piece: Piece) -> None:
-        if stored.plus_one:
-            values = self._files.read(stored, destination.device, *piece.cuts)
-            destination.copy_(values.to(torch.float32) - 1)
+        if stored.encoding:
+            values = self._files.read(stored, destination.device, *piece.cuts).float()
+            destination.copy_(values - 1 if stored.encoding == "plus_one" else (-values).log())
             self.on_bytes(destination.nbytes)
         else:
             self._files.read_into(destination, stored, piece.cuts, self.on_bytes)

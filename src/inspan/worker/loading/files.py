@@ -3,12 +3,13 @@
 import math
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from inspan.checkpoint.files import damaged
-from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor
+from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor, TiledHeads
 from inspan.model.sharding import Cut
 
 TYPES = {
@@ -57,6 +58,10 @@ class Files:
         cuts: Sequence[Cut],
         on_bytes: Callable[[int], None] = lambda _: None,
     ) -> None:
+        if stored.tiled and destination.numel():
+            self._read_tiled(destination, replace(stored, tiled=None), stored.tiled, cuts)
+            on_bytes(destination.nbytes)
+            return
         dtype, steps = TYPES[stored.dtype], stored.steps
         offset = stored.offset + sum(c.start * step for c, step in zip(cuts, steps, strict=True))
         if not cuts:
@@ -85,6 +90,24 @@ class Files:
                 chunk.copy_(staged.to(chunk.device).view(dtype).as_strided(chunk.shape, strides))
                 offset += len(chunk) * step
                 on_bytes(chunk.nbytes)
+
+    def _read_tiled(
+        self, destination: Tensor, stored: StoredTensor, tiled: TiledHeads, cuts: Sequence[Cut]
+    ) -> None:
+        rows, *others = cuts
+        if tiled.dimension:  # a head's columns lie all over the file, so they are read together
+            whole = untiled(self.read(stored, destination.device, rows), tiled)
+            destination.copy_(whole[:, others[0].start : others[0].stop])
+            return
+        runs = list(tiled.runs(rows.start, rows.stop))
+        for part, run in zip(destination.split(list(map(len, runs))), runs, strict=True):
+            self.read_into(part, stored, (Cut(rows.whole, run.start, run.stop), *others))
+
+
+def untiled(columns: Tensor, tiled: TiledHeads) -> Tensor:
+    """Whole rows of values, or of anything that each head has the same amount of."""
+    heads = torch.unflatten(columns, 1, (tiled.per_key, tiled.key_heads, -1))
+    return heads.transpose(1, 2).flatten(1)
 
 
 def _read_into(buffer: memoryview, descriptor: int, offset: int) -> bool:

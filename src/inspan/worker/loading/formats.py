@@ -12,16 +12,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from inspan.checkpoint.files import damaged
+from inspan.checkpoint.files import damaged, unsupported_in
 from inspan.checkpoint.quantisation import StoredMatrix
-from inspan.checkpoint.tensors import StoredTensor
+from inspan.checkpoint.tensors import StoredTensor, TiledHeads
 from inspan.core.quantisation import Rule
-from inspan.kernels.packed.layout import Packed, Packing, unpack_bits
+from inspan.kernels.packed.layout import UNIT, Packed, Packing, unpack_bits
 from inspan.kernels.toolchain import ceil_div
 from inspan.model.forms import Form
 from inspan.model.sharding import Cut
 from inspan.worker.loading import ggml
-from inspan.worker.loading.files import CPU, TYPES, Files
+from inspan.worker.loading.files import CPU, TYPES, Files, untiled
 from inspan.worker.loading.quantised import Quantised, Read, form_of_rule, with_byte_codes
 
 _FP8_LARGEST = 448.0
@@ -31,6 +31,8 @@ _ONES = {4: 0x11111111, 8: 0x01010101}  # a word with 1 in each field
 
 def stored_quantised(files: Files, matrix: StoredMatrix, module: str) -> Quantised:
     rule, head = matrix.rule, matrix.codes.interleaved_head
+    if rule is None and matrix.codes.tiled and matrix.codes.tiled.dimension:
+        return _with_tiled_columns(files, matrix.codes, matrix.codes.tiled)
     if rule is None:
         form, take_apart = ggml.TYPES[matrix.codes.dtype]
         reader = partial(_ggml, files, matrix.codes, with_byte_codes(form), take_apart)
@@ -93,6 +95,27 @@ def _ggml(
         return Packed(packing, **flat)
 
     return read
+
+
+def _with_tiled_columns(files: Files, stored: StoredTensor, tiled: TiledHeads) -> Quantised:
+    """A block may span two heads, which part here, so each takes a copy of its scale."""
+    form, take_apart = ggml.TYPES[stored.dtype]
+    block = math.gcd(form.packing.block, tiled.size)
+    if block % UNIT:
+        raise unsupported_in(stored.path, f"{stored.dtype} over heads of size {tiled.size}")
+    as_stored = dataclasses.replace(stored, tiled=None)
+    read_stored = partial(_ggml, files, as_stored, with_byte_codes(form), take_apart)
+    form = form._replace(packing=form.packing._replace(block=block))
+    blocks = stored.shape[1] // block
+
+    def in_order(plane: Tensor) -> Tensor:
+        return untiled(plane.repeat_interleave(ceil_div(blocks, plane.shape[1]), 1), tiled)
+
+    def read(device: torch.device, rows: Cut, columns: Cut) -> Packed:
+        planes = read_stored(device)(rows, columns).map(in_order)
+        return dataclasses.replace(planes, packing=with_byte_codes(form))
+
+    return Quantised(form, lambda device: partial(read, device), in_whole_rows=True)
 
 
 def _by_output(

@@ -1,0 +1,160 @@
+"""GGUF files of noise under llama.cpp's own names, for which only llama.cpp knows the answers."""
+
+import contextlib
+import subprocess
+
+import gguf
+import httpx
+import numpy as np
+
+from tests.checkpoint.gguf_files import VOCAB, add_byte_vocabulary, finish
+from tests.serving import free_port, wait_until
+
+HIDDEN, EXPERTS = 256, 4
+KEY_HEADS, VALUE_HEADS, DELTA_HEAD = 2, 6, 128
+VALUES = VALUE_HEADS * DELTA_HEAD
+CHANNELS = 2 * KEY_HEADS * DELTA_HEAD + VALUES
+COMMON = {
+    "block_count": 2,
+    "context_length": 131072,
+    "embedding_length": HIDDEN,
+    "feed_forward_length": HIDDEN,
+    "attention.head_count": 4,
+    "attention.head_count_kv": 2,
+    "attention.key_length": 64,
+    "attention.value_length": 64,
+    "attention.layer_norm_rms_epsilon": 1e-5,
+    "rope.freq_base": 150000.0,
+}
+SPARSE = {"expert_count": EXPERTS, "expert_used_count": 2, "expert_feed_forward_length": HIDDEN}
+HYBRID = {
+    "block_count": 3,
+    "nextn_predict_layers": 1,
+    "full_attention_interval": 2,
+    "rope.dimension_count": 16,
+    "rope.dimension_sections": [3, 3, 2, 0],
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": DELTA_HEAD,
+    "ssm.group_count": KEY_HEADS,
+    "ssm.time_step_rank": VALUE_HEADS,
+    "ssm.inner_size": VALUES,
+}
+METADATA = {
+    "qwen35": HYBRID,
+    "qwen35moe": HYBRID | SPARSE | {"expert_shared_feed_forward_length": HIDDEN},
+    "gpt-oss": SPARSE
+    | {
+        "attention.sliding_window": 16,
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": 32.0,
+        "rope.scaling.original_context_length": 4096,
+    },
+}
+SQUARE, PRODUCTS = (HIDDEN, HIDDEN), ("gate", "up", "down")
+NORMS = {"attn_norm.weight": (HIDDEN,), "post_attention_norm.weight": (HIDDEN,)}
+DELTA_NET = {
+    "attn_qkv.weight": (CHANNELS, HIDDEN),
+    "attn_gate.weight": (VALUES, HIDDEN),
+    "ssm_conv1d.weight": (CHANNELS, 4),
+    "ssm_beta.weight": (VALUE_HEADS, HIDDEN),
+    "ssm_alpha.weight": (VALUE_HEADS, HIDDEN),
+    "ssm_a": (VALUE_HEADS,),
+    "ssm_dt.bias": (VALUE_HEADS,),
+    "ssm_norm.weight": (DELTA_HEAD,),
+    "ssm_out.weight": (HIDDEN, VALUES),
+}
+ATTENTION = {
+    "attn_q.weight": SQUARE,
+    "attn_k.weight": (128, HIDDEN),
+    "attn_v.weight": (128, HIDDEN),
+    "attn_output.weight": SQUARE,
+}
+GATED_ATTENTION = ATTENTION | {
+    "attn_q.weight": (2 * HIDDEN, HIDDEN),
+    "attn_q_norm.weight": (64,),
+    "attn_k_norm.weight": (64,),
+}
+DRAFTING = {
+    "nextn.eh_proj.weight": (HIDDEN, 2 * HIDDEN),
+    "nextn.enorm.weight": (HIDDEN,),
+    "nextn.hnorm.weight": (HIDDEN,),
+}
+ROUTED = {"ffn_gate_inp.weight": (EXPERTS, HIDDEN)}
+ROUTED |= {f"ffn_{product}_exps.weight": (EXPERTS, *SQUARE) for product in PRODUCTS}
+SHARED = {"ffn_gate_inp_shexp.weight": (1, HIDDEN)}
+SHARED |= {f"ffn_{product}_shexp.weight": SQUARE for product in PRODUCTS}
+# What newer converters join, and along which dimension.
+FUSED = {
+    "attn_qkv_gate": (["attn_qkv", "attn_gate"], 0),
+    "ssm_beta_alpha": (["ssm_beta", "ssm_alpha"], 0),
+    "attn_qkv": (["attn_q", "attn_k", "attn_v"], 0),
+    "ffn_gate_up_exps": (["ffn_gate_exps", "ffn_up_exps"], 1),
+}
+
+
+def write_noise(architecture, path, fused=False):
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in (COMMON | METADATA[architecture]).items():
+        add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+        add.get(type(value), writer.add_array)(f"{architecture}.{key}", value)
+    add_byte_vocabulary(writer)
+    shapes = dict.fromkeys(["token_embd.weight", "output.weight"], (VOCAB, HIDDEN))
+    shapes["output_norm.weight"] = (HIDDEN,)
+    layers = _layers(architecture)
+    for index, layer in enumerate(layers):
+        shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
+    random = np.random.default_rng(0)
+    tensors = {name: _noise(random, name, shape) for name, shape in shapes.items()}
+    for index in range(len(layers) * fused):
+        for whole, (parts, dimension) in FUSED.items():
+            for kind in ("weight", "bias"):
+                names = [f"blk.{index}.{part}.{kind}" for part in parts]
+                if names[0] in tensors:
+                    joined = np.concatenate([tensors.pop(name) for name in names], dimension)
+                    tensors[f"blk.{index}.{whole}.{kind}"] = joined
+    for name, values in tensors.items():
+        writer.add_tensor(name, values.astype(np.float32))
+    finish(writer)
+    return path
+
+
+@contextlib.contextmanager
+def llama_cpp(path):
+    """Gives a function from a prompt's tokens to the next one's log-probabilities."""
+    url = f"http://127.0.0.1:{free_port()}"
+    flags = f"--port {url.rpartition(':')[2]} -c 256 -t 1 -np 1 -ctk f32 -ctv f32 -fa off"
+
+    def is_up():
+        assert server.poll() is None
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"{url}/health").is_success
+
+    def scores(tokens):
+        body = {"prompt": tokens, "n_predict": 1, "n_probs": 50, "cache_prompt": False}
+        body["grammar"] = 'root ::= "a"'  # or it fails on a byte that is not text
+        reply = httpx.post(f"{url}/completion", json=body, timeout=60).raise_for_status().json()
+        return {t["id"]: t["logprob"] for t in reply["completion_probabilities"][0]["top_logprobs"]}
+
+    with subprocess.Popen(["llama-server", "-m", path, *flags.split()]) as server:
+        try:
+            wait_until(is_up, "llama-server")
+            yield scores
+        finally:
+            server.kill()
+
+
+def _layers(architecture):
+    if architecture == "gpt-oss":
+        matrices = ATTENTION | ROUTED
+        biases = {name.replace("weight", "bias"): shape[:-1] for name, shape in matrices.items()}
+        return [NORMS | matrices | biases | {"attn_sinks.weight": (4,)}] * 2
+    dense = {f"ffn_{product}.weight": SQUARE for product in PRODUCTS}
+    rest = NORMS | (dense if architecture == "qwen35" else ROUTED | SHARED)
+    return [rest | DELTA_NET, rest | GATED_ATTENTION, rest | GATED_ATTENTION | DRAFTING]
+
+
+def _noise(random, name, shape):
+    if name.endswith("ssm_a"):
+        return -np.exp(np.linspace(-6, 0, shape[0]))
+    is_matrix = len(shape) > 1 and name.endswith("weight")
+    return random.normal("norm" in name, shape[-1] ** -0.5 if is_matrix else 0.2, shape)
