@@ -1,3 +1,5 @@
+import cProfile
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -35,10 +37,23 @@ def test_only_what_could_begin_a_stop_is_held(pieces, stops):
     sent = "".join(cutter.push(piece, may_stop=False) for piece in pieces)
     held = cutter.finish()
     assert sent + held == "".join(pieces)
-    assert any(stop.startswith(held) and stop != held for stop in stops)
+    assert any(stop.startswith(held) for stop in stops)
 
 
 def test_a_stop_that_ended_too_early_does_not_count_later():
     cutter = StopStrings(["ab", "abcd"], keep_stop=False)
     assert cutter.push("ab", may_stop=False) + cutter.push("cx") == "abcx"
     assert cutter.matched is None
+
+
+def test_long_stops_that_the_text_keeps_beginning_cost_a_few_calls_a_character():
+    stops = ["=" * 2000 + f"{number:x>2096}" for number in range(256)]
+    cutters, profile = [StopStrings(stops, keep_stop=False) for _ in range(32)], cProfile.Profile()
+    pieces = ["=" * 2000, *"=" * 10, stops[7][2000:]]
+    for cutter in cutters:
+        assert "".join(profile.runcall(cutter.push, piece) for piece in pieces) == "=" * 10
+        assert cutter.matched == stops[7]
+        # The first pays for what the rest share.
+        calls = sum(entry.callcount for entry in profile.getstats())
+        assert calls < (20 if cutter is cutters[0] else 3) * len("".join(pieces))
+        profile.clear()

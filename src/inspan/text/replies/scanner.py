@@ -9,8 +9,6 @@ import re
 from collections.abc import Callable, Generator
 from typing import Literal, NamedTuple, TypeVar
 
-from inspan.text.stop_strings import start_of_partial_match
-
 _Result = TypeVar("_Result")
 Reading = Generator[None, None, _Result]
 Sink = Callable[[str], object]
@@ -87,7 +85,7 @@ class Scanner:
                 sink(self.advance(len(self.text)))
                 return ""
             rest = self.text[self.position :]
-            safe = min((start_of_partial_match(rest, m) for m in markers), default=len(rest))
+            safe = min((_start_of_partial_match(rest, m) for m in markers), default=len(rest))
             sink(self.advance(self.position + safe))
             yield
         sink(self.advance(match.start()))
@@ -114,6 +112,13 @@ class Scanner:
         if not marker:
             self.emit(kind, space)
         return marker, space
+
+
+def _start_of_partial_match(text: str, marker: str) -> int:
+    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return start if start >= 0 else len(text)
 
 
 @functools.cache
