@@ -14,7 +14,7 @@ from inspan.core.errors import RequestError
 from inspan.text.images.decoding import MAX_PIXELS, decode
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
-FORMATS = ["PNG", "JPEG", "WEBP", "GIF", "BMP"]
+FORMATS = ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"]
 
 
 def saved(image, format="PNG", **options):
@@ -41,6 +41,8 @@ def is_near(image, place, colour):
 COLOURS = {
     **{format: (saved(filled("RGB", RED), format), RED) for format in FORMATS},
     "grey": (saved(filled("L", 90)), (90, 90, 90)),
+    "compressed TIFF": (saved(filled("RGB", RED), "TIFF", compression="tiff_lzw"), RED),
+    "floats": (saved(filled("F", 0.5), "TIFF"), (128, 128, 128)),
     "one bit": (saved(filled("1", 1)), WHITE),
     "16-bit grey": (saved(filled("I;16", 90 * 257)), (90, 90, 90)),
     "clear 16-bit grey": (saved(filled("I;16", 300), transparency=300), WHITE),
@@ -67,7 +69,7 @@ def test_colours(kind):
     assert is_near(image, (3, 3), colour)
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 def test_a_photo_is_turned_as_its_exif_says(format):
     photo, exif = Image.new("RGB", (64, 32), BLUE), Image.Exif()
     photo.paste(RED, (0, 0, 32, 32))
@@ -84,7 +86,7 @@ def test_a_photo_is_turned_as_its_exif_says(format):
         (b"", "not a readable PNG"),
         (b"<svg xmlns='http://www.w3.org/2000/svg'/>", "not a readable PNG"),
         (saved(filled("RGB", RED), "EPS"), "not a readable PNG"),
-        (saved(filled("RGB", RED), "TIFF"), "not a readable PNG"),
+        (saved(filled("RGB", RED), "PCX"), "not a readable PNG"),
         (saved(filled("RGB", RED), "BMP")[:-50], "damaged"),
         (png_claiming(9000, 8000), "9000 × 8000 pixels, and the limit is 64,000,000"),
         (png_claiming(1, 70000), "65,535 along an edge"),

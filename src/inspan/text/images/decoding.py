@@ -9,7 +9,7 @@ from inspan.core.errors import RequestError
 
 MAX_PIXELS = 64_000_000
 # Pillow knows dozens more, whose decoders see few hostile files. One of them runs Ghostscript.
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _WHITE = (255, 255, 255, 255)
 _MOST_EDGE = 65535  # JPEG's. Resizing takes memory by the edge too, however thin the image
 
@@ -29,7 +29,8 @@ def decode(source: bytes | Image.Image, max_pixels: int) -> Image.Image:
         raise
     except UnidentifiedImageError:
         raise refusal(
-            "An image is not a readable PNG, JPEG, WebP, GIF or BMP file. Convert it to one."
+            "An image is not a readable PNG, JPEG, WebP, GIF, BMP, TIFF or AVIF file. "
+            "Convert it to one."
         ) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise refusal("An image has more pixels than can be decoded. Resize it.") from None
@@ -54,7 +55,9 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
+    if image.mode == "F":  # a TIFF's floats run from 0 to 1
+        image = Image.fromarray((np.nan_to_num(image).clip(0, 1) * 255).round().astype(np.uint8))
+    elif image.mode.startswith("I"):
         image = _narrowed(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, _WHITE), image.convert("RGBA"))
