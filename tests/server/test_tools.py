@@ -97,6 +97,7 @@ def test_a_forced_call_obeys_the_named_functions_schema(server):
         "properties": {
             "unit": {"$ref": "#/$defs/unit"},
             "days": {"type": "array", "items": {"const": 1}, "maxItems": 1, "uniqueItems": True},
+            "slug": {"const": "a", "pattern": "^(?!-)[a-z-]{1,8}$"},
         },
         "required": ["unit", "days"],
     }

@@ -1,1 +1,1 @@
-"""Structured output. Only `sources` and `matcher` import llguidance, on the first grammar."""
+"""Structured output. Nothing imports llguidance until the first grammar comes."""

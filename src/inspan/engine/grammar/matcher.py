@@ -4,13 +4,12 @@ import functools
 import threading
 from pathlib import Path
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from inspan.core.request import Constraint, Sampling
-from inspan.engine.grammar.sources import grammar_of
+from inspan.engine.grammar.trial import LIMITS, proven_grammar, require_no_error
 from inspan.text.tokenizer import Tokenizer
 
-_LIMITS = LLParserLimits(verbose_errors=False)
 _loading = threading.Lock()
 
 
@@ -18,13 +17,14 @@ class Grammar:
     """Raises ValueError if the constraint is invalid, or needs what llguidance lacks."""
 
     def __init__(self, constraint: Constraint, tokenizer_folder: str, vocab_size: int) -> None:
+        source = proven_grammar(constraint)
         with _loading:
             self.vocabulary = _vocabulary(tokenizer_folder, vocab_size)
         self.vocab_size = vocab_size
         self.marker = constraint.starts_after.encode()
-        self.start = LLMatcher(self.vocabulary, grammar_of(constraint), log_level=0, limits=_LIMITS)
+        self.start = LLMatcher(self.vocabulary, source, log_level=0, limits=LIMITS)
         self.start.compute_bitmask()  # some faults show only now, and its copies gain the cache
-        _check(self.start)
+        require_no_error(self.start)
 
 
 class Matcher:
@@ -54,7 +54,7 @@ class Matcher:
         """A bit for each token, in whole 32-bit words. None if the text is whole and must end."""
         grammar, sampling = self._grammar, self._sampling
         bits = bytearray(self._parser.compute_bitmask())
-        _check(self._parser)
+        require_no_error(self._parser)
         may_end = self._parser.is_accepting()
         _set_bit(bits, grammar.vocabulary.eos_token, False)
         if is_too_soon := self._tokens < sampling.min_tokens:
@@ -77,11 +77,6 @@ def _vocabulary(folder: str, vocab_size: int) -> LLTokenizer:
     tokenizer = Tokenizer(Path(folder))
     end = tokenizer.add_special_token("<|inspan_end|>")
     return LLTokenizer(tokenizer.as_json(), n_vocab=max(vocab_size, end + 1), eos_token=end)
-
-
-def _check(parser: LLMatcher) -> None:
-    if parser.is_error():
-        raise ValueError(parser.get_error().partition("<backtrace>")[0])
 
 
 def _set_bit(bits: bytearray, token: int, is_set: bool) -> None:

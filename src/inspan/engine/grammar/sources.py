@@ -7,43 +7,62 @@ from llguidance import LLMatcher, grammar_from
 from llguidance.gbnf_to_lark import any_to_lark
 
 from inspan.core.request import Constraint
+from inspan.engine.grammar.optional_runs import OptionalRuns
+from inspan.engine.grammar.schemas import enforceable, subschemas
 
 # Room to indent, but none to wander: llguidance's own default has no bound.
 _WHITESPACE = r"\x20|\n[\x20\t]{0,20}"
 _COMPACT = {"whitespace_flexible": False}
-# Strings, comments and regular expressions are matched only so as to be passed over.
-_LARK_PIECE = re.compile(r'"(?:\\.|[^"\\])*"|(?:#|//).*|/(?:\\.|[^/\\])+/|(%json\s*)')
+_LARK_PIECE = re.compile(
+    r'"(?:\\.|[^"\\])*"|(?:#|//).*|/(?P<regex>(?:\\.|[^/\\])+)/|(?P<json>%json\s*)|(?P<token><[^<>\s]+>)'
+)
 
 
-def grammar_of(constraint: Constraint) -> str:
-    source, whitespace = constraint.source, constraint.whitespace
-    if constraint.kind == "json":
-        return LLMatcher.grammar_from_json_schema(_spaced(json.loads(source), whitespace))
+def grammar_of(constraint: Constraint) -> tuple[str, str]:
+    """The grammar, and a stand-in with no special tokens, which needs no model's vocabulary."""
+    source, runs = constraint.source, OptionalRuns()
     if constraint.kind == "grammar":
-        return LLMatcher.grammar_from_lark(_with_spaced_schemas(any_to_lark(source), whitespace))
-    if constraint.kind == "choice":
+        return _lark(any_to_lark(source), constraint.whitespace, runs)
+    if constraint.kind == "json":
+        schema = _schema(json.loads(source), constraint.whitespace, runs)
+        grammar = LLMatcher.grammar_from_json_schema(schema)
+    elif constraint.kind == "choice":
         options = (json.dumps(option, ensure_ascii=False) for option in json.loads(source))
-        return LLMatcher.grammar_from_lark("start: " + " | ".join(options))
-    return grammar_from("regex", source)
+        grammar = LLMatcher.grammar_from_lark("start: " + " | ".join(options))
+    else:
+        runs.check_regex(source)
+        grammar = grammar_from("regex", source)
+    return grammar, grammar
 
 
-def _spaced(schema: object, whitespace: str | None) -> str:
-    """The schema with our rule for whitespace, unless it has one of its own."""
+def _schema(schema: object, whitespace: str | None, runs: OptionalRuns) -> str:
+    """With our rule for whitespace, unless it has one of its own."""
     schema = {} if schema is True else schema
     if not isinstance(schema, dict) or not isinstance(own := schema.get("x-guidance", {}), dict):
         raise ValueError("a schema, and its x-guidance, must be JSON objects")
+    runs.check_regex(str(own.get("whitespace_pattern", whitespace)))
+    for part, _ in subschemas(schema):
+        runs.check_regex(str(part.get("pattern", "")))
+        if isinstance(patterns := part.get("patternProperties"), dict):
+            runs.check_regex("|".join(patterns))
+    schema = enforceable(schema)
     rule = _COMPACT if whitespace == "" else {"whitespace_pattern": whitespace or _WHITESPACE}
     has_rule = "whitespace_pattern" in own or own.get("whitespace_flexible") is False
     return json.dumps(schema if has_rule else schema | {"x-guidance": rule | own})
 
 
-def _with_spaced_schemas(lark: str, whitespace: str | None) -> str:
-    pieces = []
-    copied = position = 0
-    while piece := _LARK_PIECE.search(lark, position):
-        position = piece.end()
-        if piece[1]:
-            schema, end = json.JSONDecoder().raw_decode(lark, position)
-            pieces += [lark[copied:position], _spaced(schema, whitespace)]
-            copied = position = end
-    return "".join([*pieces, lark[copied:]])
+def _lark(lark: str, whitespace: str | None, runs: OptionalRuns) -> tuple[str, str]:
+    runs.check_terminals(lark)
+    pieces, stand_ins = [], []
+    position = 0
+    while found := _LARK_PIECE.search(lark, position):
+        piece, position = lark[position : found.end()], found.end()
+        if found["json"]:
+            schema, position = json.JSONDecoder().raw_decode(lark, position)
+            piece += _schema(schema, whitespace, runs)
+        elif found["regex"]:
+            runs.check_regex(found["regex"])
+        pieces.append(piece)
+        stand_ins.append(piece.removesuffix(found[0]) + '"<>"' if found["token"] else piece)
+    grammar, stand_in = ("".join([*some, lark[position:]]) for some in (pieces, stand_ins))
+    return LLMatcher.grammar_from_lark(grammar), LLMatcher.grammar_from_lark(stand_in)

@@ -15,7 +15,7 @@ from inspan.core.channel import Channel
 Job = Callable[[], None]
 _SWITCH_SECONDS = 100e-6  # how long the step loop may have to wait for the GIL; 5 ms by default
 # llguidance recurses along a chain of rules, and a usual stack would overflow and end the engine.
-_COMPILER_STACK_BYTES = 512 << 20
+COMPILER_STACK_BYTES = 512 << 20
 
 
 class Pool:
@@ -46,7 +46,7 @@ class Threads:
         self._clapper.setblocking(False)
         self._replies: deque[Job] = deque()
         self.bell: Channel[Any] = Channel(self._ear, None)  # readable once there are replies
-        self.compiling = Pool(8, self._ring, _COMPILER_STACK_BYTES)
+        self.compiling = Pool(16, self._ring, COMPILER_STACK_BYTES)
         self.quick_masks = Pool(3, self._ring)
         self.slow_masks = Pool(4, self._ring)
 
