@@ -92,7 +92,7 @@ def test_smollm(tmp_path):
     ours = rebuilt(tmp_path, byte_level_vocabulary(theirs.to_str(), "smollm", "{{ messages }}"))
     assert_same_ids(ours, lambda text: theirs.encode(text).ids)
     assert ours.encode("<|im_start|>a") == theirs.encode("<|im_start|>a").ids
-    assert ours.own_template == "{{ messages }}"
+    assert ours.own_templates["default"] == "{{ messages }}"
 
 
 @pytest.mark.parametrize("pre", ["qwen2", "llama-bpe", "gpt-2", "tekken"])

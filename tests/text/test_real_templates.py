@@ -114,7 +114,35 @@ def test_prompts_equal_those_of_transformers(folder, name):
     both([USER, ANSWER], continues=True)
     history = [SYSTEM, USER, calling(ARGUMENTS, reasoning="Ask."), RESULT]
     sent = [SYSTEM, USER, calling(json.dumps(ARGUMENTS), reasoning="Ask.", content=None), RESULT]
-    assert both(history, sent, TOOLS) or name not in TOOL_USERS
+    if not name.startswith(("deepseekv3", "deepseek_r1")):  # which take calls in one form alone
+        assert both(history, sent, TOOLS) or name not in TOOL_USERS
+
+
+@pytest.mark.parametrize("name", ["deepseekv3", "deepseekv3_v3", "deepseekv3_v5"])
+def test_a_template_that_wants_arguments_as_text_gets_the_clients_own(folder, name):
+    history = [USER, calling('{"city":"Tromsø"}', content=None), RESULT]
+    # Not through transformers, which leaves out the null content that these templates ask for.
+    theirs = jinja2.Template(source(name), trim_blocks=True, lstrip_blocks=True)
+    expected = theirs.render(messages=history, add_generation_prompt=True, **SPECIAL)
+    assert '{"city":"Tromsø"}' in expected
+    model = served(folder, source(name))
+    assert model.render_chat(history, True, {}) == expected
+    prompt = model.render_chat([USER, calling(ARGUMENTS, content="On it."), RESULT], True, {})
+    assert "On it." in prompt and json.dumps(ARGUMENTS, ensure_ascii=False) in prompt
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_a_chat_with_tools_gets_the_template_for_them(tmp_path, folder, in_files):
+    theirs = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), **SPECIAL)
+    needs_tools = "{{ tools | length }}"
+    theirs.chat_template = {"default": source("smollm2"), "tool_use": needs_tools + source("qwen3")}
+    theirs.save_pretrained(tmp_path, save_jinja_files=in_files)
+    template = ChatTemplate.of_model(tmp_path, SPECIAL)
+    model = ServedModel(tmp_path, None, None, Tokenizer(tmp_path), template)
+    chat = [SYSTEM, USER, SYSTEM, calling(ARGUMENTS), RESULT]
+    for tools in (None, TOOLS):
+        expected = theirs.apply_chat_template(chat, tools, tokenize=False)
+        assert model.render_chat(chat, False, {}, chat_tools(tools or [])) == expected
 
 
 @pytest.mark.parametrize("name", TOOL_USERS)

@@ -47,6 +47,10 @@ CHATS = {
     "one turn": [ASK],
     "system": [say("system", "Be brief."), ASK, say("assistant", "Fine.  "), say("user", " And?")],
     "two of a role": [say("system", "A"), say("system", "B"), ASK, ASK, say("system", "C"), ASK],
+    "parts": [
+        say(role, [{"type": "text", "text": text} for text in ("A", "", "B ", "C")])
+        for role in ("system", "user", "assistant", "user", "user")
+    ],
     "special tokens as text": [say("user", "[INST]</s> [IMG] [[/INST]] <SPECIAL_50> [a] <b>")],
     "calls": [
         *(ASK, calling("abcdefgh1", "abcdefgh2")),

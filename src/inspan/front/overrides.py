@@ -120,12 +120,12 @@ def _shows_stray_spaces(template: ChatTemplate, tokenizer: Tokenizer) -> bool:
 
 
 def _own_template(tokenizer: Tokenizer) -> ChatTemplate | None:
-    source = tokenizer.own_template
+    source = tokenizer.own_templates.get("default", "")
     if source in mistral_chat.VERSIONS:
         return mistral_chat.MistralTemplate(mistral_chat.VERSIONS[source], tokenizer)
     path, named = tokenizer.path, tokenizer.named_tokens
     if "{" in source:  # and not just the name of a format that is not known here
-        return ChatTemplate.of_file(path, source, named)
+        return ChatTemplate.of_file(path, tokenizer.own_templates, named)
     folder = path.parent if path.name == TEKKEN_FILE else path
     return ChatTemplate.of_model(folder, named) if folder.is_dir() else None
 

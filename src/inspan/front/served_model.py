@@ -69,6 +69,9 @@ class ServedModel:
             )
         return Habits(self.chat_template)
 
+    def habits_for(self, tools: Sequence[Tool]) -> Habits:
+        return self.habits.with_tools if tools else self.habits
+
     def render_chat(
         self,
         messages: object,
@@ -77,10 +80,11 @@ class ServedModel:
         tools: Sequence[Tool] = (),
         continue_final_message: bool = False,
     ) -> str:
-        template = self.habits.template
-        fitted = self.habits.fit_messages(plain_messages(messages))
+        habits = self.habits_for(tools)
+        template = habits.template
+        fitted = habits.fit_messages(plain_messages(messages))
         if tools:
-            variables = {**variables, "tools": self.habits.fit_tools(tools)}
+            variables = {**variables, "tools": habits.fit_tools(tools)}
         if not continue_final_message:
             return template.render(fitted, add_generation_prompt, variables)
         if add_generation_prompt:

@@ -20,7 +20,7 @@ Merge = tuple[str, str]
 class Vocabulary(NamedTuple):
     backend: Tokenizer
     named_tokens: dict[str, str]  # `bos_token`, `eos_token` and the like
-    chat_template: str = ""  # if the same file holds one
+    chat_templates: Mapping[str, str] = {}  # by name, if the same file holds any
 
 
 class Splitting(NamedTuple):

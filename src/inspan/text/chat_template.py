@@ -18,8 +18,9 @@ from inspan.checkpoint.config import Config
 from inspan.checkpoint.files import damaged, read_text
 from inspan.core.abandon import stop_if_abandoned
 from inspan.core.errors import RequestError
-from inspan.text.content import as_parts, joined
+from inspan.text.content import Content, Part, as_parts, joined
 
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 _CUT = "END_OF_THE_UNFINISHED_MESSAGE"
 _MOST_SECONDS = 10.0  # of CPU: some templates read all later messages for each one
 _PIECES_BETWEEN_CHECKS = 32
@@ -55,6 +56,8 @@ def _environment() -> jinja2.Environment:
 
 
 class ChatTemplate:
+    for_tools: "ChatTemplate | None" = None  # some models have another for chats with tools
+
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
         self._template = _environment().from_string(source)
@@ -62,22 +65,29 @@ class ChatTemplate:
 
     @classmethod
     def of_model(cls, folder: Path, special_tokens: Mapping[str, str]) -> "ChatTemplate | None":
-        path = folder / "chat_template.jinja"
-        if path.exists():
-            source = read_text(path)
-        else:
-            path = folder / "chat_template.json"  # a vision model's, which knows images
-            path = path if path.exists() else folder / "tokenizer_config.json"
-            source = _configured_source(Config.if_present(path))
-        return cls.of_file(path, source, special_tokens) if source else None
+        files = {"default": folder / "chat_template.jinja", "tool_use": folder / TOOL_TEMPLATE_FILE}
+        if sources := {name: read_text(path) for name, path in files.items() if path.exists()}:
+            return cls.of_file(files[next(iter(sources))], sources, special_tokens)
+        path = folder / "chat_template.json"  # a vision model's, which knows images
+        path = path if path.exists() else folder / "tokenizer_config.json"
+        return cls.of_file(path, _configured_sources(Config.if_present(path)), special_tokens)
 
     @classmethod
-    def of_file(cls, path: Path, source: str, special_tokens: Mapping[str, str]) -> "ChatTemplate":
+    def of_file(
+        cls, path: Path, sources: Mapping[str, str], special_tokens: Mapping[str, str]
+    ) -> "ChatTemplate | None":
+        """`sources` go by transformers' names, of which it picks these two unasked."""
+        plain, for_tools = sources.get("default", ""), sources.get("tool_use", "")
         try:
-            return cls(source, special_tokens)
+            template = cls(plain or for_tools, special_tokens)
+            template.for_tools = cls(for_tools, special_tokens) if plain and for_tools else None
         except jinja2.TemplateSyntaxError as error:
             problem = f"has a broken chat template (its line {error.lineno}: {error.message})"
             raise damaged(path, problem, "Download it again, or pass --chat-template.") from None
+        return template if template.source else None
+
+    def join_texts(self, parts: list[Part]) -> Content:
+        return joined([parts])
 
     def render(
         self,
@@ -126,8 +136,8 @@ def _in_time(pieces: Iterator[str]) -> Iterator[str]:
         yield from some
 
 
-def _configured_source(config: Config) -> str:
+def _configured_sources(config: Config) -> dict[str, str]:
     source: str | list[dict[str, str]] = config.get("chat_template", str | list[dict[str, str]], "")
     if isinstance(source, str):
-        return source
-    return {entry.get("name"): entry.get("template", "") for entry in source}.get("default", "")
+        return {"default": source}
+    return {entry.get("name", ""): entry.get("template", "") for entry in source}

@@ -1,4 +1,4 @@
-"""What a message says: one string or, if it has images, a list of parts.
+"""What a message says: one string or, if it has images or several texts, a list of parts.
 
 A part is `{"type": "text", "text": …}` or `{"type": "image", "image": …}`. An image is at first a
 URL or a Python object, and the front replaces that with the picture that it has prepared.
@@ -21,7 +21,7 @@ def plain_content(content: object, where: str) -> Content:
         return content
     if not isinstance(content, list | tuple):
         raise RequestError(f"`{where}` must be a string or a list of parts.", where)
-    return joined(plain_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+    return gathered(plain_part(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 
 def plain_part(part: object, where: str) -> Content:
@@ -42,6 +42,12 @@ def plain_part(part: object, where: str) -> Content:
     return string_field(part, _TEXT_PARTS[kind], where)
 
 
+def gathered(contents: Iterable[Content]) -> Content:
+    """Texts stay apart, since what goes between them depends on the template."""
+    parts = [part for content in contents for part in as_parts(content)]
+    return parts if len(parts) > 1 else joined([parts])
+
+
 def joined(contents: Iterable[Content], gap: str = "\n") -> Content:
     """`gap` goes between texts that meet."""
     pieces = itertools.chain.from_iterable(map(as_parts, contents))
@@ -59,12 +65,13 @@ def as_parts(content: Content) -> list[Part]:
 
 
 def images_in(content: Content) -> Iterator[Part]:
-    return (part for part in as_parts(content) if part["type"] == "image")
+    parts = () if isinstance(content, str) else content
+    return (part for part in parts if part["type"] == "image")
 
 
 def final_text(content: Content) -> str:
     """What follows the last image."""
-    text: str = as_parts(content)[-1].get("text", "")
+    text: str = as_parts(joined([content]))[-1].get("text", "")
     return text
 
 

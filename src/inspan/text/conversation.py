@@ -1,5 +1,6 @@
 """Checking chat messages, and bringing them into the form that templates expect."""
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,6 +14,13 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _REASONING_PARTS = ("thinking", "reasoning")
 _LEGACY_CALL_ID = "call00000"
+
+
+class _Arguments(dict[str, Any]):
+    """Parsed, but with the client's own spelling at hand for the templates that want text."""
+
+    __slots__ = ("_text",)
+    _text: str
 
 
 def plain_messages(messages: object) -> list[Message]:
@@ -38,13 +46,21 @@ def parsed_arguments(arguments: object) -> Mapping[str, Any]:
     if not isinstance(arguments, str) or not arguments.strip():
         return {}
     try:
-        return msgspec.json.decode(arguments, type=dict[str, Any] | None) or {}
+        parsed = _Arguments(msgspec.json.decode(arguments, type=dict[str, Any] | None) or {})
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         return {"arguments": arguments}
+    parsed._text = arguments
+    return parsed or {}
+
+
+def arguments_text(arguments: Mapping[str, Any]) -> str:
+    if isinstance(arguments, _Arguments):
+        return arguments._text
+    return json.dumps(arguments, ensure_ascii=False, default=str)
 
 
 def _plain_message(message: object, where: str) -> Message:
-    if not isinstance(message, Mapping):
+    if not isinstance(message, dict | Mapping):  # the first is far quicker to check
         raise RequestError(f"`{where}` must be an object with `role` and `content`.", where)
     plain = {key: value for key, value in message.items() if value is not None}
     role = plain.get("role")

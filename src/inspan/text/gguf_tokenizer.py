@@ -70,7 +70,9 @@ def read_gguf_tokenizer(path: Path) -> bpe.Vocabulary:
         and f"{role}_token" in named
     }
     bpe.surround_texts(backend, ends)
-    return bpe.Vocabulary(backend, named, metadata.get("tokenizer.chat_template", str, ""))
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    templates = {name: metadata.get(key, str, "") for name, key in keys.items()}
+    return bpe.Vocabulary(backend, named, templates)
 
 
 def _read_tokens(metadata: Config) -> tuple[dict[str, int], list[int]]:

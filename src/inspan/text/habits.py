@@ -4,14 +4,14 @@ A conversation is changed only where the template would refuse it or drop a part
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from inspan.core.errors import RequestError
+from inspan.text import past_calls
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.content import Content, as_parts, joined
 from inspan.text.conversation import Message, tool_call
-from inspan.text.past_calls import one_call_a_message, with_short_ids, with_text_in_reasoning
 from inspan.text.tools import Tool
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -21,6 +21,13 @@ _USER: Message = {"role": "user", "content": "Hello"}
 _ANSWER: Message = {"role": "assistant", "content": "Hi"}
 _ASKING: Message = {"role": "user", "content": _SIGN}
 _AROUND_AN_IMAGE: Content = [*as_parts(_SIGN), {"type": "image"}, *as_parts(_SIGN)]
+_Rewriting = Callable[[list[Message]], list[Message]]
+_CALL_FORMS: tuple[tuple[_Rewriting, ...], ...] = (
+    (),
+    (past_calls.with_arguments_as_text,),
+    (past_calls.with_calls_alone,),
+    (past_calls.with_arguments_as_text, past_calls.with_calls_alone),
+)
 
 
 def _tool(name: str, **more: str) -> Message:
@@ -36,8 +43,14 @@ def _tool_turn(*names: str, call_id: str = "abcdefghi", **fields: str) -> list[M
 
 
 class Habits:
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, **variables: object) -> None:
+        """`variables` are given in every try."""
         self.template = template
+        self._variables = variables
+        other = template.for_tools
+        self.with_tools: Habits = (
+            Habits(other, tools=[_tool("g", description="")]) if other else self
+        )
         self._keeps_system_after = functools.cache(self._try_system_after)
         self._shows_images_of = functools.cache(self._try_images_of)
         self._takes_effort = functools.cache(self._try_effort)
@@ -62,14 +75,20 @@ class Habits:
         return next(filter(self._takes_effort, nearest), effort)
 
     def fit_messages(self, messages: list[Message]) -> list[Message]:
+        messages = list(map(self._with_joined_texts, messages))
         if any(map(_is_silent, messages[:-1])) and self._refuses_silence:
             messages = [*(m for m in messages[:-1] if not _is_silent(m)), messages[-1]]
         messages = self._place_system_messages(messages)
         if any("tool_calls" in message for message in messages):
-            messages = self._fit_calls(messages)
-        return [message | {"content": self._fit_content(message)} for message in messages]
+            return self._in_its_call_form(list(map(self._fit_content, self._fit_calls(messages))))
+        return list(map(self._fit_content, messages))
 
-    def _fit_content(self, message: Message) -> Content:
+    def _with_joined_texts(self, message: Message) -> Message:
+        if isinstance(parts := message["content"], str):
+            return message
+        return message | {"content": self.template.join_texts(parts)}
+
+    def _fit_content(self, message: Message) -> Message:
         content: Content = message["content"]
         if isinstance(content, list):
             mark = self._image_mark
@@ -80,16 +99,17 @@ class Habits:
                     "messages",
                 )
             if self._shows_images_of(message["role"]):
-                return [part if "text" in part else {"type": "image"} for part in content]
+                parts = [part if "text" in part else {"type": "image"} for part in content]
+                return message | {"content": parts}
             content = "".join(part.get("text", mark) for part in content)
-        return as_parts(content) if self._needs_parts else content
+        return message | {"content": as_parts(content) if self._needs_parts else content}
 
     def _fit_calls(self, messages: list[Message]) -> list[Message]:
         if self._needs_short_ids:
-            messages = list(map(with_short_ids, messages))
+            messages = list(map(past_calls.with_short_ids, messages))
         if self._refuses_text_with_reasoning:
-            messages = list(map(with_text_in_reasoning, messages))
-        return one_call_a_message(messages) if self._drops_later_calls else messages
+            messages = list(map(past_calls.with_text_in_reasoning, messages))
+        return past_calls.one_call_a_message(messages) if self._drops_later_calls else messages
 
     def _place_system_messages(self, messages: list[Message]) -> list[Message]:
         """One that cannot stay keeps its place as the user's words, which spares the cache."""
@@ -137,6 +157,14 @@ class Habits:
         return self._shows([_ASKING]) and not self._shows([_USER, silent, _ASKING])
 
     @functools.cached_property
+    def _call_form(self) -> tuple[_Rewriting, ...]:
+        """The first in which a call is shown, and not as Python prints a dict if that can be."""
+        turn = self._in_parts_if_needed(_tool_turn(_SIGN))
+        prompts = {form: self._render(_rewritten(turn, form)) for form in _CALL_FORMS}
+        shown = [form for form, prompt in prompts.items() if _SIGN in prompt]
+        return min(shown, key=lambda form: f"{{'{_SIGN}'" in prompts[form], default=())
+
+    @functools.cached_property
     def _shows_calls(self) -> bool:
         return self._shows(_tool_turn(_SIGN))
 
@@ -177,15 +205,27 @@ class Habits:
         return _SIGN in self._render(self._in_its_form(messages), **variables)
 
     def _in_its_form(self, messages: list[Message]) -> list[Message]:
+        return self._in_its_call_form(self._in_parts_if_needed(messages))
+
+    def _in_its_call_form(self, messages: list[Message]) -> list[Message]:
+        return _rewritten(messages, self._call_form)
+
+    def _in_parts_if_needed(self, messages: list[Message]) -> list[Message]:
         if not self._needs_parts:
             return messages
         return [message | {"content": as_parts(message["content"])} for message in messages]
 
     def _render(self, messages: list[Message], **variables: object) -> str:
         try:
-            return self.template.render(messages, True, variables)
+            return self.template.render(messages, True, self._variables | variables)
         except RequestError:
             return ""
+
+
+def _rewritten(messages: list[Message], form: tuple[_Rewriting, ...]) -> list[Message]:
+    for rewriting in form:
+        messages = rewriting(messages)
+    return messages
 
 
 def _between_signs(prompt: str) -> str:
@@ -197,4 +237,6 @@ def _is_silent(message: Message) -> bool:
 
 
 def _as_one(run: list[Message]) -> Message:
+    if len(run) == 1:
+        return run[0]
     return run[0] | {"content": joined((message["content"] for message in run), gap="\n\n")}

@@ -8,7 +8,7 @@ from typing import Any
 
 from inspan.core.errors import RequestError
 from inspan.text.chat_template import ChatTemplate
-from inspan.text.content import Content, as_parts, joined
+from inspan.text.content import Content, Part, as_parts, joined
 from inspan.text.conversation import Message
 from inspan.text.tekken import GUARD
 from inspan.text.tokenizer import Tokenizer
@@ -27,6 +27,9 @@ class MistralTemplate(ChatTemplate):
         # Parsers are chosen by the markers that a template's source has.
         super().__init__("[TOOL_CALLS]" + "[THINK][/THINK]" * self._thinks, tokenizer.named_tokens)
         self._special = {tokenizer.piece(token) for token in tokenizer.special_tokens}
+
+    def join_texts(self, parts: list[Part]) -> Content:
+        return joined([[part for part in parts if part.get("text") != ""]], _GAP)
 
     def render(
         self,

@@ -3,7 +3,7 @@
 import hashlib
 from collections import OrderedDict, defaultdict, deque
 
-from inspan.text.conversation import Message
+from inspan.text.conversation import Message, arguments_text, tool_call
 from inspan.text.tools import MISTRAL_ID_LENGTH
 
 
@@ -26,6 +26,30 @@ def with_text_in_reasoning(message: Message) -> Message:
     if "tool_calls" in message and text and isinstance(text, str) and message.get("thinking"):
         return message | {"thinking": f"{message['thinking']}\n\n{text}", "content": ""}
     return message
+
+
+def with_arguments_as_text(messages: list[Message]) -> list[Message]:
+    def as_text(call: Message) -> Message:
+        function = call["function"]
+        return tool_call(call["id"], function["name"], arguments_text(function["arguments"]))
+
+    return [
+        one | {"tool_calls": list(map(as_text, one["tool_calls"]))} if "tool_calls" in one else one
+        for one in messages
+    ]
+
+
+def with_calls_alone(messages: list[Message]) -> list[Message]:
+    """A message with calls has null for its content, and its text goes into one before it."""
+    fitted = []
+    for message in messages:
+        if "tool_calls" not in message:
+            fitted.append(message)
+            continue
+        if message["content"]:
+            fitted.append({"role": "assistant", "content": message["content"]})
+        fitted.append(message | {"content": None})
+    return fitted
 
 
 def one_call_a_message(messages: list[Message]) -> list[Message]:

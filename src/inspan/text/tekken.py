@@ -74,4 +74,4 @@ def read_tekken(path: Path) -> bpe.Vocabulary:
     bpe.add_whole_tokens(backend, special, special=True)
     bpe.surround_texts(backend, {"bos": named["bos_token"]})
     # The name that GGUF files also use in place of a template's text.
-    return bpe.Vocabulary(backend, named, f"mistral-{file.config.version}-tekken")
+    return bpe.Vocabulary(backend, named, {"default": f"mistral-{file.config.version}-tekken"})

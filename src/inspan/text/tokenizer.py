@@ -78,7 +78,7 @@ class Tokenizer:
     def __init__(self, path: Path) -> None:
         """From a folder in Hugging Face's layout, a GGUF file or a tekken.json."""
         self.path = path
-        self._backend, self.named_tokens, self.own_template = _read_vocabulary(path)
+        self._backend, self.named_tokens, self.own_templates = _read_vocabulary(path)
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.text.content import Content, joined, plain_part, string_field
+from inspan.text.content import Content, gathered, joined, plain_part, string_field
 from inspan.text.conversation import Message, tool_call
 
 Blocks = str | list[dict[str, Any]]
@@ -43,7 +43,7 @@ def _blocks(content: object, where: str) -> Iterator[_Located]:
 def _system(blocks: list[_Located]) -> list[Message]:
     parts = itertools.starmap(plain_part, blocks)
     kept = (_BILLING_LINE.sub("", part) if isinstance(part, str) else part for part in parts)
-    content = joined(filter(None, kept))
+    content = gathered(filter(None, kept))
     return [{"role": "system", "content": content}] if content else []
 
 
@@ -52,7 +52,7 @@ def _user(blocks: list[_Located]) -> list[Message]:
     for block, where in blocks:
         if block.get("type") == "tool_result":
             inner = _blocks(block.get("content") or "", f"{where}.content")
-            content = joined(itertools.starmap(_content, inner))
+            content = gathered(itertools.starmap(_content, inner))
             results.append(
                 {
                     "role": "tool",
@@ -62,7 +62,7 @@ def _user(blocks: list[_Located]) -> list[Message]:
             )
         else:
             own.append(_content(block, where))
-    said = [{"role": "user", "content": joined(own)}] if own or not results else []
+    said = [{"role": "user", "content": gathered(own)}] if own or not results else []
     return results + said
 
 
@@ -78,7 +78,7 @@ def _assistant(blocks: list[_Located]) -> list[Message]:
         elif kind != "redacted_thinking":
             texts.append(_content(block, where))
     reasoning = "\n".join(thoughts) or None
-    text = joined(texts)
+    text = gathered(texts)
     return [{"role": "assistant", "content": text, "reasoning": reasoning, "tool_calls": calls}]
 
 

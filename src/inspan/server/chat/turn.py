@@ -24,13 +24,14 @@ class Turn:
         model, options = service.front.model, service.options
         self.chat = chat
         self.tools = chat.callable_tools()
-        self._sees_tools = model.habits.shows_tools if self.tools else False
+        habits = model.habits_for(chat.tools)
+        self._sees_tools = habits.shows_tools if self.tools else False
         self._check_tools(service)
         self.prompt = service.front.encode(
             text, chat.add_special_tokens, image_parts(chat.messages)
         )
         self.dialect = pick_dialect(
-            model.habits.template.source, options.tool_call_parser, options.reasoning_parser
+            habits.template.source, options.tool_call_parser, options.reasoning_parser
         )
         begun = final_text(chat.messages[-1]["content"]) if chat.continue_final_message else None
         self._stage = self.dialect.stage(text, begun)
@@ -134,7 +135,9 @@ def _turns(service: Service, chats: list[Chat], n: int) -> list[Turn]:
 def _variables(service: Service, chat: Chat) -> dict[str, object]:
     variables = dict(service.options.default_chat_template_kwargs)
     if chat.effort:
-        variables["reasoning_effort"] = service.front.model.habits.fit_effort(chat.effort)
+        variables["reasoning_effort"] = service.front.model.habits_for(chat.tools).fit_effort(
+            chat.effort
+        )
         variables["enable_thinking"] = chat.effort != "none"
     if chat.thinks is not None:
         variables["enable_thinking"] = chat.thinks

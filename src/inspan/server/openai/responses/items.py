@@ -6,7 +6,7 @@ from typing import Any
 from inspan.core.errors import RequestError
 from inspan.server.openai.responses.tools import CUSTOM_INPUT
 from inspan.server.openai.tool_choice import qualified_name
-from inspan.text.content import Content, joined, plain_content, string_field
+from inspan.text.content import Content, gathered, joined, plain_content, string_field
 from inspan.text.conversation import Message, tool_call
 
 Item = dict[str, Any]
@@ -38,7 +38,7 @@ def add_items(
             raise RequestError(message, where)
     for turn in messages:
         for key, pieces in turn.pop("pieces", {}).items():
-            turn[key] = joined(filter(None, pieces))
+            turn[key] = (gathered if key == "content" else joined)(filter(None, pieces))
 
 
 def _add_message(messages: list[Message], item: Item, where: str) -> None:
