@@ -218,8 +218,21 @@ def test_mistrals_markers_are_special_tokens(tmp_path):
             jsonschema.validate(*arguments(message), SCHEMA)
 
 
+def test_a_strict_tool_is_enforced_in_xml_and_reasoning_needs_no_word_in_the_template(tmp_path):
+    script = ["<think>", "Hm.", "</think>", "<function=", "weather>\n", "<parameter=city>\n"]
+    script += ["Bergen", "\n</parameter>\n", "</function>"]
+    write_scripted_model(tmp_path, source("qwen3_coder"), {"go": script})
+    with serving(tmp_path, "--dtype", "float32", "--served-model-name", MODEL) as server:
+        for is_strict, city in ((False, "Bergen"), (True, "Oslo")):
+            function = {"name": "weather", "parameters": OSLO_ONLY, "strict": is_strict}
+            tools = [{"type": "function", "function": function}]
+            message = ask(server, [asking("go")], tools=tools, parallel_tool_calls=False).message
+            assert (message.reasoning, message.content) == ("Hm.", None)
+            assert arguments(message) == [{"city": city}]
+
+
 def test_an_unknown_parser_is_bad_usage():
-    command = [*INSPAN, "serve", MODEL, "--tool-call-parser", "pythonic"]
+    command = [*INSPAN, "serve", MODEL, "--tool-call-parser", "morse"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert result.returncode == 2
     assert "hermes" in result.stderr

@@ -11,14 +11,9 @@ from packaging.version import Version
 from transformers import PreTrainedTokenizerFast
 
 from inspan import RequestError
-from inspan.core.request import Constraint, Sampling
-from inspan.engine.grammar.matcher import Grammar, Matcher
 from inspan.front.served_model import ServedModel
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.conversation import tool_call
-from inspan.text.replies.dialect import ReplyReader
-from inspan.text.replies.lark import Lark
-from inspan.text.replies.parsers import pick_dialect
 from inspan.text.tokenizer import Tokenizer
 from inspan.text.tools import chat_tools
 from tests.scripted_model import write_tokenizer
@@ -241,81 +236,12 @@ def test_call_ids_are_shortened_for_a_template_that_insists(folder):
     assert of_call == of_result and of_call.isalnum()
 
 
-def is_allowed(folder, grammar, text):
-    tokenizer = Tokenizer(folder)
-    constraint = Constraint("grammar", grammar.lark, starts_after=grammar.after)
-    matcher = Matcher(Grammar(constraint, str(folder), 320), Sampling(stop_tokens=frozenset([256])))
-    for token in [*tokenizer.encode(text), 256]:
-        if matcher.has_begun:
-            mask = matcher.mask()
-            if mask is None or not mask[token // 8] >> token % 8 & 1:
-                return mask is None and token == 256
-        if token != 256:
-            matcher.feed(token)
-    return matcher.has_begun
-
-
-@pytest.mark.parametrize("name", TOOL_USERS)
-def test_a_call_as_the_template_writes_it_is_read_back(folder, name):
-    model, tools = served(folder, source(name)), chat_tools(TOOLS)
-    variables = {"enable_thinking": True}
-    prompt = model.render_chat([USER], True, variables, tools)
-    whole = model.render_chat([USER, calling(ARGUMENTS, reasoning="Ask.")], False, variables, tools)
-    reply = whole.removeprefix(prompt)
-    for end in ("<|im_end|>\n", "<|eot_id|>", "</s>", "<|call|>"):
-        reply = reply.removesuffix(end)
-    dialect = pick_dialect(source(name), None, None)
-    stage = dialect.stage(prompt, None)
-    joined = {}
-    for kind, text in ReplyReader(dialect, stage, {"weather": tools[0]}).push(reply, True):
-        joined[kind] = joined.get(kind, "") + text
-    assert json.loads(joined.pop("arguments")) == ARGUMENTS
-    assert joined == {"call": "weather"} | ({"reasoning": "Ask."} if "Ask." in reply else {})
-
-
-@pytest.mark.parametrize(
-    ("parser", "stage", "reply"),
-    [
-        ("hermes", "may_think", '<tool_call>\n{"name": "weather", "arguments": @}\n</tool_call>'),
-        (
-            "qwen3_xml",
-            "thinking",
-            'Hm.</think>\n\n<tool_call>\n{"name": "weather", "arguments": @}\n</tool_call>',
-        ),
-        ("llama3_json", "answering", '{"name": "weather", "parameters": @}'),
-        ("mistral", "answering", "[TOOL_CALLS]weather[ARGS]@[TOOL_CALLS]weather[ARGS]@"),
-        (
-            "openai",
-            "may_think",
-            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
-            "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>@",
-        ),
-    ],
-)
-def test_a_formats_grammar_allows_only_valid_calls(folder, parser, stage, reply):
-    dialect = pick_dialect("", parser, "qwen3")
-    grammar = dialect.grammar(Lark(Tokenizer(folder)), stage, "", chat_tools(TOOLS), several=True)
-    good = reply.replace("@", '{"city": "Oslo"}')
-    assert is_allowed(folder, grammar, good)
-    for bad in (reply.replace("@", "{}"), good.replace("weather", "other"), good + "more", "Hi"):
-        assert not is_allowed(folder, grammar, bad)
-
-
-def test_older_mistrals_are_made_to_write_a_list(tmp_path):
-    write_tokenizer(tmp_path, ["[TOOL_CALLS]"])
-    dialect, lark = pick_dialect("", "mistral", None), Lark(Tokenizer(tmp_path))
-    one = '{"name": "weather", "arguments": {"city": "Oslo"}, "id": "abcdefghi"}'
-    for several in (True, False):
-        grammar = dialect.grammar(lark, "answering", "", chat_tools(TOOLS), several)
-        assert is_allowed(tmp_path, grammar, f"[TOOL_CALLS][{one}]")
-        assert is_allowed(tmp_path, grammar, f"[TOOL_CALLS] [{one}, {one}]") == several
-
-
-def test_a_model_with_no_tokens_for_the_tags_is_led_straight_to_one_call(tmp_path):
-    write_tokenizer(tmp_path)
-    dialect, lark = pick_dialect(source("qwen3_5_think"), None, None), Lark(Tokenizer(tmp_path))
-    grammar = dialect.grammar(lark, "thinking", "", chat_tools(TOOLS), several=True)
-    call = '\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
-    assert is_allowed(tmp_path, grammar, f"</think>{call}")
-    assert not is_allowed(tmp_path, grammar, f"Hm.</think>{call}")
-    assert not is_allowed(tmp_path, grammar, f"</think>{call}{call}")
+def test_a_template_that_shows_only_a_calls_id_gets_the_name_in_it(folder):
+    template = """{% for m in messages %}{% for call in m.tool_calls or [] %}
+    {{ call.id }} {{ call.function.arguments | tojson }}{% endfor %} {{ m.tool_call_id }}
+    {% endfor %}"""
+    prompt = served(folder, template).render_chat([calling({}), RESULT] * 2, True, {})
+    assert prompt.split() == [
+        *("functions.weather:0", "{}", "functions.weather:0"),
+        *("functions.weather:1", "{}", "functions.weather:1"),
+    ]

@@ -14,7 +14,7 @@ from inspan.core.settings import Settings
 from inspan.engine.grammar.matcher import _vocabulary
 from inspan.front import overrides
 from inspan.front.served_model import ServedModel
-from inspan.text.replies.parsers import pick_dialect
+from inspan.text.replies.call_formats import MISTRAL
 from inspan.text.tokenizer import Tokenizer
 from inspan.text.tools import Tool
 from tests.checkpoint.mistral_files import TEKKEN, TEKKEN_VOCAB, write_tekken
@@ -133,7 +133,7 @@ def test_grammars_and_parsers_know_the_tokenizer(pair):
     model = pair(13)[0]
     tokens = model.tokenizer.encode('{"é": 1}', add_special_tokens=False)
     assert _vocabulary(str(model.tokenizer.path), TEKKEN_VOCAB).tokenize_str('{"é": 1}') == tokens
-    assert pick_dialect(model.habits.template.source, None, None).has_short_ids
+    assert model.habits.call_format is MISTRAL
 
 
 def test_other_clients_ids_and_empty_replies_are_fitted(pair):

@@ -12,6 +12,9 @@ from inspan.text import past_calls
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.content import Content, as_parts, joined
 from inspan.text.conversation import Message, tool_call
+from inspan.text.replies.call_formats import CallFormat
+from inspan.text.replies.learning import own_format, written_calls
+from inspan.text.replies.parsers import thought_of
 from inspan.text.tools import Tool
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -58,6 +61,23 @@ class Habits:
     @functools.cached_property
     def shows_tools(self) -> bool:
         return self._shows([_USER], tools=[_tool(_SIGN, description="")])
+
+    @functools.cached_property
+    def spelled(self) -> str:
+        """A text with all the template's markers, some of which it may put together from parts."""
+        thoughtful = _ANSWER | {"reasoning_content": "Hm", "thinking": "Hm"}
+        return self.template.source + self._write_reply(thoughtful, ())
+
+    @functools.cached_property
+    def sample_call(self) -> str:
+        """Two calls as the template writes them, or one, or nothing."""
+        count = 1 if self._drops_later_calls else 2
+        return written_calls(self._write_reply, thought_of(self.spelled), count)
+
+    @functools.cached_property
+    def call_format(self) -> CallFormat | None:
+        """That of the sample, if it can be read."""
+        return own_format(self.sample_call, thought_of(self.spelled))
 
     def fit_tools(self, tools: Sequence[Tool]) -> list[Mapping[str, Any]]:
         if tools and self._needs_descriptions:
@@ -107,6 +127,8 @@ class Habits:
     def _fit_calls(self, messages: list[Message]) -> list[Message]:
         if self._needs_short_ids:
             messages = list(map(past_calls.with_short_ids, messages))
+        if self._names_calls_by_id:
+            messages = past_calls.with_names_in_ids(messages)
         if self._refuses_text_with_reasoning:
             messages = list(map(past_calls.with_text_in_reasoning, messages))
         return past_calls.one_call_a_message(messages) if self._drops_later_calls else messages
@@ -165,20 +187,27 @@ class Habits:
         return min(shown, key=lambda form: f"{{'{_SIGN}'" in prompts[form], default=())
 
     @functools.cached_property
-    def _shows_calls(self) -> bool:
+    def shows_calls(self) -> bool:
         return self._shows(_tool_turn(_SIGN))
 
     @functools.cached_property
     def _needs_short_ids(self) -> bool:
-        return self._shows_calls and not self._shows(_tool_turn(_SIGN, call_id="call_1"))
+        return self.shows_calls and not self._shows(_tool_turn(_SIGN, call_id="call_1"))
+
+    @functools.cached_property
+    def _names_calls_by_id(self) -> bool:
+        def shows(call_id: str, name: str) -> bool:
+            return self._shows([_USER, _ANSWER | {"tool_calls": [tool_call(call_id, name, {})]}])
+
+        return shows(_SIGN, "f") and not shows("abcdefghi", _SIGN)
 
     @functools.cached_property
     def _drops_later_calls(self) -> bool:
-        return self._shows_calls and not self._shows(_tool_turn("a", _SIGN))
+        return self.shows_calls and not self._shows(_tool_turn("a", _SIGN))
 
     @functools.cached_property
     def _refuses_text_with_reasoning(self) -> bool:
-        return self._shows_calls and not self._shows(_tool_turn(_SIGN, content="a", thinking="b"))
+        return self.shows_calls and not self._shows(_tool_turn(_SIGN, content="a", thinking="b"))
 
     def _try_system_after(self, role: str) -> bool:
         before = {
@@ -200,6 +229,13 @@ class Habits:
 
     def _try_effort(self, effort: str) -> bool:
         return self._shows([_ASKING], reasoning_effort=effort)
+
+    def _write_reply(self, reply: Message, tools: Sequence[Tool]) -> str:
+        try:
+            messages = self.fit_messages([_USER, reply])
+            return self.template.render(messages, False, {"tools": self.fit_tools(tools) or None})
+        except RequestError:
+            return ""
 
     def _shows(self, messages: list[Message], **variables: object) -> bool:
         return _SIGN in self._render(self._in_its_form(messages), **variables)

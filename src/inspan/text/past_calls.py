@@ -1,6 +1,7 @@
 """Rewriting a conversation's tool calls, for templates that take them in only one form."""
 
 import hashlib
+import itertools
 from collections import OrderedDict, defaultdict, deque
 
 from inspan.text.conversation import Message, arguments_text, tool_call
@@ -19,6 +20,21 @@ def with_short_ids(message: Message) -> Message:
     if message["role"] == "tool":
         return message | {"tool_call_id": short(str(message.get("tool_call_id")))}
     return message
+
+
+def with_names_in_ids(messages: list[Message]) -> list[Message]:
+    """Kimi's template writes only a call's id, which the model knows as `functions.NAME:0`."""
+    fitted, numbers, renamed = [], itertools.count(), dict[str, str]()
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            ids = [f"functions.{call['function']['name']}:{next(numbers)}" for call in calls]
+            pairs = list(zip(calls, ids, strict=True))
+            renamed |= {call["id"]: new for call, new in pairs}
+            message = message | {"tool_calls": [call | {"id": new} for call, new in pairs]}
+        elif new_id := renamed.get(str(message.get("tool_call_id"))):
+            message = message | {"tool_call_id": new_id}
+        fitted.append(message)
+    return fitted
 
 
 def with_text_in_reasoning(message: Message) -> Message:

@@ -83,6 +83,7 @@ class Tokenizer:
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self.special_tokens = frozenset(id for id, token in added.items() if token.special)
+        self.added_tokens: dict[str, int] = {token.content: id for id, token in added.items()}
         eos = self.named_tokens.get("eos_token")
         self.eos_token: int | None = self._backend.token_to_id(eos) if eos else None
         decoder = self._backend.decoder
@@ -119,6 +120,11 @@ class Tokenizer:
     def token_id(self, spelling: str) -> int | None:
         token: int | None = self._backend.token_to_id(spelling)
         return token
+
+    def added_in(self, text: str) -> list[str]:
+        """The spellings of the added tokens that a short text has."""
+        tokens = self._backend.encode(text, add_special_tokens=False).ids
+        return [piece for piece in map(self.piece, tokens) if piece in self.added_tokens]
 
     def decode(self, tokens: list[int]) -> str:
         text: str = self._backend.decode_batch([tokens], skip_special_tokens=False)[0]

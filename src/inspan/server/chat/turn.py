@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from inspan.core.errors import RequestError
 from inspan.front.params import SamplingParams, check_limits
 from inspan.front.structured import StructuredOutputsParams, constraint_of
+from inspan.server.chat.formats import dialect_of
 from inspan.server.chat.request import Chat, warn_once
 from inspan.server.exchange import Exchange
 from inspan.server.service import Service
@@ -14,7 +15,6 @@ from inspan.text.content import final_text
 from inspan.text.conversation import image_parts
 from inspan.text.replies.dialect import Grammar, ReplyReader
 from inspan.text.replies.lark import Lark, embedded
-from inspan.text.replies.parsers import pick_dialect
 
 
 class Turn:
@@ -30,13 +30,11 @@ class Turn:
         self.prompt = service.front.encode(
             text, chat.add_special_tokens, image_parts(chat.messages)
         )
-        self.dialect = pick_dialect(
-            habits.template.source, options.tool_call_parser, options.reasoning_parser
-        )
+        self._tokenizer = model.require_tokenizer("messages")
+        self.dialect = dialect_of(habits, self._tokenizer, options, bool(self.tools))
         begun = final_text(chat.messages[-1]["content"]) if chat.continue_final_message else None
         self._stage = self.dialect.stage(text, begun)
         self._limits = service.limits
-        self._tokenizer = model.require_tokenizer("messages")
         self.is_plain = not self.dialect.needs_reading(self._stage, self.tools)
 
     def steer(self, params: SamplingParams) -> SamplingParams:
@@ -87,9 +85,9 @@ class Turn:
         elif own:
             grammar = self.dialect.grammar(lark, self._stage, _as_lark(own), tools, several)
         elif any(tool.is_strict for tool in tools):
-            grammar = self.dialect.grammar_once_calling(lark, tools, several)
+            grammar = self.dialect.grammar_once_calling(lark, self._stage, tools, several)
         if grammar is None:
-            return None
+            return own
         return StructuredOutputsParams(
             grammar=grammar.lark,
             disable_any_whitespace=bool(own and own.disable_any_whitespace),
@@ -99,7 +97,8 @@ class Turn:
         )
 
     def _tokens(self, markers: Sequence[str]) -> list[int]:
-        return [token for token in map(self._tokenizer.token_id, markers) if token is not None]
+        tokenizer = self._tokenizer
+        return [tokenizer.added_tokens[name] for name in tokenizer.added_in(" ".join(markers))]
 
 
 async def open_turns(

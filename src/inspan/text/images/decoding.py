@@ -56,7 +56,8 @@ def _upright(image: Image.Image) -> Image.Image:
 
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F":  # a TIFF's floats run from 0 to 1
-        image = Image.fromarray((np.nan_to_num(image).clip(0, 1) * 255).round().astype(np.uint8))
+        shades = np.nan_to_num(np.asarray(image)).clip(0, 1)
+        image = Image.fromarray((shades * 255).round().astype(np.uint8))
     elif image.mode.startswith("I"):
         image = _narrowed(image)
     if image.has_transparency_data:

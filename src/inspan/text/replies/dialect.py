@@ -24,7 +24,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def markers_for(self, tools: Tools) -> tuple[str, ...]:
-        """Those that must reach the reader, even if they are special tokens."""
+        """Texts whose special tokens must reach the reader."""
 
     @abstractmethod
     def stage(self, prompt: str, continued: str | None) -> Stage:
@@ -40,14 +40,14 @@ class Dialect(ABC):
     @abstractmethod
     def grammar(
         self, lark: Lark, stage: Stage, answer: str, tools: Sequence[Tool], several: bool
-    ) -> Grammar:
-        """Any reasoning, and then the `answer` (in Lark) or calls. Either may be left out."""
-
-    def grammar_once_calling(
-        self, lark: Lark, tools: Sequence[Tool], several: bool
     ) -> Grammar | None:
-        """Leaves the model free until it begins a call, where the format allows that."""
-        return None
+        """Any reasoning, and then the `answer` (in Lark) or calls. None if that adds nothing."""
+
+    @abstractmethod
+    def grammar_once_calling(
+        self, lark: Lark, stage: Stage, tools: Sequence[Tool], several: bool
+    ) -> Grammar | None:
+        """Leaves the model free until it begins a call."""
 
     def new_call_id(self, prefix: str) -> str:
         digits = uuid.uuid4().hex

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from inspan.text.replies.dialect import Dialect, Grammar, Stage
 from inspan.text.replies.json_calls import read_arguments
-from inspan.text.replies.lark import Lark, arguments_of, either, literal
+from inspan.text.replies.lark import ANY_TEXT, Lark, arguments_of, either, literal
 from inspan.text.replies.scanner import Kind, Reading, Scanner
 from inspan.text.tools import Tool, Tools
 
@@ -53,10 +53,19 @@ class Harmony(Dialect):
     ) -> Grammar:
         if stage == "answering" and answer:
             return Grammar(lark.grammar(answer))
-        start, channel, constrain, message = map(lark.marker, _HEADER_MARKERS)
+        start, channel, constrain, message = map(lark.text, _HEADER_MARKERS)
         analysis = lark.reasoning(f'{channel} "analysis" {message}', _END, f'{start} "assistant"')
         choices = [f'"final" {message} {answer}'] if answer else []
         for tool in tools:
             header = literal(f"commentary to=functions.{tool.name} ")
             choices.append(f'{header} {constrain} "json" {message} {arguments_of(tool)}')
-        return Grammar(lark.grammar(f"{analysis} {channel} {either(choices)}"))
+        preamble = ""
+        if answer == ANY_TEXT:
+            header = f'{channel} "commentary" {message}'
+            preamble = lark.reasoning(header, _END, f'{start} "assistant"')
+        return Grammar(lark.grammar(f"{analysis} {preamble} {channel} {either(choices)}"))
+
+    def grammar_once_calling(
+        self, lark: Lark, stage: Stage, tools: Sequence[Tool], several: bool
+    ) -> Grammar:
+        return self.grammar(lark, stage, ANY_TEXT, tools, several)

@@ -77,6 +77,13 @@ class Scanner:
         self.position = start
         return ""
 
+    def sees(self, reading: Reading[object]) -> Reading[bool]:
+        """Whether that finds something. The cursor stays."""
+        start = self.position
+        found = yield from reading
+        self.position = start
+        return bool(found)
+
     def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
         """Hands on the text before the first marker, then takes that marker and returns it."""
         pattern = _any_of(markers)
@@ -113,6 +120,12 @@ class Scanner:
             self.emit(kind, space)
         return marker, space
 
+    def text_without(self, dropped: tuple[str, ...], *markers: str) -> Reading[tuple[str, str]]:
+        """As `prose`, but goes on past the `dropped` markers."""
+        while (found := (yield from self.prose("text", *dropped, *markers)))[0] in dropped:
+            yield from self.skip_space()
+        return found
+
 
 def _start_of_partial_match(text: str, marker: str) -> int:
     start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
@@ -121,6 +134,6 @@ def _start_of_partial_match(text: str, marker: str) -> int:
     return start if start >= 0 else len(text)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, markers)) or "(?!)")
