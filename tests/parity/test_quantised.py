@@ -3,6 +3,8 @@
 benchmarks/quantised.py does the same for SmolLM2 in every format.
 """
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
@@ -13,6 +15,7 @@ from tests.parity.llama_like import COMMON, run_traffic
 from tests.parity.support import (
     DEVICE,
     TOLERANCES,
+    TOP,
     add_noise,
     assert_matches,
     assert_matches_in,
@@ -154,3 +157,32 @@ def test_on_the_gpu(family, scheme, dtype, tmp_path):
         assert worker(llm).graphs
         results = run_traffic(llm, rows=24)
     assert_matches_in(dtype, model, results, **bounds(model, scheme, dtype))
+
+
+@pytest.mark.parametrize("scheme, wrong_by", [("fp8 block", 0.25), ("AWQ", 0.1)])
+def test_the_bounds_in_16_bits_catch_a_wrong_scale_in_any_one_matrix(scheme, wrong_by, tmp_path):
+    """transformers, rounding as the engine does, stands in for an engine with that fault."""
+    _, model = prepared("llama", scheme, tmp_path)
+    options = bounds(model, scheme, "bfloat16")
+    stand_in = bounds(model, scheme, "bfloat16").get("rounded") or in_dtype(model, "bfloat16")
+    assert_matches_in("bfloat16", model, [result_of(stand_in)], **options)
+    for name, matrix in stand_in.model.layers[0].named_parameters():
+        if matrix.ndim == 2:
+            right = matrix.data.clone()
+            matrix.data *= 1 + wrong_by
+            with pytest.raises(AssertionError, match=r"^Mean error"):
+                print(name)
+                assert_matches_in("bfloat16", model, [result_of(stand_in)], **options)
+            matrix.data.copy_(right)
+
+
+@torch.no_grad()
+def result_of(model):
+    first, *tokens = range(100, 165)
+    rows = model(torch.tensor([[first, *tokens[:-1]]], device=DEVICE)).logits[0].float()
+    logprobs = [
+        {id: SimpleNamespace(logprob=row[id].item()) for id in [token, *row.topk(TOP)[1].tolist()]}
+        for token, row in zip(tokens, rows.log_softmax(1), strict=True)
+    ]
+    output = SimpleNamespace(token_ids=tokens, logprobs=logprobs)
+    return SimpleNamespace(prompt_token_ids=[first], outputs=[output])
