@@ -8,12 +8,13 @@ TRITONS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/inspan-tests
 RUN := $(VENV)/bin/python
 INSTALL_INPUTS := pyproject.toml scripts/environment.py scripts/torch_choice.py
 
-.PHONY: help serve smoke test lint test-gpu test-kernels
+.PHONY: help serve smoke test pytest lint test-gpu test-kernels
 
 help:
 	@echo "make serve      serve $(MODEL) (MODEL=... for another, ARGS=... for flags)"
 	@echo "make smoke      serve one request from a wheel, with only what serving installs"
 	@echo "make test       run the linters, the type checker and the tests (ARGS=... for pytest)"
+	@echo "make pytest     run the tests alone"
 	@echo "make lint       run the linters and the type checker alone"
 	@echo "make test-gpu   run the tests that use the GPU"
 	@echo "make test-kernels TRITON=3.9.0   compile every kernel for every card on that Triton"
@@ -28,8 +29,11 @@ smoke: $(VENV)/installed-to-serve
 	diff -rN -x __pycache__ src/inspan "$$folder/inspan"; \
 	cd "$$folder"; PYTHONPATH="$$folder" "$(abspath $(RUN))" "$(CURDIR)/benchmarks/smoke.py"
 
+test: $(VENV)/installed-to-test
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going lint pytest
+
 # Hundreds of processes start, and each would compile Inspan again where bytecode is turned off.
-test: lint
+pytest: $(VENV)/installed-to-test
 	PYTHONDONTWRITEBYTECODE= $(RUN) -m pytest -n auto --dist loadfile $(ARGS)
 
 lint: $(VENV)/installed-to-test

@@ -1,8 +1,6 @@
 """The samples were made by clang and nvcc, with samples/make.sh."""
 
-import shutil
 import struct
-import subprocess
 import zlib
 from pathlib import Path
 
@@ -12,6 +10,7 @@ from elftools.elf.elffile import ELFFile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from inspan.core.cache import cache_folder
 from inspan.diagnosis.machine.libraries import find_libraries, read_library
 from inspan.diagnosis.targets import runs_on
 from tests.diagnosis.machines import SAMPLES
@@ -109,19 +108,10 @@ def test_which_code_runs_on_which_card(built_for, card, runs):
     assert runs_on([built_for], card) == runs
 
 
-@pytest.fixture
-def librocrand(tmp_path):
-    if installed := list(Path("/usr/lib").glob("*/librocrand.so.1.1")):
-        return installed[0]
-    if not shutil.which("apt-get"):
-        pytest.skip("librocrand1 is not installed, and there is no apt-get to fetch it")
-    fetch = ["timeout", "60", "apt-get", "download", "librocrand1=5.3.3-4"]
-    if (got := subprocess.run(fetch, cwd=tmp_path, capture_output=True, text=True)).returncode:
-        pytest.skip(f"Debian 12's librocrand1 cannot be fetched: {got.stderr.strip()}")
-    subprocess.run(["dpkg", "-x", *tmp_path.glob("*.deb"), tmp_path], check=True)
-    return next(tmp_path.rglob("librocrand.so.1.1"))
-
-
-def test_debians_librocrand(librocrand):
+def test_debians_librocrand():
+    unpacked = cache_folder().with_name("inspan-tests") / "librocrand"
+    found = [*unpacked.rglob("librocrand.so.1.1"), *Path("/usr/lib").glob("*/librocrand.so.1.1")]
+    if not found:
+        pytest.skip("needs Debian 12's librocrand1, which .ci/run unpacks")
     expected = ["gfx803", "gfx900", "gfx906", "gfx908", "gfx90a", "gfx1030"]
-    assert read_library(librocrand).targets == expected
+    assert read_library(found[0]).targets == expected
