@@ -223,6 +223,7 @@ def test_a_strict_tool_is_enforced_in_xml_and_reasoning_needs_no_word_in_the_tem
     script += ["Bergen", "\n</parameter>\n", "</function>"]
     write_scripted_model(tmp_path, source("qwen3_coder"), {"go": script})
     with serving(tmp_path, "--dtype", "float32", "--served-model-name", MODEL) as server:
+        assert "format of tool calls" not in server.log
         for is_strict, city in ((False, "Bergen"), (True, "Oslo")):
             function = {"name": "weather", "parameters": OSLO_ONLY, "strict": is_strict}
             tools = [{"type": "function", "function": function}]

@@ -38,10 +38,13 @@ async def _serve(settings: Settings, options: ServerOptions, listener: socket.so
     with contextlib.closing(Front(settings)) as front:
         # Imported only now, while the worker is busy importing torch.
         from inspan.server.app import create_app
+        from inspan.server.chat.formats import unknown_format_notice
         from inspan.server.http_server import serving
 
         async def run_engine() -> None:
             await front.start()
+            if notice := await asyncio.to_thread(unknown_format_notice, front.model, options):
+                tell(notice)
             gc.freeze()  # or each full collection would walk every module, and stall all streams
             seconds = time.monotonic() - began
             tell(_ready_lines(front, options, listener, seconds))

@@ -28,15 +28,18 @@ def subschemas(schema: object, place: str = "#") -> Iterator[tuple[Schema, str]]
                     yield from subschemas(one, f"{place}/{keyword}/{name}")
 
 
-def enforceable(schema: Schema) -> Schema:
-    """Raises ValueError by keyword, unless the schema is `lenient`. That one loses the keyword."""
+def enforceable(schema: Schema, is_suspect: bool) -> Schema:
+    """Raises ValueError by keyword, unless the schema is `lenient`. That one loses the keyword.
+
+    Most of the search is made only if the schema `is_suspect`, since it takes as long as compiling.
+    """
     options = schema.get("x-guidance", {})
 
     def give_up(keyword: str, place: str, reason: str) -> None:
         if not options.get("lenient"):
             raise ValueError(f"`{keyword}` at {place[:200]} cannot be enforced: {reason}")
 
-    if _problem(schema):
+    if is_suspect and _problem(schema):
         for part, place in subschemas(schema):
             for keyword in [key for key in part if key != "x-guidance"]:
                 if reason := _problem(_alone(keyword, part.get(keyword)) | {"x-guidance": options}):

@@ -90,9 +90,12 @@ def _verdict_of(channel: Channel[_Verdict]) -> _Verdict:
 def _try(constraint: Constraint) -> _Verdict:
     signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)  # its signal ends the process
     try:
-        grammar, stand_in = grammar_of(constraint)
-        parser = LLMatcher(bytes_as_tokens(), stand_in, log_level=0, limits=LIMITS)
-        parser.compute_bitmask()
+        for has_failed in (False, True):
+            grammar, stand_in = grammar_of(constraint, has_failed)
+            parser = LLMatcher(bytes_as_tokens(), stand_in, log_level=0, limits=LIMITS)
+            parser.compute_bitmask()
+            if not parser.is_error():
+                break
         require_no_error(parser)
         return _Verdict(grammar)
     except BaseException as error:  # a panic in Rust is no Exception

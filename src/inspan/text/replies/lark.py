@@ -1,5 +1,6 @@
 """Pieces of llguidance's Lark, for grammars that make a model write in its own format."""
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -70,6 +71,7 @@ class Lark:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self._pieces = functools.cache(self._split)
         self._names: dict[str, str] = {}  # of rules and terminals, by what they stand for
 
     def is_token(self, marker: str) -> bool:
@@ -120,7 +122,7 @@ class Lark:
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *(f"{n}: {e}" for e, n in self._names.items())])
 
-    def _pieces(self, picture: str) -> list[str]:
+    def _split(self, picture: str) -> list[str]:
         markers = filter(self.is_token, self._tokenizer.added_in(picture))
         pattern = "|".join(map(re.escape, ["$id", *sorted(markers, key=len, reverse=True)]))
         return list(filter(None, re.split(f"({pattern})", picture)))

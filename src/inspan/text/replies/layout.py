@@ -18,6 +18,7 @@ _SLOT = re.compile(r"(\$name|\$id)")
 _JSON_CALL = re.compile(
     r'\{("type": "function", )?"name": "\$name", "(arguments|parameters)": \$arguments[^}]*\}'
 )
+_MOST_PAIRS = 1500  # in all tools. A grammar for each takes longer to compile than JSON's
 _STRAY_BRACKETS = re.compile(r"[\s}\]]*")
 
 
@@ -83,7 +84,10 @@ class Layout:
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool, after: str = "") -> str:
         """One call or more, from the end of the text `after`."""
-        rests = [f"{self._arguments(lark, tool)} {lark.text(self.tail)}" for tool in tools]
+        listed = (tool.parameters.get("properties") for tool in tools)
+        is_small = sum(len(one) for one in listed if isinstance(one, dict)) <= _MOST_PAIRS
+        tail = lark.text(self.tail)
+        rests = [f"{self._arguments(lark, tool, is_small)} {tail}" for tool in tools]
 
         def calls(before: str) -> str:
             heads = (lark.text(before, name=tool.name) for tool in tools)
@@ -103,8 +107,8 @@ class Layout:
         closing = lark.text(self.closing) or '"\\n"?'
         return f"{first} {calls(self.between + self.head)}* {closing}"
 
-    def _arguments(self, lark: Lark, tool: Tool) -> str:
-        pairs = self.pairs.grammar(lark, tool, self.tail) if self.pairs else None
+    def _arguments(self, lark: Lark, tool: Tool, is_small: bool) -> str:
+        pairs = self.pairs.grammar(lark, tool, self.tail) if self.pairs and is_small else None
         return lark.rule(arguments_of(tool) if pairs is None else pairs or '""')
 
     def _read_call(self, scanner: Scanner, tools: Tools, offered_only: bool) -> Reading[bool]:
