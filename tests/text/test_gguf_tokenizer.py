@@ -1,6 +1,7 @@
 """Tokenizers rebuilt from GGUF files, against those that the files were made from."""
 
 import json
+from unittest import mock
 
 import gguf
 import pytest
@@ -8,6 +9,7 @@ import sentencepiece
 import tokenizers
 import transformers
 from hypothesis import given, settings
+from tiktoken_ext import openai_public
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from inspan.core.errors import InspanError
@@ -95,24 +97,46 @@ def test_smollm(tmp_path):
     assert ours.own_templates["default"] == "{{ messages }}"
 
 
-@pytest.mark.parametrize("pre", ["qwen2", "llama-bpe", "gpt-2", "tekken"])
+def o200k():
+    """tiktoken's pattern, without the download of its vocabulary."""
+    with mock.patch.object(openai_public, "load_tiktoken_bpe"):
+        return openai_public.o200k_base()["pat_str"]
+
+
+@pytest.mark.parametrize("pre", ["qwen2", "llama-bpe", "gpt-2", "tekken", "qwen35", "gpt-4o"])
 def test_each_way_of_splitting_words(pre, tmp_path):
     """On one small vocabulary, with each family's rules as transformers or Mistral has them."""
     source = json.loads(Tokenizer(write_tekken(tmp_path, 3)).as_json())
     vocab, merges = source["model"]["vocab"], list(map(tuple, source["model"]["merges"]))
-    for left, right in ("20", "25", "12", "34", ("12", "3"), ("20", "2"), (".", "/"), ("Ċ", "/")):
+    for left, right in (
+        "20",
+        "25",
+        "12",
+        "34",
+        ("12", "3"),
+        ("20", "2"),
+        (".", "/"),
+        ("Ċ", "/"),
+        "s'",
+        "eÌ",
+    ):
         vocab.setdefault(left + right, len(vocab))
         merges.append((left, right))
     source["model"]["merges"] = merges
     theirs = tokenizers.Tokenizer.from_str(json.dumps(source))
-    if pre == "llama-bpe":
-        words = tokenizers.Regex(TikTokenConverter().pattern)
+    if pre in ("llama-bpe", "gpt-4o"):
+        words = tokenizers.Regex(TikTokenConverter().pattern if pre == "llama-bpe" else o200k())
         theirs.pre_tokenizer[0] = tokenizers.pre_tokenizers.Split(words, "isolated")
     elif pre != "tekken":
-        family = transformers.Qwen2Tokenizer if pre == "qwen2" else transformers.GPT2Tokenizer
+        family = getattr(
+            transformers,
+            {"qwen2": "Qwen2", "qwen35": "Qwen3_5", "gpt-2": "GPT2"}[pre] + "Tokenizer",
+        )
         theirs = family(vocab=vocab, merges=merges).backend_tokenizer
     ours = rebuilt(tmp_path, byte_level_vocabulary(json.dumps(source), pre))
     assert_same_ids(ours, lambda text: theirs.encode(text, add_special_tokens=False).ids)
+    for text in ("cats's 12345", "hé́e̖\u0332 नमस्ते"):
+        assert ours.encode(text, False) == theirs.encode(text, add_special_tokens=False).ids
     assert ours.encode("") == ([1] if pre in ("llama-bpe", "tekken") else [])
 
 

@@ -19,14 +19,22 @@ _SPACE = "▁"
 _ALWAYS_CONTROL = END_TOKENS | {"<start_of_turn>"}
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = _ENDINGS + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA3 = _WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _QWEN2 = _WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
-_TEKKEN = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
-    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
+_QWEN35 = (
+    _ENDINGS + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES
+)
+_CASED_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+)
+_SIGNS = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+_TEKKEN = "|".join([*_CASED_WORDS, r"\p{N}", _SIGNS, _SPACES])
+_O200K = "|".join(
+    [*(f"{word}{_ENDINGS}?" for word in _CASED_WORDS), r"\p{N}{1,3}", _SIGNS, _SPACES]
 )
 _LLAMA3_NAMES, _TEKKEN_NAMES = ("llama-bpe", "llama3", "llama-v3"), ("tekken", "pixtral")
 # By the file's `tokenizer.ggml.pre`.
@@ -36,6 +44,8 @@ _SPLITTINGS = {
     **dict.fromkeys(
         ("qwen2", "deepseek-r1-qwen"), bpe.Splitting((_QWEN2,), normalizer=normalizers.NFC())
     ),
+    "qwen35": bpe.Splitting((_QWEN35,), normalizer=normalizers.NFC()),
+    "gpt-4o": bpe.Splitting((_O200K,), whole_words=True),
     "smaug-bpe": bpe.Splitting((_LLAMA3,)),
     "smollm": bpe.Splitting((r"\p{N}", _GPT2)),
     "gpt-2": bpe.Splitting((_GPT2,)),
