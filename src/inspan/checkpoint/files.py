@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import webencodings
+
 from inspan.core.errors import Cause, InspanError
 
 LFS_POINTER = b"version https://git-lfs"
@@ -43,11 +45,13 @@ def require_size(path: Path, needed: int) -> None:
 
 
 def read_text(path: Path) -> str:
+    """UTF-8, or what a byte-order mark says."""
     data = read_bytes(path)
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
     except UnicodeError:
         raise damaged(path, "is not Unicode text", "Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
