@@ -1,4 +1,4 @@
-"""Time the four workloads on one engine's `LLM`, with random weights, and print one JSON line.
+"""Time some workloads on one engine's `LLM`, with random weights, and print one JSON line.
 
 python benchmarks/offline.py benchmarks/shapes/llama-3.1-8b [--engine vllm] [NAME=VALUE ...]
 """
@@ -23,6 +23,9 @@ WORKLOADS = {
     "single": Workload([(128, 256)], 3),
     "batch64": Workload([(512, 256)] * 64, 3),
     "mixed256": Workload([(100 + i * 373 % 925, 100 + i * 619 % 925) for i in range(256)], 1),
+    "streams8": Workload([(128, 256)] * 8, 3),
+    "prompt64": Workload([(64, 1)], 15),
+    "prompt512": Workload([(512, 1)], 9),
     "prefill8k": Workload([(8192, 1)], 5),
     "batch64_top_p": Workload([(512, 256)] * 64, 1, {"temperature": 1.0, "top_p": 0.9}),
 }
