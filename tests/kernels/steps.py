@@ -26,6 +26,7 @@ def make_step(rows, device="cpu", padding=0, decoding=None):
     return Step(
         rows=ints(table).view(-1, 4),
         row_draws=ints([(-1, 0)] * len(table)),
+        kept=ints([0] * len(table)),
         tokens=ints([0] * len(slots), 0),
         positions=ints(positions, 0),
         slots=ints(slots, -1),

@@ -63,13 +63,15 @@ def test_parts_cover_each_token_of_a_prompt_once(starts_and_counts, padding):
 
 @every_suite
 def test_a_step_takes_lengths_and_tokens_from_the_slots_and_keeps_the_drafts_that_hold(suite):
-    state = SlotState(ints([40, 17, 3, 0]), ints([[5, 6, 7], [-1, 0, 0], [8, 9, 1], [0, 0, 0]]))
+    next_tokens = ints([[5, 6, 7], [-1, 0, 0], [8, 9, 1], [0, 0, 0]])
+    state = SlotState(ints([40, 17, 3, 0]), next_tokens, kept=ints([1, 0, 2, 2]))
     rows = [(2, FROM_SLOT, 3), (1, FROM_SLOT, 1), (0, FROM_SLOT, 3), (3, 16, 300)]
     step = make_step(rows, DEVICE, padding=1, decoding=3)
     step.positions.zero_()
     suite.prepare(step, state)
     assert step.positions.tolist() == [3, 4, 5, 17, 40, 41, 42, *range(16, 316), 0]
     assert step.tokens[:7].tolist() == [8, 9, 1, 0, 5, 6, 7]
+    assert step.kept.tolist() == [2, 0, 1, 0, 0, 0]
     table = torch.arange(80, dtype=torch.int32, device=DEVICE).view(4, 20).flip(1)
     mapping = suite.map_slots(step, table, 16)
     assert mapping[[0, 3, 7, -1]].tolist() == [59 * 16 + 3, 38 * 16 + 1, 78 * 16, -1]
@@ -80,4 +82,5 @@ def test_a_step_takes_lengths_and_tokens_from_the_slots_and_keeps_the_drafts_tha
         suite.commit(step, drawn, state)
         assert drawn.tolist() == [9, 1, 4, 2, 3, REJECTED, REJECTED, 6]
         assert state.lengths.tolist() == [41, 18, 6, 316]
+        assert state.kept.tolist() == [0, 0, 2, 0]
         assert state.next_tokens[:, 0].tolist() == [3, 2, 4, 6]

@@ -12,6 +12,7 @@ from inspan.core.request import Output, Request
 from inspan.core.seats import DeviceFacts, Placement, Route, RouteAdvice, TransportName
 from inspan.core.settings import Dtype, Settings
 from inspan.core.spec import ModelSpec
+from inspan.core.speculation import Speculation
 from inspan.core.step import Masks, StepPlan, StepResult
 
 
@@ -30,6 +31,7 @@ class Model(msgspec.Struct, frozen=True, tag=True):
     spec: ModelSpec
     tokenizer_folder: str = ""  # for the engine's grammars
     stamps: dict[str, str] = {}  # of its files, as the server first found them
+    speculation: Speculation = Speculation()
 
 
 class Load(msgspec.Struct, frozen=True, tag=True):
@@ -121,6 +123,7 @@ class Report(msgspec.Struct, frozen=True, tag=True):
     stepped: bool
     started: list[int] = []  # the requests that have just left the queue
     step_tokens: list[int] = []  # the size of each step that has just been sent
+    drafts: list[tuple[int, int]] = []  # for each row that checked some: how many, and kept
 
 
 class Incident(msgspec.Struct, frozen=True, tag=True, kw_only=True):

@@ -107,3 +107,4 @@ class ModelSpec(msgspec.Struct, frozen=True):
     first_learned_position: int | None = None  # position 0's row, if positions have a table
     quantisation: Scheme | None = None
     vision: VisionSpec | None = None
+    mtp_layer: LayerSpec | None = None  # of a head that drafts tokens, if the config names one

@@ -19,6 +19,8 @@ _BLOCK = 256
 class SlotState(NamedTuple):
     lengths: Tensor  # how many tokens are in the cache
     next_tokens: Tensor  # [slots, 1 + drafts]: the newest token, and guesses at those after it
+    kept: Tensor  # how many drafts held in its last step
+    fixed_kept: int = -1  # see `Speculation`
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Step:
 
     rows: Tensor  # [rows, 4]: first token, tokens (0 for padding), slot, first position
     row_draws: Tensor  # [rows, 2]: its first draw (-1 for none), and how many drafts it checks
+    kept: Tensor  # for each row: how many drafts held in its slot's last step
     tokens: Tensor
     positions: Tensor
     slots: Tensor
@@ -52,42 +55,48 @@ class Step:
         return self.positions if drawn is None else self.positions.index_select(0, drawn)
 
 
-def prepare_reference(step: Step, state: SlotState) -> None:
-    """Fill in the positions, and whatever the host left to the slots."""
-    rows = step.rows.cpu().numpy()
-    tokens, positions = step.tokens.cpu().numpy(), step.positions.cpu().numpy()
-    lengths, next_tokens = (part.cpu().numpy() for part in state)
+def prepare_reference(step: Step, state: SlotState, lag: int = 0) -> None:
+    """Fill in the positions, and whatever the host left to the slots.
+
+    A start of FROM_SLOT - n is n tokens past the slot's length, for a drafter. Its positions may
+    `lag` behind its tokens.
+    """
+    buffers = step.rows, step.kept, step.tokens, step.positions
+    rows, kept, tokens, positions = arrays = [buffer.cpu().numpy() for buffer in buffers]
+    lengths, next_tokens, slots_kept = (part.cpu().numpy() for part in state[:3])
     for row, (first, count, slot, start) in enumerate(rows.tolist()):
-        if start == FROM_SLOT:
-            start = rows[row, 3] = lengths[slot]
-            tokens[first : first + count] = next_tokens[slot, :count].clip(0)
+        if (ahead := FROM_SLOT - start) >= 0:
+            start = rows[row, 3] = lengths[slot] + ahead - lag
+            tokens[first : first + count] = next_tokens[slot, ahead : ahead + count].clip(0)
+            kept[row] = slots_kept[slot]
         positions[first : first + count] = range(start, start + count)
-    if not step.rows.is_cpu:
-        for own, filled in (step.rows, rows), (step.tokens, tokens), (step.positions, positions):
-            own.copy_(torch.from_numpy(filled))
+    for buffer, array in zip(buffers, arrays, strict=True):
+        if not buffer.is_cpu:
+            buffer.copy_(torch.from_numpy(array))
 
 
 def commit_reference(step: Step, drawn: Tensor, state: SlotState) -> None:
     """Keep each row's draws up to the first that differs from its draft, and move its slot on."""
     tokens, picks = step.tokens.tolist(), drawn.tolist()
-    slots, lengths, newest = [], [], []
+    moves = []
     for (first, count, slot, start), (draw, drafts) in zip(
         step.rows.tolist(), step.row_draws.tolist(), strict=True
     ):
         if draw < 0:
             continue
         kept = next((n for n in range(drafts) if picks[draw + n] != tokens[first + n + 1]), drafts)
+        kept = kept if state.fixed_kept < 0 else min(state.fixed_kept, drafts)
         if kept < drafts:
             drawn[draw + kept + 1 : draw + drafts + 1] = REJECTED
-        slots.append(slot)
-        lengths.append(start + count - drafts + kept)
-        newest.append(picks[draw + kept])
-    state.lengths[slots], state.next_tokens[slots, 0] = drawn.new_tensor([lengths, newest])
+        moves.append((slot, start + count - drafts + kept, picks[draw + kept], kept))
+    slots, *values = drawn.new_tensor(moves).view(-1, 4).T
+    state.lengths[slots], state.next_tokens[slots, 0], state.kept[slots] = values
 
 
-def prepare(step: Step, state: SlotState) -> None:
-    buffers = step.rows, step.tokens, step.positions
-    launch(_prepare, (len(step.rows),), *buffers, *state, state.next_tokens.shape[1], _BLOCK)
+def prepare(step: Step, state: SlotState, lag: int = 0) -> None:
+    buffers = step.rows, step.kept, step.tokens, step.positions
+    width = state.next_tokens.shape[1]
+    launch(_prepare, (len(step.rows),), *buffers, *state[:3], lag, width, _BLOCK)
 
 
 def commit(step: Step, drawn: Tensor, state: SlotState) -> None:
@@ -120,13 +129,16 @@ def read_row(rows: tl.tensor, index: tl.tensor) -> tl.tensor:
     )
 
 
-@jit()
+@jit("lag")
 def _prepare(
     rows: tl.tensor,
+    kept: tl.tensor,
     tokens: tl.tensor,
     positions: tl.tensor,
     lengths: tl.tensor,
     next_tokens: tl.tensor,
+    slots_kept: tl.tensor,
+    lag: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -134,9 +146,11 @@ def _prepare(
     index = tl.arange(0, BLOCK)
     tl.debug_barrier()  # every thread has read the start before one replaces it
     if start < 0:
-        start = tl.load(lengths + slot)
+        ahead = -1 - start
+        start = tl.load(lengths + slot) + ahead - lag
+        tl.store(kept + tl.program_id(0), tl.load(slots_kept + slot))
         tl.store(rows + tl.program_id(0) * 4 + 3, start)
-        own = tl.load(next_tokens + slot * WIDTH + index, index < count, other=0)
+        own = tl.load(next_tokens + slot * WIDTH + ahead + index, index < count, other=0)
         tl.store(tokens + first + index, tl.maximum(own, 0), index < count)  # NAN_TOKEN is below
     for done in range(0, count, BLOCK):
         tl.store(positions + first + done + index, start + done + index, done + index < count)
@@ -150,6 +164,8 @@ def _commit(
     drawn: tl.tensor,
     lengths: tl.tensor,
     next_tokens: tl.tensor,
+    slots_kept: tl.tensor,
+    FIXED_KEPT: tl.constexpr,
     WIDTH: tl.constexpr,
     REJECTED: tl.constexpr,
 ) -> None:
@@ -161,6 +177,9 @@ def _commit(
         picks = tl.load(drawn + draw + index, index <= drafts, other=0)
         guesses = tl.load(tokens + first + 1 + index, index < drafts, other=0)
         kept = tl.min(tl.where((index < drafts) & (picks == guesses), drafts, index))
+        if FIXED_KEPT >= 0:
+            kept = tl.minimum(drafts, FIXED_KEPT)
+        tl.store(slots_kept + slot, kept)
         tl.store(drawn + draw + index, REJECTED, (index > kept) & (index <= drafts))
         tl.store(lengths + slot, start + count - drafts + kept)
         tl.store(next_tokens + slot * WIDTH, tl.sum(tl.where(index == kept, picks, 0)))

@@ -62,7 +62,7 @@ class FusedProduct(Protocol):
 class Kernels:
     name: str
     fused_rows: int  # the most rows that `fused_product` takes
-    prepare: Callable[[Step, SlotState], None]
+    prepare: Callable[[Step, SlotState, int], None]
     commit: Callable[[Step, Tensor, SlotState], None]
     map_slots: Callable[[Step, Tensor, int], Tensor]
     plan_attention: Callable[[Step, LayerCache, torch.dtype, int, int], WorkLists | None]

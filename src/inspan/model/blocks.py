@@ -26,6 +26,7 @@ class CacheFormat(NamedTuple):
     dtype: torch.dtype  # of keys and values
     activation_dtype: torch.dtype
     processors: int
+    drafts: int = 0  # the most that follow a decoding row's first token, and may be taken back
 
 
 class TensorSpec(NamedTuple):

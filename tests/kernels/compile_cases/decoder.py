@@ -27,7 +27,7 @@ def launch_llama_8b():
     TRITON.apply_penalties(logits, ints(4), ints(4), torch.empty(4, 3), ints(4, vocab).short())
     TRITON.apply_masks(logits, ints(4), ints(4), ints(4, -(-vocab // 32)))
     TRITON.sample(halves(4, vocab), Draws(ints(4), ints(4), ints(4, 6)), 0)
-    step, state = make_step([(0, 9, 1), (1, 0, 3)]), SlotState(ints(4), ints(4, 4))
+    step, state = make_step([(0, 9, 1), (1, 0, 3)]), SlotState(ints(4), ints(4, 4), ints(4))
     TRITON.prepare(step, state)
     TRITON.commit(step, ints(4), state)
     TRITON.map_slots(step, ints(4, 512), 16)

@@ -148,7 +148,7 @@ class Runner:
         return self._slots.record(plan)
 
     def _prepare(self, step: Step) -> None:
-        self._device.kernels.prepare(step, self._slots.state)
+        self._device.kernels.prepare(step, self._slots.state, 0)
         self.pools.lay_out(step)
 
     def _forward(

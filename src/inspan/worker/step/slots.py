@@ -21,6 +21,7 @@ class Slots:
         self.state = SlotState(
             torch.zeros(count, dtype=torch.int32, device=place),
             torch.zeros(count, 1, dtype=torch.int32, device=place),
+            torch.zeros(count, dtype=torch.int32, device=place),
         )
         self.known_tokens: list[Ints] = [np.zeros(0, np.int32)] * count
         self._known_lengths = np.zeros(count, np.int32)
@@ -59,6 +60,7 @@ class Slots:
         buffers = {
             "rows": table[:, :4].copy(),
             "row_draws": table[:, 4:].copy(),
+            "kept": np.zeros(len(table), np.int32),
             "tokens": tokens,
             "positions": np.zeros_like(tokens),
             "slots": _padded(slots, bucket.tokens),
