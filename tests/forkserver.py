@@ -28,7 +28,7 @@ from pathlib import Path
 
 from inspan.core import process
 
-FORKED_MODULES = ("inspan.worker", "inspan.transport.probe", "tests.transport.member")
+FORKED_MODULES = ("inspan.worker", "tests.transport.member")
 # Variables that take effect as Python starts or as torch and Triton are imported.
 EARLY_VARIABLES = ("LD_", "PYTHON", "OMP_", "GOMP_", "MKL_", "TORCH_", "PYTORCH_", "TRITON_")
 _MESSAGE_BYTES = 1 << 20

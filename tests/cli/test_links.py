@@ -16,8 +16,8 @@ from inspan.engine.ladder.survey import Survey
 from inspan.engine.ladder.verdict import Verdict
 from inspan.engine.launcher import LocalLauncher
 from inspan.families import read_spec
-from inspan.transport.facts import device_facts
 from inspan.transport.trials import Seated
+from inspan.worker.probe.facts import device_facts
 
 LLAMA_8B = Path(__file__).parents[2] / "benchmarks/shapes/llama-3.1-8b"
 

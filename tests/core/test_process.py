@@ -4,6 +4,7 @@ import pytest
 
 from inspan.core.channel import wait
 from inspan.core.deadline import Deadline
+from inspan.core.errors import InspanError
 from inspan.core.messages import Notice
 from inspan.core.process import Child
 
@@ -51,6 +52,25 @@ def test_a_child_answers_and_its_prints_stay_off_stdout(start_child, capfd):
     assert next_messages(child) == [Notice("PING")]
     assert child.stop(grace_seconds=60) == "exited with status 3"
     assert capfd.readouterr() == ("", "noise\n")
+
+
+def test_asking_gives_each_answer_in_turn_and_then_the_childs_fault(start_child):
+    child = start_child("""
+        from inspan.core.errors import Fault
+        question = parent.take()
+        for answer in (question, Notice("more"), Fault("gpu-faulty", "It broke.", "")):
+            parent.send(answer)
+        time.sleep(600)
+    """)
+
+    def ask(seconds=60):
+        return child.ask(Notice("ping"), Deadline("an answer", seconds))
+
+    assert [ask(), ask()] == [Notice("ping"), Notice("more")]
+    with pytest.raises(InspanError, match="gpu-faulty"):
+        ask()
+    with pytest.raises(TimeoutError, match="for an answer"):
+        ask(seconds=0.05)
 
 
 def test_a_child_that_ignores_the_hang_up_is_killed(start_child):

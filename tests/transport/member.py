@@ -15,10 +15,10 @@ from inspan.engine.crew import Crew
 from inspan.engine.launcher import LocalLauncher
 from inspan.transport import board_kernel
 from inspan.transport.connect import connect
-from inspan.transport.probe import take_device
 from inspan.transport.segments import SegmentedGraph
 from inspan.transport.trials import Outcome, Sit, Trial
 from inspan.transport.wires.board import MESSAGE_BYTES
+from inspan.worker.probe.links import take_device
 
 TYPES = (torch.float32, torch.float16, torch.bfloat16)
 

@@ -7,10 +7,10 @@ from inspan.core.seats import Route, RouteAdvice
 from inspan.core.settings import Settings
 from inspan.engine.ladder import choose_route
 from inspan.engine.launcher import LocalLauncher
-from inspan.transport.facts import device_facts
 from inspan.transport.nccl import NcclGroup
 from inspan.transport.segments import SegmentedGraph
 from inspan.transport.wires.meeting import Meeting
+from inspan.worker.probe.facts import device_facts
 from tests.transport.member import members
 from tests.transport.ranks import Board, placements
 

@@ -17,6 +17,7 @@ from urllib.request import Request, urlopen
 
 import msgspec
 
+from inspan.core.cache import write_whole
 from inspan.core.errors import Cause, InspanError
 
 _ANSWER_SECONDS = 30
@@ -100,9 +101,9 @@ def current_snapshot(repo: str, revision: str | None, cache: str | None) -> Snap
         raise _explain(f"{name} is not a folder, and", error) from None
     with contextlib.suppress(OSError):  # a cache may be read-only
         if names is not None:
-            _write(home / _LISTINGS / quote(ref, safe="") / commit, msgspec.json.encode(names))
+            write_whole(home / _LISTINGS / quote(ref, safe="") / commit, msgspec.json.encode(names))
         if ref != commit and ".." not in ref:  # or `hf cache prune` takes it for a stray
-            _write(home / "refs" / ref, commit.encode())
+            write_whole(home / "refs" / ref, commit.encode())
     folder = home / "snapshots" / commit
     return Snapshot(repo, folder, frozenset(names)) if names else Snapshot.at(repo, folder)
 
@@ -152,14 +153,6 @@ def _home(repo: str, cache: str | None) -> Path:
 
     top = os.path.abspath(os.path.expanduser(cache or constants.HF_HUB_CACHE))
     return Path(top, f"models--{repo.replace('/', '--')}")
-
-
-def _write(path: Path, content: bytes) -> None:
-    """Several servers may start at once on one cache."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    draft.write_bytes(content)
-    draft.replace(path)
 
 
 @contextlib.contextmanager

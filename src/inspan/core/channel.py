@@ -1,6 +1,6 @@
 """Typed messages over a stream socket: a four-byte length, then MessagePack.
 
-Nothing here blocks, so two processes that both have much to say cannot deadlock, and a peer's
+Sending never blocks, so two processes that both have much to say cannot deadlock, and a peer's
 death shows at once as the end of the stream.
 """
 
@@ -10,10 +10,13 @@ import select
 import socket
 import struct
 import threading
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
+
+from inspan.core.deadline import Deadline
 
 Incoming = TypeVar("Incoming")
 _LENGTH = struct.Struct("<I")
@@ -31,6 +34,7 @@ class Channel(Generic[Incoming]):
         self._socket = connection
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming_type)
         self._inbox = bytearray()
+        self._unread: deque[Incoming] = deque()
         self._outbox = bytearray()
         self._is_broken = False
         self._sending = threading.Lock()  # a process's heart beats from another thread
@@ -63,7 +67,8 @@ class Channel(Generic[Incoming]):
     def receive(self) -> list[Incoming]:
         """The whole messages that have arrived, possibly none."""
         is_open = self._fill_inbox()
-        messages = []
+        messages = list(self._unread)
+        self._unread.clear()
         while len(self._inbox) >= _LENGTH.size:
             end = _LENGTH.size + _LENGTH.unpack_from(self._inbox)[0]
             if len(self._inbox) < end:
@@ -77,6 +82,19 @@ class Channel(Generic[Incoming]):
         if not is_open and not messages:
             raise ChannelClosed
         return messages
+
+    def take(self, deadline: Deadline | None = None) -> Incoming:
+        """Wait for the next message. No deadline is for a child, which its parent watches."""
+        while not (messages := self.receive()):
+            if deadline and deadline.passed:
+                raise TimeoutError(str(deadline))
+            wait([self], deadline.remaining if deadline else None)
+        self._unread += messages[1:]
+        return messages[0]
+
+    def __iter__(self) -> Iterator[Incoming]:
+        while True:
+            yield self.take()
 
     def close(self) -> None:
         self._socket.close()
@@ -109,6 +127,7 @@ def wait(channels: Sequence[Channel[Any]], seconds: float | None) -> None:
     poller = select.poll()  # select() refuses descriptors above 1023, which a busy server has
     for channel in channels:
         poller.register(channel, select.POLLIN | (select.POLLOUT if channel.has_unsent else 0))
+    seconds = 0 if any(channel._unread for channel in channels) else seconds
     poller.poll(None if seconds is None else seconds * 1000)
     for channel in channels:
         channel.flush()

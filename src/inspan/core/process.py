@@ -12,12 +12,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, Generic
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, NoReturn
 
+import msgspec
 import psutil
 
-from inspan.core.channel import Channel, Incoming
+from inspan.core.channel import Channel, ChannelClosed, Incoming, wait
+from inspan.core.deadline import Deadline
+from inspan.core.errors import Fault, InspanError, as_fault
 
 # A fresh interpreter rather than multiprocessing, which would run the user's script again.
 _BOOT = (
@@ -101,15 +105,52 @@ class Child(Process, Generic[Incoming]):
     """A process on this machine, and the channel to it."""
 
     def __init__(
-        self, module: str, incoming_type: Any, env: Mapping[str, str] = {}, fds: Sequence[int] = ()
+        self,
+        module: str,
+        incoming_type: Any,
+        env: Mapping[str, str] = {},
+        fds: Sequence[int] = (),
+        log: int = _STDERR,
     ) -> None:
         ours, theirs = socket.socketpair()
-        super().__init__(module, theirs, env, fds=fds)
+        super().__init__(module, theirs, env, log, fds)
         self.channel: Channel[Incoming] = Channel(ours, incoming_type)
+
+    def ask(self, question: msgspec.Struct, deadline: Deadline) -> Incoming:
+        """Raises the child's InspanError, TimeoutError, or ChannelClosed if the child has ended."""
+        self.channel.send(question)
+        answer = self.channel.take(deadline)
+        if isinstance(answer, Fault):
+            raise answer.error()
+        return answer
 
     def stop(self, grace_seconds: float) -> str:
         self.channel.close()
         return super().stop(grace_seconds)
+
+
+def run_child(
+    who: str,
+    incoming_type: Any,
+    serve: Callable[[Channel[Any]], object],
+    explain: Callable[[Exception], Exception] = lambda error: error,
+) -> NoReturn:
+    """Ends when the parent hangs up. Any other exception is told to the parent as a Fault."""
+    die_with_parent()
+    parent = channel_to_parent(incoming_type)
+    try:
+        serve(parent)
+    except ChannelClosed:
+        pass
+    except Exception as raised:
+        if not isinstance(error := explain(raised), InspanError):
+            traceback.print_exception(error)
+        parent.send(Fault.of(as_fault(error, who)))
+        deadline = Deadline("the parent to read", 5.0)
+        while parent.has_unsent and not deadline.passed:
+            wait([parent], deadline.remaining)
+        sys.exit(1)
+    sys.exit(0)
 
 
 def channel_to_parent(incoming_type: Any) -> Channel[Any]:

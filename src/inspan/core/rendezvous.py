@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from inspan.core.channel import Channel, wait
+from inspan.core.channel import Channel
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, InspanError
 
@@ -34,16 +34,14 @@ class Rendezvous:
     def get(self, key: str, seconds: float) -> bytes:
         deadline = Deadline(f"another rank to post {key!r}", seconds)
         self._engine.send(Get(key))
-        while not deadline.passed:
-            for message in self._engine.receive():
-                if isinstance(message, Put) and message.key == key:
-                    return message.value
-            wait([self._engine], deadline.remaining)
-        raise InspanError(
-            Cause.PEER_UNREACHABLE,
-            f"Rank {self._rank} {deadline}.",
-            "Look in the log for what that rank was doing, and run `inspan doctor`.",
-        )
+        try:
+            answer: Put = self._engine.take(deadline)
+        except TimeoutError:
+            fix = "Look in the log for what that rank was doing, and run `inspan doctor`."
+            raise InspanError(
+                Cause.PEER_UNREACHABLE, f"Rank {self._rank} {deadline}.", fix
+            ) from None
+        return answer.value
 
     def share(self, topic: str, value: bytes, seconds: float) -> list[bytes]:
         """Every rank's value, in order. All ranks call this, once for each topic."""

@@ -4,6 +4,12 @@ from typing import Literal
 
 import msgspec
 
+PROBE_MODULE = "inspan.worker.probe"
+
+
+class Describe(msgspec.Struct, frozen=True, tag=True):
+    """Answered with TorchFacts."""
+
 
 class Gpu(msgspec.Struct, frozen=True):
     name: str

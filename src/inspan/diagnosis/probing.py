@@ -2,19 +2,18 @@
 
 import itertools
 import os
-import socket
 import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from inspan.core.channel import Channel, ChannelClosed, wait
+from inspan.core.channel import ChannelClosed
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
-from inspan.core.process import Process
+from inspan.core.process import Child
 from inspan.diagnosis import targets
-from inspan.diagnosis.probe_messages import Outcome, Probe, TorchFacts
+from inspan.diagnosis.probe_messages import PROBE_MODULE, Describe, Outcome, Probe, TorchFacts
 
 _IMPORT_SECONDS = 120.0  # from a cold network disk
 _OUTPUT_BYTES = 4000
@@ -33,26 +32,19 @@ def scratch_caches(folder: str) -> dict[str, str]:
 class Prober:
     """After any failure the child is replaced, as a GPU error spoils the calls that follow."""
 
-    def __init__(self, module: str = "inspan.worker.probes", probe_seconds: float = 45.0) -> None:
+    def __init__(self, module: str = PROBE_MODULE, probe_seconds: float = 45.0) -> None:
         self._module, self._probe_seconds = module, probe_seconds
         self._scratch = tempfile.TemporaryDirectory(prefix="inspan-doctor-")
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
-        self._printed_before = 0  # the latest question
-        self._child: tuple[Process, Channel[Any]] | None = None
+        self._child: Child[Any] | None = None
 
     def start(self) -> TorchFacts:
         """Raises InspanError if torch does not load."""
-        ours, theirs = socket.socketpair()
-        env = scratch_caches(self._scratch.name)
-        self._printed_before = self._printed()
-        process = Process(self._module, theirs, env, log=self._output.fileno())
-        self._child = process, Channel(ours, TorchFacts | Outcome | Fault)
-        answer = self._answer(Deadline("torch to load and list the GPUs", _IMPORT_SECONDS))
+        env, log = scratch_caches(self._scratch.name), self._output.fileno()
+        self._child = Child(self._module, TorchFacts | Outcome | Fault, env, log=log)
+        answer = self._ask(Describe(), Deadline("torch to load and list the GPUs", _IMPORT_SECONDS))
         if isinstance(answer, TorchFacts):
             return answer
-        self._stop()
-        if isinstance(answer, Fault):
-            raise answer.error()
         raise InspanError(
             Cause.WORKER_DIED,
             f"PyTorch does not start: {answer.detail}",
@@ -62,10 +54,7 @@ class Prober:
     def run(self, probe: Probe) -> Outcome:
         if self._child is None:
             self.start()
-        assert self._child
-        self._printed_before = self._printed()
-        self._child[1].send(probe)
-        outcome: Outcome = self._answer(Deadline(f"the {probe}", self._probe_seconds))
+        outcome: Outcome = self._ask(probe, Deadline(f"the {probe}", self._probe_seconds))
         if outcome.result == "failed":
             self._stop()
         return outcome
@@ -75,19 +64,17 @@ class Prober:
         self._output.close()
         self._scratch.cleanup()
 
-    def _answer(self, deadline: Deadline) -> Any:
+    def _ask(self, question: Describe | Probe, deadline: Deadline) -> Any:
         assert self._child
-        channel = self._child[1]
+        printed_before = self._printed()
         try:
-            while not deadline.passed:
-                if messages := channel.receive():
-                    return messages[0]
-                wait([channel], deadline.remaining)
+            return self._child.ask(question, deadline)
+        except TimeoutError:
             what = f"It hung: Inspan {deadline}."
         except ChannelClosed:
             what = f"Its process {self._stop(grace_seconds=5)}."
         end = self._printed()
-        start = max(self._printed_before, end - _OUTPUT_BYTES)
+        start = max(printed_before, end - _OUTPUT_BYTES)
         printed = os.pread(self._output.fileno(), end - start, start).decode(errors="replace")
         return Outcome("failed", f"{what}\n{printed}".strip())
 
@@ -97,9 +84,8 @@ class Prober:
     def _stop(self, grace_seconds: float = 0) -> str:
         if self._child is None:
             return "had ended"
-        (process, channel), self._child = self._child, None
-        channel.close()
-        return process.stop(grace_seconds)
+        child, self._child = self._child, None
+        return child.stop(grace_seconds)
 
 
 def run_probes(

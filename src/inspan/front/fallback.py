@@ -7,7 +7,7 @@ from pathlib import Path
 from inspan.checkpoint.config import Config
 from inspan.checkpoint.locate import is_from_hub, snapshot_of
 from inspan.checkpoint.quantisation import is_quantised
-from inspan.core.channel import ChannelClosed, wait
+from inspan.core.channel import ChannelClosed
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.fallback import Survey, Surveyed, refusal
@@ -93,21 +93,15 @@ def _require_transformers() -> None:
 
 
 def _survey(settings: Settings, folder: Path) -> Surveyed:
-    child: Child[Surveyed | Fault] = Child("inspan.worker.fallback", Surveyed | Fault)
+    child: Child[Surveyed] = Child("inspan.worker.fallback", Surveyed | Fault)
     deadline = Deadline("transformers to read the model's config and code", _SURVEY_SECONDS)
     fix = "Check that `python -c 'import torch, transformers'` works."
     try:
-        child.channel.send(Survey(settings, str(folder)))
-        while not (answers := child.channel.receive()):
-            if deadline.passed:
-                raise InspanError(Cause.WORKER_STALLED, f"Inspan {deadline}.", fix)
-            wait([child.channel], deadline.remaining)
+        return child.ask(Survey(settings, str(folder)), deadline)
+    except TimeoutError:
+        raise InspanError(Cause.WORKER_STALLED, f"Inspan {deadline}.", fix) from None
     except ChannelClosed:
         seen = f"The process that reads it with transformers {child.stop(grace_seconds=1)}."
         raise InspanError(Cause.WORKER_DIED, seen, fix) from None
     finally:
         child.stop(grace_seconds=0)
-    (answer,) = answers
-    if isinstance(answer, Fault):
-        raise answer.error()
-    return answer

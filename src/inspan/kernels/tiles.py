@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import hashlib
-import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from inspan.core.cache import cache_folder
+from inspan.core.cache import cache_folder, write_whole
 
 Tile = tuple[int, ...] | None
 _Table = TypeVar("_Table", bound=Callable[..., Any])
@@ -74,9 +73,5 @@ def load(path: Path, notify: Callable[[str], None]) -> None:
 
 
 def save(path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_bytes(
-        msgspec.json.encode({key: tile and list(tile) for key, tile in measured.items()})
-    )
-    draft.replace(path)
+    tiles = {key: tile and list(tile) for key, tile in measured.items()}
+    write_whole(path, msgspec.json.encode(tiles))

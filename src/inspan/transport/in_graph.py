@@ -6,7 +6,7 @@ import os
 import torch
 from torch import Tensor
 
-from inspan.core.channel import ChannelClosed, wait
+from inspan.core.channel import ChannelClosed
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.process import Child
@@ -71,7 +71,12 @@ class InGraph:
         self.all_gather(x, x.new_empty(len(self._ranks), *x.shape) if out is None else out)
 
     def check(self) -> None:
-        self._hear_relay()
+        try:
+            for message in self._relay.channel.receive() if self._relay else ():
+                if isinstance(message, Fault):
+                    raise message.error()
+        except ChannelClosed:
+            raise _relay_lost() from None
         if missed := int(self._gave_up[0]):
             seen = f"The GPU gave up waiting for rank {self._ranks[missed - 1]}."
             raise InspanError(Cause.PEER_UNREACHABLE, seen, _FIX)
@@ -89,23 +94,15 @@ class InGraph:
         self._relay = Child(relay.__name__, relay.Relaying | Fault, fds=[board, *sockets])
         for descriptor in sockets:
             os.close(descriptor)
-        self._relay.channel.send(relay.Orders(transport, board, islands[own], remotes))
-        deadline = Deadline("the relay to start", ARRIVAL_SECONDS)
-        while not self._hear_relay():
-            if deadline.passed:
-                raise InspanError(Cause.TRANSPORT_BROKEN, f"Rank {own} {deadline}.", _FIX)
-            wait([self._relay.channel], deadline.remaining)
-
-    def _hear_relay(self) -> bool:
-        """Whether it has just said that it is ready. Raises if it has failed."""
+        orders = relay.Orders(transport, board, islands[own], remotes)
         try:
-            messages = self._relay.channel.receive() if self._relay else []
-        except ChannelClosed:
-            raise InspanError(Cause.WORKER_DIED, "The relay process has ended.", _FIX) from None
-        for message in messages:
-            if isinstance(message, Fault):
-                raise message.error()
-        return bool(messages)
+            self._relay.ask(orders, Deadline("the relay to start", ARRIVAL_SECONDS))
+        except (ChannelClosed, TimeoutError):
+            raise _relay_lost() from None
+
+
+def _relay_lost() -> InspanError:
+    return InspanError(Cause.WORKER_DIED, "The relay process has ended, or does not answer.", _FIX)
 
 
 def map_board(descriptor: int, device: torch.device) -> Tensor:

@@ -5,7 +5,6 @@ import msgspec
 from inspan.core.errors import Fault
 from inspan.core.seats import DeviceFacts, Placement, Route
 
-PROBE_MODULE = "inspan.transport.probe"
 DECODE_BYTES = 8 << 10  # one token of an 8B model
 TIMED_BYTES = (DECODE_BYTES, 128 << 10, 2 << 20, 8 << 20)
 
@@ -35,5 +34,4 @@ class Outcome(msgspec.Struct, frozen=True, tag=True):
     first_wrong: str | None
 
 
-ToProbe = Sit | Trial
 FromProbe = Seated | Doing | Outcome | Fault

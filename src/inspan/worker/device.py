@@ -20,7 +20,7 @@ from inspan.diagnosis.startup import require_no_idle_gpu
 from inspan.kernels.choice import choose_kernels, has_fast_bfloat16
 from inspan.kernels.paged_cache import cache_dtype
 from inspan.kernels.suite import Kernels
-from inspan.worker.torch_facts import torch_facts
+from inspan.worker.probe.facts import torch_facts
 
 _CGROUP = Path("/sys/fs/cgroup")
 _LEAST_HOST_RESERVE = 2 << 30

@@ -12,7 +12,7 @@ from inspan.core.errors import Cause, InspanError
 from inspan.core.heart import Heart
 from inspan.core.messages import EngineToWorker, Load
 from inspan.core.step import Masks, StepPlan
-from inspan.transport.facts import device_facts
+from inspan.worker.probe.facts import device_facts
 from inspan.worker.startup import Startup
 from inspan.worker.step.runner import PendingResult, Runner
 
@@ -25,9 +25,7 @@ def serve(engine: Channel[EngineToWorker], heart: Heart) -> None:
     """Ends by raising: ChannelClosed when the engine hangs up, or whatever went wrong."""
     engine.send(device_facts())
     heart.enter("waiting")
-    while not (orders := engine.receive()):
-        wait([engine], None)
-    (load,) = orders
+    load = engine.take()
     assert isinstance(load, Load)
     try:
         runner, loaded = Startup(load, engine, heart).run()

@@ -1,7 +1,6 @@
 """The process behind `inspan bench --tune`: a few layers with random weights, and typical steps."""
 
 import random
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,12 +10,11 @@ import torch
 from msgspec.structs import asdict, replace
 from torch import Tensor
 
-from inspan.core.channel import Channel, wait
+from inspan.core.channel import Channel
 from inspan.core.errors import Cause, InspanError, bad_setting
-from inspan.core.last_words import report_failure
 from inspan.core.messages import Load, Notice, Progress
 from inspan.core.pools import Capacity, Full, Pool, StepLimits
-from inspan.core.process import channel_to_parent, die_with_parent
+from inspan.core.process import run_child
 from inspan.core.request import Request, Sampling
 from inspan.core.step import StepPlan
 from inspan.diagnosis.startup import diagnosed
@@ -105,18 +103,5 @@ def _plan(runner: Runner, limits: Capacity, rows: int, length: int, decodes: boo
     raise AssertionError("the requests ended before they all decoded")
 
 
-def main() -> int:
-    die_with_parent()
-    parent = channel_to_parent(Load)
-    while not (orders := parent.receive()):
-        wait([parent], None)
-    try:
-        _tune_all(parent, orders[0])
-    except Exception as error:
-        report_failure(parent, diagnosed(error), "Tuning")
-        return 1
-    return 0
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    run_child("Tuning", Load, lambda parent: _tune_all(parent, parent.take()), diagnosed)

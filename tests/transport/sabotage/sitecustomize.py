@@ -30,7 +30,7 @@ def refuse(*_, **__):
     raise InspanError("transport-broken", "It refuses to connect.", "")
 
 
-if sys.orig_argv[-1].startswith(("inspan.transport.probe", "inspan.worker")):
+if sys.orig_argv[-1].startswith("inspan.worker"):
     from inspan.transport.gloo import GlooGroup
     from inspan.transport.wire_group import WireGroup
 

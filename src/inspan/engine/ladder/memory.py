@@ -4,9 +4,7 @@ Each has a file of its own, replaced whole, so replicas that start together need
 """
 
 import contextlib
-import os
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
@@ -14,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from inspan.core.cache import cache_folder
+from inspan.core.cache import cache_folder, write_whole
 from inspan.core.errors import Cause, Fault
 from inspan.core.seats import DeviceFacts, Route, Seat
 from inspan.core.settings import Settings
@@ -112,21 +110,7 @@ def _age(path: Path) -> float:
 
 def _write(path: Path, record: _Record) -> None:
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(msgspec.json.encode(record))
-            _sync(draft)
-            draft.replace(path)
-        _sync(path.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        write_whole(path, msgspec.json.encode(record))
 
 
 def _boot() -> str:

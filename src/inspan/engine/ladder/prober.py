@@ -7,10 +7,11 @@ from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.seats import Route
 from inspan.core.settings import Settings
+from inspan.diagnosis.probe_messages import PROBE_MODULE
 from inspan.engine.crew import Crew, MemberLost
 from inspan.engine.ladder.verdict import Verdict
 from inspan.engine.launcher import Launcher
-from inspan.transport.trials import PROBE_MODULE, Doing, FromProbe, Outcome, Seated, Sit, Trial
+from inspan.transport.trials import Doing, FromProbe, Outcome, Seated, Sit, Trial
 
 STEP_SECONDS = 10.0  # or its share of --stall-timeout, if that is raised
 _STALL_SHARE = 0.4
@@ -48,6 +49,8 @@ class Prober:
                 f"The links could not be tested. {silence}",
                 "Look in the log above for the reason, and run `inspan doctor`.",
             ) from None
+        if fault := next((answer for answer in self._seated if isinstance(answer, Fault)), None):
+            raise fault.error()  # torch cannot be imported
         return self._seated
 
     def try_rung(self, route: Route) -> Verdict:

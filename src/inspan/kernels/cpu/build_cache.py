@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
 
-from inspan.core.cache import cache_folder
+from inspan.core.cache import cache_folder, write_whole
 from inspan.kernels.cpu.compiler import BuildError, Compiler
 
 _FOLDER = "cpu-kernels-v1"  # a file is the library, then its SHA-256
@@ -51,7 +51,8 @@ def _build(compiler: Compiler, cached: Path) -> ctypes.PyDLL:
             built = Path(folder, cached.name)
             compiler.build(built)
             with contextlib.suppress(OSError):
-                _store(built.read_bytes(), cached)
+                library = built.read_bytes()
+                write_whole(cached, library + sha256(library).digest())
                 return _load_if_whole(cached)  # first, as /tmp is often mounted noexec
             return ctypes.PyDLL(str(built))
     except OSError as error:
@@ -64,10 +65,3 @@ def _load_if_whole(path: Path) -> ctypes.PyDLL:
     if sha256(content[:-_DIGEST_BYTES]).digest() != content[-_DIGEST_BYTES:]:
         raise OSError(f"{path} is damaged")
     return ctypes.PyDLL(str(path))
-
-
-def _store(library: bytes, path: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(library + sha256(library).digest())
-        draft.replace(path)

@@ -6,17 +6,14 @@ It is a process because the worker's GIL may be held for milliseconds while the 
 import itertools
 import mmap
 import socket
-import sys
 import time
-from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from inspan.core.channel import Channel, ChannelClosed, wait
-from inspan.core.last_words import report_failure
-from inspan.core.process import channel_to_parent, die_with_parent
+from inspan.core.channel import Channel
+from inspan.core.process import run_child
 from inspan.core.seats import TransportName
 from inspan.transport.wires.board import HEADER_WORDS, LENGTH_WORD, SLOT_WORDS
 from inspan.transport.wires.choice import network_wire
@@ -88,27 +85,12 @@ def _awaited(words: NDArray[np.uint64], tag: np.uint64) -> NDArray[np.uint64]:
         doze(nap_after(time.monotonic() - since))
 
 
-def _serve(worker: Channel[Any]) -> None:
-    while not (messages := worker.receive()):
-        wait([worker], None)
-    relay = _Relay(messages[0])
-    worker.receive()  # raises if the worker ended before we were tied to it
+def _serve(worker: Channel[Orders]) -> None:
+    relay = _Relay(worker.take())
     worker.send(Relaying())
     for number in itertools.count(1):
         relay.carry(number % _NUMBERS)
 
 
-def main() -> int:
-    die_with_parent()
-    worker = channel_to_parent(Orders)
-    try:
-        _serve(worker)
-    except ChannelClosed:
-        return 0
-    except Exception as error:
-        report_failure(worker, error, "The relay")
-    return 1
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    run_child("The relay", Orders, _serve)

@@ -1,0 +1,31 @@
+"""The throw-away process that tries devices and links, since a bad one may hang or abort."""
+
+from typing import Any
+
+from inspan.core.channel import Channel
+from inspan.core.process import run_child
+from inspan.core.rendezvous import Put
+from inspan.diagnosis.probe_messages import Describe, Probe
+from inspan.diagnosis.startup import broken_torch
+from inspan.transport.trials import Sit, Trial
+
+
+def _serve(parent: Channel[Any]) -> None:
+    try:
+        from inspan.worker.probe.facts import torch_facts
+        from inspan.worker.probe.known_answers import run_probe
+
+        facts = torch_facts()
+    except Exception as error:
+        raise broken_torch(error) from None
+    for order in parent:
+        if isinstance(order, Sit):
+            from inspan.worker.probe.links import serve_trials  # which needs a recent torch
+
+            serve_trials(parent, order.placement)
+        else:
+            parent.send(facts if isinstance(order, Describe) else run_probe(order))
+
+
+if __name__ == "__main__":
+    run_child("The probe", Describe | Probe | Sit | Trial | Put, _serve)

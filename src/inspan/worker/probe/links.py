@@ -1,0 +1,56 @@
+"""One rank's part in the test of a transport."""
+
+from typing import Any
+
+import torch
+
+from inspan.core.channel import Channel, ChannelClosed
+from inspan.core.errors import Cause, Fault, InspanError, as_fault
+from inspan.core.rendezvous import Rendezvous
+from inspan.core.seats import Placement, Seat
+from inspan.diagnosis.probe_messages import Probe
+from inspan.diagnosis.recognise import first_line
+from inspan.diagnosis.startup import diagnosed
+from inspan.transport.connect import connect
+from inspan.transport.self_test import SelfTest
+from inspan.transport.trials import Doing, Seated
+from inspan.worker.probe.facts import device_facts
+from inspan.worker.probe.known_answers import run_probe
+
+
+def serve_trials(engine: Channel[Any], placement: Placement) -> None:
+    try:
+        device = take_device(placement.seat)
+    except InspanError as error:
+        engine.send(Seated(device_facts(), Fault.of(error)))
+        return
+    engine.send(Seated(device_facts(), None))
+    rendezvous = Rendezvous(engine, placement.rank, len(placement.seats))
+    tried = []  # links are never closed: that is one more thing that can hang
+    for trial in engine:
+        try:
+            tried.append(links := connect(trial.route, placement, device, rendezvous))
+            test = SelfTest(links, placement, device, lambda what: engine.send(Doing(what)))
+            engine.send(test.run(trial.in_graphs))
+        except ChannelClosed:
+            raise
+        except Exception as error:
+            engine.send(Fault.of(as_fault(error, f"Rank {placement.rank}")))
+
+
+def take_device(seat: Seat) -> torch.device:
+    """Makes it current, and runs a tensor on it."""
+    torch.set_num_threads(seat.threads)
+    gpus = (seat.device,) if torch.cuda.is_available() else ()
+    if gpus and seat.device >= (count := torch.cuda.device_count()):
+        seen = f"There is no GPU {seat.device} on {seat.host}, which has {count}."
+        raise InspanError(Cause.NOT_ENOUGH_GPUS, seen, "Lower -tp, or correct --device-ids.")
+    if problem := run_probe(probe := Probe("tensor", gpus)).detail:
+        if isinstance(known := diagnosed(RuntimeError(problem)), InspanError):
+            raise InspanError(known.cause, f"On {seat.host}: {known.seen}", known.fix)
+        seen = f"The {probe} of {seat.host} failed. {first_line(problem)}"
+        raise InspanError(Cause.GPU_NOT_ACCESSIBLE, seen, "Run `inspan doctor` there.")
+    if not gpus:
+        return torch.device("cpu")
+    torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
+    return torch.device("cuda", seat.device)
