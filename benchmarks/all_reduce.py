@@ -17,8 +17,8 @@ import torch
 
 from inspan.core.seats import Placement, Route, Seat
 from inspan.transport import board_kernel
-from inspan.transport.connect import connect
 from inspan.transport.in_graph import map_board
+from inspan.transport.links import Links
 from inspan.transport.segments import SegmentedGraph
 from inspan.transport.wires.board import GAVE_UP_WORD, board_bytes
 from inspan.transport.wires.shm import new_memory
@@ -47,7 +47,7 @@ def time_rank(rank, posted, secret):
     seats = (Seat(0, "here", "127.0.0.1", "lo", 0, 1),) * 2
     placement, cpu = Placement(rank, seats, 2, secret), torch.device("cpu")
     links = {
-        name: connect(Route(name), placement, cpu, Rendezvous(posted))
+        name: Links(Route(name), placement, cpu, Rendezvous(posted))
         for name in ("gloo", "tcp", "shm")
     }
     samples = {(name, size): [] for name in links for size in SIZES}

@@ -6,7 +6,7 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from inspan.diagnosis.checks.cluster import check_versions
+from inspan.diagnosis.checks.code import check_versions
 from inspan.diagnosis.checks.links import check_peers
 from inspan.diagnosis.checks.notes import Notes
 from inspan.diagnosis.probe_messages import Outcome, Probe, TorchFacts

@@ -14,7 +14,7 @@ from inspan.core.settings import Settings
 from inspan.engine.crew import Crew
 from inspan.engine.launcher import LocalLauncher
 from inspan.transport import board_kernel
-from inspan.transport.connect import connect
+from inspan.transport.links import Links
 from inspan.transport.segments import SegmentedGraph
 from inspan.transport.trials import Outcome, Sit, Trial
 from inspan.transport.wires.board import MESSAGE_BYTES
@@ -104,7 +104,7 @@ def run_checks(engine, placement, trial, device):
         # The interpreter runs programs in turn, and a relay waits for all of a message.
         board_kernel.PROGRAMS = 3 if trial.route.transport == "shm" else 1
     rendezvous = Rendezvous(engine, placement.rank, len(placement.seats))
-    links = connect(trial.route, placement, device, rendezvous)
+    links = Links(trial.route, placement, device, rendezvous)
     if placement.stages > 1:
         check_pipeline(links, placement, device)
     else:

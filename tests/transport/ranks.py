@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import torch
 
 from inspan.core.seats import Placement, Seat
-from inspan.transport.connect import connect
+from inspan.transport.links import Links
 
 SECRET = b"s" * 32
 
@@ -55,4 +55,4 @@ def together(work, *each):
 
 def joined(route, machines, tensor_size=None):
     board, cpu = Board(), torch.device("cpu")
-    return together(lambda at: connect(route, at, cpu, board), placements(machines, tensor_size))
+    return together(lambda at: Links(route, at, cpu, board), placements(machines, tensor_size))

@@ -21,8 +21,7 @@ from inspan.core.process import Child
 from inspan.core.seats import Placement, Seat
 from inspan.transport.wires import relay
 from inspan.transport.wires.board import HEADER_WORDS, LENGTH_WORD, SLOT_WORDS, board_bytes
-from inspan.transport.wires.choice import open_wire
-from inspan.transport.wires.meeting import Meeting
+from inspan.transport.wires.meeting import Meeting, open_wire
 from inspan.transport.wires.rdma import RdmaWire
 from inspan.transport.wires.shm import new_memory
 from inspan.transport.wires.wire import exchange

@@ -54,7 +54,7 @@ def add_port(root, device, layer, gids, state="4: ACTIVE"):
         if kind:
             files[f"gid_attrs/types/{index}"] = kind
     for name, text in files.items():
-        path = root / device / "ports/1" / name
+        path = root / "sys/class/infiniband" / device / "ports/1" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n")
 

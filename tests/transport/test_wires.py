@@ -17,8 +17,7 @@ from inspan.core.errors import InspanError
 from inspan.core.handshake import Invitation
 from inspan.core.seats import Route
 from inspan.transport.segments import borrowed
-from inspan.transport.wires.choice import open_wire
-from inspan.transport.wires.meeting import Meeting
+from inspan.transport.wires.meeting import Meeting, open_wire
 from inspan.transport.wires.wire import exchange
 from tests.transport.ranks import Board, in_background, joined, placements, together
 

@@ -15,7 +15,7 @@ from inspan.cli.doctor_report import Report
 from inspan.cli.findings_text import as_json
 from inspan.cli.output import print_result
 from inspan.core.errors import Cause, InspanError, bad_setting
-from inspan.diagnosis.checks.cluster import check_versions
+from inspan.diagnosis.checks.code import check_versions
 from inspan.diagnosis.checks.notes import Notes
 from inspan.diagnosis.examination import Examination, examine
 from inspan.diagnosis.finding import Finding

@@ -10,10 +10,9 @@ from inspan.core.seats import Route
 from inspan.core.settings import Settings
 from inspan.diagnosis.checks.notes import Notes
 from inspan.diagnosis.examination import Examination
-from inspan.engine.ladder.climb import climb
 from inspan.engine.ladder.prober import Prober
 from inspan.engine.ladder.rungs import chains
-from inspan.engine.ladder.verdict import Verdict
+from inspan.engine.ladder.verdict import Verdict, climb
 from inspan.engine.launcher import Notify, open_launcher
 
 _UNTESTED = "The transports between ranks"

@@ -144,7 +144,7 @@ class Incident(msgspec.Struct, frozen=True, tag=True, kw_only=True):
 
 
 FrontToEngine = Start | Model | Submit | Abort
-EngineToFront = Pulse | Progress | Notice | Ready | Report | Incident | Fault
+EngineToFront = Progress | Notice | Ready | Report | Incident | Fault
 EngineToWorker = Load | Put | StepLimits | Capacity | StepPlan | Masks
 WorkerToEngine = (
     Pulse | DeviceFacts | Progress | Notice | Opened | Costs | Loaded | StepResult | Fault

@@ -21,7 +21,6 @@ from inspan.core.messages import (
 from inspan.core.pools import Costs
 from inspan.core.process import UNKILLABLE
 from inspan.core.seats import DeviceFacts, Route
-from inspan.core.settings import Settings
 from inspan.engine.devices import require_devices
 from inspan.engine.front_link import FrontLink
 from inspan.engine.ladder import choose_route
@@ -46,14 +45,6 @@ class Supervisor:
         self._results: list[RouteResult] = []
         self._told: set[str] = set()
 
-    @property
-    def _settings(self) -> Settings:
-        return self._start.settings
-
-    @property
-    def _has_worked(self) -> bool:
-        return self._start.has_worked
-
     def run(self) -> NoReturn:
         """Ends by raising: ChannelClosed when the front hangs up, or InspanError."""
         try:
@@ -72,19 +63,19 @@ class Supervisor:
     def _live(self) -> Incident:
         loop = None
         try:
-            workers, ready = self._bring_up(self._start.life)
-            loop = StepLoop(self._front, workers, self._settings, ready)
+            workers, ready = self._bring_up(self._start)
+            loop = StepLoop(self._front, workers, self._start.settings, ready)
             self._front.send(ready)
             loop.run()
         except IncidentError as error:
-            route = self._route if self._settings.replica_size > 1 else None
+            route = self._route if self._start.settings.replica_size > 1 else None
             computing = loop.requests_in_flight if loop else []
             return replace(error.incident, route=route, computing=computing)
         except InspanError as error:  # of the devices, the machines or the ladder
             return Incident(cause=error.cause, seen=error.seen, fix=error.fix)
 
-    def _bring_up(self, life: int) -> tuple[Workers, Ready]:
-        settings, launcher = self._settings, self._launcher
+    def _bring_up(self, start: Start) -> tuple[Workers, Ready]:
+        settings, launcher = start.settings, self._launcher
         workers = self._start_workers(self._route or Route())
         require_devices(settings, launcher.seats, self._facts)
         model = self._await_model(workers)
@@ -98,15 +89,15 @@ class Supervisor:
         for rank, channel in enumerate(workers.crew.channels):
             placement = workers.crew.placement(rank, settings.tensor_parallel_size)
             own = Model(folders[rank], model.spec)
-            channel.send(Load(settings, own, placement, self._route, self._has_worked))
+            channel.send(Load(settings, own, placement, self._route, start.has_worked))
         limits = step_limits(settings, model.spec, self._gather(workers, Opened), self._tell_once)
         workers.crew.send_to_all(limits)
         costs = self._gather(workers, Costs)
-        capacity = fit_pools(settings, limits, costs, self._has_worked, self._tell_once)
+        capacity = fit_pools(settings, limits, costs, start.has_worked, self._tell_once)
         workers.crew.send_to_all(capacity)
         infos = [reply.worker for reply in self._gather(workers, Loaded)]
         require_unchanged(model.stamps)  # while they were being read
-        return workers, Ready(capacity, infos, self._route.transport, life, self._results)
+        return workers, Ready(capacity, infos, self._route.transport, start.life, self._results)
 
     def _choose_route(self) -> Route:
         start, notify = self._start, self._front.notify
@@ -122,7 +113,7 @@ class Supervisor:
 
     def _start_workers(self, route: Route) -> Workers:
         self._stop_workers()
-        self._workers = Workers(self._launcher, self._settings, route.environment)
+        self._workers = Workers(self._launcher, self._start.settings, route.environment)
         facts = self._gather(self._workers, DeviceFacts)
         if not route.environment:  # verdicts are remembered under the user's own variables
             self._facts = facts

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from inspan.core.channel import Channel, ChannelClosed, wait
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault
@@ -81,57 +83,36 @@ class Workers:
         if is_link and (silent := self._watchdog.silent_rank()) is not None:
             return self._stall(Stall(silent, _INQUEST_SECONDS, is_silent=True))
         seen = fault.seen if self.size == 1 else f"In {self.crew.describe(rank)}: {fault.seen}"
-        return self._blame(rank, fault.cause, seen, fault.fix, is_link=is_link)
+        return self._blame(rank, fault.cause, seen, fault.fix, stack="", is_link=is_link)
 
     def _death(self, rank: int) -> IncidentError:
         ending = self.crew.members[rank].stop(grace_seconds=2)
-        return self._blame(
-            rank,
-            Cause.WORKER_DIED.value,
-            f"The worker of {self.crew.describe(rank)} {ending} while {self._doing(rank)}.",
-            "Signal 9 often means that the host ran out of memory: see `dmesg`.",
-        )
+        seen = f"The worker of {self.crew.describe(rank)} {ending} while {self._doing(rank)}."
+        fix = "Signal 9 often means that the host ran out of memory: see `dmesg`."
+        return self._blame(rank, Cause.WORKER_DIED.value, seen, fix, stack="")
 
     def _stall(self, stall: Stall) -> IncidentError:
         rank = stall.rank
+        lasting = f"for {stall.seconds:.0f} s while {self._doing(rank or 0)}."
+        stack = self.crew.members[rank or 0].examine()
         if rank is None:
-            incident = Incident(
-                cause=Cause.COLLECTIVE_LIBRARY_BUG.value,
-                seen=f"Every rank is alive, and has waited for the others "
-                f"for {stall.seconds:.0f} s while {self._doing(0)}.",
-                fix="Run `inspan links` to test each transport.",
-                phase=self._doing(0),
-                stack=self.crew.members[0].examine(),
-                during=self._watchdog.pulse(0).phase,
-                is_link=True,
-            )
-            return IncidentError(incident)
+            seen = f"Every rank is alive, and has waited for the others {lasting}"
+            fix = "Run `inspan links` to test each transport."
+            return self._blame(None, Cause.COLLECTIVE_LIBRARY_BUG.value, seen, fix, stack, True)
         how = "given no sign of life" if stall.is_silent else "made no progress"
-        return self._blame(
-            rank,
-            Cause.WORKER_STALLED.value,
-            f"The worker of {self.crew.describe(rank)} has {how} for {stall.seconds:.0f} s "
-            f"while {self._doing(rank)}.",
-            "Look for a GPU fault in `dmesg`. If the machine is only slow, raise --stall-timeout.",
-            stack=self.crew.members[rank].examine(),
-        )
+        seen = f"The worker of {self.crew.describe(rank)} has {how} {lasting}"
+        fix = "Look for a GPU fault in `dmesg`. If the machine is only slow, raise --stall-timeout."
+        return self._blame(rank, Cause.WORKER_STALLED.value, seen, fix, stack)
 
     def _blame(
-        self, rank: int, cause: str, seen: str, fix: str, stack: str = "", is_link: bool = False
+        self, rank: int | None, cause: str, seen: str, fix: str, stack: str, is_link: bool = False
     ) -> IncidentError:
-        incident = Incident(
-            cause=cause,
-            seen=seen,
-            fix=fix,
-            rank=rank,
-            host=self.crew.seats[rank].host,
-            pid=self.crew.members[rank].pid,
-            phase=self._doing(rank),
-            stack=stack,
-            during=self._watchdog.pulse(rank).phase,
-            is_link=is_link,
-        )
-        return IncidentError(incident)
+        phase, during = self._doing(rank or 0), self._watchdog.pulse(rank or 0).phase
+        incident = Incident(cause=cause, seen=seen, fix=fix, phase=phase, stack=stack)
+        if rank is not None:
+            host, pid = self.crew.seats[rank].host, self.crew.members[rank].pid
+            incident = replace(incident, rank=rank, host=host, pid=pid)
+        return IncidentError(replace(incident, during=during, is_link=is_link))
 
     def _doing(self, rank: int) -> str:
         pulse = self._watchdog.pulse(rank)

@@ -11,18 +11,9 @@ from functools import partial
 from inspan.core.channel import ChannelClosed
 from inspan.core.errors import Cause, Fault
 from inspan.core.heart import Pulse, WatchClock
-from inspan.core.messages import (
-    EngineToFront,
-    FrontToEngine,
-    Incident,
-    Notice,
-    Progress,
-    Ready,
-    Report,
-)
+from inspan.core.messages import EngineToFront, FrontToEngine, Incident, Ready
 from inspan.core.process import Child
 
-EngineMessage = Progress | Notice | Ready | Report | Incident | Fault
 _GRACE_SECONDS = 15.0  # the engine first waits for its workers to give back their devices
 _WATCH_SECONDS = 1.0
 _INQUEST_SECONDS = 8.0  # its loop stands still while it looks into a breakdown
@@ -35,12 +26,12 @@ class EngineLink:
     From its Ready to its next Incident, a pulse that does not change is a stall too.
     """
 
-    def __init__(self, on_message: Callable[[EngineMessage], None], stall_timeout: float) -> None:
+    def __init__(self, on_message: Callable[[EngineToFront], None], stall_timeout: float) -> None:
         self.is_open = True
         self._on_message = on_message
         self._stall_timeout = stall_timeout
         self._loop = asyncio.get_running_loop()
-        self._child: Child[EngineToFront] = Child("inspan.engine", EngineToFront)
+        self._child: Child[EngineToFront | Pulse] = Child("inspan.engine", EngineToFront | Pulse)
         self._channel = self._child.channel
         self._clock = WatchClock()
         self._heard = self._moved = self._clock()

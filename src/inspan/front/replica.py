@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from inspan.core.errors import Fault
 from inspan.core.messages import (
     Abort,
+    EngineToFront,
     Incident,
     Model,
     Notice,
@@ -20,7 +21,7 @@ from inspan.core.messages import (
 )
 from inspan.core.request import Request, Sampling
 from inspan.core.settings import Settings
-from inspan.front.engine_link import EngineLink, EngineMessage
+from inspan.front.engine_link import EngineLink
 from inspan.front.footprint import footprint
 from inspan.front.recovery import Decision, History, decide
 
@@ -127,7 +128,7 @@ class Replica:
         )
         self._life += 1
 
-    def _hear(self, message: EngineMessage) -> None:
+    def _hear(self, message: EngineToFront) -> None:
         match message:
             case Report():
                 self._on_report(message)

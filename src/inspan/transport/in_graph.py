@@ -14,8 +14,7 @@ from inspan.core.seats import TransportName
 from inspan.transport import board_kernel
 from inspan.transport.wires import relay
 from inspan.transport.wires.board import GAVE_UP_WORD, MESSAGE_BYTES, SLOT_WORDS, board_bytes
-from inspan.transport.wires.choice import shares_memory
-from inspan.transport.wires.meeting import ARRIVAL_SECONDS, Meeting
+from inspan.transport.wires.meeting import ARRIVAL_SECONDS, Meeting, shares_memory
 from inspan.transport.wires.shm import new_memory, receive_memory, send_memory
 
 _PORTABLE_AND_MAPPED = 3

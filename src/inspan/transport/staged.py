@@ -3,11 +3,28 @@
 import queue
 import threading
 from collections import deque
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from inspan.transport.group import Group
+
+class Group(Protocol):
+    """A stage, which uses the collectives, or a pair from two stages, which uses the rest."""
+
+    def all_reduce(self, x: Tensor) -> None: ...
+
+    def all_gather(self, x: Tensor, out: Tensor) -> None: ...
+
+    def gather(self, x: Tensor, out: Tensor | None) -> None:
+        """Only the first rank has an `out`."""
+
+    def send(self, x: Tensor) -> None: ...
+
+    def receive(self, into: Tensor) -> None: ...
+
+    def check(self) -> None:
+        """Raises if something failed after its call had returned."""
 
 
 class Staged:
@@ -20,30 +37,19 @@ class Staged:
         self._failure: Exception | None = None
 
     def all_reduce(self, x: Tensor) -> None:
-        if x.is_cpu:
-            self._host.all_reduce(x)
-        else:
-            staged = _pinned_like(x).copy_(x)
-            self._host.all_reduce(staged)
-            x.copy_(staged, non_blocking=True)
+        self._host.all_reduce(staged := _on_host(x))
+        _copy_back(staged, x)
 
     def all_gather(self, x: Tensor, out: Tensor) -> None:
-        if x.is_cpu:
-            self._host.all_gather(x, out)
-        else:
-            staged = _pinned_like(out)
-            self._host.all_gather(_pinned_like(x).copy_(x), staged)
-            out.copy_(staged, non_blocking=True)
+        self._host.all_gather(_on_host(x), staged := _host_room(out))
+        _copy_back(staged, out)
 
     def gather(self, x: Tensor, out: Tensor | None) -> None:
-        if x.is_cpu:
-            self._host.gather(x, out)
-        elif out is None:
-            self._host.gather(_pinned_like(x).copy_(x), None)
+        if out is None:
+            self._host.gather(_on_host(x), None)
         else:
-            staged = _pinned_like(out)
-            self._host.gather(_pinned_like(x).copy_(x), staged)
-            out.copy_(staged, non_blocking=True)
+            self._host.gather(_on_host(x), staged := _host_room(out))
+            _copy_back(staged, out)
 
     def send(self, x: Tensor) -> None:
         self.check()
@@ -54,18 +60,14 @@ class Staged:
         if x.is_cpu:
             self._unsent.put((x.clone(), None))
         else:
-            staged = _pinned_like(x).copy_(x, non_blocking=True)
+            staged = _host_room(x).copy_(x, non_blocking=True)
             copied = torch.cuda.Event(blocking=True)
             copied.record()
             self._unsent.put((staged, copied))
 
     def receive(self, into: Tensor) -> None:
-        if into.is_cpu:
-            self._host.receive(into)
-        else:
-            staged = _pinned_like(into)
-            self._host.receive(staged)
-            into.copy_(staged, non_blocking=True)
+        self._host.receive(staged := _host_room(into))
+        _copy_back(staged, into)
 
     def check(self) -> None:
         if self._failure:
@@ -89,6 +91,15 @@ class Staged:
             self._sent.append(x)
 
 
-def _pinned_like(x: Tensor) -> Tensor:
-    """PyTorch caches these, and reuses none before the copies that touch it have ended."""
-    return torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
+def _host_room(x: Tensor) -> Tensor:
+    """PyTorch caches pinned memory, and reuses none before the copies that touch it have ended."""
+    return x if x.is_cpu else torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
+
+
+def _on_host(x: Tensor) -> Tensor:
+    return x if x.is_cpu else _host_room(x).copy_(x)
+
+
+def _copy_back(staged: Tensor, x: Tensor) -> None:
+    if staged is not x:
+        x.copy_(staged, non_blocking=True)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from inspan.core.seats import TransportName
-from inspan.transport.wires.choice import open_wire
-from inspan.transport.wires.meeting import Meeting
+from inspan.transport.wires.meeting import Meeting, open_wire
 from inspan.transport.wires.wire import exchange
 
 _CHUNK_BYTES = 2 << 20  # summed while it is still in the processor's cache

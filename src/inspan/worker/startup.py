@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from inspan.core.channel import Channel, wait
+from inspan.core.channel import Channel
 from inspan.core.fallback import FALLBACK
 from inspan.core.heart import Heart
 from inspan.core.messages import Load, Loaded, Notice, Opened, Progress, WorkerInfo
@@ -23,7 +23,6 @@ from inspan.model.sharding import Shard
 from inspan.model.vision import Tower, load_tower
 from inspan.model.weights import Weights, WeightSource
 from inspan.scheduler.sizing import require_room_for_weights
-from inspan.transport.connect import connect
 from inspan.transport.links import Links
 from inspan.worker.device import open_device
 from inspan.worker.loading import load_weights
@@ -105,9 +104,7 @@ class Startup:
     def _ask(self, report: Opened | Costs, kind: type[_Answer]) -> _Answer:
         with self._heart.waiting():
             self._engine.send(report)
-            while not (answers := self._engine.receive()):
-                wait([self._engine], None)  # it answers, or ends this rank, once all have reported
-        (answer,) = answers
+            answer = self._engine.take()  # it answers, or ends this rank, once all have reported
         assert isinstance(answer, kind)
         return answer
 
@@ -131,7 +128,7 @@ class Startup:
         if len(placement.seats) == 1:
             return None
         self._heart.enter("connecting")
-        links = connect(self._load.route, placement, self._device.place, self._rendezvous)
+        links = Links(self._load.route, placement, self._device.place, self._rendezvous)
         self._heart.collectives = links
         self._heart.enter("loading")
         return links

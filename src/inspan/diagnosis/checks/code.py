@@ -1,7 +1,8 @@
-"""Whether the libraries have code that works on these cards."""
+"""Whether the libraries have code that works on these cards, and are alike on every node."""
 
 import re
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from inspan.core.errors import Cause
@@ -13,6 +14,8 @@ from inspan.diagnosis.machine.host import Machine
 from inspan.diagnosis.machine.libraries import Library
 
 _HANGING_RCCL = r"librccl\.so\.1\.0\.7020[1-4]"
+_MUST_MATCH = ("inspan", "nccl", "rccl")  # Ray itself insists on one Ray and one Python
+_SHOULD_MATCH = ("torch", "triton")
 
 
 def check_targets(
@@ -68,3 +71,16 @@ def _calls_host(rccl: Library) -> bool:
 
 def _is_amd(target: str) -> bool:
     return not target.startswith(("sm_", "compute_"))
+
+
+def check_versions(machines: Mapping[str, Machine], notes: Notes) -> None:
+    for name in (*_MUST_MATCH, *_SHOULD_MATCH):
+        hosts = defaultdict(list)
+        for host, machine in machines.items():
+            if name in machine.versions:
+                hosts[machine.versions[name]].append(host)
+        if len(hosts) > 1:
+            each = "; ".join(f"{version} on {', '.join(its)}" for version, its in hosts.items())
+            seen = f"The nodes differ in {name}: {each}."
+            fix = "Use one image on every node."
+            notes.add(Cause.VERSION_SKEW, seen, fix, is_fault=name in _MUST_MATCH)

@@ -4,7 +4,7 @@ from inspan.core.errors import Cause
 from inspan.diagnosis.checks.notes import Notes, size
 from inspan.diagnosis.machine.cards import Card
 from inspan.diagnosis.machine.host import Machine
-from inspan.diagnosis.machine.network import RdmaPort
+from inspan.diagnosis.machine.network import RdmaPort, named_interfaces
 
 _SHM_FOR_EACH_CARD = 64 << 20
 _LEAST_MEMLOCK = 256 << 20
@@ -43,8 +43,9 @@ def check_interfaces(machine: Machine, notes: Notes) -> None:
     if not machine.interfaces:
         return
     for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
-        value = machine.variables.get(name)
-        if value and not _names_an_interface(name, value, machine.interfaces):
+        value = machine.variables.get(name, "")
+        needed = len(value.split(",")) if name.startswith("GLOO") else 1
+        if value and len(named_interfaces(name, value, machine.interfaces)) < needed:
             seen = f"{name} is {value}, and the interfaces are {', '.join(machine.interfaces)}."
             notes.fault(Cause.WRONG_INTERFACE, seen)
 
@@ -68,7 +69,7 @@ def check_rdma(machine: Machine, has_gpus: bool, notes: Notes) -> None:
 
 def _check_gid(ports: list[RdmaPort], index: int, notes: Notes) -> None:
     gids = [gid for port in ports for gid in port.gids]
-    routed = [gid for gid in gids if gid.kind == "RoCE v2" and not gid.address.startswith("fe80")]
+    routed = [gid for gid in gids if gid.is_routable]
     if any(gid.index == index for gid in routed):
         return
     chosen = next((gid for gid in gids if gid.index == index), None)
@@ -80,13 +81,3 @@ def _check_gid(ports: list[RdmaPort], index: int, notes: Notes) -> None:
         f"Unset NCCL_IB_GID_INDEX{better}.",
         is_fault=chosen is None,
     )
-
-
-def _names_an_interface(variable: str, value: str, interfaces: list[str]) -> bool:
-    """Gloo takes whole names. NCCL takes prefixes, whole names after =, and exclusions after ^."""
-    names = value.lstrip("^=").split(",")
-    if variable.startswith("GLOO"):
-        return all(name in interfaces for name in value.split(","))
-    is_exact = value.lstrip("^").startswith("=")
-    named = [own in names if is_exact else own.startswith(tuple(names)) for own in interfaces]
-    return not all(named) if value.startswith("^") else any(named)

@@ -1,6 +1,7 @@
 """Network interfaces and RDMA ports."""
 
 import ipaddress
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
@@ -14,6 +15,10 @@ class Gid(msgspec.Struct, frozen=True):
     kind: str  # such as "RoCE v2"
     interface: str
 
+    @property
+    def is_routable(self) -> bool:
+        return self.kind == "RoCE v2" and not self.address.startswith("fe80")
+
 
 class RdmaPort(msgspec.Struct, frozen=True):
     name: str
@@ -26,7 +31,15 @@ def read_interfaces(root: Path) -> list[str]:
     return [interface.name for interface in sysfs.children(root / "sys/class/net")]
 
 
-def read_rdma_ports(root: Path) -> list[RdmaPort]:
+def named_interfaces(variable: str, value: str, interfaces: Collection[str]) -> list[str]:
+    """NCCL takes prefixes, whole names after "=", and exclusions after "^". Gloo takes names."""
+    matches = str.__eq__ if "=" in value[:2] or variable.startswith("GLOO") else str.startswith
+    patterns = value.lstrip("^=").split(",")
+    named = [own for pattern in patterns for own in interfaces if matches(own, pattern)]
+    return [own for own in interfaces if own not in named] if value.startswith("^") else named
+
+
+def read_rdma_ports(root: Path = Path("/")) -> list[RdmaPort]:
     return [
         RdmaPort(
             f"{device.name}:{port.name}",

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import psutil
 
 from inspan.core.errors import Cause, InspanError
+from inspan.diagnosis.machine.network import named_interfaces
 
 INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 _DISCARD_PORT = 9
@@ -27,23 +28,10 @@ def chosen_address(environ: Mapping[str, str], ray_address: str) -> str | None:
 
 
 def addresses_named(variable: str, value: str) -> list[str]:
-    """NCCL takes prefixes, whole names after "=", and exclusions after "^". Gloo takes names."""
-    is_exclusion = value.startswith("^")
-    value = value.removeprefix("^")
-    is_exact = value.startswith("=") or variable == "GLOO_SOCKET_IFNAME"
-    patterns = value.removeprefix("=").split(",")
-
-    def matches(pattern: str, interface: str) -> bool:
-        return interface == pattern if is_exact else interface.startswith(pattern)
-
     interfaces = _interfaces()
-    if not is_exclusion:
-        return [at for p in patterns for at, name in interfaces.items() if matches(p, name)]
-    return [
-        at
-        for at, name in interfaces.items()
-        if not ipaddress.ip_address(at).is_loopback and not any(matches(p, name) for p in patterns)
-    ]
+    names = named_interfaces(variable, value, dict.fromkeys(interfaces.values()))
+    found = [at for name in names for at, its in interfaces.items() if its == name]
+    return [at for at in found if not (value[:1] == "^" and ipaddress.ip_address(at).is_loopback)]
 
 
 def address_towards(peer: str) -> str:

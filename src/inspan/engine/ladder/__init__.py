@@ -7,11 +7,10 @@ from inspan.core.errors import InspanError
 from inspan.core.messages import RouteResult
 from inspan.core.seats import PLAINEST, DeviceFacts, Route, RouteAdvice
 from inspan.core.settings import Settings
-from inspan.engine.ladder.climb import climb, fastest, probe
 from inspan.engine.ladder.memory import Memory
 from inspan.engine.ladder.prober import Prober
 from inspan.engine.ladder.rungs import chains
-from inspan.engine.ladder.verdict import Verdict
+from inspan.engine.ladder.verdict import Verdict, climb, fastest
 from inspan.engine.launcher import Launcher, Notify
 from inspan.transport.trials import DECODE_BYTES
 
@@ -43,7 +42,7 @@ def choose_route(
             return known
         if not fresh:
             notify(f"Testing the links between the {len(facts)} ranks.")
-        fresh.append(verdict := probe(route, facts, prober, memory))
+        fresh.append(verdict := prober.try_and_keep(route, facts, memory))
         if verdict.fault and advice != RouteAdvice():  # what broke the route may soon be mended
             memory.forget(route)
         return verdict

@@ -17,6 +17,7 @@ from inspan.core.errors import Cause, Fault
 from inspan.core.seats import DeviceFacts, Route, Seat
 from inspan.core.settings import Settings
 from inspan.core.version import __version__
+from inspan.diagnosis.machine import sysfs
 from inspan.engine.ladder.verdict import Verdict
 from inspan.transport.trials import TIMED_BYTES
 
@@ -54,7 +55,7 @@ class Memory:
             return None
         verdict = record.verdict
         if record.unfinished_in_boot is not None:  # in this boot, another replica is at it
-            return None if record.unfinished_in_boot == _boot() else verdict
+            return None if record.unfinished_in_boot.strip() == _boot() else verdict
         if only_freezes:
             return None
         if verdict.fault:
@@ -114,7 +115,4 @@ def _write(path: Path, record: _Record) -> None:
 
 
 def _boot() -> str:
-    try:
-        return _BOOT_ID.read_text()
-    except OSError:
-        return ""
+    return sysfs.text(_BOOT_ID)

@@ -1,18 +1,23 @@
 """Trying rungs in throw-away processes, which are kept for as long as they can be trusted."""
 
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 from inspan.core.channel import wait
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
-from inspan.core.seats import Route
+from inspan.core.seats import DeviceFacts, Route
 from inspan.core.settings import Settings
 from inspan.diagnosis.probe_messages import PROBE_MODULE
 from inspan.engine.crew import Crew, MemberLost
+from inspan.engine.ladder.memory import Memory
+from inspan.engine.ladder.rungs import has_racy_protocol
 from inspan.engine.ladder.verdict import Verdict
 from inspan.engine.launcher import Launcher
 from inspan.transport.trials import Doing, FromProbe, Outcome, Seated, Sit, Trial
 
+_KNOWN_RACE = "RCCL 2.27.7 is known to hang on gfx12 cards, and no later one is known to be safe."
 STEP_SECONDS = 10.0  # or its share of --stall-timeout, if that is raised
 _STALL_SHARE = 0.4
 _START_SECONDS = 180.0  # importing torch from a cold disk
@@ -52,6 +57,15 @@ class Prober:
         if fault := next((answer for answer in self._seated if isinstance(answer, Fault)), None):
             raise fault.error()  # torch cannot be imported
         return self._seated
+
+    def try_and_keep(self, route: Route, facts: Sequence[DeviceFacts], memory: Memory) -> Verdict:
+        if route == Route("nccl") and has_racy_protocol(facts):
+            verdict = Verdict.failed(route, _KNOWN_RACE)
+        else:
+            with memory.risking(route) if route.transport == "nccl" else contextlib.nullcontext():
+                verdict = self.try_rung(route)
+        memory.keep(verdict)
+        return verdict
 
     def try_rung(self, route: Route) -> Verdict:
         try:

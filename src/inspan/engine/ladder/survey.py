@@ -7,11 +7,10 @@ from msgspec.structs import replace
 
 from inspan.core.seats import Route, Seat, TransportName
 from inspan.core.settings import Settings
-from inspan.engine.ladder.climb import climb, fastest, probe
 from inspan.engine.ladder.memory import Memory, forget_failures
 from inspan.engine.ladder.prober import Prober
 from inspan.engine.ladder.rungs import chains, rungs_of
-from inspan.engine.ladder.verdict import Verdict
+from inspan.engine.ladder.verdict import Verdict, climb, fastest
 from inspan.engine.launcher import Launcher, LocalLauncher, Notify
 from inspan.transport.trials import Seated
 
@@ -44,7 +43,7 @@ def survey(launcher: Launcher, settings: Settings, notify: Notify) -> Survey:
 
         def judge(route: Route) -> Verdict:
             notify(f"Testing {route.name}.")
-            return probe(route, facts, prober, memory)
+            return prober.try_and_keep(route, facts, memory)
 
         transports: list[TransportName] = ["shm", "rdma", "tcp", "gloo"]
         if len({seat.machine for seat in seats}) > 1:

@@ -1,10 +1,15 @@
-"""How a rung fared, and what to tell the user if it failed."""
+"""How a rung fared, going down a chain of rungs, and making a route of those that passed."""
+
+import math
+from collections.abc import Callable, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from inspan.core.errors import Cause, Fault
 from inspan.core.seats import Route
 from inspan.diagnosis.catalogue import CATALOGUE
+from inspan.transport.trials import DECODE_BYTES, TIMED_BYTES
 
 _OTHER_LIBRARY = (
     "Install a PyTorch with another version of the library; NCCL_DEBUG=INFO shows more."
@@ -25,6 +30,7 @@ _INCURABLE = (
     Cause.RDMA_MISCONFIGURED,
     Cause.VISIBLE_DEVICES_CONFLICT,
 )
+_WORTH_A_SECOND_TRANSPORT = 0.8  # of the first one's time
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -51,3 +57,35 @@ class Verdict(msgspec.Struct, frozen=True):
             return self
         fix = "Boot with iommu=pt and turn ACS off in the firmware. On AMD, try amdgpu-dkms."
         return Verdict(self.route, Fault(Cause.P2P_BROKEN.value, self.fault.seen, fix))
+
+
+def climb(chain: Sequence[Route], judge: Callable[[Route], Verdict]) -> list[Verdict]:
+    """The verdicts up to the first pass."""
+    failed: list[Verdict] = []
+    for route in chain:
+        if any(v.is_incurable and v.route.transport == route.transport for v in failed):
+            continue
+        verdict = judge(route)
+        if not verdict.fault:
+            return [*(earlier.cured_by(route) for earlier in failed), verdict]
+        failed.append(verdict)
+    return failed
+
+
+def fastest(passed: Sequence[Verdict]) -> Route:
+    """The best for decoding, with another for the sizes from which that one is clearly better."""
+    small = min(passed, key=lambda verdict: verdict.seconds[DECODE_BYTES])
+    bulk = min(passed, key=lambda verdict: verdict.seconds[TIMED_BYTES[-1]])
+    last_loss = max(
+        index
+        for index, size in enumerate(TIMED_BYTES)
+        if bulk.seconds[size] >= small.seconds[size] * _WORTH_A_SECOND_TRANSPORT
+    )
+    if last_loss == len(TIMED_BYTES) - 1:
+        return small.route
+    return replace(
+        small.route,
+        environment=small.route.environment | bulk.route.environment,
+        bulk=bulk.route,
+        bulk_bytes=math.isqrt(TIMED_BYTES[last_loss] * TIMED_BYTES[last_loss + 1]),
+    )

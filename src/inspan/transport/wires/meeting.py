@@ -1,4 +1,4 @@
-"""Sockets between two ranks, each of which proves to the other that it holds the launch secret."""
+"""Joining two ranks: sockets on which each proves that it holds the launch secret, and wires."""
 
 import socket
 from dataclasses import dataclass, replace
@@ -9,7 +9,11 @@ from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, InspanError
 from inspan.core.handshake import Door, Invitation, visit
 from inspan.core.rendezvous import Rendezvous
-from inspan.core.seats import Placement
+from inspan.core.seats import Placement, TransportName
+from inspan.transport.wires.rdma import RdmaWire
+from inspan.transport.wires.shm import ShmWire
+from inspan.transport.wires.tcp import TcpWire
+from inspan.transport.wires.wire import Wire
 
 ARRIVAL_SECONDS = 300.0  # ranks get here at their own pace
 _TCP_OPTIONS = {  # a machine that loses power sends no reset, so ask after it
@@ -66,3 +70,21 @@ class Meeting:
     def _visit(self, peer: int) -> socket.socket:
         posted = self.get(f"{peer}-{self.placement.rank}")
         return visit(msgspec.msgpack.decode(posted, type=Invitation), self.placement.secret)
+
+
+def shares_memory(transport: TransportName, placement: Placement, a: int, b: int) -> bool:
+    """A network transport is for between machines, unless there is only one."""
+    machines = [seat.machine for seat in placement.seats]
+    is_for_all = transport != "shm" and not placement.spans_machines
+    return a == b or (machines[a] == machines[b] and not is_for_all)
+
+
+def open_wire(transport: TransportName, meeting: Meeting, peer: int) -> Wire:
+    rank = meeting.placement.rank
+    if shares_memory(transport, meeting.placement, rank, peer):
+        return ShmWire(meeting.socket_to(peer, local=True), peer, leads=rank < peer)
+    return network_wire(transport, meeting.socket_to(peer, local=False), peer)
+
+
+def network_wire(transport: TransportName, connection: socket.socket, peer: int) -> Wire:
+    return RdmaWire(connection, peer) if transport == "rdma" else TcpWire(connection, peer)

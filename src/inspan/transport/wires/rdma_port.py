@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inspan.core.errors import Cause, InspanError
+from inspan.diagnosis.machine.network import RdmaPort, read_rdma_ports
 
-DEVICES = Path("/sys/class/infiniband")
 _Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
@@ -26,17 +26,17 @@ class Port:
         return self.gid.ipv4_mapped or self.gid
 
 
-def find_port(address: str, devices: Path = DEVICES) -> Port:
+def find_port(address: str, root: Path = Path("/")) -> Port:
     """The RoCE v2 GID of `address`; else InfiniBand; else RoCE v2 on another interface."""
     if os.environ.get("NCCL_IB_DISABLE") == "1":
         raise misconfigured("NCCL_IB_DISABLE=1 turns RDMA off.", "Unset it to use RDMA.")
-    if not any(devices.glob("*/ports/*")):
+    if not (present := read_rdma_ports(root)):
         raise misconfigured(
             "This machine has no RDMA device.",
             "If it has such a card, load its driver, and give a container /dev/infiniband.",
         )
     wanted = ipaddress.ip_address(address.partition("%")[0])
-    ports = [port for folder in sorted(devices.glob("*/ports/*")) for port in _usable(folder)]
+    ports = [port for found in present for port in _usable(found)]
     if not ports:
         chosen = [name for name in ("NCCL_IB_HCA", "NCCL_IB_GID_INDEX") if os.environ.get(name)]
         raise misconfigured(
@@ -63,38 +63,24 @@ def misconfigured(seen: str, fix: str) -> InspanError:
     return InspanError(Cause.RDMA_MISCONFIGURED, seen, fix)
 
 
-def _usable(folder: Path) -> Iterator[Port]:
-    device, number = folder.parent.parent.name, int(folder.name)
-    if not _read(folder / "state").endswith(": ACTIVE") or not _is_allowed(device, number):
-        return
-    is_ethernet = _read(folder / "link_layer") == "Ethernet"
-    chosen = os.environ.get("NCCL_IB_GID_INDEX", "")
-    is_chosen = chosen.isdigit()  # NCCL's -1 means any
-    indexes = [int(chosen)] if is_chosen else sorted(int(e.name) for e in folder.glob("gids/*"))
-    for index in indexes:
-        gid = ipaddress.IPv6Address(_read(folder / f"gids/{index}") or "::")
-        is_routable = _read(folder / f"gid_attrs/types/{index}") == "RoCE v2"
-        if not gid.is_unspecified and (
-            is_chosen or not is_ethernet or (is_routable and not gid.is_link_local)
-        ):
-            yield Port(device, number, index, gid, is_ethernet)
+def _usable(port: RdmaPort) -> Iterator[Port]:
+    device, _, number = port.name.rpartition(":")
+    is_ethernet = port.link_layer == "Ethernet"
+    chosen = os.environ.get("NCCL_IB_GID_INDEX", "")  # NCCL's -1 means any
+    for gid in port.gids if port.is_active and _is_allowed(device, number) else ():
+        if gid.index == int(chosen) if chosen.isdigit() else gid.is_routable or not is_ethernet:
+            address = gid.address if ":" in gid.address else f"::ffff:{gid.address}"
+            yield Port(device, int(number), gid.index, ipaddress.IPv6Address(address), is_ethernet)
 
 
-def _is_allowed(device: str, number: int) -> bool:
+def _is_allowed(device: str, number: str) -> bool:
     """NCCL_IB_HCA lists `prefix[:port[:rail[:plane]]]`. ^ excludes them; = takes whole names."""
     choice = os.environ.get("NCCL_IB_HCA", "")
     excludes, choice = choice.startswith("^"), choice.removeprefix("^")
     is_exact, choice = choice.startswith("="), choice.removeprefix("=")
     entries = [f"{entry}:".split(":")[:2] for entry in choice.split(",") if entry]
     is_listed = any(
-        (device == name if is_exact else device.startswith(name)) and port in ("", str(number))
+        (device == name if is_exact else device.startswith(name)) and port in ("", number)
         for name, port in entries
     )
     return not entries or is_listed != excludes
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:  # as the attributes of an unused GID do
-        return ""

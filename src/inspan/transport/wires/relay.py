@@ -16,8 +16,7 @@ from inspan.core.channel import Channel
 from inspan.core.process import run_child
 from inspan.core.seats import TransportName
 from inspan.transport.wires.board import HEADER_WORDS, LENGTH_WORD, SLOT_WORDS
-from inspan.transport.wires.choice import network_wire
-from inspan.transport.wires.meeting import ARRIVAL_SECONDS
+from inspan.transport.wires.meeting import ARRIVAL_SECONDS, network_wire
 from inspan.transport.wires.wire import doze, exchange, nap_after
 
 _NUMBERS = 1 << 32

@@ -12,7 +12,6 @@ import torch
 from inspan.core.seats import DeviceFacts
 from inspan.diagnosis.machine import sysfs
 from inspan.diagnosis.probe_messages import Gpu, TorchFacts
-from inspan.transport.wires import rdma_port
 
 _PREFIXES = ("NCCL_", "RCCL_", "GLOO_", "HSA_")
 _NAMES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "VLLM_HOST_IP")
@@ -54,7 +53,7 @@ def device_facts() -> DeviceFacts:
     system = {
         "kernel": platform.release(),
         "driver": " ".join(filter(None, drivers)),
-        "rdma": " ".join(sorted(device.name for device in rdma_port.DEVICES.glob("*"))),
+        "rdma": " ".join(sorted(device.name for device in Path("/sys/class/infiniband").glob("*"))),
         "memlock": str(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]),
     }
     gpus = tuple(f"{gpu.name} ({gpu.target})" for gpu in found.gpus)

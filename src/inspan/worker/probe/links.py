@@ -11,7 +11,7 @@ from inspan.core.seats import Placement, Seat
 from inspan.diagnosis.probe_messages import Probe
 from inspan.diagnosis.recognise import first_line
 from inspan.diagnosis.startup import diagnosed
-from inspan.transport.connect import connect
+from inspan.transport.links import Links
 from inspan.transport.self_test import SelfTest
 from inspan.transport.trials import Doing, Seated
 from inspan.worker.probe.facts import device_facts
@@ -29,7 +29,7 @@ def serve_trials(engine: Channel[Any], placement: Placement) -> None:
     tried = []  # links are never closed: that is one more thing that can hang
     for trial in engine:
         try:
-            tried.append(links := connect(trial.route, placement, device, rendezvous))
+            tried.append(links := Links(trial.route, placement, device, rendezvous))
             test = SelfTest(links, placement, device, lambda what: engine.send(Doing(what)))
             engine.send(test.run(trial.in_graphs))
         except ChannelClosed:
