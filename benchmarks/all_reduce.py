@@ -15,7 +15,7 @@ import time
 
 import torch
 
-from inspan.core.seats import Placement, Route, Seat
+from inspan.core.ranks import LinkRoute, Placement, Rank
 from inspan.transport import board_kernel
 from inspan.transport.in_graph import map_board
 from inspan.transport.links import Links
@@ -44,10 +44,10 @@ class Rendezvous:
 
 def time_rank(rank, posted, secret):
     torch.set_num_threads(1)
-    seats = (Seat(0, "here", "127.0.0.1", "lo", 0, 1),) * 2
-    placement, cpu = Placement(rank, seats, 2, secret), torch.device("cpu")
+    ranks = (Rank(0, "here", "127.0.0.1", "lo", 0, 1),) * 2
+    placement, cpu = Placement(rank, ranks, 2, secret), torch.device("cpu")
     links = {
-        name: Links(Route(name), placement, cpu, Rendezvous(posted))
+        name: Links(LinkRoute(name), placement, cpu, Rendezvous(posted))
         for name in ("gloo", "tcp", "shm")
     }
     samples = {(name, size): [] for name in links for size in SIZES}

@@ -8,15 +8,15 @@ import pytest
 from inspan.checkpoint.config import Config
 from inspan.cli.links_report import as_text, report_of
 from inspan.cli.main import main
-from inspan.core.seats import DeviceFacts, Route, RouteAdvice, Seat
+from inspan.core.ranks import DeviceFacts, LinkRoute, Rank, RouteAdvice
 from inspan.core.settings import Settings
 from inspan.engine.ladder import choose_route
-from inspan.engine.ladder.memory import Memory
-from inspan.engine.ladder.survey import Survey
+from inspan.engine.ladder.report import LinkReport
 from inspan.engine.ladder.verdict import Verdict
+from inspan.engine.ladder.verdict_cache import VerdictCache
 from inspan.engine.launcher import LocalLauncher
 from inspan.families import read_spec
-from inspan.transport.trials import Seated
+from inspan.transport.trials import DeviceTaken
 from inspan.worker.probe.facts import device_facts
 
 LLAMA_8B = Path(__file__).parents[2] / "benchmarks/shapes/llama-3.1-8b"
@@ -27,7 +27,7 @@ def test_every_transport_is_tested_afresh_and_remembered(tmp_path, monkeypatch, 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     settings = Settings(model="", tensor_parallel_size=2)
     launcher, facts = LocalLauncher(settings, 0), [device_facts()] * 2
-    Memory(settings, launcher.seats, facts).keep(Verdict.failed(Route("shm"), "It hung."))
+    VerdictCache(settings, launcher.ranks, facts).keep(Verdict.failed(LinkRoute("shm"), "It hung."))
 
     assert main(["links", str(LLAMA_8B), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
@@ -51,9 +51,11 @@ def test_every_transport_is_tested_afresh_and_remembered(tmp_path, monkeypatch, 
 
 def test_the_cost_per_token_counts_every_all_reduce():
     seconds = {8 << 10: 10e-6, 128 << 10: 160e-6, 2 << 20: 1e-3, 8 << 20: 2e-3}
-    seat = Seat(0, "here", "127.0.0.1", "lo", 0, 1)
-    seated = Seated(DeviceFacts(("H100 (sm_90)",), False, {}, {}), None)
-    found = Survey((seat,) * 2, [seated] * 2, [Verdict(Route("shm"), None, seconds)], Route("shm"))
+    rank = Rank(0, "here", "127.0.0.1", "lo", 0, 1)
+    devices = DeviceTaken(DeviceFacts(("H100 (sm_90)",), False, {}, {}), None)
+    found = LinkReport(
+        (rank,) * 2, [devices] * 2, [Verdict(LinkRoute("shm"), None, seconds)], LinkRoute("shm")
+    )
     (row,) = report_of(found, read_spec(Config.of_model(LLAMA_8B)))["transports"]
     assert row["ms_per_token"] == pytest.approx(0.65)  # 32 layers, of 4,096 halves each
     assert row["bandwidth_gb_per_s"] == pytest.approx(4.194304)

@@ -8,11 +8,11 @@ import msgspec
 
 from inspan.core.channel import wait
 from inspan.core.process import channel_to_parent, die_with_parent
+from inspan.core.ranks import Placement
 from inspan.core.rendezvous import Put, Rendezvous
-from inspan.core.seats import Placement
 
 
-class Seated(msgspec.Struct, tag=True):
+class DeviceTaken(msgspec.Struct, tag=True):
     placement: Placement
 
 
@@ -22,13 +22,13 @@ class Findings(msgspec.Struct, tag=True):
 
 
 def greet_rank_zero(placement, board):
-    """The addresses that the others call from, which shows that the seats' addresses work."""
+    """The addresses that the others call from, which shows that the ranks' addresses work."""
     if placement.rank:
-        socket.create_connection((placement.seats[0].address, int(board.get("port", 60)))).close()
+        socket.create_connection((placement.ranks[0].address, int(board.get("port", 60)))).close()
         return []
-    with socket.create_server((placement.seat.address, 0)) as listener:
+    with socket.create_server((placement.own.address, 0)) as listener:
         board.put("port", b"%d" % listener.getsockname()[1])
-        return [listener.accept()[1][0] for _ in placement.seats[1:]]
+        return [listener.accept()[1][0] for _ in placement.ranks[1:]]
 
 
 def ignore_the_engine():
@@ -38,11 +38,11 @@ def ignore_the_engine():
 
 if __name__ == "__main__":
     die_with_parent()
-    engine = channel_to_parent(Seated | Put)
+    engine = channel_to_parent(DeviceTaken | Put)
     while not (orders := engine.receive()):
         wait([engine], 60)
     placement = orders[0].placement
-    print(f"rank {placement.rank} is seated", file=sys.stderr)
-    peers = greet_rank_zero(placement, Rendezvous(engine, placement.rank, len(placement.seats)))
+    print(f"rank {placement.rank} has started", file=sys.stderr)
+    peers = greet_rank_zero(placement, Rendezvous(engine, placement.rank, len(placement.ranks)))
     engine.send(Findings(dict(os.environ), peers))
     ignore_the_engine()

@@ -12,10 +12,10 @@ import msgspec
 from inspan.core.channel import wait
 from inspan.core.errors import InspanError
 from inspan.core.settings import Settings
-from inspan.engine.cluster import survey
-from inspan.engine.crew import Crew, MemberLost
+from inspan.engine.cluster import nodes
 from inspan.engine.launcher import open_launcher
-from tests.cluster.member import Findings, Seated
+from inspan.engine.rank_group import RankGroup, RankLost
+from tests.cluster.member import DeviceTaken, Findings
 
 
 class Puppet:
@@ -62,35 +62,35 @@ class StandIn:
         sizes = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp}
         settings = Settings(model=model, distributed_executor_backend="ray", **sizes, **settings)
         self.launcher = open_launcher(settings, replica, self.notices.append)
-        return self.launcher.seats
+        return self.launcher.ranks
 
     def start(self, **env):
         """Each rank's findings."""
-        self.crew = Crew(self.launcher, "tests.cluster.member", Findings, env)
-        size = len(self.crew.seats)
-        for rank, channel in enumerate(self.crew.channels):
-            channel.send(Seated(self.crew.placement(rank, size)))
+        self.group = RankGroup(self.launcher, "tests.cluster.member", Findings, env)
+        size = len(self.group.ranks)
+        for rank, channel in enumerate(self.group.channels):
+            channel.send(DeviceTaken(self.group.placement(rank, size)))
         findings = {}
         while len(findings) < size:
-            wait(self.crew.channels, 60)
-            findings.update(self.crew.receive())
+            wait(self.group.channels, 60)
+            findings.update(self.group.receive())
         return [findings[rank] for rank in range(size)]
 
     def pids(self):
-        return [member.pid for member in self.crew.members]
+        return [member.pid for member in self.group.processes]
 
     def lost_rank(self):
         try:
-            wait(self.crew.channels, 60)
-            self.crew.receive()
-        except MemberLost as lost:
+            wait(self.group.channels, 60)
+            self.group.receive()
+        except RankLost as lost:
             return lost.rank
 
     def examine(self, rank):
-        return self.crew.members[rank].examine()
+        return self.group.processes[rank].examine()
 
     def stop(self):
-        return self.crew.stop()
+        return self.group.stop()
 
     def renew(self, seconds=60, spare_after=60):
         from inspan.engine.cluster import launcher
@@ -98,7 +98,7 @@ class StandIn:
         launcher.LOST_NODE_SECONDS, launcher.SPARE_AFTER_SECONDS = seconds, spare_after
         self.notices.clear()
         self.launcher.renew()
-        return self.launcher.seats
+        return self.launcher.ranks
 
     def model_folders(self, folder):
         return self.launcher.model_folders(folder)
@@ -110,7 +110,7 @@ class StandIn:
         return os.getpid()
 
     def device_count(self):
-        return survey.device_count()
+        return nodes.device_count()
 
     def survey(self, second_host_will, seconds=60):
         def address():
@@ -120,7 +120,7 @@ class StandIn:
                 time.sleep(600)
             return __import__("a_module_that_it_lacks")
 
-        findings = survey.run_on_every_node(address, seconds)
+        findings = nodes.run_on_every_node(address, seconds)
         return [(host, at, getattr(result, "cause", result)) for host, at, result in findings]
 
     def close(self):

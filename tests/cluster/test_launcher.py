@@ -33,10 +33,10 @@ def engine(network):
 
 class TestWithOneEngine:
     def test_ranks_meet_on_the_shared_network_and_can_be_watched(self, network, engine):
-        seats = engine.open(tp=2)
-        assert column(seats, "host") == [FIRST, SECOND]
-        assert column(seats, "machine") == [0, 1]
-        assert column(seats, "interface") == ["eth0", "eth0"]
+        ranks = engine.open(tp=2)
+        assert column(ranks, "host") == [FIRST, SECOND]
+        assert column(ranks, "machine") == [0, 1]
+        assert column(ranks, "interface") == ["eth0", "eth0"]
         assert any(SECOND in line and "NCCL_IB_GID_INDEX" in line for line in engine.said())
 
         findings = engine.start(NCCL_P2P_DISABLE="1")
@@ -45,7 +45,7 @@ class TestWithOneEngine:
         assert far["NCCL_PROTO"] == "Simple" and far["NCCL_P2P_DISABLE"] == "1"
         assert near["NCCL_IB_GID_INDEX"] == "1" and "NCCL_IB_GID_INDEX" not in far
         pid = engine.pids()[1]
-        wait_until(lambda: f"[{SECOND} pid {pid}] rank 1 is seated\n" in engine.log, "its log")
+        wait_until(lambda: f"[{SECOND} pid {pid}] rank 1 has started\n" in engine.log, "its log")
         assert "in ignore_the_engine" in engine.examine(1)
 
         network.hosts[1].processes()[pid].suspend()
@@ -54,25 +54,25 @@ class TestWithOneEngine:
         network.hosts[1].processes()[pid].resume()
         assert engine.lost_rank() == 1
         assert ["signal 9" in end for end in engine.stop()] == [True, False]
-        assert engine.renew() == seats and engine.said() == []
+        assert engine.renew() == ranks and engine.said() == []
 
     def test_a_killed_agent_takes_its_workers_along_and_is_replaced(self, network, engine):
-        seats = engine.open(pp=2)
+        ranks = engine.open(pp=2)
         engine.start()
         network.hosts[1].processes()[engine.pids()[1]].parent().kill()
         assert engine.lost_rank() == 1
         engine.stop()
         assert not network.hosts[1].processes(MEMBER)
-        assert engine.renew() == seats
+        assert engine.renew() == ranks
         assert engine.start()[0]["peers"] == ["10.77.0.2"]
         engine.stop()
 
     def test_a_host_on_which_ray_was_restarted_is_taken_back(self, network, engine):
-        seats = engine.open(tp=2)
+        ranks = engine.open(tp=2)
         network.hosts[1].stop_ray()
         network.hosts[1].start_ray()
         wait_until(lambda: engine.device_count() == 0, "Ray to put the group on the new node")
-        assert engine.renew(seconds=20) == seats
+        assert engine.renew(seconds=20) == ranks
 
     def test_too_few_devices_is_an_error_with_the_counts(self, engine):
         error = fault(engine.open, tp=2, pp=2)
@@ -127,8 +127,8 @@ class TestWithOneEngine:
                 wait_until(lambda: not lost.processes(MEMBER), "its worker to end", 15)
                 error = fault(engine.renew, seconds=1)
                 assert error.cause == "peer-unreachable" and SECOND in error.seen
-                seats = engine.renew(spare_after=0)
-            assert column(seats, "address") == ["10.77.0.1", "10.77.0.3"]
+                ranks = engine.renew(spare_after=0)
+            assert column(ranks, "address") == ["10.77.0.1", "10.77.0.3"]
             assert SECOND in engine.said()[0] and "10.77.0.3" in engine.said()[1]
             assert engine.start()[0]["peers"] == ["10.77.0.3"]
         finally:
@@ -161,8 +161,8 @@ def test_a_gpu_node_gets_the_ranks_and_its_variables_agree(network, engine_on):
     gpu_host.start_ray(gpus=2, env={"HIP_VISIBLE_DEVICES": "2,3", "GLOO_SOCKET_IFNAME": "eth0"})
     try:
         engine = engine_on(network.hosts[1], ROCR_VISIBLE_DEVICES="0")
-        seats = engine.open(tp=2)
-        assert [(seat["address"], seat["device"]) for seat in seats] == [
+        ranks = engine.open(tp=2)
+        assert [(rank["address"], rank["device"]) for rank in ranks] == [
             ("127.0.0.1", 0),
             ("127.0.0.1", 1),
         ]

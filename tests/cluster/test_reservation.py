@@ -10,7 +10,7 @@ pytest.importorskip("ray")
 from inspan.core.errors import InspanError
 from inspan.core.settings import Settings
 from inspan.engine.cluster import attach, reservation
-from inspan.engine.cluster.survey import Node
+from inspan.engine.cluster.nodes import Node
 
 
 @pytest.mark.parametrize("slow_call", ["util.placement_group", "remote"])

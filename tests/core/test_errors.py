@@ -1,17 +1,25 @@
 import pickle
 import socket
 
+import pytest
+
+from inspan.core import process
 from inspan.core.channel import Channel
 from inspan.core.errors import Cause, Fault, InspanError
-from inspan.core.last_words import report_failure
 
 ERROR = InspanError(Cause.PORT_IN_USE, "Port 1 is taken.", "Use another.")
 
 
 def reported(error):
+    def serve(_):
+        raise error
+
     child, parent = socket.socketpair()
-    with child, parent:
-        report_failure(Channel(child, Fault), error, "The worker")
+    with child, parent, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(process, "die_with_parent", lambda: None)
+        patch.setattr(process, "channel_to_parent", lambda kind: Channel(child, kind))
+        with pytest.raises(SystemExit, match="1"):
+            process.run_child("The worker", Fault, serve)
         (fault,) = Channel(parent, Fault).receive()
     return fault.error()
 

@@ -4,7 +4,7 @@ import pytest
 
 from inspan.core.channel import wait
 from inspan.core.deadline import Deadline
-from inspan.core.errors import InspanError
+from inspan.core.errors import Fault, InspanError
 from inspan.core.messages import Notice
 from inspan.core.process import Child
 
@@ -25,7 +25,7 @@ def start_child(tmp_path, monkeypatch):
     def start(body):
         (tmp_path / "child_under_test.py").write_text(PREAMBLE + textwrap.dedent(body))
         monkeypatch.syspath_prepend(tmp_path)
-        children.append(Child("child_under_test", Notice))
+        children.append(Child("child_under_test", Notice | Fault))
         return children[-1]
 
     yield start

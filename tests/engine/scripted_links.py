@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from inspan.core.errors import Fault
-from inspan.core.seats import DeviceFacts, RouteAdvice, Seat
+from inspan.core.ranks import DeviceFacts, Rank, RouteAdvice
 from inspan.core.settings import Settings
 from inspan.engine.ladder import choose_route
 from inspan.engine.ladder.verdict import Verdict
@@ -38,9 +38,9 @@ class Rig:
         return Verdict.failed(route, "It hung.")
 
     def arguments(self, **flags):
-        seats = [Seat(m, "host", f"192.0.2.{m}", "eth0", r, 1) for r, m in enumerate(self.machines)]
+        ranks = [Rank(m, "host", f"192.0.2.{m}", "eth0", r, 1) for r, m in enumerate(self.machines)]
         settings = Settings(model="", tensor_parallel_size=2, **flags)
-        return SimpleNamespace(seats=tuple(seats)), settings, [self.facts] * 2
+        return SimpleNamespace(ranks=tuple(ranks)), settings, [self.facts] * 2
 
     def choose(self, advice=None, **flags):
         self.tried, self.lines = [], []

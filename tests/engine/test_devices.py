@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from inspan.core.errors import InspanError
-from inspan.core.seats import DeviceFacts, Placement
+from inspan.core.ranks import DeviceFacts, Placement
 from inspan.core.settings import Settings
 from inspan.diagnosis.machine.cards import read_amd_cards
 from inspan.engine.devices import require_devices, require_sound_grant, runtime_defaults
@@ -50,8 +50,8 @@ def test_ray_may_not_pass_over_a_large_card(tmp_path, cards, users, granted, ref
 def test_a_display_gpu_gets_a_rank_only_alone_or_by_name():
     def start(gpus, **flags):
         settings = Settings(model="", **flags)
-        seats = LocalLauncher(settings, 0).seats
-        require_devices(settings, seats, [DeviceFacts(gpus, True, {}, {})] * len(seats))
+        ranks = LocalLauncher(settings, 0).ranks
+        require_devices(settings, ranks, [DeviceFacts(gpus, True, {}, {})] * len(ranks))
 
     both = ("RX 7900 XTX (gfx1100)", "AMD Radeon Graphics (gfx1036)")
     start(both)
@@ -105,7 +105,7 @@ def test_an_integrated_gpu_is_not_promised_what_the_host_uses(
     host = SimpleNamespace(total=128 * GIB, available=available * GIB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: host)
     settings = Settings(model="", dtype="half")
-    placement = Placement(0, LocalLauncher(settings, 0).seats, 1, b"")
+    placement = Placement(0, LocalLauncher(settings, 0).ranks, 1, b"")
 
     opened = device.open_device(settings, None, placement, print)
     assert opened.is_integrated == (version == STRIX_HALO)

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from inspan.core.errors import InspanError
-from inspan.core.seats import DeviceFacts, Route, RouteAdvice
+from inspan.core.ranks import DeviceFacts, LinkRoute, RouteAdvice
 from inspan.core.settings import Settings
-from inspan.engine.ladder import choose_route, prober
+from inspan.engine.ladder import choose_route, link_tester
 from inspan.engine.launcher import LocalLauncher
 from tests.caches import empty_but_for_c_kernels
 from tests.serving import serving, write_tiny_model
@@ -20,11 +20,11 @@ SABOTAGE = Path(__file__).parents[1] / "transport/sabotage"
 class CountingLauncher(LocalLauncher):
     def __init__(self, settings):
         super().__init__(settings, 0)
-        self.crews = []
+        self.groups = []
 
     def start(self, *arguments):
-        self.crews.append(super().start(*arguments))
-        return self.crews[-1]
+        self.groups.append(super().start(*arguments))
+        return self.groups[-1]
 
 
 @pytest.fixture
@@ -42,20 +42,20 @@ def choose(**flags):
     try:
         route, _ = choose_route(launcher, settings, facts, lines.append, RouteAdvice())
     finally:
-        assert not any(psutil.pid_exists(one.pid) for crew in launcher.crews for one in crew)
-    return route, [line for line in lines if line.startswith("Not using")], len(launcher.crews)
+        assert not any(psutil.pid_exists(one.pid) for group in launcher.groups for one in group)
+    return route, [line for line in lines if line.startswith("Not using")], len(launcher.groups)
 
 
-def test_one_crew_tests_every_healthy_rung_of_a_pipeline(sabotage):
-    route, rejections, crews = choose(tensor_parallel_size=1, pipeline_parallel_size=2)
+def test_one_group_tests_every_healthy_rung_of_a_pipeline(sabotage):
+    route, rejections, groups = choose(tensor_parallel_size=1, pipeline_parallel_size=2)
     assert route.transport in ("shm", "gloo")
-    assert (rejections, crews) == ([], 1)
+    assert (rejections, groups) == ([], 1)
 
 
 def test_a_crash_and_a_wrong_sum_are_named_and_remembered(sabotage):
     sabotage("shm=crash,gloo=wrong")
-    route, rejections, crews = choose()
-    assert (route, crews) == (Route("tcp"), 2)
+    route, rejections, groups = choose()
+    assert (route, groups) == (LinkRoute("tcp"), 2)
     crashed, wrong = rejections
     assert crashed.startswith("Not using shm: [transport-broken] It crashed while adding")
     assert "rank 1" in crashed and "signal 9" in crashed
@@ -66,7 +66,7 @@ def test_a_crash_and_a_wrong_sum_are_named_and_remembered(sabotage):
 
 def test_a_forced_transport_that_hangs_is_an_error(sabotage, monkeypatch):
     sabotage("tcp=hang")
-    monkeypatch.setattr(prober, "STEP_SECONDS", 3)
+    monkeypatch.setattr(link_tester, "STEP_SECONDS", 3)
     with pytest.raises(InspanError, match=r"--transport tcp does not work here.\s+tcp.* It hung"):
         choose(transport="tcp", stall_timeout=1)
 

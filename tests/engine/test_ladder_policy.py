@@ -9,18 +9,18 @@ import pytest
 from msgspec.structs import replace
 
 from inspan.core.errors import InspanError
-from inspan.core.seats import Route, RouteAdvice
-from inspan.engine.ladder import memory
-from inspan.engine.ladder.prober import Prober
+from inspan.core.ranks import LinkRoute, RouteAdvice
+from inspan.engine.ladder import verdict_cache
+from inspan.engine.ladder.link_tester import LinkTester
 from tests.engine.scripted_links import CPU, FAST, NO_P2P, NVIDIA, R9700, SIMPLE, SLOW, Rig
 from tests.serving import wait_until
 
 KILLED_IN_A_PROBE = """
 import os
-from inspan.core.seats import Route
+from inspan.core.ranks import LinkRoute
 from inspan.core.settings import Settings
-from inspan.engine.ladder.memory import Memory, cache_folder
-with Memory(Settings(model=""), [], []).risking(Route("nccl")):
+from inspan.engine.ladder.verdict_cache import VerdictCache, cache_folder
+with VerdictCache(Settings(model=""), [], []).risking(LinkRoute("nccl")):
     print(len(list(cache_folder().rglob("*.json"))), flush=True)
     os.kill(os.getpid(), 9)
 """
@@ -30,19 +30,19 @@ with Memory(Settings(model=""), [], []).risking(Route("nccl")):
 def rig(tmp_path, monkeypatch):
     rig = Rig()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(Prober, "try_rung", rig.probe)
+    monkeypatch.setattr(LinkTester, "try_rung", rig.probe)
     return rig
 
 
 @pytest.mark.parametrize(
     ("nccl", "expected"),
     [
-        (SLOW, Route("shm", True)),
-        ((0.5, 1, 1, 1), Route("nccl")),
-        ((9, 9, 1, 1), Route("shm", True, bulk=Route("nccl"), bulk_bytes=512 << 10)),
-        ((9, 1, 9, 1), Route("shm", True, bulk=Route("nccl"), bulk_bytes=4 << 20)),
-        ((9, 9, 9, 3.9), Route("shm", True)),
-        ((0.5, 9, 9, 9), Route("nccl", bulk=Route("shm", True), bulk_bytes=32 << 10)),
+        (SLOW, LinkRoute("shm", True)),
+        ((0.5, 1, 1, 1), LinkRoute("nccl")),
+        ((9, 9, 1, 1), LinkRoute("shm", True, bulk=LinkRoute("nccl"), bulk_bytes=512 << 10)),
+        ((9, 1, 9, 1), LinkRoute("shm", True, bulk=LinkRoute("nccl"), bulk_bytes=4 << 20)),
+        ((9, 9, 9, 3.9), LinkRoute("shm", True)),
+        ((0.5, 9, 9, 9), LinkRoute("nccl", bulk=LinkRoute("shm", True), bulk_bytes=32 << 10)),
     ],
 )
 def test_the_faster_one_wins_for_each_size(rig, nccl, expected):
@@ -53,7 +53,7 @@ def test_the_faster_one_wins_for_each_size(rig, nccl, expected):
 
 def test_the_cure_names_the_cause(rig):
     rig.script = {"shm": SLOW, NO_P2P: FAST}
-    assert rig.choose() == Route("nccl", environment={"NCCL_P2P_DISABLE": "1"})
+    assert rig.choose() == LinkRoute("nccl", environment={"NCCL_P2P_DISABLE": "1"})
     assert rig.tried == ["in-graph shm", "shm", "nccl", SIMPLE, NO_P2P]
     assert any(line.startswith("Not using nccl: [p2p-broken] It hung.") for line in rig.lines)
     assert rig.lines[-1] == f"Using {NO_P2P}."
@@ -84,21 +84,21 @@ def test_two_machines_skip_what_nothing_can_cure(rig):
         "in-graph tcp": SLOW,
         "nccl": "gpu-arch-missing",
     }
-    assert rig.choose() == Route("tcp", True)
+    assert rig.choose() == LinkRoute("tcp", True)
     assert rig.tried == list(rig.script)
 
 
 def test_rdma_stays_off_where_the_user_turned_it_off(rig):
     rig.machines, rig.facts = (0, 1), replace(CPU, variables={"NCCL_IB_DISABLE": "1"})
     rig.script = {"rdma": FAST, "tcp": SLOW}
-    assert rig.choose() == Route("tcp")
+    assert rig.choose() == LinkRoute("tcp")
     assert "rdma" not in rig.tried
 
 
 def test_without_the_custom_all_reduce_the_library_comes_first(rig):
     rig.script = {"in-graph shm": FAST, "shm": FAST, "nccl": SLOW}
-    assert rig.choose(disable_custom_all_reduce=True) == Route("nccl")
-    assert rig.choose(disable_custom_all_reduce=True, transport="shm") == Route("shm")
+    assert rig.choose(disable_custom_all_reduce=True) == LinkRoute("nccl")
+    assert rig.choose(disable_custom_all_reduce=True, transport="shm") == LinkRoute("shm")
 
 
 @pytest.mark.parametrize(("transport", "machines"), [("nccl", (0, 0)), ("shm", (0, 1))])
@@ -111,11 +111,11 @@ def test_an_impossible_transport_is_bad_usage(rig, transport, machines):
 def test_avoided_rungs_are_used_only_when_nothing_is_left_and_are_not_remembered(rig):
     rig.facts, rig.script = CPU, {"shm": (1, 99, 99, 99), "tcp": SLOW, "gloo": SLOW}
     first = rig.choose()
-    assert (first.transport, first.bulk) == ("shm", Route("gloo"))
-    assert rig.choose(RouteAdvice(first.rungs)) == Route("tcp")
+    assert (first.transport, first.bulk) == ("shm", LinkRoute("gloo"))
+    assert rig.choose(RouteAdvice(first.rungs)) == LinkRoute("tcp")
     assert rig.lines[1].startswith("Not using shm: [transport-broken] It broke down")
-    assert rig.choose(RouteAdvice((*first.rungs, Route("tcp")))) == first
-    assert rig.choose(RouteAdvice(wants_plainest=True)) == Route("tcp")
+    assert rig.choose(RouteAdvice((*first.rungs, LinkRoute("tcp")))) == first
+    assert rig.choose(RouteAdvice(wants_plainest=True)) == LinkRoute("tcp")
     assert (rig.choose(), rig.tried) == (first, [])
 
 
@@ -124,7 +124,7 @@ def test_a_retest_during_an_outage_costs_the_fast_rung_no_later_start(rig):
     fast = rig.choose()
     del rig.script["in-graph rdma"]
     assert rig.choose() == fast  # the remembered pass
-    assert rig.choose(RouteAdvice(retest=fast.rungs)) == Route("tcp")
+    assert rig.choose(RouteAdvice(retest=fast.rungs)) == LinkRoute("tcp")
     rig.script["in-graph rdma"] = FAST
     assert rig.choose() == fast
 
@@ -138,11 +138,11 @@ def test_a_failure_lasts_until_forgotten_but_between_machines_for_a_day(
     rig.machines, rig.script = machines, {"nccl": SLOW}
     rig.choose()
     rig.script[rung] = FAST
-    assert rig.choose() == Route("nccl")
+    assert rig.choose() == LinkRoute("nccl")
     for path in tmp_path.rglob("*.json"):
         os.utime(path, (0, time.time() - 86500))
     assert (rig.choose().name == rung) == (machines == (0, 1))
-    memory.forget_failures()
+    verdict_cache.forget_failures()
     assert rig.choose().name == rung
 
 
@@ -151,7 +151,7 @@ def test_remembered_failures_never_refuse_a_start(rig):
         rig.choose(transport="tcp")
     assert rig.tried == ["in-graph tcp", "tcp"]
     rig.script = {"tcp": SLOW}
-    assert rig.choose(transport="tcp") == Route("tcp")
+    assert rig.choose(transport="tcp") == LinkRoute("tcp")
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def test_an_unfinished_probe_counts_only_if_the_machine_went_down(
     for path, content in on_disk.items():
         path.write_bytes(content)
     if rebooted:
-        monkeypatch.setattr(memory, "_boot", lambda: "another")
+        monkeypatch.setattr(verdict_cache, "_boot", lambda: "another")
     rig.script = {"nccl": FAST, SIMPLE: FAST}
     rig.choose(transport="nccl")
     assert rig.tried == [SIMPLE if rebooted else "nccl"]

@@ -8,7 +8,7 @@ import pytest
 from inspan.core.channel import ChannelClosed
 from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.messages import Start
-from inspan.core.seats import Route
+from inspan.core.ranks import LinkRoute
 from inspan.core.settings import Settings
 from inspan.engine import workers
 from inspan.engine.supervisor import Supervisor
@@ -40,7 +40,7 @@ def test_a_death_explains_a_lost_peer_but_hides_no_ranks_own_fault(
     members = [Mock(), Mock()]
     members[0].channel.receive.return_value = [Fault(reported, "It failed.", "")]
     members[1].channel.receive.side_effect = ChannelClosed
-    launcher = Mock(seats=[Mock(), Mock()], **{"start.return_value": members})
+    launcher = Mock(ranks=[Mock(), Mock()], **{"start.return_value": members})
     monkeypatch.setattr(workers, "wait", lambda *_: None)
     with pytest.raises(workers.IncidentError) as raised:
         workers.Workers(launcher, Settings(model="m", tensor_parallel_size=2), {}).receive()
@@ -51,5 +51,5 @@ def test_a_death_explains_a_lost_peer_but_hides_no_ranks_own_fault(
 def test_a_transport_that_one_rank_has_no_use_for_is_mentioned(transport, lines):
     supervisor, sent = supervise(transport=transport)
     supervisor._facts = [Mock()]
-    assert supervisor._choose_route() == Route()
+    assert supervisor._choose_route() == LinkRoute()
     assert len([line for line in sent if f"--transport {transport}" in line]) == lines

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from inspan.core.heart import Pulse, WatchClock
+from inspan.core.heartbeat import Pulse, WatchClock
 from inspan.core.step import StepPlan, StepResult
 from inspan.engine.watchdog import Watchdog, Work, timeouts_for
 

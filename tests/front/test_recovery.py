@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from inspan.core.errors import Fault
 from inspan.core.messages import Incident, Occupancy, Ready, Report, Start, Submit
+from inspan.core.ranks import LinkRoute, RouteAdvice
 from inspan.core.request import Output, Request, Sampling
-from inspan.core.seats import Route, RouteAdvice
 from inspan.core.settings import Settings
-from inspan.engine.ladder import memory
-from inspan.engine.ladder.prober import Prober
+from inspan.engine.ladder import verdict_cache
+from inspan.engine.ladder.link_tester import LinkTester
 from inspan.engine.ladder.rungs import chains
 from inspan.front import replica
 from inspan.front.completion import Completion
@@ -52,18 +52,22 @@ class World:
         self.rig, self.flags = Rig(), flags
         self.rig.facts, self.rig.machines = facts, machines
         launcher, settings, each = self.rig.arguments(**flags)
-        self.rungs = [rung for chain in chains(settings, launcher.seats, each) for rung in chain]
+        self.rungs = [rung for chain in chains(settings, launcher.ranks, each) for rung in chain]
         self.rig.script = {r.name: SLOW if r.transport == "nccl" else FAST for r in self.rungs}
         self.broken = {}  # the phase in which a rung breaks, by its name
         self.kills_all = False
         self.now, self.start, self.route, self.running = 1e6, None, None, None
         self.recoveries, self.faults, self.generations = [], [], []
         self.said, self.dispatcher, disk = deque(), Dispatcher(), {}
-        monkeypatch.setattr(Prober, "try_rung", self.rig.probe)
-        monkeypatch.setattr(memory, "_read", disk.get)
-        monkeypatch.setattr(memory, "_write", disk.__setitem__)
-        monkeypatch.setattr(memory.Memory, "forget", lambda m, r: disk.pop(m._path(r), None))
-        monkeypatch.setattr(memory.Memory, "risking", lambda *_: contextlib.nullcontext())
+        monkeypatch.setattr(LinkTester, "try_rung", self.rig.probe)
+        monkeypatch.setattr(verdict_cache, "_read", disk.get)
+        monkeypatch.setattr(verdict_cache, "_write", disk.__setitem__)
+        monkeypatch.setattr(
+            verdict_cache.VerdictCache, "forget", lambda m, r: disk.pop(m._path(r), None)
+        )
+        monkeypatch.setattr(
+            verdict_cache.VerdictCache, "risking", lambda *_: contextlib.nullcontext()
+        )
         monkeypatch.setattr(replica, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(replica, "EngineLink", self.connect)
         self.replica = replica.Replica(0, settings, self.on_event, self.dispatcher.strikes_on)
@@ -153,7 +157,7 @@ def fuzz(monkeypatch, seed):
     assert 7 <= len(world.rungs) <= 9
     for rung in world.rungs:
         world.rig.script[rung.name] = tuple(dice.uniform(1, 9) for _ in FAST)
-        if rung != Route("tcp") and seed % 2 and dice.random() < 0.5:
+        if rung != LinkRoute("tcp") and seed % 2 and dice.random() < 0.5:
             world.broken[rung.name] = dice.choice(["connecting", "serving"])
     fastest = world.rig.choose()
     harms = dice.choices([SOUND, KILLS, HANGS, EXHAUSTS], [6, 1, 2, 1], k=dice.randint(1, 10))
@@ -184,7 +188,7 @@ def test_a_request_that_hangs_a_kernel_costs_four_restarts_and_no_speed(monkeypa
         "Moving to tcp.",
         "Going back to the fastest transport.",
     ]
-    assert (world.replica.state, world.route) == ("ready", Route("shm", in_graph=True))
+    assert (world.replica.state, world.route) == ("ready", LinkRoute("shm", in_graph=True))
 
 
 @pytest.mark.parametrize(("hours", "transport"), [(1, "shm"), (25, "in-graph shm")])

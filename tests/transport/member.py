@@ -11,12 +11,12 @@ from inspan.core.deadline import Deadline
 from inspan.core.process import channel_to_parent, die_with_parent
 from inspan.core.rendezvous import Put, Rendezvous
 from inspan.core.settings import Settings
-from inspan.engine.crew import Crew
 from inspan.engine.launcher import LocalLauncher
+from inspan.engine.rank_group import RankGroup
 from inspan.transport import board_kernel
 from inspan.transport.links import Links
 from inspan.transport.segments import SegmentedGraph
-from inspan.transport.trials import Outcome, Sit, Trial
+from inspan.transport.trials import TakeDevice, Trial, TrialResult
 from inspan.transport.wires.board import MESSAGE_BYTES
 from inspan.worker.probe.links import take_device
 
@@ -27,29 +27,29 @@ TYPES = (torch.float32, torch.float16, torch.bfloat16)
 def members(count):
     """All on device 0. Gives a function that runs the checks, and lists each rank's failure."""
     settings = Settings(model="", tensor_parallel_size=count, device_ids=(0,) * count)
-    crew = Crew(LocalLauncher(settings, 0), "tests.transport.member", Outcome, {})
+    group = RankGroup(LocalLauncher(settings, 0), "tests.transport.member", TrialResult, {})
 
     def check(route, machines, tensor_size=count):
-        seats = tuple(replace(s, machine=m) for s, m in zip(crew.seats, machines, strict=True))
-        for rank, channel in enumerate(crew.channels):
-            channel.send(Sit(replace(crew.placement(rank, tensor_size), seats=seats)))
+        ranks = tuple(replace(s, machine=m) for s, m in zip(group.ranks, machines, strict=True))
+        for rank, channel in enumerate(group.channels):
+            channel.send(TakeDevice(replace(group.placement(rank, tensor_size), ranks=ranks)))
             channel.send(Trial(route, in_graphs=torch.cuda.is_available()))
         failures, deadline = [], Deadline("the ranks", 200)
         while len(failures) < count and not any(failures):
-            assert not deadline.passed, [member.examine() for member in crew.members]
-            wait(crew.channels, deadline.remaining)
-            failures += [outcome.first_wrong for _, outcome in crew.receive()]
+            assert not deadline.passed, [member.examine() for member in group.processes]
+            wait(group.channels, deadline.remaining)
+            failures += [outcome.first_wrong for _, outcome in group.receive()]
         return [failure for failure in failures if failure]
 
     try:
         yield check
     finally:
-        crew.stop()
+        group.stop()
 
 
 def random_terms(placement, count, dtype, seed):
     generator = torch.Generator().manual_seed(seed)
-    return torch.randn(len(placement.seats), count, generator=generator).to(dtype)
+    return torch.randn(len(placement.ranks), count, generator=generator).to(dtype)
 
 
 def plain_sum(terms):
@@ -103,7 +103,7 @@ def run_checks(engine, placement, trial, device):
     if device.type == "cpu":
         # The interpreter runs programs in turn, and a relay waits for all of a message.
         board_kernel.PROGRAMS = 3 if trial.route.transport == "shm" else 1
-    rendezvous = Rendezvous(engine, placement.rank, len(placement.seats))
+    rendezvous = Rendezvous(engine, placement.rank, len(placement.ranks))
     links = Links(trial.route, placement, device, rendezvous)
     if placement.stages > 1:
         check_pipeline(links, placement, device)
@@ -117,18 +117,18 @@ def run_checks(engine, placement, trial, device):
 
 def serve():
     die_with_parent()
-    engine, orders, kept, device = channel_to_parent(Sit | Trial | Put), [], [], None
+    engine, orders, kept, device = channel_to_parent(TakeDevice | Trial | Put), [], [], None
     while True:
         while len(orders) < 2:
             wait([engine], None)
             orders += engine.receive()
         placement, trial = orders.pop(0).placement, orders.pop(0)
-        device = device or take_device(placement.seat)
+        device = device or take_device(placement.own)
         try:
             kept.append(run_checks(engine, placement, trial, device))
-            engine.send(Outcome({}, None))
+            engine.send(TrialResult({}, None))
         except Exception:
-            engine.send(Outcome({}, traceback.format_exc()))
+            engine.send(TrialResult({}, traceback.format_exc()))
 
 
 if __name__ == "__main__":

@@ -5,13 +5,13 @@ from concurrent.futures import Future
 
 import torch
 
-from inspan.core.seats import Placement, Seat
+from inspan.core.ranks import Placement, Rank
 from inspan.transport.links import Links
 
 SECRET = b"s" * 32
 
 
-class Board:
+class Store:
     """Stands in for the engine's."""
 
     def __init__(self):
@@ -30,8 +30,8 @@ class Board:
 
 
 def placements(machines, tensor_size=None):
-    seats = tuple(Seat(machine, "host", "127.0.0.1", "lo", 0, 1) for machine in machines)
-    return [Placement(rank, seats, tensor_size or len(seats), SECRET) for rank in range(len(seats))]
+    ranks = tuple(Rank(machine, "host", "127.0.0.1", "lo", 0, 1) for machine in machines)
+    return [Placement(rank, ranks, tensor_size or len(ranks), SECRET) for rank in range(len(ranks))]
 
 
 def in_background(work, *args):
@@ -54,5 +54,5 @@ def together(work, *each):
 
 
 def joined(route, machines, tensor_size=None):
-    board, cpu = Board(), torch.device("cpu")
+    board, cpu = Store(), torch.device("cpu")
     return together(lambda at: Links(route, at, cpu, board), placements(machines, tensor_size))

@@ -18,10 +18,10 @@ import numpy as np
 from inspan.core.channel import wait
 from inspan.core.errors import InspanError
 from inspan.core.process import Child
-from inspan.core.seats import Placement, Seat
+from inspan.core.ranks import Placement, Rank
 from inspan.transport.wires import relay
 from inspan.transport.wires.board import HEADER_WORDS, LENGTH_WORD, SLOT_WORDS, board_bytes
-from inspan.transport.wires.meeting import Meeting, open_wire
+from inspan.transport.wires.bootstrap import Bootstrap, open_wire
 from inspan.transport.wires.rdma import RdmaWire
 from inspan.transport.wires.shm import new_memory
 from inspan.transport.wires.wire import exchange
@@ -30,7 +30,7 @@ SECONDS = 120
 NOBODY = 65534
 
 
-class Board:
+class Store:
     def __init__(self, posted):
         self.put, self._posted = posted.__setitem__, posted
 
@@ -44,8 +44,8 @@ def terms(rank, count):
     return (np.arange(count) % 251 * (rank + 1)).astype(np.float32)
 
 
-def three_ranks_sum_correctly(meeting, rank):
-    wires = [open_wire("rdma", meeting, peer) for peer in range(3) if peer != rank]
+def three_ranks_sum_correctly(bootstrap, rank):
+    wires = [open_wire("rdma", bootstrap, peer) for peer in range(3) if peer != rank]
     assert all(isinstance(wire, RdmaWire) for wire in wires)
     for count in (1, 2048, 16384, 16385, 1_000_003, *[300] * 40):
         own, theirs = terms(rank, count), np.empty((2, count), np.float32)
@@ -56,8 +56,8 @@ def three_ranks_sum_correctly(meeting, rank):
         assert np.array_equal(own + theirs.sum(0), terms(5, count))
 
 
-def a_late_receiver_loses_nothing(meeting, rank):
-    wire, sent = open_wire("rdma", meeting, 1 - rank), terms(0, 700_000)
+def a_late_receiver_loses_nothing(bootstrap, rank):
+    wire, sent = open_wire("rdma", bootstrap, 1 - rank), terms(0, 700_000)
     got = np.empty_like(sent)
     if rank == 0:
         exchange([(wire, sent.data.cast("B"))], [])
@@ -68,20 +68,20 @@ def a_late_receiver_loses_nothing(meeting, rank):
     exchange([(wire, memoryview(b"done"))], [(wire, memoryview(bytearray(4)))])
 
 
-def a_killed_peer_is_noticed(meeting, rank):
-    wires = [open_wire("rdma", meeting, peer) for peer in range(3) if peer != rank]
+def a_killed_peer_is_noticed(bootstrap, rank):
+    wires = [open_wire("rdma", bootstrap, peer) for peer in range(3) if peer != rank]
     if rank == 2:
-        meeting.get("0"), meeting.get("1")
+        bootstrap.get("0"), bootstrap.get("1")
         os.kill(os.getpid(), signal.SIGKILL)
-    meeting.put(str(rank), b"ready")
+    bootstrap.put(str(rank), b"ready")
     transfer, start = [(wires[1], memoryview(bytearray(8 << 20)))], time.monotonic()
     error = raised(exchange, *((transfer, []) if rank == 0 else ([], transfer)))
     assert error.cause == "peer-unreachable" and "rank 2" in error.seen, error
     print(f"rank {rank} noticed after {time.monotonic() - start:.1f} s", flush=True)
 
 
-def the_relay_carries_a_board(meeting, rank):
-    descriptor, connection = new_memory(board_bytes(2)), meeting.socket_to(1 - rank, local=False)
+def the_relay_carries_a_board(bootstrap, rank):
+    descriptor, connection = new_memory(board_bytes(2)), bootstrap.socket_to(1 - rank, local=False)
     board = np.frombuffer(mmap.mmap(descriptor, 0), np.uint64).reshape(2, 2, SLOT_WORDS)
     child = Child(relay.__name__, relay.Relaying, fds=[descriptor, connection.fileno()])
     remote = relay.Remote(connection.fileno(), 1 - rank, [1 - rank])
@@ -95,12 +95,12 @@ def the_relay_carries_a_board(meeting, rank):
         slots[rank, HEADER_WORDS : HEADER_WORDS + count] = words[rank]
         while not np.array_equal(slots[:, HEADER_WORDS : HEADER_WORDS + count], words):
             time.sleep(0.01)
-    meeting.put(str(rank), b"done")
-    meeting.get(str(1 - rank))
+    bootstrap.put(str(rank), b"done")
+    bootstrap.get(str(1 - rank))
 
 
-def too_little_locked_memory_is_named(meeting, rank):
-    connection = meeting.socket_to(1 - rank, local=False)
+def too_little_locked_memory_is_named(bootstrap, rank):
+    connection = bootstrap.socket_to(1 - rank, local=False)
 
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))
     os.setuid(NOBODY)  # root is exempt from the limit
@@ -117,13 +117,15 @@ def raised(function, *arguments):
 
 def run(check, address, expected_statuses):
     size, context = len(expected_statuses), multiprocessing.get_context("fork")
-    seats = tuple(Seat(machine, "guest", address, "wire", 0, 1) for machine in range(size))
+    ranks = tuple(Rank(machine, "guest", address, "wire", 0, 1) for machine in range(size))
     with context.Manager() as manager:
-        board, secret = Board(manager.dict()), os.urandom(32)
-        meetings = [Meeting(Placement(r, seats, size, secret), board, "test") for r in range(size)]
+        board, secret = Store(manager.dict()), os.urandom(32)
+        bootstraps = [
+            Bootstrap(Placement(r, ranks, size, secret), board, "test") for r in range(size)
+        ]
         ranks = [
-            context.Process(target=check, args=(meeting, rank), daemon=True)
-            for rank, meeting in enumerate(meetings)
+            context.Process(target=check, args=(bootstrap, rank), daemon=True)
+            for rank, bootstrap in enumerate(bootstraps)
         ]
         for process in ranks:
             process.start()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from inspan.core.seats import Route
+from inspan.core.ranks import LinkRoute
 from tests.transport.ranks import joined, together
 
 LAYOUTS = [
@@ -23,7 +23,7 @@ def terms(ranks, shape, dtype):
 
 @pytest.mark.parametrize(("transport", "machines"), LAYOUTS)
 def test_sums_and_gathers(transport, machines):
-    ranks = joined(Route(transport), machines)
+    ranks = joined(LinkRoute(transport), machines)
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         for shape in SHAPES:
             given = terms(len(ranks), shape, dtype)
@@ -42,7 +42,7 @@ def test_sums_and_gathers(transport, machines):
 
 @pytest.mark.parametrize("transport", ["shm", "tcp", "gloo"])
 def test_a_sender_runs_ahead_of_a_busy_stage(transport):
-    first, middle, last = joined(Route(transport), [0, 0, 0], tensor_size=1)
+    first, middle, last = joined(LinkRoute(transport), [0, 0, 0], tensor_size=1)
     sizes = [256, 6_000_000, 1, 3_000_000]
     for step, size in enumerate(sizes):
         x = torch.arange(size) + float(step)
@@ -66,5 +66,5 @@ def test_stages_sum_apart_and_pass_to_their_likes(transport):
         links.receive(passed := torch.empty(1))
         return (total + passed).item()
 
-    ranks = joined(Route(transport), [0, 0, 1, 1], tensor_size=2)
+    ranks = joined(LinkRoute(transport), [0, 0, 1, 1], tensor_size=2)
     assert together(step, ranks, range(4)) == [11, 11, 1111, 1112]

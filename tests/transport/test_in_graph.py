@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from inspan.core.seats import Route
+from inspan.core.ranks import LinkRoute
 from inspan.transport import board_kernel
 from inspan.transport.in_graph import map_board
 from inspan.transport.wires.board import GAVE_UP_WORD, HEADER_WORDS, board_bytes
@@ -72,5 +72,5 @@ def test_three_processes_by_shared_memory_and_through_relays():
     if DEVICE.type != "cpu":
         pytest.skip("test_two_ranks_on_one_card.py covers this")
     with members(3) as check:
-        assert check(Route("shm", in_graph=True), [0, 0, 0]) == []
-        assert check(Route("tcp", in_graph=True), [0, 1, 0]) == []
+        assert check(LinkRoute("shm", in_graph=True), [0, 0, 0]) == []
+        assert check(LinkRoute("tcp", in_graph=True), [0, 1, 0]) == []

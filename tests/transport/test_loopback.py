@@ -7,10 +7,10 @@ import psutil
 import pytest
 import torch
 
-from inspan.core.seats import Route
+from inspan.core.ranks import LinkRoute
 from inspan.transport.nccl import NcclGroup
-from inspan.transport.wires.meeting import Meeting
-from tests.transport.ranks import Board, joined, placements
+from inspan.transport.wires.bootstrap import Bootstrap
+from tests.transport.ranks import Store, joined, placements
 
 
 def bound_addresses():
@@ -34,11 +34,11 @@ def assert_keeps_to_loopback(monkeypatch, connect):
 
 @pytest.mark.parametrize("transport", ["gloo", "tcp"])
 def test_host_transports(monkeypatch, transport):
-    assert_keeps_to_loopback(monkeypatch, lambda: joined(Route(transport), [0, 0]))
+    assert_keeps_to_loopback(monkeypatch, lambda: joined(LinkRoute(transport), [0, 0]))
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_nccl(monkeypatch):
-    meeting = Meeting(placements([0])[0], Board(), "test")
-    assert_keeps_to_loopback(monkeypatch, lambda: NcclGroup(meeting, [0]))
+    bootstrap = Bootstrap(placements([0])[0], Store(), "test")
+    assert_keeps_to_loopback(monkeypatch, lambda: NcclGroup(bootstrap, [0]))

@@ -3,16 +3,16 @@
 import pytest
 import torch
 
-from inspan.core.seats import Route, RouteAdvice
+from inspan.core.ranks import LinkRoute, RouteAdvice
 from inspan.core.settings import Settings
 from inspan.engine.ladder import choose_route
 from inspan.engine.launcher import LocalLauncher
 from inspan.transport.nccl import NcclGroup
 from inspan.transport.segments import SegmentedGraph
-from inspan.transport.wires.meeting import Meeting
+from inspan.transport.wires.bootstrap import Bootstrap
 from inspan.worker.probe.facts import device_facts
 from tests.transport.member import members
-from tests.transport.ranks import Board, placements
+from tests.transport.ranks import Store, placements
 
 pytestmark = [
     pytest.mark.gpu,
@@ -26,13 +26,13 @@ pytestmark = [
 )
 def test_collectives_eagerly_and_in_graphs(transport, in_graph):
     with members(2) as check:
-        assert check(Route(transport, in_graph), [0, 0]) == []
+        assert check(LinkRoute(transport, in_graph), [0, 0]) == []
 
 
 def test_stages_pass_tensors_on():
     with members(2) as check:
         for transport in ("shm", "tcp", "gloo"):
-            assert check(Route(transport), [0, 0], tensor_size=1) == []
+            assert check(LinkRoute(transport), [0, 0], tensor_size=1) == []
 
 
 def test_nccl_refuses_and_the_ladder_takes_the_host_path(tmp_path, monkeypatch):
@@ -41,7 +41,7 @@ def test_nccl_refuses_and_the_ladder_takes_the_host_path(tmp_path, monkeypatch):
     lines = []
     launcher, facts = LocalLauncher(settings, 0), [device_facts()] * 2
     route, _ = choose_route(launcher, settings, facts, lines.append, RouteAdvice())
-    assert route == Route("shm", in_graph=True), lines
+    assert route == LinkRoute("shm", in_graph=True), lines
     (rejection,) = [line for line in lines if line.startswith("Not using")]
     assert rejection.startswith("Not using nccl: [visible-devices-conflict]")
 
@@ -50,7 +50,7 @@ def test_nccl_is_called_rightly_by_a_group_of_one(monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "=lo")
     with torch.cuda.stream(torch.cuda.Stream()):
         x = torch.randn(1001, device="cuda").bfloat16()
-        group = NcclGroup(Meeting(placements([0])[0], Board(), "test"), [0])
+        group = NcclGroup(Bootstrap(placements([0])[0], Store(), "test"), [0])
         out = x.new_zeros(1, 1001)
 
         def work():

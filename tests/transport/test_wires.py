@@ -15,21 +15,21 @@ from hypothesis import strategies as st
 
 from inspan.core.errors import InspanError
 from inspan.core.handshake import Invitation
-from inspan.core.seats import Route
+from inspan.core.ranks import LinkRoute
 from inspan.transport.segments import borrowed
-from inspan.transport.wires.meeting import Meeting, open_wire
+from inspan.transport.wires.bootstrap import Bootstrap, open_wire
 from inspan.transport.wires.wire import exchange
-from tests.transport.ranks import Board, in_background, joined, placements, together
+from tests.transport.ranks import Store, in_background, joined, placements, together
 
 
-def meetings(machines):
-    board = Board()
-    return [Meeting(placement, board, "test") for placement in placements(machines)]
+def bootstraps(machines):
+    board = Store()
+    return [Bootstrap(placement, board, "test") for placement in placements(machines)]
 
 
 def wires(transport, machines=(0, 0)):
-    pair = meetings(machines)[:2]
-    return together(lambda meeting, peer: open_wire(transport, meeting, peer), pair, [1, 0])
+    pair = bootstraps(machines)[:2]
+    return together(lambda bootstrap, peer: open_wire(transport, bootstrap, peer), pair, [1, 0])
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
@@ -82,16 +82,16 @@ def test_shared_memory_is_no_file_in_dev_shm(monkeypatch):
         return {line for line in lines if " rw-s " in line}
 
     before = shared()
-    ranks = joined(Route("shm"), [0, 0])
+    ranks = joined(LinkRoute("shm"), [0, 0])
     together(lambda links: links.all_reduce(torch.ones(1 << 20)), ranks)
     assert {line.split()[5] for line in shared() - before} == {"/memfd:inspan"}
 
 
 def test_only_a_peer_with_the_secret_gets_the_wire():
-    host, guest = meetings([0, 1])
+    host, guest = bootstraps([0, 1])
     hosting = in_background(host.socket_to, 1, False)
     invitation = msgspec.msgpack.decode(host.get("0-1"), type=Invitation)
-    outsider = Meeting(
+    outsider = Bootstrap(
         msgspec.structs.replace(guest.placement, secret=b"other"), guest.rendezvous, "test"
     )
     with socket.create_connection(invitation.address):  # says nothing, and must hold up nobody

@@ -6,10 +6,10 @@ from inspan.core.channel import ChannelClosed, wait
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.messages import Load, Model, Notice, Progress
-from inspan.core.seats import Route
+from inspan.core.ranks import LinkRoute
 from inspan.core.settings import checked_settings
-from inspan.engine.crew import Crew
 from inspan.engine.launcher import LocalLauncher
+from inspan.engine.rank_group import RankGroup
 from inspan.front.display import StartupDisplay, tell
 from inspan.front.served_model import open_model
 
@@ -22,26 +22,26 @@ def tune_tiles(model: str, types: dict[str, str]) -> None:
     settings = checked_settings({"model": model, "model_impl": "vllm", **types, **shape_only})
     served = open_model(settings, tell)
     found = Model(str(served.folder), served.spec)
-    crew: Crew[Progress | Notice | Fault] = Crew(
+    group: RankGroup[Progress | Notice | Fault] = RankGroup(
         LocalLauncher(settings, 0), "inspan.worker.tune", Progress | Notice | Fault, {}
     )
     try:
-        crew.send_to_all(Load(settings, found, crew.placement(0, 1), Route()))
+        group.send_to_all(Load(settings, found, group.placement(0, 1), LinkRoute()))
         with contextlib.closing(StartupDisplay()) as display, contextlib.suppress(ChannelClosed):
-            _relay(crew, display)
-        ending = crew.members[0].stop(grace_seconds=30)
+            _relay(group, display)
+        ending = group.processes[0].stop(grace_seconds=30)
     finally:
-        crew.stop()
+        group.stop()
     if ending != "exited with status 0":
         fix = "Nothing was saved. Run `inspan doctor`, and look for a GPU fault in `dmesg`."
         raise InspanError(Cause.WORKER_DIED, f"The tuning process {ending}.", fix)
 
 
-def _relay(crew: Crew[Progress | Notice | Fault], display: StartupDisplay) -> None:
+def _relay(group: RankGroup[Progress | Notice | Fault], display: StartupDisplay) -> None:
     deadline = Deadline("the tuning to go on", _SILENCE_SECONDS)
     while not deadline.passed:
-        wait(crew.channels, deadline.remaining)
-        for message in crew.channels[0].receive():
+        wait(group.channels, deadline.remaining)
+        for message in group.channels[0].receive():
             deadline = Deadline(deadline.waiting_for, deadline.seconds)
             if isinstance(message, Fault):
                 raise message.error()

@@ -79,7 +79,7 @@ def _visit(model: str | None, libraries: list[str], probe: bool) -> _Visit:
 
 
 def _visit_cluster(visit: "functools.partial[_Visit]", notes: Notes) -> dict[str, _Visit]:
-    from inspan.engine.cluster.survey import run_on_every_node
+    from inspan.engine.cluster.nodes import run_on_every_node
 
     visits = {}
     try:

@@ -6,11 +6,11 @@ from contextlib import closing
 import msgspec
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.seats import Route
+from inspan.core.ranks import LinkRoute
 from inspan.core.settings import Settings
 from inspan.diagnosis.checks.notes import Notes
 from inspan.diagnosis.examination import Examination
-from inspan.engine.ladder.prober import Prober
+from inspan.engine.ladder.link_tester import LinkTester
 from inspan.engine.ladder.rungs import chains
 from inspan.engine.ladder.verdict import Verdict, climb
 from inspan.engine.launcher import Notify, open_launcher
@@ -54,7 +54,7 @@ def _on_gpus(gpus: list[int]) -> Settings | None:
 
 
 def _on_cluster() -> Settings | None:
-    from inspan.engine.cluster.survey import device_count
+    from inspan.engine.cluster.nodes import device_count
 
     ranks = device_count()
     settings = Settings(model="", tensor_parallel_size=ranks, distributed_executor_backend="ray")
@@ -64,15 +64,15 @@ def _on_cluster() -> Settings | None:
 def _climb_every_chain(settings: Settings, has_rdma: bool, notify: Notify) -> list[Verdict]:
     with (
         closing(open_launcher(settings, 0, notify)) as launcher,
-        closing(Prober(launcher, settings)) as prober,
+        closing(LinkTester(launcher, settings)) as tester,
     ):
 
-        def judge(route: Route) -> Verdict:
+        def judge(route: LinkRoute) -> Verdict:
             notify(f"Testing {route.name}.")
-            return prober.try_rung(route)
+            return tester.try_rung(route)
 
-        facts = [rank.facts for rank in prober.seat({})]
+        facts = [rank.facts for rank in tester.start({})]
         verdicts = []
-        for chain in chains(settings, launcher.seats, facts):
+        for chain in chains(settings, launcher.ranks, facts):
             verdicts += climb([r for r in chain if has_rdma or r.transport != "rdma"], judge)
         return verdicts

@@ -14,7 +14,7 @@ from inspan.cli.serve_flags import device_list
 from inspan.core.errors import bad_setting
 from inspan.core.settings import Settings, checked_settings
 from inspan.engine.cluster.attach import attach
-from inspan.engine.ladder.survey import local_gpu_count, survey
+from inspan.engine.ladder.report import local_gpu_count, try_every_transport
 from inspan.engine.launcher import open_launcher
 from inspan.families import read_spec
 from inspan.front.display import tell
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if args.tensor_parallel_size is None:
         settings = msgspec.structs.replace(settings, tensor_parallel_size=_all_devices(settings))
     with closing(open_launcher(settings, 0, tell)) as launcher:
-        report = report_of(survey(launcher, settings, tell), spec)
+        report = report_of(try_every_transport(launcher, settings, tell), spec)
     print_result(json.dumps(report, indent=2) if args.json else as_text(report))
     return 0 if report["chosen"] else 1
 
@@ -68,6 +68,6 @@ def _all_devices(settings: Settings) -> int:
     if settings.distributed_executor_backend != "ray":
         return local_gpu_count(settings) or _CPU_RANKS
     attach()
-    from inspan.engine.cluster.survey import device_count  # imports Ray, which is optional
+    from inspan.engine.cluster.nodes import device_count  # imports Ray, which is optional
 
     return max(1, device_count())

@@ -8,7 +8,7 @@ import numpy as np
 from inspan.cli.terminal_text import one_line
 from inspan.core.settings import DTYPE_BYTES
 from inspan.core.spec import ModelSpec
-from inspan.engine.ladder.survey import Survey
+from inspan.engine.ladder.report import LinkReport
 from inspan.engine.ladder.verdict import Verdict
 from inspan.transport.trials import DECODE_BYTES, TIMED_BYTES
 
@@ -16,21 +16,21 @@ Report = dict[str, Any]
 _VERSION = 1
 
 
-def report_of(found: Survey, spec: ModelSpec | None) -> Report:
+def report_of(found: LinkReport, spec: ModelSpec | None) -> Report:
     devices = []
-    for rank, (seat, seated) in enumerate(zip(found.seats, found.seated, strict=True)):
-        gpus = seated.facts.gpus
+    for rank, (where, found_there) in enumerate(zip(found.ranks, found.devices, strict=True)):
+        gpus = found_there.facts.gpus
         devices.append(
             {
                 "rank": rank,
-                "host": seat.host,
-                "address": seat.address,
-                "device": f"gpu {seat.device}" if gpus else "cpu",
-                "name": gpus[seat.device] if seat.device < len(gpus) else None,
-                "fault": msgspec.structs.asdict(seated.fault) if seated.fault else None,
+                "host": where.host,
+                "address": where.address,
+                "device": f"gpu {where.device}" if gpus else "cpu",
+                "name": gpus[where.device] if where.device < len(gpus) else None,
+                "fault": msgspec.structs.asdict(found_there.fault) if found_there.fault else None,
             }
         )
-    has_gpus = any(seated.facts.gpus for seated in found.seated)
+    has_gpus = any(each.facts.gpus for each in found.devices)
     report: Report = {
         "version": _VERSION,
         "devices": devices,

@@ -37,7 +37,7 @@ class Channel(Generic[Incoming]):
         self._unread: deque[Incoming] = deque()
         self._outbox = bytearray()
         self._is_broken = False
-        self._sending = threading.Lock()  # a process's heart beats from another thread
+        self._sending = threading.Lock()  # a heartbeat comes from another thread
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -20,8 +20,8 @@ class Invitation(msgspec.Struct, frozen=True):
     challenge: bytes
 
 
-class Door:
-    """Listens for one guest: on a free TCP port of `host`, or without one on a Unix socket."""
+class SecretListener:
+    """Listens for one peer: on a free TCP port of `host`, or without one on a Unix socket."""
 
     def __init__(self, host: str | None, secret: bytes) -> None:
         address = "" if host is None else (host, 0)
@@ -34,8 +34,8 @@ class Door:
         self.invitation = Invitation(name if host is None else name[:2], secrets.token_bytes(32))
         self._secret = secret
 
-    def admit(self, deadline: Deadline) -> socket.socket:
-        """Stops listening, whether or not the guest came."""
+    def accept(self, deadline: Deadline) -> socket.socket:
+        """Stops listening, whether or not the peer came."""
         with self._listener:
             proof = _proof(self._secret, self.invitation, b"guest")
             connection = _first_with(proof, self._listener, deadline)
@@ -43,7 +43,7 @@ class Door:
         return connection
 
 
-def visit(invitation: Invitation, secret: bytes) -> socket.socket:
+def dial(invitation: Invitation, secret: bytes) -> socket.socket:
     with contextlib.ExitStack() as on_failure:
         connection = on_failure.enter_context(socket.socket(_family(invitation.address)))
         connection.settimeout(_CALL_SECONDS)

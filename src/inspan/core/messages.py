@@ -5,11 +5,11 @@ from typing import Literal
 import msgspec
 
 from inspan.core.errors import Fault
-from inspan.core.heart import Phase, Pulse
+from inspan.core.heartbeat import Phase, Pulse
 from inspan.core.pools import Capacity, Costs, StepLimits
+from inspan.core.ranks import DeviceFacts, LinkRoute, Placement, RouteAdvice, TransportName
 from inspan.core.rendezvous import Put
 from inspan.core.request import Output, Request
-from inspan.core.seats import DeviceFacts, Placement, Route, RouteAdvice, TransportName
 from inspan.core.settings import Dtype, Settings
 from inspan.core.spec import ModelSpec
 from inspan.core.speculation import Speculation
@@ -38,7 +38,7 @@ class Load(msgspec.Struct, frozen=True, tag=True):
     settings: Settings
     model: Model
     placement: Placement
-    route: Route
+    route: LinkRoute
     is_restart: bool = False
 
 
@@ -138,7 +138,7 @@ class Incident(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     phase: str | None = None  # in words, with the step and the collective
     stack: str = ""
     during: Phase | None = None
-    route: Route | None = None  # that the ranks had been given, if there are several
+    route: LinkRoute | None = None  # that the ranks had been given, if there are several
     is_link: bool = False  # whether the ranks were alive, and waited for or lost each other
     computing: list[int] | None = None  # the requests in the steps under way; None if unknown
 

@@ -1,4 +1,4 @@
-"""A key-value board on which ranks find each other. The engine keeps it, so it needs no port."""
+"""A key-value store where ranks find each other. The engine keeps it, so it needs no port."""
 
 from typing import Any
 

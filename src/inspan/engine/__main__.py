@@ -5,7 +5,7 @@ import signal
 import sys
 
 from inspan.core.channel import Channel
-from inspan.core.heart import Heart
+from inspan.core.heartbeat import Heartbeat
 from inspan.core.messages import FrontToEngine
 from inspan.core.process import run_child
 from inspan.engine.front_link import FrontLink
@@ -16,7 +16,7 @@ from inspan.engine.supervisor import Supervisor
 def _serve(channel: Channel[FrontToEngine]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # unwinds, which ends the workers
     try:
-        front = FrontLink(channel, Heart(channel))
+        front = FrontLink(channel, Heartbeat(channel))
         start = front.await_start()
         launcher = open_launcher(start.settings, start.replica, front.notify)
         with contextlib.closing(launcher):

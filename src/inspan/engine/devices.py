@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.seats import DeviceFacts, Seat
+from inspan.core.ranks import DeviceFacts, Rank
 from inspan.core.settings import Settings
 from inspan.diagnosis.checks.visibility import cards_in_use, hides_every_gpu, visible_cards
 from inspan.diagnosis.machine.cards import Card
@@ -47,18 +47,18 @@ def require_sound_grant(machine: Machine, granted: Mapping[str, str]) -> None:
 
 
 def require_devices(
-    settings: Settings, seats: Sequence[Seat], facts: Sequence[DeviceFacts]
+    settings: Settings, ranks: Sequence[Rank], facts: Sequence[DeviceFacts]
 ) -> None:
     """Where no machine has a GPU, every rank runs on a CPU."""
     if not any(found.gpus for found in facts) and settings.device_ids is None:
         return
-    for seat, found in zip(seats, facts, strict=True):
-        if seat.device < len(found.gpus):
+    for rank, found in zip(ranks, facts, strict=True):
+        if rank.device < len(found.gpus):
             if settings.device_ids is None:
-                _refuse_display_gpu(seat, found.gpus)
+                _refuse_display_gpu(rank, found.gpus)
             continue
         if settings.device_ids:
-            need = f"--device-ids names GPU {seat.device}"
+            need = f"--device-ids names GPU {rank.device}"
             fix = "Name only GPUs that PyTorch sees, counting from 0, or leave --device-ids out."
         else:
             need = (
@@ -70,17 +70,17 @@ def require_devices(
                 "Lower the parallel sizes, or use several machines with "
                 "--distributed-executor-backend ray. `inspan doctor` finds hidden GPUs."
             )
-        seen = f"{need}, and PyTorch sees {len(found.gpus)} on {seat.host}."
+        seen = f"{need}, and PyTorch sees {len(found.gpus)} on {rank.host}."
         raise InspanError(Cause.NOT_ENOUGH_GPUS, seen, fix)
 
 
-def _refuse_display_gpu(seat: Seat, gpus: Sequence[str]) -> None:
+def _refuse_display_gpu(rank: Rank, gpus: Sequence[str]) -> None:
     large = [at for at, gpu in enumerate(gpus) if not is_minor(gpu.rpartition("(")[2].rstrip(")"))]
-    if large and seat.device not in large:
+    if large and rank.device not in large:
         raise InspanError(
             Cause.NOT_ENOUGH_GPUS,
-            f"GPU {seat.device} on {seat.host} is the processor's display GPU, the "
-            f"{gpus[seat.device]}, which would slow or break the model beside the "
+            f"GPU {rank.device} on {rank.host} is the processor's display GPU, the "
+            f"{gpus[rank.device]}, which would slow or break the model beside the "
             f"{gpus[large[0]]}.",
             "Leave it out of HIP_VISIBLE_DEVICES, or name the GPUs to use: --device-ids "
             f"{','.join(map(str, large))}.",

@@ -1,15 +1,15 @@
 """The front, as the engine sees it."""
 
 from inspan.core.channel import Channel, wait
-from inspan.core.heart import Heart
+from inspan.core.heartbeat import Heartbeat
 from inspan.core.messages import Abort, FrontToEngine, Model, Notice, Start, Submit
 
 
 class FrontLink:
     """Every method that reads raises ChannelClosed once the front has hung up."""
 
-    def __init__(self, channel: Channel[FrontToEngine], heart: Heart) -> None:
-        self._heart = heart
+    def __init__(self, channel: Channel[FrontToEngine], heartbeat: Heartbeat) -> None:
+        self._heartbeat = heartbeat
         self.channel = channel
         self.send = channel.send
         self.model: Model | None = None
@@ -25,7 +25,7 @@ class FrontLink:
         self.send(Notice(text))
 
     def orders(self) -> list[Submit | Abort]:
-        self._heart.tick()  # every loop of the engine comes by here
+        self._heartbeat.tick()  # every loop of the engine comes by here
         orders: list[Submit | Abort] = []
         for message in self.channel.receive():
             if isinstance(message, Start):

@@ -1,4 +1,4 @@
-"""Starting a process on each seat of a replica."""
+"""Starting a process for each rank of a replica."""
 
 import os
 import secrets
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from inspan.core.channel import Channel
 from inspan.core.errors import bad_setting
 from inspan.core.process import Child
-from inspan.core.seats import LOOPBACK, Seat
+from inspan.core.ranks import LOOPBACK, Rank
 from inspan.core.settings import Settings
 from inspan.diagnosis.machine.cards import read_amd_cards
 from inspan.engine.cluster.attach import attach
@@ -18,8 +18,8 @@ from inspan.engine.devices import runtime_defaults
 Notify = Callable[[str], None]
 
 
-class Member(Protocol):
-    """A process on a seat. Every method returns within seconds, whatever state it is in."""
+class RankProcess(Protocol):
+    """A rank's process. Every method returns within seconds, whatever state it is in."""
 
     channel: Channel[Any]
     pid: int
@@ -34,40 +34,44 @@ class Member(Protocol):
 
 
 class Launcher(Protocol):
-    seats: tuple[Seat, ...]
+    ranks: tuple[Rank, ...]
     secret: bytes
     stall_timeout: float
 
-    def start(self, module: str, incoming_type: Any, env: Mapping[str, str]) -> Sequence[Member]:
-        """One process a seat. Each joins up with `channel_to_parent`."""
+    def start(
+        self, module: str, incoming_type: Any, env: Mapping[str, str]
+    ) -> Sequence[RankProcess]:
+        """One process a rank."""
 
     def model_folders(self, folder: str) -> list[str]:
-        """The model's folder as each seat sees it. Raises if the machines' copies differ."""
+        """The model's folder as each rank sees it. Raises if the machines' copies differ."""
 
     def renew(self) -> None:
-        """After a failure, wait a bounded time for lost machines or spares. Seats may change."""
+        """After a failure, wait a bounded time for lost machines or spares. Ranks may change."""
 
     def close(self) -> None: ...
 
 
 class LocalLauncher:
     def __init__(self, settings: Settings, replica: int) -> None:
-        ranks = range(replica * settings.replica_size, (replica + 1) * settings.replica_size)
+        numbers = range(replica * settings.replica_size, (replica + 1) * settings.replica_size)
         all_ranks = settings.replica_size * max(settings.data_parallel_size, replica + 1)
         threads = max(1, len(os.sched_getaffinity(0)) // all_ranks)
         devices = settings.device_ids or range(all_ranks)
-        self.seats = tuple(
-            Seat(0, socket.gethostname(), *LOOPBACK, devices[rank], threads) for rank in ranks
+        self.ranks = tuple(
+            Rank(0, socket.gethostname(), *LOOPBACK, devices[at], threads) for at in numbers
         )
         self.secret = secrets.token_bytes(32)
         self.stall_timeout = settings.stall_timeout
 
-    def start(self, module: str, incoming_type: Any, env: Mapping[str, str]) -> Sequence[Member]:
+    def start(
+        self, module: str, incoming_type: Any, env: Mapping[str, str]
+    ) -> Sequence[RankProcess]:
         env = {**runtime_defaults(read_amd_cards(), os.environ), **env}
-        return [Child(module, incoming_type, env) for _ in self.seats]
+        return [Child(module, incoming_type, env) for _ in self.ranks]
 
     def model_folders(self, folder: str) -> list[str]:
-        return [folder] * len(self.seats)
+        return [folder] * len(self.ranks)
 
     def renew(self) -> None:
         """This machine cannot be lost."""

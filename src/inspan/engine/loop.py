@@ -98,9 +98,9 @@ class StepLoop:
     def _send(self, plan: StepPlan) -> None:
         """Only the first stage has a use for pixels."""
         if not plan.images:
-            self._workers.crew.send_to_all(plan)
+            self._workers.group.send_to_all(plan)
             return
-        for rank, channel in enumerate(self._workers.crew.channels):
+        for rank, channel in enumerate(self._workers.group.channels):
             channel.send(plan if rank < self._tensor_size else replace(plan, images=[]))
 
     def _settle_masks(self) -> bool:
@@ -109,7 +109,7 @@ class StepLoop:
             return True
         masks = self._guides.take_masks()
         if masks is not None:
-            for rank, channel in enumerate(self._workers.crew.channels):
+            for rank, channel in enumerate(self._workers.group.channels):
                 channel.send(masks if rank == self._sampling_rank else Masks())
         return masks is not None
 

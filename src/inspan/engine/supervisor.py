@@ -20,7 +20,7 @@ from inspan.core.messages import (
 )
 from inspan.core.pools import Costs
 from inspan.core.process import UNKILLABLE
-from inspan.core.seats import DeviceFacts, Route
+from inspan.core.ranks import DeviceFacts, LinkRoute
 from inspan.engine.devices import require_devices
 from inspan.engine.front_link import FrontLink
 from inspan.engine.ladder import choose_route
@@ -41,7 +41,7 @@ class Supervisor:
         self._start = start
         self._workers: Workers | None = None
         self._facts: list[DeviceFacts] = []
-        self._route: Route | None = None
+        self._route: LinkRoute | None = None
         self._results: list[RouteResult] = []
         self._told: set[str] = set()
 
@@ -51,11 +51,11 @@ class Supervisor:
             while True:
                 self._front.send(self._live())
                 self._stop_workers()
-                before = self._start.advice, self._launcher.seats
+                before = self._start.advice, self._launcher.ranks
                 self._start = self._front.await_start()
                 self._launcher.renew()
                 advice = self._start.advice
-                if advice.retest or (advice, self._launcher.seats) != before:
+                if advice.retest or (advice, self._launcher.ranks) != before:
                     self._route = None
         finally:
             self._stop_workers()
@@ -76,8 +76,8 @@ class Supervisor:
 
     def _bring_up(self, start: Start) -> tuple[Workers, Ready]:
         settings, launcher = start.settings, self._launcher
-        workers = self._start_workers(self._route or Route())
-        require_devices(settings, launcher.seats, self._facts)
+        workers = self._start_workers(self._route or LinkRoute())
+        require_devices(settings, launcher.ranks, self._facts)
         model = self._await_model(workers)
         require_unchanged(model.stamps)
         folders = launcher.model_folders(model.folder)
@@ -86,32 +86,32 @@ class Supervisor:
             if self._route.environment:
                 workers = self._start_workers(self._route)
 
-        for rank, channel in enumerate(workers.crew.channels):
-            placement = workers.crew.placement(rank, settings.tensor_parallel_size)
+        for rank, channel in enumerate(workers.group.channels):
+            placement = workers.group.placement(rank, settings.tensor_parallel_size)
             own = Model(folders[rank], model.spec)
             channel.send(Load(settings, own, placement, self._route, start.has_worked))
         limits = step_limits(settings, model.spec, self._gather(workers, Opened), self._tell_once)
-        workers.crew.send_to_all(limits)
+        workers.group.send_to_all(limits)
         costs = self._gather(workers, Costs)
         capacity = fit_pools(settings, limits, costs, start.has_worked, self._tell_once)
-        workers.crew.send_to_all(capacity)
+        workers.group.send_to_all(capacity)
         infos = [reply.worker for reply in self._gather(workers, Loaded)]
         require_unchanged(model.stamps)  # while they were being read
         return workers, Ready(capacity, infos, self._route.transport, start.life, self._results)
 
-    def _choose_route(self) -> Route:
+    def _choose_route(self) -> LinkRoute:
         start, notify = self._start, self._front.notify
         if len(self._facts) == 1:
             if start.settings.transport != "auto" and not (start.life or start.replica):
                 transport = start.settings.transport
                 notify(f"--transport {transport} is not needed. One rank has no links.")
-            return Route()
+            return LinkRoute()
         route, self._results = choose_route(
             self._launcher, start.settings, self._facts, notify, start.advice
         )
         return route
 
-    def _start_workers(self, route: Route) -> Workers:
+    def _start_workers(self, route: LinkRoute) -> Workers:
         self._stop_workers()
         self._workers = Workers(self._launcher, self._start.settings, route.environment)
         facts = self._gather(self._workers, DeviceFacts)
@@ -121,11 +121,11 @@ class Supervisor:
 
     def _stop_workers(self) -> None:
         workers, self._workers = self._workers, None
-        for rank, ending in enumerate(workers.crew.stop() if workers else []):
+        for rank, ending in enumerate(workers.group.stop() if workers else []):
             if workers and ending == UNKILLABLE:
                 self._front.notify(
-                    f"The worker of {workers.crew.describe(rank)} cannot be killed. It is stuck in "
-                    "a driver and may hold its device's memory until the machine restarts."
+                    f"The worker of {workers.group.describe(rank)} cannot be killed. It is stuck "
+                    "in a driver and may hold its device's memory until the machine restarts."
                 )
 
     def _await_model(self, workers: Workers) -> Model:

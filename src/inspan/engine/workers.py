@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from inspan.core.channel import Channel, ChannelClosed, wait
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault
-from inspan.core.heart import BEAT_SECONDS, Pulse, WatchClock
+from inspan.core.heartbeat import BEAT_SECONDS, Pulse, WatchClock
 from inspan.core.messages import Incident, WorkerToEngine
 from inspan.core.settings import Settings
-from inspan.engine.crew import Crew, MemberLost
 from inspan.engine.launcher import Launcher
+from inspan.engine.rank_group import RankGroup, RankLost
 from inspan.engine.watchdog import Stall, Watchdog, Work
 
 # What a rank reports when the trouble is with another, or with the link between them.
@@ -28,20 +28,22 @@ class IncidentError(Exception):
 
 class Workers:
     def __init__(self, launcher: Launcher, settings: Settings, env: Mapping[str, str]) -> None:
-        self.crew: Crew[WorkerToEngine] = Crew(launcher, "inspan.worker", WorkerToEngine, env)
-        self.size = len(self.crew.seats)
+        self.group: RankGroup[WorkerToEngine] = RankGroup(
+            launcher, "inspan.worker", WorkerToEngine, env
+        )
+        self.size = len(self.group.ranks)
         self._watchdog = Watchdog(
             self.size, settings.tensor_parallel_size, settings.stall_timeout, WatchClock()
         )
 
     def wait(self, *others: Channel[Any], seconds: float | None = None) -> None:
-        wait([*others, *self.crew.channels], BEAT_SECONDS if seconds is None else seconds)
+        wait([*others, *self.group.channels], BEAT_SECONDS if seconds is None else seconds)
 
     def receive(self) -> list[tuple[int, WorkerToEngine]]:
         """Raises IncidentError if a rank has died or failed."""
         try:
-            messages = self.crew.receive()
-        except MemberLost as lost:
+            messages = self.group.receive()
+        except RankLost as lost:
             raise self._death(lost.rank) from None
         for rank, message in messages:
             self._watchdog.hear(rank, message)
@@ -61,10 +63,10 @@ class Workers:
         while not deadline.passed and all(f.cause in _SECOND_HAND for f in faults.values()):
             if not (others := [rank for rank in range(self.size) if rank not in faults]):
                 break
-            wait([self.crew.channels[rank] for rank in others], BEAT_SECONDS)
+            wait([self.group.channels[rank] for rank in others], BEAT_SECONDS)
             for rank in others:
                 try:
-                    for message in self.crew.channels[rank].receive():
+                    for message in self.group.channels[rank].receive():
                         self._watchdog.hear(rank, message)
                         if isinstance(message, Fault):
                             faults[rank] = message
@@ -82,25 +84,25 @@ class Workers:
             self._watchdog.hear(reporter, fault)
         if is_link and (silent := self._watchdog.silent_rank()) is not None:
             return self._stall(Stall(silent, _INQUEST_SECONDS, is_silent=True))
-        seen = fault.seen if self.size == 1 else f"In {self.crew.describe(rank)}: {fault.seen}"
+        seen = fault.seen if self.size == 1 else f"In {self.group.describe(rank)}: {fault.seen}"
         return self._blame(rank, fault.cause, seen, fault.fix, stack="", is_link=is_link)
 
     def _death(self, rank: int) -> IncidentError:
-        ending = self.crew.members[rank].stop(grace_seconds=2)
-        seen = f"The worker of {self.crew.describe(rank)} {ending} while {self._doing(rank)}."
+        ending = self.group.processes[rank].stop(grace_seconds=2)
+        seen = f"The worker of {self.group.describe(rank)} {ending} while {self._doing(rank)}."
         fix = "Signal 9 often means that the host ran out of memory: see `dmesg`."
         return self._blame(rank, Cause.WORKER_DIED.value, seen, fix, stack="")
 
     def _stall(self, stall: Stall) -> IncidentError:
         rank = stall.rank
         lasting = f"for {stall.seconds:.0f} s while {self._doing(rank or 0)}."
-        stack = self.crew.members[rank or 0].examine()
+        stack = self.group.processes[rank or 0].examine()
         if rank is None:
             seen = f"Every rank is alive, and has waited for the others {lasting}"
             fix = "Run `inspan links` to test each transport."
             return self._blame(None, Cause.COLLECTIVE_LIBRARY_BUG.value, seen, fix, stack, True)
         how = "given no sign of life" if stall.is_silent else "made no progress"
-        seen = f"The worker of {self.crew.describe(rank)} has {how} {lasting}"
+        seen = f"The worker of {self.group.describe(rank)} has {how} {lasting}"
         fix = "Look for a GPU fault in `dmesg`. If the machine is only slow, raise --stall-timeout."
         return self._blame(rank, Cause.WORKER_STALLED.value, seen, fix, stack)
 
@@ -110,7 +112,7 @@ class Workers:
         phase, during = self._doing(rank or 0), self._watchdog.pulse(rank or 0).phase
         incident = Incident(cause=cause, seen=seen, fix=fix, phase=phase, stack=stack)
         if rank is not None:
-            host, pid = self.crew.seats[rank].host, self.crew.members[rank].pid
+            host, pid = self.group.ranks[rank].host, self.group.processes[rank].pid
             incident = replace(incident, rank=rank, host=host, pid=pid)
         return IncidentError(replace(incident, during=during, is_link=is_link))
 

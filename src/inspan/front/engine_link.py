@@ -10,7 +10,7 @@ from functools import partial
 
 from inspan.core.channel import ChannelClosed
 from inspan.core.errors import Cause, Fault
-from inspan.core.heart import Pulse, WatchClock
+from inspan.core.heartbeat import Pulse, WatchClock
 from inspan.core.messages import EngineToFront, FrontToEngine, Incident, Ready
 from inspan.core.process import Child
 

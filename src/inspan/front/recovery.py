@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from inspan.core.errors import Cause
 from inspan.core.messages import Incident
-from inspan.core.seats import PLAINEST, Route, RouteAdvice
+from inspan.core.ranks import PLAINEST, LinkRoute, RouteAdvice
 from inspan.core.settings import DEFAULT_GPU_SHARE, Settings
 
 SUSPECT_STRIKES = 2  # it goes back first, and the others wait until it has made progress
@@ -46,9 +46,9 @@ class History(Struct, frozen=True):
     restarts: int = 0  # in a row
     must_prove: bool = False  # that it can end a request, before it is given any
     last_incident: float = 0.0
-    doubted: tuple[Route, float] | None = None  # the route that broke last, and when
+    doubted: tuple[LinkRoute, float] | None = None  # the route that broke last, and when
     has_plainest_broken: bool = False  # in these restarts, with no request to blame
-    avoided_before: tuple[Route, ...] = ()  # what was avoided before the present suspects came
+    avoided_before: tuple[LinkRoute, ...] = ()  # what was avoided before the present suspects came
 
     def after_start(self, step_tokens: int) -> "History":
         return replace(self, has_worked=True, step_tokens=step_tokens)
@@ -109,12 +109,12 @@ def decide(
     return Decision(after, suspects, None, "" if gives_up else remedy, gives_up)
 
 
-def _suspected_route(incident: Incident) -> Route | None:
+def _suspected_route(incident: Incident) -> LinkRoute | None:
     is_link = incident.is_link or incident.cause in _LINK_CAUSES
     return incident.route if is_link or incident.during == "connecting" else None
 
 
-def _doubt(history: History, route: Route, strikes: int, now: float) -> tuple[History, str]:
+def _doubt(history: History, route: LinkRoute, strikes: int, now: float) -> tuple[History, str]:
     """`strikes` are those of the worst suspect, counting this one."""
     avoid = history.advice.avoid
     last, when = history.doubted or (None, now)

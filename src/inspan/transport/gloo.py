@@ -10,25 +10,25 @@ import torch.distributed as dist
 from torch import Tensor
 
 from inspan.core.errors import Cause, InspanError
-from inspan.transport.wires.meeting import Meeting
+from inspan.transport.wires.bootstrap import Bootstrap
 
 _TIMEOUT = timedelta(days=2)  # beyond any --stall-timeout: a frozen peer is for the engine
 
 
 class GlooGroup:
-    def __init__(self, meeting: Meeting, ranks: Sequence[int]) -> None:
+    def __init__(self, bootstrap: Bootstrap, ranks: Sequence[int]) -> None:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._timeout = _TIMEOUT
-        self._member = ranks.index(meeting.placement.rank)
-        self._store = _Store(meeting)  # Gloo keeps only its C++ half alive
+        self._group_rank = ranks.index(bootstrap.placement.rank)
+        self._store = _Store(bootstrap)  # Gloo keeps only its C++ half alive
         with _explained():
             # Left alone, Gloo would listen wherever the host name resolves to.
-            placement = meeting.placement
+            placement = bootstrap.placement
             names = os.environ.get("GLOO_SOCKET_IFNAME", "") if placement.spans_machines else ""
             named = [gloo.create_device(interface=name) for name in names.split(",") if name]
-            options._devices = named or [gloo.create_device(hostname=placement.seat.address)]
-            self._gloo = gloo(self._store, self._member, len(ranks), options)
+            options._devices = named or [gloo.create_device(hostname=placement.own.address)]
+            self._gloo = gloo(self._store, self._group_rank, len(ranks), options)
 
     def all_reduce(self, x: Tensor) -> None:
         with _explained():
@@ -44,11 +44,11 @@ class GlooGroup:
 
     def send(self, x: Tensor) -> None:
         with _explained():
-            self._gloo.send([x], 1 - self._member, 0).wait()
+            self._gloo.send([x], 1 - self._group_rank, 0).wait()
 
     def receive(self, into: Tensor) -> None:
         with _explained():
-            self._gloo.recv([into], 1 - self._member, 0).wait()
+            self._gloo.recv([into], 1 - self._group_rank, 0).wait()
 
     def check(self) -> None:
         """Every call has finished when it returns."""
@@ -57,19 +57,19 @@ class GlooGroup:
 class _Store(dist.Store):  # type: ignore[name-defined, misc]
     """As much of a store as Gloo needs to connect. PyTorch's own would open a port to anyone."""
 
-    def __init__(self, meeting: Meeting) -> None:
+    def __init__(self, bootstrap: Bootstrap) -> None:
         super().__init__()
-        self._meeting = meeting
+        self._bootstrap = bootstrap
 
     def set(self, key: str, value: Any) -> None:
-        self._meeting.put(key, bytes(value))
+        self._bootstrap.put(key, bytes(value))
 
     def get(self, key: str) -> bytes:
-        return self._meeting.get(key)
+        return self._bootstrap.get(key)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:
-            self._meeting.get(key)
+            self._bootstrap.get(key)
 
 
 @contextmanager

@@ -10,11 +10,11 @@ from inspan.core.channel import ChannelClosed
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.process import Child
-from inspan.core.seats import TransportName
+from inspan.core.ranks import TransportName
 from inspan.transport import board_kernel
 from inspan.transport.wires import relay
 from inspan.transport.wires.board import GAVE_UP_WORD, MESSAGE_BYTES, SLOT_WORDS, board_bytes
-from inspan.transport.wires.meeting import ARRIVAL_SECONDS, Meeting, shares_memory
+from inspan.transport.wires.bootstrap import ARRIVAL_SECONDS, Bootstrap, shares_memory
 from inspan.transport.wires.shm import new_memory, receive_memory, send_memory
 
 _PORTABLE_AND_MAPPED = 3
@@ -24,34 +24,34 @@ _registered: list[Tensor] = []
 
 
 class InGraph:
-    """Members that share memory share a board. The first of them runs its relay, if need be."""
+    """Ranks that share memory share a board. The first of them runs its relay, if need be."""
 
     def __init__(
-        self, transport: TransportName, meeting: Meeting, ranks: range, device: torch.device
+        self, transport: TransportName, bootstrap: Bootstrap, ranks: range, device: torch.device
     ) -> None:
-        placement = meeting.placement
+        placement = bootstrap.placement
         self._ranks = ranks
-        self._member = placement.tensor_rank
+        self._group_rank = placement.tensor_rank
         self._polls = board_kernel.polls_within(placement.stall_timeout)
         self._relay: Child[relay.Relaying | Fault] | None = None
-        islands: dict[int, list[int]] = {}  # members, by their first one's rank
-        for member, rank in enumerate(ranks):
+        islands: dict[int, list[int]] = {}  # group ranks, by their first one's rank
+        for group_rank, rank in enumerate(ranks):
             first = next(r for r in ranks if shares_memory(transport, placement, r, rank))
-            islands.setdefault(first, []).append(member)
+            islands.setdefault(first, []).append(group_rank)
         if placement.rank in islands:
             descriptor = new_memory(board_bytes(len(ranks)))
-            for member in islands[placement.rank][1:]:
-                with meeting.socket_to(ranks[member], local=True) as connection:
+            for group_rank in islands[placement.rank][1:]:
+                with bootstrap.socket_to(ranks[group_rank], local=True) as connection:
                     send_memory(connection, descriptor)
             if len(islands) > 1:
-                self._start_relay(transport, meeting, descriptor, islands)
+                self._start_relay(transport, bootstrap, descriptor, islands)
         else:
-            first = next(rank for rank, members in islands.items() if self._member in members)
-            with meeting.socket_to(first, local=True) as connection:
+            first = next(rank for rank, island in islands.items() if self._group_rank in island)
+            with bootstrap.socket_to(first, local=True) as connection:
                 descriptor = receive_memory(connection, first)
         self._board = map_board(descriptor, device)
         os.close(descriptor)
-        self._gave_up = self._board.numpy()[self._member, 0, GAVE_UP_WORD:]
+        self._gave_up = self._board.numpy()[self._group_rank, 0, GAVE_UP_WORD:]
         self._state = board_kernel.new_state(device)
         self.all_reduce(torch.zeros(1, device=device))  # compiles the kernel ahead of any capture
 
@@ -60,10 +60,10 @@ class InGraph:
         return 0 < x.nbytes <= MESSAGE_BYTES and x.dtype in board_kernel.SUMMED_TYPES
 
     def all_reduce(self, x: Tensor) -> None:
-        board_kernel.exchange(x, None, self._board, self._state, self._member, self._polls)
+        board_kernel.exchange(x, None, self._board, self._state, self._group_rank, self._polls)
 
     def all_gather(self, x: Tensor, out: Tensor) -> None:
-        board_kernel.exchange(x, out, self._board, self._state, self._member, self._polls)
+        board_kernel.exchange(x, out, self._board, self._state, self._group_rank, self._polls)
 
     def gather(self, x: Tensor, out: Tensor | None) -> None:
         """A slot is free again only because every rank has waited for all the others."""
@@ -81,12 +81,16 @@ class InGraph:
             raise InspanError(Cause.PEER_UNREACHABLE, seen, _FIX)
 
     def _start_relay(
-        self, transport: TransportName, meeting: Meeting, board: int, islands: dict[int, list[int]]
+        self,
+        transport: TransportName,
+        bootstrap: Bootstrap,
+        board: int,
+        islands: dict[int, list[int]],
     ) -> None:
-        own = meeting.placement.rank
+        own = bootstrap.placement.rank
         remotes = [
-            relay.Remote(meeting.socket_to(rank, local=False).detach(), rank, members)
-            for rank, members in islands.items()
+            relay.Remote(bootstrap.socket_to(rank, local=False).detach(), rank, island)
+            for rank, island in islands.items()
             if rank != own
         ]
         sockets = [remote.descriptor for remote in remotes]

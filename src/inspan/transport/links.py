@@ -7,15 +7,15 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from inspan.core.ranks import LinkRoute, Placement
 from inspan.core.rendezvous import Rendezvous
-from inspan.core.seats import Placement, Route
 from inspan.transport.gloo import GlooGroup
 from inspan.transport.in_graph import InGraph
 from inspan.transport.nccl import NcclGroup
 from inspan.transport.segments import SegmentedGraph, borrowed
 from inspan.transport.staged import Group, Staged
 from inspan.transport.wire_group import WireGroup
-from inspan.transport.wires.meeting import Meeting
+from inspan.transport.wires.bootstrap import Bootstrap
 
 
 class Collectives(Protocol):
@@ -37,17 +37,17 @@ class Collectives(Protocol):
 class _Groups:
     """A rank's groups on one transport: its stage, and its pairs with the stages either side."""
 
-    def __init__(self, route: Route, meeting: Meeting, device: torch.device) -> None:
-        self._route, self._meeting = route, meeting
+    def __init__(self, route: LinkRoute, bootstrap: Bootstrap, device: torch.device) -> None:
+        self._route, self._bootstrap = route, bootstrap
         self.all: list[Group | InGraph] = []
         self._in_graph: InGraph | None = None
-        placement = meeting.placement
+        placement = bootstrap.placement
         rank, size = placement.rank, placement.tensor_size
         if size > 1:
             ranks = range(rank - placement.tensor_rank, rank - placement.tensor_rank + size)
             self._stage = self._join(ranks)
             if route.in_graph:
-                self._in_graph = InGraph(route.transport, meeting.about("board"), ranks, device)
+                self._in_graph = InGraph(route.transport, bootstrap.scoped("board"), ranks, device)
                 self.all.append(self._in_graph)
         # NCCL connects a pair on its first message, and holds up the sender to do so.
         if placement.stage > 0:
@@ -61,13 +61,13 @@ class _Groups:
         return self._in_graph if self._in_graph and self._in_graph.takes(x) else self._stage
 
     def _join(self, ranks: Sequence[int]) -> Group:
-        transport, meeting = self._route.transport, self._meeting.about(str(ranks))
+        transport, bootstrap = self._route.transport, self._bootstrap.scoped(str(ranks))
         if transport == "nccl":
-            group: Group = NcclGroup(meeting, ranks)
+            group: Group = NcclGroup(bootstrap, ranks)
         elif transport == "gloo":
-            group = Staged(GlooGroup(meeting, ranks))
+            group = Staged(GlooGroup(bootstrap, ranks))
         else:
-            group = Staged(WireGroup(transport, meeting, ranks))
+            group = Staged(WireGroup(transport, bootstrap, ranks))
         self.all.append(group)
         return group
 
@@ -79,14 +79,14 @@ class Links:
     """
 
     def __init__(
-        self, route: Route, placement: Placement, device: torch.device, rendezvous: Rendezvous
+        self, route: LinkRoute, placement: Placement, device: torch.device, rendezvous: Rendezvous
     ) -> None:
-        meeting = Meeting(placement, rendezvous, repr(route))
+        bootstrap = Bootstrap(placement, rendezvous, repr(route))
         self.begun = self.ended = 0  # calls, which the watchdog counts
         self._size = placement.tensor_size
         self._is_first = placement.tensor_rank == 0
-        self._small = _Groups(route, meeting, device)
-        self._bulk = _Groups(route.bulk, meeting.about("bulk"), device) if route.bulk else None
+        self._small = _Groups(route, bootstrap, device)
+        self._bulk = _Groups(route.bulk, bootstrap.scoped("bulk"), device) if route.bulk else None
         self._bulk_bytes = route.bulk_bytes
 
     def all_reduce(self, x: Tensor) -> Tensor:

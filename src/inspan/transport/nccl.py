@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.seats import Placement
+from inspan.core.ranks import Placement
 from inspan.diagnosis.recognise import recognise
-from inspan.transport.wires.meeting import Meeting
+from inspan.transport.wires.bootstrap import Bootstrap
 
 _TYPES = {torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
 _BYTE = 1
@@ -34,15 +34,15 @@ class _UniqueId(ctypes.Structure):
 
 
 class NcclGroup:
-    def __init__(self, meeting: Meeting, ranks: Sequence[int]) -> None:
-        prepare_environment(os.environ, meeting.placement)
-        self._member = ranks.index(meeting.placement.rank)
+    def __init__(self, bootstrap: Bootstrap, ranks: Sequence[int]) -> None:
+        prepare_environment(os.environ, bootstrap.placement)
+        self._group_rank = ranks.index(bootstrap.placement.rank)
         self._communicator = c_void_p()
-        if self._member == 0:
+        if self._group_rank == 0:
             _call("ncclGetUniqueId", byref(unique := _UniqueId()))
-            meeting.put("id", bytes(unique))
-        unique = _UniqueId.from_buffer_copy(meeting.get("id"))
-        _call("ncclCommInitRank", byref(self._communicator), len(ranks), unique, self._member)
+            bootstrap.put("id", bytes(unique))
+        unique = _UniqueId.from_buffer_copy(bootstrap.get("id"))
+        _call("ncclCommInitRank", byref(self._communicator), len(ranks), unique, self._group_rank)
 
     def all_reduce(self, x: Tensor) -> None:
         self._enqueue("ncclAllReduce", _at(x), _at(x), c_size_t(x.numel()), _TYPES[x.dtype], _SUM)
@@ -56,15 +56,15 @@ class NcclGroup:
             return
         out[0] = x
         _call("ncclGroupStart")
-        for member in range(1, len(out)):
-            self._enqueue("ncclRecv", _at(out[member]), c_size_t(x.nbytes), _BYTE, member)
+        for peer in range(1, len(out)):
+            self._enqueue("ncclRecv", _at(out[peer]), c_size_t(x.nbytes), _BYTE, peer)
         _call("ncclGroupEnd")
 
     def send(self, x: Tensor) -> None:
-        self._enqueue("ncclSend", _at(x), c_size_t(x.nbytes), _BYTE, 1 - self._member)
+        self._enqueue("ncclSend", _at(x), c_size_t(x.nbytes), _BYTE, 1 - self._group_rank)
 
     def receive(self, into: Tensor) -> None:
-        self._enqueue("ncclRecv", _at(into), c_size_t(into.nbytes), _BYTE, 1 - self._member)
+        self._enqueue("ncclRecv", _at(into), c_size_t(into.nbytes), _BYTE, 1 - self._group_rank)
 
     def check(self) -> None:
         _call("ncclCommGetAsyncError", self._communicator, byref(code := c_int()))
@@ -80,7 +80,7 @@ def prepare_environment(environ: MutableMapping[str, str], placement: Placement)
     if not placement.spans_machines:  # the library's sockets check no secret
         for name in ("NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY", "NCCL_COMM_ID"):
             environ.pop(name, None)
-    environ.setdefault("NCCL_SOCKET_IFNAME", f"={placement.seat.interface}")
+    environ.setdefault("NCCL_SOCKET_IFNAME", f"={placement.own.interface}")
     # Graphs and eager calls share a communicator, for which RCCL by default is not ready.
     environ.setdefault("NCCL_GRAPH_MIXING_SUPPORT", "1")
 

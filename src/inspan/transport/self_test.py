@@ -9,10 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from inspan.core.seats import Placement
+from inspan.core.ranks import Placement
 from inspan.transport.links import Links
 from inspan.transport.segments import SegmentedGraph
-from inspan.transport.trials import DECODE_BYTES, TIMED_BYTES, Outcome
+from inspan.transport.trials import DECODE_BYTES, TIMED_BYTES, TrialResult
 
 _TYPES = (torch.bfloat16, torch.float32, torch.float16)
 # Libraries change protocol with size. The small ones come often, to give a race its chance.
@@ -41,7 +41,7 @@ class SelfTest:
         first = placement.rank - placement.tensor_rank
         self._stage = range(first, first + placement.tensor_size)
 
-    def run(self, in_graphs: bool) -> Outcome:
+    def run(self, in_graphs: bool) -> TrialResult:
         in_graphs = in_graphs and self._device.type != "cpu" and len(self._stage) > 1
         for size, dtype in zip(_CHECKED_BYTES, itertools.cycle((*_TYPES, _TYPES[0]))):
             x = self._empty(size, dtype)
@@ -51,7 +51,7 @@ class SelfTest:
         for size in _GRAPHED_BYTES if in_graphs else ():
             self._check_graph(size)
         seconds = {size: self._time(size, in_graphs) for size in TIMED_BYTES}
-        return Outcome(seconds, self._first_wrong)
+        return TrialResult(seconds, self._first_wrong)
 
     def _collectives(self, x: Tensor) -> list[Tensor]:
         return [self._links.all_reduce(x.clone()), self._links.all_gather(x)]

@@ -3,23 +3,23 @@
 import msgspec
 
 from inspan.core.errors import Fault
-from inspan.core.seats import DeviceFacts, Placement, Route
+from inspan.core.ranks import DeviceFacts, LinkRoute, Placement
 
 DECODE_BYTES = 8 << 10  # one token of an 8B model
 TIMED_BYTES = (DECODE_BYTES, 128 << 10, 2 << 20, 8 << 20)
 
 
-class Sit(msgspec.Struct, frozen=True, tag=True):
+class TakeDevice(msgspec.Struct, frozen=True, tag=True):
     placement: Placement
 
 
-class Seated(msgspec.Struct, frozen=True, tag=True):
+class DeviceTaken(msgspec.Struct, frozen=True, tag=True):
     facts: DeviceFacts
-    fault: Fault | None  # from running a tensor on the seat's device
+    fault: Fault | None  # from running a tensor on the rank's device
 
 
 class Trial(msgspec.Struct, frozen=True, tag=True):
-    route: Route
+    route: LinkRoute
     in_graphs: bool
 
 
@@ -29,9 +29,9 @@ class Doing(msgspec.Struct, frozen=True, tag=True):
     what: str
 
 
-class Outcome(msgspec.Struct, frozen=True, tag=True):
+class TrialResult(msgspec.Struct, frozen=True, tag=True):
     seconds: dict[int, float]  # for a message of each of TIMED_BYTES
     first_wrong: str | None
 
 
-FromProbe = Seated | Doing | Outcome | Fault
+FromProbe = DeviceTaken | Doing | TrialResult | Fault

@@ -1,4 +1,4 @@
-"""Collectives on tensors in host memory, over a wire to each other member."""
+"""Collectives on tensors in host memory, over a wire to each other rank."""
 
 import ctypes
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from inspan.core.seats import TransportName
-from inspan.transport.wires.meeting import Meeting, open_wire
+from inspan.core.ranks import TransportName
+from inspan.transport.wires.bootstrap import Bootstrap, open_wire
 from inspan.transport.wires.wire import exchange
 
 _CHUNK_BYTES = 2 << 20  # summed while it is still in the processor's cache
@@ -19,13 +19,15 @@ _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
 
 
 class WireGroup:
-    def __init__(self, transport: TransportName, meeting: Meeting, ranks: Sequence[int]) -> None:
+    def __init__(
+        self, transport: TransportName, bootstrap: Bootstrap, ranks: Sequence[int]
+    ) -> None:
         self._size = len(ranks)
-        self._member = ranks.index(meeting.placement.rank)
+        self._group_rank = ranks.index(bootstrap.placement.rank)
         self._wires = {
-            member: open_wire(transport, meeting, rank)
-            for member, rank in enumerate(ranks)
-            if member != self._member
+            peer: open_wire(transport, bootstrap, rank)
+            for peer, rank in enumerate(ranks)
+            if peer != self._group_rank
         }
         self._other = next(iter(self._wires.values()))
 
@@ -52,7 +54,7 @@ class WireGroup:
             exchange([(self._wires[0], _bytes(x))], [])
         else:
             out[0] = x
-            exchange([], [(wire, _bytes(out[member])) for member, wire in self._wires.items()])
+            exchange([], [(wire, _bytes(out[peer])) for peer, wire in self._wires.items()])
 
     def send(self, x: Tensor) -> None:
         exchange([(self._other, _bytes(x))], [])
@@ -64,24 +66,24 @@ class WireGroup:
         """Every call has finished when it returns."""
 
     def _reduce_by_shares(self, shares: Sequence[Tensor]) -> None:
-        """Each member sums one share, and hands the result round."""
-        own, views = shares[self._member], [_bytes(share) for share in shares]
+        """Each rank sums one share, and hands the result round."""
+        own, views = shares[self._group_rank], [_bytes(share) for share in shares]
         terms = own.new_empty(self._size, len(own))
         self._collect(views, terms)
         _sum_in_order(terms, own)
         exchange(
-            [(wire, views[self._member]) for wire in self._wires.values()],
-            [(wire, views[member]) for member, wire in self._wires.items()],
+            [(wire, views[self._group_rank]) for wire in self._wires.values()],
+            [(wire, views[peer]) for peer, wire in self._wires.items()],
         )
 
     def _collect(self, for_each: Sequence[memoryview], out: Tensor) -> None:
-        """Row m of `out` gets what member m has for this one."""
+        """Row r of `out` gets what group rank r has for this one."""
         whole, size = _bytes(out), out.nbytes // self._size
-        rows = [whole[member * size : (member + 1) * size] for member in range(self._size)]
-        rows[self._member][:] = for_each[self._member]
+        rows = [whole[peer * size : (peer + 1) * size] for peer in range(self._size)]
+        rows[self._group_rank][:] = for_each[self._group_rank]
         exchange(
-            [(wire, for_each[member]) for member, wire in self._wires.items()],
-            [(wire, rows[member]) for member, wire in self._wires.items()],
+            [(wire, for_each[peer]) for peer, wire in self._wires.items()],
+            [(wire, rows[peer]) for peer, wire in self._wires.items()],
         )
 
 

@@ -1,14 +1,14 @@
 """The worker process."""
 
 from inspan.core.channel import Channel
-from inspan.core.heart import Heart
+from inspan.core.heartbeat import Heartbeat
 from inspan.core.messages import EngineToWorker
 from inspan.core.process import run_child
 from inspan.diagnosis.startup import broken_torch, diagnosed, require_recent_torch
 
 
 def _serve(engine: Channel[EngineToWorker]) -> None:
-    heart = Heart(engine)
+    heartbeat = Heartbeat(engine)
     try:
         import torch
     except Exception as error:
@@ -17,9 +17,9 @@ def _serve(engine: Channel[EngineToWorker]) -> None:
     from inspan.worker.loop import serve
 
     try:
-        serve(engine, heart)
+        serve(engine, heartbeat)
     finally:
-        heart.beat()  # so that a fault is put down to the right step
+        heartbeat.beat()  # so that a fault is put down to the right step
 
 
 if __name__ == "__main__":

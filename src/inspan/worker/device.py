@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.seats import Placement
+from inspan.core.ranks import Placement
 from inspan.core.settings import DTYPE_NAMES, Dtype, KvCacheDtype, Settings
 from inspan.core.spec import ModelSpec
 from inspan.diagnosis import targets
@@ -85,23 +85,23 @@ class Device:
 def open_device(
     settings: Settings, spec: ModelSpec, placement: Placement, notify: Callable[[str], None]
 ) -> Device:
-    seat = placement.seat
-    neighbours = [other.device for other in placement.seats if other.machine == seat.machine]
+    own = placement.own
+    neighbours = [other.device for other in placement.ranks if other.machine == own.machine]
     if not torch.cuda.is_available():
         require_no_idle_gpu(read_machine(), torch_facts(), notify)
         place = torch.device("cpu")
-        sharers = max(len(neighbours), len(os.sched_getaffinity(0)) // seat.threads)
+        sharers = max(len(neighbours), len(os.sched_getaffinity(0)) // own.threads)
         dtype_name = DTYPE_NAMES.get(settings.dtype, spec.dtype)
         kernels = choose_kernels(place, notify, sharers, may_round=dtype_name != "float32")
         return Device(place, "CPU", 1, kernels, dtype_name, sharers, settings.kv_cache_dtype)
 
-    place = torch.device("cuda", seat.device)
+    place = torch.device("cuda", own.device)
     torch.cuda.set_device(place)
     torch.cuda.set_stream(torch.cuda.Stream(place))  # the default stream cannot be captured
     card = torch.cuda.get_device_properties(place)
     dtype_name = _gpu_dtype(settings.dtype, spec, card.name, notify)
     kernels = choose_kernels(place, notify)
-    sharers = (settings.device_ids or neighbours).count(seat.device) or 1
+    sharers = (settings.device_ids or neighbours).count(own.device) or 1
     target = card.gcnArchName.partition(":")[0] if torch.version.hip else ""
     is_integrated = bool(card.is_integrated) or targets.is_integrated(target)
     return Device(

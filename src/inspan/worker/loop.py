@@ -9,7 +9,7 @@ import torch
 
 from inspan.core.channel import Channel, wait
 from inspan.core.errors import Cause, InspanError
-from inspan.core.heart import Heart
+from inspan.core.heartbeat import Heartbeat
 from inspan.core.messages import EngineToWorker, Load
 from inspan.core.step import Masks, StepPlan
 from inspan.worker.probe.facts import device_facts
@@ -21,18 +21,18 @@ _POLL_SECONDS = 50e-6  # blocking on the device instead would leave the next pla
 
 
 @torch.inference_mode()
-def serve(engine: Channel[EngineToWorker], heart: Heart) -> None:
+def serve(engine: Channel[EngineToWorker], heartbeat: Heartbeat) -> None:
     """Ends by raising: ChannelClosed when the engine hangs up, or whatever went wrong."""
     engine.send(device_facts())
-    heart.enter("waiting")
+    heartbeat.enter("waiting")
     load = engine.take()
     assert isinstance(load, Load)
     try:
-        runner, loaded = Startup(load, engine, heart).run()
+        runner, loaded = Startup(load, engine, heartbeat).run()
         gc.freeze()  # or a full collection would walk all of torch in the middle of a stream
-        heart.enter("serving")
+        heartbeat.enter("serving")
         engine.send(loaded)
-        _run_steps(engine, runner, heart)
+        _run_steps(engine, runner, heartbeat)
     except torch.OutOfMemoryError as error:
         raise InspanError(
             Cause.GPU_OUT_OF_MEMORY,
@@ -41,7 +41,7 @@ def serve(engine: Channel[EngineToWorker], heart: Heart) -> None:
         ) from None
 
 
-def _run_steps(engine: Channel[EngineToWorker], runner: Runner, heart: Heart) -> None:
+def _run_steps(engine: Channel[EngineToWorker], runner: Runner, heartbeat: Heartbeat) -> None:
     pending: deque[PendingResult] = deque()
     orders: deque[EngineToWorker] = deque()
 
@@ -71,6 +71,6 @@ def _run_steps(engine: Channel[EngineToWorker], runner: Runner, heart: Heart) ->
         plan = next_order(StepPlan)
         # Images may hold up this thread for longer than the watchdog allows an earlier step.
         report_steps(every=runner.waits_for_earlier_stage or bool(plan.images))
-        heart.steps += 1
+        heartbeat.steps += 1
         pending.append(runner.launch(plan, await_masks))
         report_steps()

@@ -9,7 +9,7 @@ import torch
 
 from inspan.core.channel import Channel
 from inspan.core.fallback import FALLBACK
-from inspan.core.heart import Heart
+from inspan.core.heartbeat import Heartbeat
 from inspan.core.messages import Load, Loaded, Notice, Opened, Progress, WorkerInfo
 from inspan.core.pools import Capacity, Costs, Memory, StepLimits
 from inspan.core.rendezvous import Rendezvous
@@ -56,14 +56,14 @@ class _Bar:
 class Startup:
     """A rank reports what it finds, and the engine decides all that the ranks must agree on."""
 
-    def __init__(self, load: Load, engine: Channel[Any], heart: Heart) -> None:
-        heart.enter("opening its device")
+    def __init__(self, load: Load, engine: Channel[Any], heartbeat: Heartbeat) -> None:
+        heartbeat.enter("opening its device")
         place = load.placement
         self._load = load
         self._settings = load.settings
         self._spec = load.model.spec
         self._engine = engine
-        self._heart = heart
+        self._heartbeat = heartbeat
         self._shard = Shard(
             place.tensor_rank,
             place.tensor_size,
@@ -71,9 +71,9 @@ class Startup:
             place.stages,
             load.settings.enable_expert_parallel,
         )
-        self._rendezvous = Rendezvous(engine, place.rank, len(place.seats))
+        self._rendezvous = Rendezvous(engine, place.rank, len(place.ranks))
         self._device = open_device(load.settings, self._spec, place, self._notify)
-        heart.is_gpu = self._device.is_gpu
+        heartbeat.is_gpu = self._device.is_gpu
 
     def run(self) -> tuple[Runner, Loaded]:
         device, before = self._device, self._device.memory()
@@ -85,7 +85,7 @@ class Startup:
             self._warm_up(runner, tower, limits)
 
         self._meet("warm")  # ranks that share a device measure it once all have taken their part
-        self._heart.enter("sizing")
+        self._heartbeat.enter("sizing")
         is_hosts, free = device.uses_host_memory or not device.is_gpu, device.memory().free
         memory = Memory(
             device.is_gpu, is_hosts, before.total, free, device.taken(before), device.sharers
@@ -102,14 +102,14 @@ class Startup:
         self._engine.send(Notice(text))
 
     def _ask(self, report: Opened | Costs, kind: type[_Answer]) -> _Answer:
-        with self._heart.waiting():
+        with self._heartbeat.waiting():
             self._engine.send(report)
             answer = self._engine.take()  # it answers, or ends this rank, once all have reported
         assert isinstance(answer, kind)
         return answer
 
     def _meet(self, topic: str) -> None:
-        with self._heart.waiting():
+        with self._heartbeat.waiting():
             self._rendezvous.share(topic, b"", _PATIENCE_SECONDS)
 
     def _opened(self, total_bytes: int) -> Opened:
@@ -125,17 +125,17 @@ class Startup:
 
     def _connect(self) -> Links | None:
         placement = self._load.placement
-        if len(placement.seats) == 1:
+        if len(placement.ranks) == 1:
             return None
-        self._heart.enter("connecting")
+        self._heartbeat.enter("connecting")
         links = Links(self._load.route, placement, self._device.place, self._rendezvous)
-        self._heart.collectives = links
-        self._heart.enter("loading")
+        self._heartbeat.collectives = links
+        self._heartbeat.enter("loading")
         return links
 
     def _load_model(self, length: int) -> tuple[AnyDecoder, Tower | None]:
-        self._heart.enter("loading")
-        spec, device, tick = self._spec, self._device, self._heart.tick
+        self._heartbeat.enter("loading")
+        spec, device, tick = self._spec, self._device, self._heartbeat.tick
         kernels, dtype = device.kernels, device.activation_dtype
 
         def build(
@@ -167,26 +167,26 @@ class Startup:
 
     def _compile(self, runner: Runner, plans: list[StepPlan]) -> None:
         if self._device.kernels is TRITON:
-            self._heart.enter("compiling")
+            self._heartbeat.enter("compiling")
             self._engine.send(Progress(_COMPILING, 0, 1))
             with compiling_only(lambda *counts: self._engine.send(Progress(_COMPILING, *counts))):
                 for plan in plans:
                     runner.rehearse(plan)
 
     def _warm_up(self, runner: Runner, tower: Tower | None, limits: StepLimits) -> None:
-        self._heart.enter("compiling")
+        self._heartbeat.enter("compiling")
         runner.pools.allocate()
         self._compile(runner, plans := warm_up_plans(limits))
         if tower:
             tower(tower.blank_image())
         self._meet("compiled")  # a collective on the device waits only so long
-        self._heart.enter("warming up")
+        self._heartbeat.enter("warming up")
         for plan in plans:
             runner.collect(runner.launch(plan))
 
     def _capture(self, runner: Runner, limits: StepLimits) -> None:
         self._meet("allocated")
-        self._heart.enter("capturing")
+        self._heartbeat.enter("capturing")
         buckets = buckets_for(limits)
         bar = _Bar(self._engine, "Capturing graphs", len(buckets))
         for bucket in buckets:
@@ -196,7 +196,7 @@ class Startup:
     def _describe(self, runner: Runner) -> WorkerInfo:
         return WorkerInfo(
             rank=self._load.placement.rank,
-            host=self._load.placement.seat.host,
+            host=self._load.placement.own.host,
             pid=os.getpid(),
             device=str(self._device.place),
             device_name=self._device.name,

@@ -12,7 +12,7 @@ def sabotage(group, transport_of):
     healthy = group.all_reduce
 
     def all_reduce(self, x):
-        fault = FAULTS.get(transport_of(self)) if self._member == 1 else None
+        fault = FAULTS.get(transport_of(self)) if self._group_rank == 1 else None
         if fault == "hang":
             time.sleep(3600)
         if fault == "crash":

@@ -1,5 +1,5 @@
 """Running ranks on the machines of a Ray cluster.
 
 Ray is optional, and reads its settings as it is imported. So `attach` comes first: only `attach`
-and `survey` may be imported before it has run.
+and `nodes` may be imported before it has run.
 """

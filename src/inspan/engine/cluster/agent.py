@@ -11,7 +11,7 @@ import psutil
 import ray
 
 from inspan.core.deadline import Deadline
-from inspan.core.handshake import Door, Invitation
+from inspan.core.handshake import Invitation, SecretListener
 from inspan.core.process import Process
 from inspan.core.settings import Settings
 from inspan.diagnosis.machine.host import read_machine
@@ -27,7 +27,7 @@ class Agent:
     def __init__(self, settings: Settings, secret: bytes) -> None:
         self._settings = settings
         self._secret = secret
-        self._doors: dict[Invitation, Door] = {}
+        self._listeners: dict[Invitation, SecretListener] = {}
         self._processes: dict[int, Process] = {}
 
     def ping(self) -> None:
@@ -49,7 +49,7 @@ class Agent:
     def chosen_address(self) -> str | None:
         return addresses.chosen_address(os.environ, ray.util.get_node_ip_address())
 
-    def describe_seat(self, towards: str) -> tuple[str, str, int]:
+    def describe_node(self, towards: str) -> tuple[str, str, int]:
         """Its address, that address's interface, and how many cores it may use."""
         address = self.chosen_address() or addresses.address_towards(towards)
         return address, addresses.interface_of(address), len(os.sched_getaffinity(0))
@@ -59,18 +59,18 @@ class Agent:
         return str(own), copies.describe_model(self._settings, own)
 
     def invite(self, address: str) -> list[Invitation]:
-        """For a member's channel and its lifeline."""
-        doors = [Door(address, self._secret) for _ in range(2)]
-        self._doors.update({door.invitation: door for door in doors})
-        return [door.invitation for door in doors]
+        """For a process's channel and its lifeline."""
+        listeners = [SecretListener(address, self._secret) for _ in range(2)]
+        self._listeners.update({listener.invitation: listener for listener in listeners})
+        return [listener.invitation for listener in listeners]
 
     def start(
         self, invitations: list[Invitation], module: str, env: Mapping[str, str], silence: float
     ) -> int:
         """Returns the pid. The process is killed once the engine has been silent for too long."""
         deadline = Deadline("the engine to call", _CALL_SECONDS)
-        doors = [self._doors.pop(invitation) for invitation in invitations]
-        channel, line = (door.admit(deadline) for door in doors)
+        listeners = [self._listeners.pop(invitation) for invitation in invitations]
+        channel, line = (listener.accept(deadline) for listener in listeners)
         channel.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         lifeline.tighten(line, silence)
         pid: Future[int] = Future()

@@ -11,9 +11,9 @@ import ray
 from inspan.core.channel import Channel
 from inspan.core.deadline import Deadline
 from inspan.core.errors import InspanError
-from inspan.core.handshake import visit
+from inspan.core.handshake import dial
 from inspan.engine.cluster import lifeline
-from inspan.engine.cluster.survey import Node, out_of_reach, rays_reason, remote_fault
+from inspan.engine.cluster.nodes import Node, out_of_reach, rays_reason, remote_fault
 
 _CALL_SECONDS = 60.0
 _PATIENT_SECONDS = 30.0  # a machine that is loading a model may be slow to answer
@@ -61,7 +61,7 @@ class AgentLink:
         return True
 
 
-class RemoteMember:
+class RemoteProcess:
     """Its channel is a TCP connection straight to the process: Ray carries no message."""
 
     def __init__(
@@ -80,8 +80,7 @@ class RemoteMember:
         with contextlib.ExitStack() as on_failure:
             try:
                 self._connection, self._lifeline = (
-                    on_failure.enter_context(visit(invitation, secret))
-                    for invitation in invitations
+                    on_failure.enter_context(dial(invitation, secret)) for invitation in invitations
                 )
             except OSError as error:
                 raise out_of_reach(agent.node.host, f"Calling {address} failed: {error}") from None

@@ -12,12 +12,12 @@ from typing import Any
 from inspan.checkpoint.locate import is_from_hub
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, InspanError
-from inspan.core.seats import LOOPBACK, Seat
+from inspan.core.ranks import LOOPBACK, Rank
 from inspan.core.settings import Settings
 from inspan.engine.cluster import copies
-from inspan.engine.cluster.agent_link import AgentLink, RemoteMember
+from inspan.engine.cluster.agent_link import AgentLink, RemoteProcess
+from inspan.engine.cluster.nodes import Node, device_resource, live_nodes
 from inspan.engine.cluster.reservation import Reservation, reserve
-from inspan.engine.cluster.survey import Node, device_resource, live_nodes
 from inspan.engine.cluster.variables import steering_variables
 
 LOST_NODE_SECONDS = 300.0  # time for a machine to boot and join again
@@ -32,30 +32,30 @@ class RayLauncher:
     def __init__(self, settings: Settings, replica: int, notify: Callable[[str], None]) -> None:
         self.secret = secrets.token_bytes(32)
         self.stall_timeout = settings.stall_timeout
-        self.seats: tuple[Seat, ...] = ()
+        self.ranks: tuple[Rank, ...] = ()
         self._settings = settings
         self._replica = replica
         self._notify = notify
         self._resource = device_resource(live_nodes())  # for good: CPUs are no spare for a GPU
         if self._resource == "CPU" and replica == 0:
             notify("Ray counts no GPUs in this cluster, so the ranks run on its CPUs.")
-        self._held = self._take_seats(avoiding=set())
+        self._held = self._reserve(avoiding=set())
 
     def start(
         self, module: str, incoming_type: Any, env: Mapping[str, str]
-    ) -> Sequence[RemoteMember]:
+    ) -> Sequence[RemoteProcess]:
         silence = self._settings.stall_timeout + _SILENCE_MARGIN_SECONDS
-        # A machine without a seat is only known to be on Ray's network.
-        is_seated = any(agent.node.is_local for agent in self._held.agents)
-        members = []
+        # A machine without a rank is only known to be on Ray's network.
+        has_local_rank = any(agent.node.is_local for agent in self._held.agents)
+        processes = []
         with contextlib.ExitStack() as on_failure:
-            for seat, agent in zip(self.seats, self._held.agent_of_rank, strict=True):
-                at = seat.address if is_seated else agent.node.address
-                member = RemoteMember(agent, at, self.secret, module, incoming_type, env, silence)
-                on_failure.callback(member.stop, grace_seconds=0)
-                members.append(member)
+            for rank, agent in zip(self.ranks, self._held.agent_of_rank, strict=True):
+                at = rank.address if has_local_rank else agent.node.address
+                process = RemoteProcess(agent, at, self.secret, module, incoming_type, env, silence)
+                on_failure.callback(process.stop, grace_seconds=0)
+                processes.append(process)
             on_failure.pop_all()
-        return members
+        return processes
 
     def model_folders(self, folder: str) -> list[str]:
         from_hub = is_from_hub(self._settings.model)
@@ -122,7 +122,7 @@ class RayLauncher:
         if room < self._settings.replica_size:
             return False
         self._held.release()
-        self._held = self._take_seats(avoiding)
+        self._held = self._reserve(avoiding)
         return True
 
     def _candidates(self, avoiding: set[str]) -> list[Node]:
@@ -131,7 +131,7 @@ class RayLauncher:
         first = self._replica % max(1, len(nodes))
         return nodes[first:] + nodes[:first]
 
-    def _take_seats(self, avoiding: set[str]) -> Reservation:
+    def _reserve(self, avoiding: set[str]) -> Reservation:
         held = reserve(
             self._settings, self._resource, self.secret, lambda: self._candidates(avoiding)
         )
@@ -139,7 +139,7 @@ class RayLauncher:
             on_failure.callback(held.release)
             self._compare_software(held.agents)
             self._send_variables(held.agents)
-            self.seats = self._describe_seats(held)
+            self.ranks = self._describe_ranks(held)
             on_failure.pop_all()
         return held
 
@@ -167,16 +167,16 @@ class RayLauncher:
                     f"{', '.join(left_out)}. Set what it needs there, before `ray start`."
                 )
 
-    def _describe_seats(self, held: Reservation) -> tuple[Seat, ...]:
+    def _describe_ranks(self, held: Reservation) -> tuple[Rank, ...]:
         chosen = _ask_all(held.agents, "chosen_address")
         # An address that the user chose on one machine draws the others onto its network.
         by_weight = sorted(held.agents, key=lambda agent: not chosen[agent])
         found = {}
         for agent in held.agents:
             peer = next((other for other in by_weight if other is not agent), agent)
-            call = agent.actor.describe_seat.remote(chosen[peer] or peer.node.address)
+            call = agent.actor.describe_node.remote(chosen[peer] or peer.node.address)
             found[agent] = agent.result(call)
-        seats = []
+        ranks = []
         for rank, agent in enumerate(held.agent_of_rank):
             address, interface, cores = found[agent]
             if len(held.agents) == 1:
@@ -184,8 +184,8 @@ class RayLauncher:
             threads = self._share_of_cores(agent.node, cores, held.agent_of_rank.count(agent))
             device = held.agent_of_rank[:rank].count(agent)
             machine = held.agents.index(agent)
-            seats.append(Seat(machine, agent.node.host, address, interface, device, threads))
-        return tuple(seats)
+            ranks.append(Rank(machine, agent.node.host, address, interface, device, threads))
+        return tuple(ranks)
 
     def _share_of_cores(self, node: Node, cores: int, ranks_here: int) -> int:
         if self._resource == "GPU":

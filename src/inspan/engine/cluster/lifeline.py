@@ -1,6 +1,6 @@
-"""A member's second connection. It carries its log, and its end is the order to kill it.
+"""A process's second connection. It carries its log, and its end is the order to kill it.
 
-So a member dies with its engine, and on a machine that is cut off, without any help from Ray.
+So a process dies with its engine, and on a machine that is cut off, without any help from Ray.
 """
 
 import contextlib
@@ -31,5 +31,5 @@ def relay_log(lifeline: socket.socket, label: str) -> None:
     prefix = f"[{label}] ".encode()
     with lifeline.makefile("rb") as lines:
         while line := lines.readline(_LONGEST_LINE):
-            with contextlib.suppress(OSError):  # a closed log is no reason to end the member
+            with contextlib.suppress(OSError):  # a closed log is no reason to end the process
                 os.write(_STDERR, prefix + line.removesuffix(b"\n") + b"\n")

@@ -5,12 +5,12 @@ from functools import partial
 
 from inspan.core.errors import InspanError
 from inspan.core.messages import RouteResult
-from inspan.core.seats import PLAINEST, DeviceFacts, Route, RouteAdvice
+from inspan.core.ranks import PLAINEST, DeviceFacts, LinkRoute, RouteAdvice
 from inspan.core.settings import Settings
-from inspan.engine.ladder.memory import Memory
-from inspan.engine.ladder.prober import Prober
+from inspan.engine.ladder.link_tester import LinkTester
 from inspan.engine.ladder.rungs import chains
 from inspan.engine.ladder.verdict import Verdict, climb, fastest
+from inspan.engine.ladder.verdict_cache import VerdictCache
 from inspan.engine.launcher import Launcher, Notify
 from inspan.transport.trials import DECODE_BYTES
 
@@ -23,35 +23,35 @@ def choose_route(
     facts: list[DeviceFacts],
     notify: Notify,
     advice: RouteAdvice,
-) -> tuple[Route, list[RouteResult]]:
+) -> tuple[LinkRoute, list[RouteResult]]:
     """`facts` are those of processes that were started without any route's environment."""
-    is_spread = len({seat.machine for seat in launcher.seats}) > 1
+    is_spread = len({rank.machine for rank in launcher.ranks}) > 1
     if not is_spread and (unused := [n for n in _ADDRESS_VARIABLES if n in facts[0].variables]):
         notify(f"Not using {' or '.join(unused)}: the ranks of one machine meet on loopback.")
-    ladder = chains(settings, launcher.seats, facts)
-    memory = Memory(settings, launcher.seats, facts)
+    ladder = chains(settings, launcher.ranks, facts)
+    cache = VerdictCache(settings, launcher.ranks, facts)
     for rung in advice.retest:
-        memory.forget(rung)
+        cache.forget(rung)
     fresh: list[Verdict] = []
 
-    def judge(route: Route, avoid: tuple[Route, ...], trusts_memory: bool) -> Verdict:
+    def judge(route: LinkRoute, avoid: tuple[LinkRoute, ...], trusts_memory: bool) -> Verdict:
         if route in avoid:
             return Verdict.failed(route, "It broke down while serving.")
         known = next((verdict for verdict in fresh if verdict.route == route), None)
-        if known := known or memory.recall(route, only_freezes=not trusts_memory):
+        if known := known or cache.recall(route, only_freezes=not trusts_memory):
             return known
         if not fresh:
             notify(f"Testing the links between the {len(facts)} ranks.")
-        fresh.append(verdict := prober.try_and_keep(route, facts, memory))
+        fresh.append(verdict := tester.try_and_keep(route, facts, cache))
         if verdict.fault and advice != RouteAdvice():  # what broke the route may soon be mended
-            memory.forget(route)
+            cache.forget(route)
         return verdict
 
     # No start is refused on hearsay: failing all else, what was remembered or avoided is tried.
     attempts = [(ladder, advice.avoid, True), (ladder, advice.avoid, False), (ladder, (), False)]
     if advice.wants_plainest:
         attempts.insert(0, ([[PLAINEST]], (), False))
-    with closing(Prober(launcher, settings)) as prober:
+    with closing(LinkTester(launcher, settings)) as tester:
         for rungs, avoid, trusts_memory in attempts:
             judged = partial(judge, avoid=avoid, trusts_memory=trusts_memory)
             verdicts = [verdict for chain in rungs for verdict in climb(chain, judged)]

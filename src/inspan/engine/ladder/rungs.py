@@ -4,18 +4,18 @@ import re
 from collections.abc import Sequence
 
 from inspan.core.errors import Cause, InspanError, bad_setting
-from inspan.core.seats import DeviceFacts, Route, Seat, TransportName
+from inspan.core.ranks import DeviceFacts, LinkRoute, Rank, TransportName
 from inspan.core.settings import Settings
 
 _IPC_MODE = "HSA_ENABLE_IPC_MODE_LEGACY"
 
 
 def chains(
-    settings: Settings, seats: Sequence[Seat], facts: Sequence[DeviceFacts]
-) -> list[list[Route]]:
+    settings: Settings, ranks: Sequence[Rank], facts: Sequence[DeviceFacts]
+) -> list[list[LinkRoute]]:
     """The first rung of each chain that passes is a candidate."""
-    has_gpus = _has_gpus(seats, facts)
-    is_spread = len({seat.machine for seat in seats}) > 1
+    has_gpus = _has_gpus(ranks, facts)
+    is_spread = len({rank.machine for rank in ranks}) > 1
     if settings.transport == "nccl" and not has_gpus:
         raise _impossible("--transport nccl needs GPUs, and these ranks run on CPUs.")
     if settings.transport == "shm" and is_spread:
@@ -32,16 +32,20 @@ def chains(
 
 def rungs_of(
     transport: TransportName, settings: Settings, facts: Sequence[DeviceFacts]
-) -> list[Route]:
+) -> list[LinkRoute]:
     if transport == "nccl":
-        return [Route("nccl", environment=cure) for cure in _cures(facts)]
+        return [LinkRoute("nccl", environment=cure) for cure in _cures(facts)]
     has_kernel = (
         transport != "gloo"
         and settings.tensor_parallel_size > 1
         and not settings.disable_custom_all_reduce
         and all(rank.gpus and "triton" in rank.versions for rank in facts)
     )
-    return [Route(transport, in_graph=True), Route(transport)] if has_kernel else [Route(transport)]
+    return (
+        [LinkRoute(transport, in_graph=True), LinkRoute(transport)]
+        if has_kernel
+        else [LinkRoute(transport)]
+    )
 
 
 def has_racy_protocol(facts: Sequence[DeviceFacts]) -> bool:
@@ -69,8 +73,8 @@ def _cures(facts: Sequence[DeviceFacts]) -> list[dict[str, str]]:
     return [{}, *cures]
 
 
-def _has_gpus(seats: Sequence[Seat], facts: Sequence[DeviceFacts]) -> bool:
-    without = sorted({seat.host for seat, rank in zip(seats, facts, strict=True) if not rank.gpus})
+def _has_gpus(ranks: Sequence[Rank], facts: Sequence[DeviceFacts]) -> bool:
+    without = sorted({rank.host for rank, its in zip(ranks, facts, strict=True) if not its.gpus})
     if without and any(rank.gpus for rank in facts):
         raise InspanError(
             Cause.GPU_NOT_ACCESSIBLE,

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from inspan.core.errors import Cause, Fault
-from inspan.core.seats import Route
+from inspan.core.ranks import LinkRoute
 from inspan.diagnosis.catalogue import CATALOGUE
 from inspan.transport.trials import DECODE_BYTES, TIMED_BYTES
 
@@ -34,12 +34,12 @@ _WORTH_A_SECOND_TRANSPORT = 0.8  # of the first one's time
 
 
 class Verdict(msgspec.Struct, frozen=True):
-    route: Route
+    route: LinkRoute
     fault: Fault | None = None
     seconds: dict[int, float] = {}  # for one message, by its size, if it passed
 
     @classmethod
-    def failed(cls, route: Route, seen: str) -> "Verdict":
+    def failed(cls, route: LinkRoute, seen: str) -> "Verdict":
         """For a failure that named no cause itself."""
         cause, fix = _OWN_PATH if route.in_graph else _SUSPECTS.get(route.transport, _OWN_PATH)
         return cls(route, Fault(cause.value, seen, fix))
@@ -48,7 +48,7 @@ class Verdict(msgspec.Struct, frozen=True):
     def is_incurable(self) -> bool:
         return self.fault is not None and self.fault.cause in _INCURABLE
 
-    def cured_by(self, cure: Route) -> "Verdict":
+    def cured_by(self, cure: LinkRoute) -> "Verdict":
         """What cured a failure says what it was."""
         if not self.fault or self.fault.cause != Cause.COLLECTIVE_LIBRARY_BUG:
             return self
@@ -59,7 +59,7 @@ class Verdict(msgspec.Struct, frozen=True):
         return Verdict(self.route, Fault(Cause.P2P_BROKEN.value, self.fault.seen, fix))
 
 
-def climb(chain: Sequence[Route], judge: Callable[[Route], Verdict]) -> list[Verdict]:
+def climb(chain: Sequence[LinkRoute], judge: Callable[[LinkRoute], Verdict]) -> list[Verdict]:
     """The verdicts up to the first pass."""
     failed: list[Verdict] = []
     for route in chain:
@@ -72,7 +72,7 @@ def climb(chain: Sequence[Route], judge: Callable[[Route], Verdict]) -> list[Ver
     return failed
 
 
-def fastest(passed: Sequence[Verdict]) -> Route:
+def fastest(passed: Sequence[Verdict]) -> LinkRoute:
     """The best for decoding, with another for the sizes from which that one is clearly better."""
     small = min(passed, key=lambda verdict: verdict.seconds[DECODE_BYTES])
     bulk = min(passed, key=lambda verdict: verdict.seconds[TIMED_BYTES[-1]])

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from inspan.core.channel import Channel
 from inspan.core.process import run_child
-from inspan.core.seats import TransportName
+from inspan.core.ranks import TransportName
 from inspan.transport.wires.board import HEADER_WORDS, LENGTH_WORD, SLOT_WORDS
-from inspan.transport.wires.meeting import ARRIVAL_SECONDS, network_wire
+from inspan.transport.wires.bootstrap import ARRIVAL_SECONDS, network_wire
 from inspan.transport.wires.wire import doze, exchange, nap_after
 
 _NUMBERS = 1 << 32
@@ -27,13 +27,13 @@ class Remote(msgspec.Struct, frozen=True):
 
     descriptor: int
     rank: int
-    members: list[int]
+    island: list[int]  # the group ranks that share its board
 
 
 class Orders(msgspec.Struct, frozen=True, tag=True):
     transport: TransportName
     board_descriptor: int
-    members: list[int]
+    island: list[int]
     remotes: list[Remote]
 
 
@@ -45,32 +45,32 @@ class _Relay:
     def __init__(self, orders: Orders) -> None:
         memory = mmap.mmap(orders.board_descriptor, 0)
         self._board = np.frombuffer(memory, np.uint64).reshape(-1, 2, SLOT_WORDS)
-        self._members = orders.members
+        self._island = orders.island
         self._remotes = []
         for remote in orders.remotes:
             connection = socket.socket(fileno=remote.descriptor)
             connection.settimeout(ARRIVAL_SECONDS)
             wire = network_wire(orders.transport, connection, remote.rank)
-            self._remotes.append((wire, remote.members))
+            self._remotes.append((wire, remote.island))
 
     def carry(self, number: int) -> None:
         """Ufuncs touch the board, as they move whole words. A plain copy may split one."""
         slots, tag = self._board[:, number % 2], np.uint64(number << 32)
-        first = slots[self._members[0]]
+        first = slots[self._island[0]]
         length = int(_awaited(first[LENGTH_WORD : LENGTH_WORD + 1], tag)[0])
         messages = slots[:, HEADER_WORDS : HEADER_WORDS + length]
-        ours = np.empty((len(self._members), length), np.uint32)
-        for row, member in zip(ours, self._members, strict=True):
-            row[:] = _awaited(messages[member], tag)
-        theirs = [np.empty((len(members), length), np.uint32) for _, members in self._remotes]
+        ours = np.empty((len(self._island), length), np.uint32)
+        for row, rank in zip(ours, self._island, strict=True):
+            row[:] = _awaited(messages[rank], tag)
+        theirs = [np.empty((len(island), length), np.uint32) for _, island in self._remotes]
         arrivals = list(zip(self._remotes, theirs, strict=True))
         exchange(
             [(wire, ours.data.cast("B")) for wire, _ in self._remotes],
             [(wire, rows.data.cast("B")) for (wire, _), rows in arrivals],
         )
-        for (_, members), rows in arrivals:
-            for member, row in zip(members, rows, strict=True):
-                np.bitwise_or(row, tag, out=messages[member], dtype=np.uint64)
+        for (_, island), rows in arrivals:
+            for rank, row in zip(island, rows, strict=True):
+                np.bitwise_or(row, tag, out=messages[rank], dtype=np.uint64)
 
 
 def _awaited(words: NDArray[np.uint64], tag: np.uint64) -> NDArray[np.uint64]:

@@ -7,7 +7,7 @@ from inspan.core.process import run_child
 from inspan.core.rendezvous import Put
 from inspan.diagnosis.probe_messages import Describe, Probe
 from inspan.diagnosis.startup import broken_torch
-from inspan.transport.trials import Sit, Trial
+from inspan.transport.trials import TakeDevice, Trial
 
 
 def _serve(parent: Channel[Any]) -> None:
@@ -19,7 +19,7 @@ def _serve(parent: Channel[Any]) -> None:
     except Exception as error:
         raise broken_torch(error) from None
     for order in parent:
-        if isinstance(order, Sit):
+        if isinstance(order, TakeDevice):
             from inspan.worker.probe.links import serve_trials  # which needs a recent torch
 
             serve_trials(parent, order.placement)
@@ -28,4 +28,4 @@ def _serve(parent: Channel[Any]) -> None:
 
 
 if __name__ == "__main__":
-    run_child("The probe", Describe | Probe | Sit | Trial | Put, _serve)
+    run_child("The probe", Describe | Probe | TakeDevice | Trial | Put, _serve)

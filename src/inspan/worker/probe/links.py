@@ -6,26 +6,26 @@ import torch
 
 from inspan.core.channel import Channel, ChannelClosed
 from inspan.core.errors import Cause, Fault, InspanError, as_fault
+from inspan.core.ranks import Placement, Rank
 from inspan.core.rendezvous import Rendezvous
-from inspan.core.seats import Placement, Seat
 from inspan.diagnosis.probe_messages import Probe
 from inspan.diagnosis.recognise import first_line
 from inspan.diagnosis.startup import diagnosed
 from inspan.transport.links import Links
 from inspan.transport.self_test import SelfTest
-from inspan.transport.trials import Doing, Seated
+from inspan.transport.trials import DeviceTaken, Doing
 from inspan.worker.probe.facts import device_facts
 from inspan.worker.probe.known_answers import run_probe
 
 
 def serve_trials(engine: Channel[Any], placement: Placement) -> None:
     try:
-        device = take_device(placement.seat)
+        device = take_device(placement.own)
     except InspanError as error:
-        engine.send(Seated(device_facts(), Fault.of(error)))
+        engine.send(DeviceTaken(device_facts(), Fault.of(error)))
         return
-    engine.send(Seated(device_facts(), None))
-    rendezvous = Rendezvous(engine, placement.rank, len(placement.seats))
+    engine.send(DeviceTaken(device_facts(), None))
+    rendezvous = Rendezvous(engine, placement.rank, len(placement.ranks))
     tried = []  # links are never closed: that is one more thing that can hang
     for trial in engine:
         try:
@@ -38,19 +38,19 @@ def serve_trials(engine: Channel[Any], placement: Placement) -> None:
             engine.send(Fault.of(as_fault(error, f"Rank {placement.rank}")))
 
 
-def take_device(seat: Seat) -> torch.device:
+def take_device(rank: Rank) -> torch.device:
     """Makes it current, and runs a tensor on it."""
-    torch.set_num_threads(seat.threads)
-    gpus = (seat.device,) if torch.cuda.is_available() else ()
-    if gpus and seat.device >= (count := torch.cuda.device_count()):
-        seen = f"There is no GPU {seat.device} on {seat.host}, which has {count}."
+    torch.set_num_threads(rank.threads)
+    gpus = (rank.device,) if torch.cuda.is_available() else ()
+    if gpus and rank.device >= (count := torch.cuda.device_count()):
+        seen = f"There is no GPU {rank.device} on {rank.host}, which has {count}."
         raise InspanError(Cause.NOT_ENOUGH_GPUS, seen, "Lower -tp, or correct --device-ids.")
     if problem := run_probe(probe := Probe("tensor", gpus)).detail:
         if isinstance(known := diagnosed(RuntimeError(problem)), InspanError):
-            raise InspanError(known.cause, f"On {seat.host}: {known.seen}", known.fix)
-        seen = f"The {probe} of {seat.host} failed. {first_line(problem)}"
+            raise InspanError(known.cause, f"On {rank.host}: {known.seen}", known.fix)
+        seen = f"The {probe} of {rank.host} failed. {first_line(problem)}"
         raise InspanError(Cause.GPU_NOT_ACCESSIBLE, seen, "Run `inspan doctor` there.")
     if not gpus:
         return torch.device("cpu")
     torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
-    return torch.device("cuda", seat.device)
+    return torch.device("cuda", rank.device)

@@ -171,10 +171,8 @@ class Runner:
         return [logits, sampler.draw(step, logits, links)]
 
 
-class _NoPeers:
+class _NoPeers(Links):
     """Links that give the right shapes and reach nobody."""
-
-    begun = ended = 0
 
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks

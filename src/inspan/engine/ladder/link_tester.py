@@ -7,15 +7,15 @@ from typing import Any
 from inspan.core.channel import wait
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
-from inspan.core.seats import DeviceFacts, Route
+from inspan.core.ranks import DeviceFacts, LinkRoute
 from inspan.core.settings import Settings
 from inspan.diagnosis.probe_messages import PROBE_MODULE
-from inspan.engine.crew import Crew, MemberLost
-from inspan.engine.ladder.memory import Memory
 from inspan.engine.ladder.rungs import has_racy_protocol
 from inspan.engine.ladder.verdict import Verdict
+from inspan.engine.ladder.verdict_cache import VerdictCache
 from inspan.engine.launcher import Launcher
-from inspan.transport.trials import Doing, FromProbe, Outcome, Seated, Sit, Trial
+from inspan.engine.rank_group import RankGroup, RankLost
+from inspan.transport.trials import DeviceTaken, Doing, FromProbe, TakeDevice, Trial, TrialResult
 
 _KNOWN_RACE = "RCCL 2.27.7 is known to hang on gfx12 cards, and no later one is known to be safe."
 STEP_SECONDS = 10.0  # or its share of --stall-timeout, if that is raised
@@ -28,86 +28,90 @@ class _Silence(Exception):
     """Some rank gave no answer. The argument says what happened."""
 
 
-class Prober:
+class LinkTester:
     def __init__(self, launcher: Launcher, settings: Settings) -> None:
         self._launcher, self._settings = launcher, settings
         self._step_seconds = max(STEP_SECONDS, settings.stall_timeout * _STALL_SHARE)
-        self._crew: Crew[FromProbe] | None = None
+        self._group: RankGroup[FromProbe] | None = None
         self._environment: dict[str, str] = {}
-        self._seated: list[Seated] = []
+        self._devices: list[DeviceTaken] = []
 
-    def seat(self, environment: dict[str, str]) -> list[Seated]:
-        """Have a process on each seat, and say what each found."""
-        if self._crew and environment == self._environment:
-            return self._seated
+    def start(self, environment: dict[str, str]) -> list[DeviceTaken]:
+        """Have a process for each rank, and say what each found."""
+        if self._group and environment == self._environment:
+            return self._devices
         self.close()
         self._environment = environment
-        crew: Crew[FromProbe] = Crew(self._launcher, PROBE_MODULE, FromProbe, environment)
-        self._crew = crew
-        for rank, channel in enumerate(crew.channels):
-            channel.send(Sit(crew.placement(rank, self._settings.tensor_parallel_size)))
+        group: RankGroup[FromProbe] = RankGroup(
+            self._launcher, PROBE_MODULE, FromProbe, environment
+        )
+        self._group = group
+        for rank, channel in enumerate(group.channels):
+            channel.send(TakeDevice(group.placement(rank, self._settings.tensor_parallel_size)))
         try:
-            self._seated = self._answers(crew, Deadline("starting", _START_SECONDS))
+            self._devices = self._answers(group, Deadline("starting", _START_SECONDS))
         except _Silence as silence:
             raise InspanError(
                 Cause.WORKER_DIED,
                 f"The links could not be tested. {silence}",
                 "Look in the log above for the reason, and run `inspan doctor`.",
             ) from None
-        if fault := next((answer for answer in self._seated if isinstance(answer, Fault)), None):
+        if fault := next((answer for answer in self._devices if isinstance(answer, Fault)), None):
             raise fault.error()  # torch cannot be imported
-        return self._seated
+        return self._devices
 
-    def try_and_keep(self, route: Route, facts: Sequence[DeviceFacts], memory: Memory) -> Verdict:
-        if route == Route("nccl") and has_racy_protocol(facts):
+    def try_and_keep(
+        self, route: LinkRoute, facts: Sequence[DeviceFacts], cache: VerdictCache
+    ) -> Verdict:
+        if route == LinkRoute("nccl") and has_racy_protocol(facts):
             verdict = Verdict.failed(route, _KNOWN_RACE)
         else:
-            with memory.risking(route) if route.transport == "nccl" else contextlib.nullcontext():
+            with cache.risking(route) if route.transport == "nccl" else contextlib.nullcontext():
                 verdict = self.try_rung(route)
-        memory.keep(verdict)
+        cache.keep(verdict)
         return verdict
 
-    def try_rung(self, route: Route) -> Verdict:
+    def try_rung(self, route: LinkRoute) -> Verdict:
         try:
-            seated = self.seat(route.environment)
-            if fault := next((rank.fault for rank in seated if rank.fault), None):
+            devices = self.start(route.environment)
+            if fault := next((rank.fault for rank in devices if rank.fault), None):
                 raise fault.error()
         except InspanError as error:
             if not route.environment:  # then no rung is to blame
                 raise
             return Verdict(route, Fault.of(error))
-        assert self._crew
-        self._crew.send_to_all(Trial(route, in_graphs=not self._settings.enforce_eager))
+        assert self._group
+        self._group.send_to_all(Trial(route, in_graphs=not self._settings.enforce_eager))
         try:
-            answers = self._answers(self._crew, Deadline("connecting", self._patience(route)))
+            answers = self._answers(self._group, Deadline("connecting", self._patience(route)))
         except _Silence as silence:
             return Verdict.failed(route, str(silence))
         verdict = _judge(route, answers)
-        has_raised = not all(isinstance(answer, Outcome) for answer in answers)
+        has_raised = not all(isinstance(answer, TrialResult) for answer in answers)
         if has_raised and (None in answers or not verdict.is_incurable):
             self.close()  # a rank may be stuck, or its GPU spoiled
         return verdict
 
     def close(self) -> list[str]:
-        crew, self._crew = self._crew, None
-        return crew.stop() if crew else []
+        group, self._group = self._group, None
+        return group.stop() if group else []
 
-    def _patience(self, route: Route) -> float:
+    def _patience(self, route: LinkRoute) -> float:
         """For connecting. NCCL surveys every card, and the in-graph kernel must be compiled."""
         if route.transport == "nccl":
-            return self._step_seconds * (2 + len(self._launcher.seats) / 4)
+            return self._step_seconds * (2 + len(self._launcher.ranks) / 4)
         return self._step_seconds * (4 if route.in_graph else 1)
 
-    def _answers(self, crew: Crew[FromProbe], deadline: Deadline) -> list[Any]:
+    def _answers(self, group: RankGroup[FromProbe], deadline: Deadline) -> list[Any]:
         """One a rank. After a Fault, None for those that did not follow soon."""
-        answers: list[Any] = [None] * len(crew.seats)
+        answers: list[Any] = [None] * len(group.ranks)
         has_failed = False
         while None in answers and not deadline.passed:
-            wait(crew.channels, deadline.remaining)
+            wait(group.channels, deadline.remaining)
             try:
-                messages = crew.receive()
-            except MemberLost as lost:
-                who, how = crew.describe(lost.rank), self.close()[lost.rank]
+                messages = group.receive()
+            except RankLost as lost:
+                who, how = group.describe(lost.rank), self.close()[lost.rank]
                 raise _Silence(f"It crashed while {deadline.waiting_for}: {who} {how}.") from None
             for rank, message in messages:
                 if not isinstance(message, Doing):
@@ -123,7 +127,7 @@ class Prober:
         return answers
 
 
-def _judge(route: Route, answers: list[Any]) -> Verdict:
+def _judge(route: LinkRoute, answers: list[Any]) -> Verdict:
     if faults := [answer for answer in answers if isinstance(answer, Fault)]:
         # Losing a peer mostly follows from another rank's fault.
         first = min(faults, key=lambda fault: fault.cause == Cause.PEER_UNREACHABLE)

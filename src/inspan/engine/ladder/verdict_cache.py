@@ -14,7 +14,7 @@ import msgspec
 
 from inspan.core.cache import cache_folder, write_whole
 from inspan.core.errors import Cause, Fault
-from inspan.core.seats import DeviceFacts, Route, Seat
+from inspan.core.ranks import DeviceFacts, LinkRoute, Rank
 from inspan.core.settings import Settings
 from inspan.core.version import __version__
 from inspan.diagnosis.machine import sysfs
@@ -36,19 +36,19 @@ class _Record(msgspec.Struct, frozen=True):
     unfinished_in_boot: str | None = None
 
 
-class Memory:
+class VerdictCache:
     def __init__(
-        self, settings: Settings, seats: Sequence[Seat], facts: Sequence[DeviceFacts]
+        self, settings: Settings, ranks: Sequence[Rank], facts: Sequence[DeviceFacts]
     ) -> None:
         places = [
-            (seat.machine, seat.address, seat.interface, seat.device if rank.gpus else None)
-            for seat, rank in zip(seats, facts, strict=True)
+            (rank.machine, rank.address, rank.interface, rank.device if found.gpus else None)
+            for rank, found in zip(ranks, facts, strict=True)
         ]
         layout = (settings.tensor_parallel_size, settings.enforce_eager)
         self._fingerprint = (__version__, places, facts, layout)
-        self._is_spread = len({seat.machine for seat in seats}) > 1
+        self._is_spread = len({rank.machine for rank in ranks}) > 1
 
-    def recall(self, route: Route, only_freezes: bool = False) -> Verdict | None:
+    def recall(self, route: LinkRoute, only_freezes: bool = False) -> Verdict | None:
         path = self._path(route)
         record = _read(path)
         if record is None or record.verdict.route != route:
@@ -65,12 +65,12 @@ class Memory:
     def keep(self, verdict: Verdict) -> None:
         _write(self._path(verdict.route), _Record(verdict))
 
-    def forget(self, route: Route) -> None:
+    def forget(self, route: LinkRoute) -> None:
         with contextlib.suppress(OSError):
             self._path(route).unlink()
 
     @contextlib.contextmanager
-    def risking(self, route: Route) -> Iterator[None]:
+    def risking(self, route: LinkRoute) -> Iterator[None]:
         """Peer-to-peer copies can freeze a whole machine, so write that down beforehand.
 
         A shell takes the note away when its input closes, so even SIGKILL does not leave it.
@@ -81,7 +81,7 @@ class Memory:
             _write(path, _Record(Verdict(route, _FROZE), _boot()))
             yield
 
-    def _path(self, route: Route) -> Path:
+    def _path(self, route: LinkRoute) -> Path:
         key = msgspec.json.encode((self._fingerprint, route), order="sorted")
         return cache_folder() / _FOLDER / f"{sha256(key).hexdigest()[:32]}.json"
 

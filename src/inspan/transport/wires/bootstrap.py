@@ -7,9 +7,9 @@ import msgspec
 
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, InspanError
-from inspan.core.handshake import Door, Invitation, visit
+from inspan.core.handshake import Invitation, SecretListener, dial
+from inspan.core.ranks import Placement, TransportName
 from inspan.core.rendezvous import Rendezvous
-from inspan.core.seats import Placement, TransportName
 from inspan.transport.wires.rdma import RdmaWire
 from inspan.transport.wires.shm import ShmWire
 from inspan.transport.wires.tcp import TcpWire
@@ -25,14 +25,14 @@ _TCP_OPTIONS = {  # a machine that loses power sends no reset, so ask after it
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Bootstrap:
     """Ranks must call on their peers in ascending order, so that none waits in a circle."""
 
     placement: Placement
     rendezvous: Rendezvous
     topic: str
 
-    def about(self, subtopic: str) -> "Meeting":
+    def scoped(self, subtopic: str) -> "Bootstrap":
         return replace(self, topic=f"{self.topic}/{subtopic}")
 
     def put(self, key: str, value: bytes) -> None:
@@ -45,13 +45,13 @@ class Meeting:
         """A Unix socket if `local`, else TCP. Its reads and writes time out."""
         rank = self.placement.rank
         try:
-            connection = self._host(peer, local) if rank < peer else self._visit(peer)
+            connection = self._host(peer, local) if rank < peer else self._dial(peer)
         except OSError as error:
-            seats = self.placement.seats
+            ranks = self.placement.ranks
             raise InspanError(
                 Cause.PEER_UNREACHABLE,
-                f"Rank {rank} at {seats[rank].address} cannot join rank {peer} at "
-                f"{seats[peer].address}: {error}.",
+                f"Rank {rank} at {ranks[rank].address} cannot join rank {peer} at "
+                f"{ranks[peer].address}: {error}.",
                 "Allow TCP on all ports between the machines, and give containers the host's "
                 "network. VLLM_HOST_IP chooses a machine's address.",
             ) from None
@@ -63,27 +63,29 @@ class Meeting:
         return connection
 
     def _host(self, peer: int, local: bool) -> socket.socket:
-        door = Door(None if local else self.placement.seat.address, self.placement.secret)
-        self.put(f"{self.placement.rank}-{peer}", msgspec.msgpack.encode(door.invitation))
-        return door.admit(Deadline(f"rank {peer} to call", ARRIVAL_SECONDS))
+        listener = SecretListener(
+            None if local else self.placement.own.address, self.placement.secret
+        )
+        self.put(f"{self.placement.rank}-{peer}", msgspec.msgpack.encode(listener.invitation))
+        return listener.accept(Deadline(f"rank {peer} to call", ARRIVAL_SECONDS))
 
-    def _visit(self, peer: int) -> socket.socket:
+    def _dial(self, peer: int) -> socket.socket:
         posted = self.get(f"{peer}-{self.placement.rank}")
-        return visit(msgspec.msgpack.decode(posted, type=Invitation), self.placement.secret)
+        return dial(msgspec.msgpack.decode(posted, type=Invitation), self.placement.secret)
 
 
 def shares_memory(transport: TransportName, placement: Placement, a: int, b: int) -> bool:
     """A network transport is for between machines, unless there is only one."""
-    machines = [seat.machine for seat in placement.seats]
+    machines = [rank.machine for rank in placement.ranks]
     is_for_all = transport != "shm" and not placement.spans_machines
     return a == b or (machines[a] == machines[b] and not is_for_all)
 
 
-def open_wire(transport: TransportName, meeting: Meeting, peer: int) -> Wire:
-    rank = meeting.placement.rank
-    if shares_memory(transport, meeting.placement, rank, peer):
-        return ShmWire(meeting.socket_to(peer, local=True), peer, leads=rank < peer)
-    return network_wire(transport, meeting.socket_to(peer, local=False), peer)
+def open_wire(transport: TransportName, bootstrap: Bootstrap, peer: int) -> Wire:
+    rank = bootstrap.placement.rank
+    if shares_memory(transport, bootstrap.placement, rank, peer):
+        return ShmWire(bootstrap.socket_to(peer, local=True), peer, leads=rank < peer)
+    return network_wire(transport, bootstrap.socket_to(peer, local=False), peer)
 
 
 def network_wire(transport: TransportName, connection: socket.socket, peer: int) -> Wire:

@@ -8,8 +8,8 @@ TransportName = Literal["none", "nccl", "gloo", "shm", "rdma", "tcp"]
 LOOPBACK = ("127.0.0.1", "lo")  # the address and interface of ranks that are all on one machine
 
 
-class Seat(msgspec.Struct, frozen=True):
-    """A host name is only ever shown: two machines may share one, or it may resolve wrongly."""
+class Rank(msgspec.Struct, frozen=True):
+    """Where one runs. Its host's name is only shown, since names clash and resolve wrongly."""
 
     machine: int  # equal for ranks that can share memory
     host: str
@@ -20,21 +20,21 @@ class Seat(msgspec.Struct, frozen=True):
 
 
 class Placement(msgspec.Struct, frozen=True):
-    """Rank r is member r % tensor_size of pipeline stage r // tensor_size."""
+    """Rank r has the group rank r % tensor_size in pipeline stage r // tensor_size."""
 
     rank: int
-    seats: tuple[Seat, ...]
+    ranks: tuple[Rank, ...]
     tensor_size: int
     secret: bytes  # made at launch; sockets between ranks accept only peers that hold it
     stall_timeout: float = 25.0
 
     @property
-    def seat(self) -> Seat:
-        return self.seats[self.rank]
+    def own(self) -> Rank:
+        return self.ranks[self.rank]
 
     @property
     def spans_machines(self) -> bool:
-        return any(seat.machine != self.seat.machine for seat in self.seats)
+        return any(rank.machine != self.own.machine for rank in self.ranks)
 
     @property
     def tensor_rank(self) -> int:
@@ -46,7 +46,7 @@ class Placement(msgspec.Struct, frozen=True):
 
     @property
     def stages(self) -> int:
-        return len(self.seats) // self.tensor_size
+        return len(self.ranks) // self.tensor_size
 
 
 class DeviceFacts(msgspec.Struct, frozen=True, tag=True):
@@ -59,22 +59,22 @@ class DeviceFacts(msgspec.Struct, frozen=True, tag=True):
     system: dict[str, str] = {}  # kernel, GPU driver and RDMA devices; machines may differ here
 
 
-class Route(msgspec.Struct, frozen=True):
+class LinkRoute(msgspec.Struct, frozen=True):
     """A way to join the ranks."""
 
     transport: TransportName = "none"
     in_graph: bool = False  # for the host path on GPUs: a Triton kernel, not staged copies
     environment: dict[str, str] = {}  # set before the ranks start
-    bulk: "Route | None" = None  # the way for messages of `bulk_bytes` or more, if another
+    bulk: "LinkRoute | None" = None  # the way for messages of `bulk_bytes` or more, if another
     bulk_bytes: int = 0
 
     @property
-    def rungs(self) -> tuple["Route", ...]:
+    def rungs(self) -> tuple["LinkRoute", ...]:
         """The one or two that it is made of."""
         if self.bulk is None:
             return (self,)
         environment = {} if self.bulk.environment else self.environment
-        return Route(self.transport, self.in_graph, environment), self.bulk
+        return LinkRoute(self.transport, self.in_graph, environment), self.bulk
 
     @property
     def name(self) -> str:
@@ -83,12 +83,12 @@ class Route(msgspec.Struct, frozen=True):
         return f"{name} with {settings}" if settings else name
 
 
-PLAINEST = Route("tcp")  # needs nothing of a GPU, a driver or a library
+PLAINEST = LinkRoute("tcp")  # needs nothing of a GPU, a driver or a library
 
 
 class RouteAdvice(msgspec.Struct, frozen=True):
     """What incidents have taught about the ladder. None of it is written to disk."""
 
-    avoid: tuple[Route, ...] = ()  # rungs, unless no other works
-    retest: tuple[Route, ...] = ()  # rungs whose remembered pass is not to be believed
+    avoid: tuple[LinkRoute, ...] = ()  # rungs, unless no other works
+    retest: tuple[LinkRoute, ...] = ()  # rungs whose remembered pass is not to be believed
     wants_plainest: bool = False

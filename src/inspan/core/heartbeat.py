@@ -41,7 +41,7 @@ class Counts(Protocol):
     ended: int
 
 
-class Heart:
+class Heartbeat:
     """Beats from a thread, so silence means that the process is frozen or its GIL is stuck."""
 
     def __init__(self, parent: Channel[Any]) -> None:
@@ -51,7 +51,7 @@ class Heart:
         self._parent = parent
         self._phase: Phase = "importing"
         self._ticks = 0
-        threading.Thread(target=self._keep_beating, name="heart", daemon=True).start()
+        threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True).start()
 
     def enter(self, phase: Phase) -> None:
         self._phase = phase

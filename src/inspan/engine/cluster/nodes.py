@@ -28,7 +28,7 @@ class Node:
     free: dict[str, float]
 
 
-class Finding(NamedTuple):
+class NodeResult(NamedTuple):
     host: str
     address: str
     result: Any  # what the function returned, or an InspanError
@@ -67,7 +67,7 @@ def device_count() -> int:
     return sum(node.free.get("CPU", 0) >= 1 for node in nodes)
 
 
-def run_on_every_node(function: Callable[[], object], seconds: float = 60.0) -> list[Finding]:
+def run_on_every_node(function: Callable[[], object], seconds: float = 60.0) -> list[NodeResult]:
     """Each call gets a process of its own, which sees its node's GPUs but reserves none."""
     nodes = live_nodes()
     import ray
@@ -84,7 +84,7 @@ def run_on_every_node(function: Callable[[], object], seconds: float = 60.0) -> 
         for node in nodes
     ]
     deadline = Deadline("an answer", seconds)
-    findings = []
+    results = []
     for node, call in zip(nodes, calls, strict=True):
         try:
             result = ray.get(call, timeout=deadline.remaining)
@@ -95,8 +95,8 @@ def run_on_every_node(function: Callable[[], object], seconds: float = 60.0) -> 
             result = out_of_reach(node.host, f"Inspan {deadline}")
         except ray.exceptions.RayError as error:
             result = out_of_reach(node.host, rays_reason(error))
-        findings.append(Finding(node.host, node.address, result))
-    return findings
+        results.append(NodeResult(node.host, node.address, result))
+    return results
 
 
 def out_of_reach(host: str, detail: str) -> InspanError:
