@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -57,7 +56,7 @@ class SegmentedGraph:
 
 def borrowed(x: Tensor) -> Tensor:
     """`x` for use in a gap. Like a captured kernel, it leaves the pool free to reuse the memory."""
-    layout = {"data": (x.data_ptr(), False), "shape": (x.nbytes,), "typestr": "|u1", "version": 2}
+    storage = torch._C._construct_storage_from_data_pointer(x.data_ptr(), x.device, x.nbytes)
     with torch.inference_mode(False):  # so that a replay may write to it in any mode
-        memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=x.device)
-        return memory.view(x.dtype).view(x.shape)
+        empty = torch.empty(0, dtype=x.dtype, device=x.device)
+        return empty.set_(storage, 0, x.shape, x.stride())
