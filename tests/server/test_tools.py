@@ -232,6 +232,16 @@ def test_a_strict_tool_is_enforced_in_xml_and_reasoning_needs_no_word_in_the_tem
             assert arguments(message) == [{"city": city}]
 
 
+def test_gemmas_special_markers_are_read_and_its_turn_ends_where_a_result_would_begin(tmp_path):
+    markers = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>"]
+    script = ["<|channel>", "thought\nHm.", "<channel|>", "<|tool_call>", "call:weather{city:"]
+    script += ['"Oslo"}', "<tool_call|>", "<|tool_response>", "Made up"]
+    write_scripted_model(tmp_path, source("gemma4"), {"go": script}, markers)
+    with serving(tmp_path, "--dtype", "float32", "--served-model-name", MODEL) as server:
+        message = ask(server, [asking("go")], tools=[WEATHER]).message
+    assert (message.reasoning, message.content, arguments(message)) == ("Hm.", None, CITIES[:1])
+
+
 def test_an_unknown_parser_is_bad_usage():
     command = [*INSPAN, "serve", MODEL, "--tool-call-parser", "morse"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)

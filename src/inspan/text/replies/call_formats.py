@@ -24,9 +24,11 @@ class CallFormat:
         slips: Sequence[Layout] = (),
         trigger: str = "",
         is_whole_reply: bool = False,
+        ends_of_turn: tuple[str, ...] = (),
     ) -> None:
         self.layouts = layouts
         self.is_whole_reply = is_whole_reply
+        self.ends_of_turn = ends_of_turn
         self.trigger = trigger or layouts[0].opener  # from here on, a strict tool is enforced
         self._read = (*layouts, *slips)
         self.openers = tuple(dict.fromkeys(layout.opener for layout in self._read))
@@ -91,7 +93,8 @@ def _functions(outer: str, pairs: Tags, *slips: Layout) -> CallFormat:
 
 def _glm(gap: str) -> CallFormat:
     pairs = Tags(f"<arg_key>$key</arg_key>{gap}<arg_value>$value</arg_value>{gap}")
-    return CallFormat(Layout(f"<tool_call>$name{gap}$arguments</tool_call>", pairs, between=gap))
+    layout = Layout(f"<tool_call>$name{gap}$arguments</tool_call>", pairs, between=gap)
+    return CallFormat(layout, ends_of_turn=("<|observation|>",))
 
 
 _JSON = '{"name": "$name", "arguments": $arguments}'
@@ -157,7 +160,8 @@ FORMATS = {
         Layout(
             "<|tool_call>call:$name{$arguments}<tool_call|>",
             Keywords(":", ",", quote='<|"|>', is_sorted=True),
-        )
+        ),
+        ends_of_turn=("<|tool_response>",),
     ),
     "lfm2": CallFormat(_listed("<|tool_call_start|>", _PYTHON, "<|tool_call_end|>", _KEYWORDS)),
     "olmo3": CallFormat(Layout(_PYTHON, _KEYWORDS, "<function_calls>", "\n", "</function_calls>")),

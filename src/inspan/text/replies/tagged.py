@@ -25,6 +25,7 @@ class Tagged(Dialect):
         # Qwen3.5 at times goes straight from its reasoning into a call.
         self._openers = () if calls.is_whole_reply else calls.openers
         self.ends_of_reasoning = (thought.closing, *self._openers[:1])
+        self.ends_of_turn = calls.ends_of_turn
         self.has_short_ids = calls is MISTRAL
 
     def markers_for(self, tools: Tools) -> tuple[str, ...]:
