@@ -215,7 +215,8 @@ def test_the_schemas_examples_work(deployed):
     statuses = {}
     for path, operations in deployed.http.get("/openapi.json").json()["paths"].items():
         content = operations.get("post", {}).get("requestBody", {}).get("content", {})
-        if example := content.get("application/json", {}).get("example"):
+        if content:
+            example = content["application/json"]["example"]
             statuses[path] = deployed.http.post(path, json=example, headers=BEARER).status_code
     assert CHAT in statuses
     assert statuses == dict.fromkeys(statuses, 200)

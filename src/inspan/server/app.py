@@ -23,8 +23,9 @@ from inspan.server.middleware import with_request_ids, with_request_log, with_ro
 from inspan.server.openai import chat, completions, models
 from inspan.server.openai import errors as openai_errors
 from inspan.server.openai.responses import routes as responses
-from inspan.server.openapi import describe_api
+from inspan.server.openapi import describe_api, redoc
 from inspan.server.options import ServerOptions
+from inspan.server.page import chat_routes
 from inspan.server.service import Service
 
 # Each protocol's routes, with its way of reporting an error.
@@ -39,10 +40,10 @@ _PROTOCOLS: list[tuple[list[Route], ErrorSender]] = [
 
 def create_app(front: Front, options: ServerOptions, is_on_loopback: bool) -> ASGIApp:
     service = Service(front, options, is_on_loopback)
-    api = _with_pages(options)
+    api = _with_pages(front, options)
     api.router.routes[:0] = [
         routing.Route(route.path, Endpoint(service, route, send_error), methods=[route.method])
-        for routes, send_error in _PROTOCOLS
+        for routes, send_error in [*_PROTOCOLS, (chat_routes.ROUTES, openai_errors.send_error)]
         for route in routes
     ]
     api.router.routes += page.routes(options.root_path)
@@ -62,7 +63,7 @@ def create_app(front: Front, options: ServerOptions, is_on_loopback: bool) -> AS
     return with_request_log(app) if options.enable_log_requests else app
 
 
-def _with_pages(options: ServerOptions) -> FastAPI:
+def _with_pages(front: Front, options: ServerOptions) -> FastAPI:
     """/docs and /redoc, whose scripts come from this server and not from the internet."""
     common: dict[str, Any] = {
         "title": "Inspan",
@@ -70,9 +71,13 @@ def _with_pages(options: ServerOptions) -> FastAPI:
     }
     if options.disable_fastapi_docs:
         return FastAPI(openapi_url=None, **common)
-    api: FastAPI = FastAPIOffline(swagger_ui_parameters={"validatorUrl": None}, **common)
+    api: FastAPI = FastAPIOffline(
+        swagger_ui_parameters={"validatorUrl": None}, redoc_url=None, **common
+    )
+    api.add_route("/redoc", redoc)
     routes = [route for routes, _ in _PROTOCOLS for route in routes]
-    api.openapi = functools.cache(lambda: describe_api(routes, options))  # type: ignore[method-assign]
+    describe = functools.cache(functools.partial(describe_api, routes, options))
+    api.openapi = lambda: describe(len(front.replicas))  # type: ignore[method-assign]
     return api
 
 

@@ -1,4 +1,4 @@
-"""`/openapi.json`, from the routes and the types of their bodies."""
+"""`/openapi.json`, from the routes and the types of their bodies, and `/redoc`, which draws it."""
 
 import inspect
 import re
@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from fastapi.openapi.docs import get_redoc_html
+from starlette.requests import Request
+from starlette.responses import Response
 
 from inspan.core.version import __version__
 from inspan.server.access import OPEN_PATHS
@@ -21,19 +24,35 @@ _CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
 _TEXT = {"prompt": "Once upon a time", "max_tokens": 32}
 _EXAMPLES = {  # or "Try it out" would offer a body with every field in it
     "/v1/chat/completions": _CHAT,
+    "/v1/chat/completions/batch": {**_CHAT, "messages": [_CHAT["messages"]] * 2},
+    "/v1/chat/completions/render": _CHAT,
     "/v1/completions": _TEXT,
+    "/v1/completions/render": _TEXT,
     "/v1/responses": {"input": "Hello", "max_output_tokens": 32},
     "/v1/messages": _CHAT,
+    "/v1/messages/count_tokens": {"messages": _CHAT["messages"]},
+    "/invocations": _TEXT,
     "/tokenize": {"prompt": "Hello"},
+    "/detokenize": {"tokens": [1, 2, 3]},
     "/inference/v1/generate": {"token_ids": [1, 2, 3], "sampling_params": {"max_tokens": 32}},
 }
+_GROUPS = {  # by how a path starts, where the first that fits counts
+    "Anthropic": ("/v1/messages",),
+    "OpenAI": ("/v1/",),
+    "Tokens": ("/tokenize", "/detokenize", "/inference/"),
+    "SageMaker": ("/invocations", "/ping"),
+    "Operations": ("/",),
+}
+_STATIC = "/static-offline-docs"  # where fastapi-offline serves its files
 _RESPONSES = {
     "200": {"description": "The answer, or server-sent events if `stream` is true."},
     "default": {"description": "An error, in the shape of the route's protocol."},
 }
 
 
-def describe_api(routes: Sequence[Route], options: ServerOptions) -> dict[str, Any]:
+def describe_api(routes: Sequence[Route], options: ServerOptions, replicas: int) -> dict[str, Any]:
+    """The example of a scaling asks for the `replicas` that there are, so to try it is harmless."""
+    examples = {**_EXAMPLES, "/scale_elastic_ep": {"new_data_parallel_size": replicas}}
     bodies = list(dict.fromkeys(route.body for route in routes if route.body))
     references, schemas = msgspec.json.schema_components(
         bodies, ref_template="#/components/schemas/{name}"
@@ -43,7 +62,7 @@ def describe_api(routes: Sequence[Route], options: ServerOptions) -> dict[str, A
         path = _PARAMETER.sub(r"{\1}", route.path)
         operation = paths.setdefault(path, {})[route.method.lower()] = _operation(route, path)
         if route.body:
-            example = {"example": _EXAMPLES[path]} if path in _EXAMPLES else {}
+            example = {"example": examples[path]} if path in examples else {}
             body = {"schema": references[bodies.index(route.body)], **example}
             operation["requestBody"] = {"required": True, "content": {"application/json": body}}
         if options.api_keys and path not in OPEN_PATHS:
@@ -54,14 +73,29 @@ def describe_api(routes: Sequence[Route], options: ServerOptions) -> dict[str, A
         "openapi": "3.1.0",
         "info": {"title": "Inspan", "version": __version__},
         **({"servers": [{"url": f"/{root}"}]} if root else {}),
+        "tags": [{"name": name} for name in dict.fromkeys(["OpenAI", *_GROUPS])],
         "paths": paths,
         "components": {"schemas": schemas, **keys},
     }
 
 
+async def redoc(request: Request) -> Response:
+    root = request.scope.get("root_path", "")
+    page = get_redoc_html(
+        openapi_url=f"{root}/openapi.json",
+        title="Inspan",
+        redoc_js_url=f"{root}{_STATIC}/redoc.standalone.js",
+        redoc_favicon_url=f"{root}/page/logo.svg",
+        with_google_fonts=False,
+    )
+    page.headers["content-security-policy"] = "img-src 'self' data:"  # its logo is on a CDN
+    return page
+
+
 def _operation(route: Route, path: str) -> dict[str, Any]:
     return {
         "operationId": "_".join([route.method.lower(), *re.findall(r"[a-z0-9]+", path)]),
+        "tags": [next(name for name, starts in _GROUPS.items() if path.startswith(starts))],
         "summary": path,
         "description": inspect.getdoc(route.handler) or "",
         "parameters": [

@@ -1,6 +1,7 @@
 // Calls to the server, with the API key if there is one.
 
-const KEY_NAME = `inspan-key ${document.baseURI}`;
+import { forTab } from "./storage.js";
+
 const STATUS_MS = 10_000;
 const SILENCE_MS = 120_000; // a stream that is waiting still gets a comment every few seconds
 
@@ -11,17 +12,23 @@ export class Refusal extends Error {
   }
 }
 
-let key = unlessStorageIsBlocked(() => sessionStorage.getItem(KEY_NAME));
+let key = forTab.load("key");
 
 export const hasKey = () => Boolean(key);
 
 export function useKey(text) {
   key = text;
-  unlessStorageIsBlocked(() => sessionStorage.setItem(KEY_NAME, text));
+  forTab.save("key", text);
 }
 
 export async function getStatus() {
-  return (await call("status", { signal: AbortSignal.timeout(STATUS_MS) })).json();
+  const get = async (path) => (await call(path, { signal: AbortSignal.timeout(STATUS_MS) })).json();
+  const [status, offer] = await Promise.all(["status", "page/offer"].map(get));
+  return { ...status, ...offer, ...(offer.is_stopping && { state: "stopping" }) };
+}
+
+export async function post(path, body, signal = AbortSignal.timeout(STATUS_MS)) {
+  return (await call(path, { method: "POST", body: JSON.stringify(body), signal })).json();
 }
 
 /** Yields each event of a stream, and throws if the stream ends before its last. */
@@ -32,7 +39,8 @@ export async function* stream(path, body, controller) {
     const options = { method: "POST", body: JSON.stringify(body), signal: controller.signal };
     const reader = (await call(path, options)).body.pipeThrough(new TextDecoderStream()).getReader();
     let unread = "";
-    for (let part = await reader.read(); !part.done; part = await reader.read()) {
+    const read = () => reader.read().catch(() => ({ done: true }));
+    for (let part = await read(); !part.done; part = await read()) {
       clearTimeout(timer);
       timer = setTimeout(giveUp, SILENCE_MS);
       const lines = (unread + part.value).split("\n");
@@ -53,16 +61,10 @@ export async function* stream(path, body, controller) {
 async function call(path, options) {
   // Not Authorization, which a proxy's own login may be using.
   const headers = { "content-type": "application/json", ...(key && { "x-api-key": key }) };
-  const response = await fetch(path, { ...options, headers, cache: "no-store" });
+  const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
+    throw new Error("The server could not be reached.");
+  });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   throw new Refusal(body?.error?.message ?? `HTTP ${response.status}`, response.status);
-}
-
-function unlessStorageIsBlocked(use) {
-  try {
-    return use();
-  } catch {
-    return null;
-  }
 }

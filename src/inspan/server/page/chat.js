@@ -1,137 +1,132 @@
-// The chat box. The conversation lives in this tab alone.
+// The chat box. The conversation is kept by this tab alone.
 
 import { stream } from "./api.js";
-import { byId, count, duration, element, number, withAttributes } from "./dom.js";
+import { byId } from "./dom.js";
+import { follow, toEnd } from "./following.js";
+import { setPictures, waitingPictures } from "./pictures.js";
+import { chatCompletion, continuation } from "./request.js";
+import { areValid, offerModels } from "./settings.js";
+import { forGood, forTab } from "./storage.js";
+import { Turn } from "./turn.js";
 
-const CONTINUATION_TOKENS = 256; // a model with no chat template seldom stops by itself
-const FENCE = /^```.*$\n?/m;
-const [message, send, transcript] = ["message", "send", "transcript"].map(byId);
+const FORMAT = 1; // of what is kept
+const [message, transcript, notice] = ["message", "transcript", "notice"].map(byId);
 
-let history = [];
+let turns = null; // until the server has let us in, as it draws their Markdown
 let hasTemplate = true;
+let takesRequests = false;
 let controller = null; // of the reply that is being written
 
-export function updateChat({ state, has_chat_template }) {
-  const takesRequests = state === "ready" || state === "recovering";
-  hasTemplate = has_chat_template ?? true;
+export function updateChat({ state, has_chat_template, models, takes_images }) {
+  takesRequests = state === "ready" || state === "recovering";
+  hasTemplate = has_chat_template ?? hasTemplate;
   byId("no-template").hidden = hasTemplate;
-  send.disabled = !takesRequests && !controller;
-  for (const button of byId("suggestions").children) button.disabled = !takesRequests;
+  byId("system").hidden = !hasTemplate;
+  if (models) {
+    offerModels(models);
+    byId("attach").hidden = !(takes_images && hasTemplate);
+  }
+  if (!turns && state !== "unreachable") restore();
+  updateControls();
 }
 
-async function ask(text) {
-  const reply = new Reply();
-  showTranscript(true);
-  transcript.append(withAttributes(element("p.question", text), { dir: "auto" }), reply.node);
-  transcript.scrollTop = transcript.scrollHeight;
-  const asked = history; // Clear replaces it, and this reply must stay out of the new one
-  const question = { role: "user", content: text };
-  const [path, body] = hasTemplate
-    ? ["v1/chat/completions", { messages: [...asked, question] }]
-    : ["v1/completions", { prompt: text, max_tokens: CONTINUATION_TOKENS }];
-  const streamed = { ...body, stream: true, stream_options: { include_usage: true } };
-  controller = new AbortController();
-  send.textContent = "Stop";
-  try {
-    for await (const event of stream(path, streamed, controller)) reply.add(event);
-    reply.end();
-  } catch (error) {
-    reply.end(controller.signal.reason ?? error);
-  }
-  if (reply.text) asked.push(question, { role: "assistant", content: reply.text });
-  controller = null;
-  send.textContent = "Send";
+const canAsk = () => takesRequests && !controller;
+
+function updateControls() {
+  const askers = document.querySelectorAll("#send, #suggestions button, .redo :first-child");
+  for (const button of askers) button.disabled = !canAsk();
+  byId("stop").hidden = !controller;
+  transcript.hidden = byId("clear").hidden = !turns?.length;
+  byId("welcome").hidden = !transcript.hidden;
 }
 
-class Reply {
-  text = "";
-  #asked = performance.now();
-  #began = null;
-  #usage = null;
-  #isCut = false;
-  #frame = null;
-  #thoughts = "";
-  #reasoning = element("details", element("summary", "Reasoning"), element("p"));
-  #answer = withAttributes(element("div.answer"), { dir: "auto" });
-  #footer = element("footer");
-  node = withAttributes(element("div.reply", this.#answer, this.#footer), { "aria-busy": true });
-
-  add({ choices: [choice], usage }) {
-    this.#usage = usage ?? this.#usage;
-    this.#isCut ||= choice?.finish_reason === "length";
-    const [reasoning, text] = [choice?.delta?.reasoning, choice?.delta?.content ?? choice?.text];
-    if (reasoning || text) this.#began ??= performance.now();
-    this.#thoughts += reasoning ?? "";
-    this.text += text ?? "";
-    // Tokens can come far faster than a page can be laid out.
-    this.#frame ??= requestAnimationFrame(() => following(() => this.#draw()));
-  }
-
-  end(error) {
-    following(() => {
-      this.#draw();
-      this.node.setAttribute("aria-busy", false);
-      if (!error) this.#footer.append(this.#figures());
-      else if (error.name === "AbortError") this.#footer.append("Stopped");
-      else this.#footer.append(element("p.problem", error.message));
-    });
-  }
-
-  /** Prose and fenced code take turns. */
-  #draw() {
-    this.#frame = null;
-    if (this.#thoughts && !this.#reasoning.parentNode) this.node.prepend(this.#reasoning);
-    write(this.#reasoning.lastChild, this.#thoughts);
-    this.text.split(FENCE).forEach((part, index) => {
-      if (!this.#answer.children[index]) this.#answer.append(element(index % 2 ? "pre" : "p"));
-      write(this.#answer.children[index], part);
-    });
-  }
-
-  #figures() {
-    const tokens = this.#usage.completion_tokens;
-    const rate = (tokens - 1) / ((performance.now() - this.#began) / 1000);
-    return [
-      count(tokens, "token") + (this.#isCut ? ", cut at the limit" : ""),
-      this.#began && tokens > 1 && `${number(rate)} tokens/s`,
-      this.#began && `first in ${duration((this.#began - this.#asked) / 1000).join(" ")}`,
-    ]
-      .filter(Boolean)
-      .join(" · ");
-  }
-}
-
-/** Appends where it can, which keeps the reader's selection. */
-function write(node, whole) {
-  const text = whole.replace(/^\n+/, "").trimEnd();
-  const old = node.firstChild;
-  if (old && text.startsWith(old.data)) old.appendData(text.slice(old.length));
-  else node.textContent = text;
-  node.hidden = !text;
-}
-
-/** Keeps the end in view, unless the reader has scrolled away from it. */
-function following(change) {
-  const wasAtEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 40;
-  change();
-  if (wasAtEnd) transcript.scrollTop = transcript.scrollHeight;
-}
-
-function showTranscript(isShown) {
-  transcript.hidden = byId("clear").hidden = !isShown;
-  byId("welcome").hidden = isShown;
+async function ask(question, pictures) {
+  const earlier = turns.map((turn) => turn.facts);
+  const turn = addTurn({ question, pictures });
+  const { signal } = (controller = new AbortController());
+  notice.textContent = "";
+  updateControls();
+  toEnd();
   message.focus({ preventScroll: true });
+  try {
+    const request = hasTemplate ? await chatCompletion(earlier, turn.facts, signal) : continuation(turn.facts);
+    turn.facts.dropped = request.dropped;
+    await turn.receive(stream(request.path, request.body, controller));
+  } catch (error) {
+    turn.fail(signal.reason ?? error);
+  }
+  save();
+  await turn.end();
+  controller = null;
+  updateControls();
+}
+
+function addTurn(facts) {
+  const turn = new Turn(facts, { retry, edit });
+  turns.push(turn);
+  transcript.append(turn.node);
+  follow(turn.node);
+  return turn;
+}
+
+function takeLastTurn() {
+  const { node, facts } = turns.pop();
+  node.remove();
+  return facts;
+}
+
+/** The second click of a double one would fall on the turn that has just moved up. */
+function retry(click) {
+  if (click.detail > 1 || !canAsk() || !areValid()) return;
+  const { question, pictures } = takeLastTurn();
+  ask(question, pictures);
+}
+
+function edit(click) {
+  if (click.detail > 1) return;
+  const { question, pictures } = takeLastTurn();
+  message.value = [question, message.value].filter(Boolean).join("\n\n");
+  setPictures([...pictures, ...waitingPictures()]);
+  message.focus();
+  updateControls();
+}
+
+function save() {
+  if (!turns) return;
+  const facts = turns.map((turn) => turn.facts);
+  const chat = { format: FORMAT, turns: facts, draft: message.value, pictures: waitingPictures() };
+  if (forTab.save("chat", chat)) return;
+  const words = { ...chat, turns: facts.map((turn) => ({ ...turn, pictures: [] })), pictures: [] };
+  const lost = forTab.save("chat", words) ? "its pictures" : "it";
+  notice.textContent = `The browser has no room for this conversation: a reload would lose ${lost}.`;
+}
+
+function restore() {
+  const kept = forTab.load("chat");
+  turns = [];
+  if (kept?.format !== FORMAT) return;
+  message.value ||= kept.draft;
+  setPictures(kept.pictures);
+  Promise.all(kept.turns.map((facts) => addTurn(facts).end())).then(updateControls);
+}
+
+function setExpanded(isExpanded) {
+  document.body.classList.toggle("chat-only", isExpanded);
+  byId("expand").textContent = isExpanded ? "Shrink" : "Expand";
+  forGood.save("expanded", isExpanded);
 }
 
 byId("base-url").textContent = new URL("v1", document.baseURI);
+setExpanded(forGood.load("expanded") === true);
 
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (controller) controller.abort();
-  else if (message.value.trim()) {
-    ask(message.value);
-    message.value = "";
-  }
+  const pictures = waitingPictures();
+  if (!canAsk() || !(message.value.trim() || pictures.length) || !areValid()) return;
+  const question = message.value;
+  message.value = "";
+  setPictures([]);
+  ask(question, pictures);
 });
 
 message.addEventListener("keydown", (event) => {
@@ -139,17 +134,31 @@ message.addEventListener("keydown", (event) => {
   if (event.key === "Escape") controller?.abort();
   if (event.key === "Enter" && !event.shiftKey) {
     event.preventDefault();
-    if (!controller) send.click();
+    byId("send").click();
   }
+});
+
+byId("stop").addEventListener("click", () => {
+  controller?.abort();
+  message.focus({ preventScroll: true });
 });
 
 byId("clear").addEventListener("click", () => {
   controller?.abort();
-  history = [];
+  turns = [];
   transcript.replaceChildren();
-  showTranscript(false);
+  notice.textContent = "";
+  save();
+  updateControls();
+  message.focus({ preventScroll: true });
 });
 
+byId("expand").addEventListener("click", () => setExpanded(!document.body.classList.contains("chat-only")));
+
 for (const button of byId("suggestions").children) {
-  button.addEventListener("click", () => controller || ask(button.textContent));
+  button.addEventListener("click", () => canAsk() && areValid() && ask(button.textContent, []));
 }
+
+// A phone may end a hidden tab with no other warning.
+document.addEventListener("visibilitychange", save);
+window.addEventListener("pagehide", save);

@@ -38,3 +38,29 @@ export function duration(seconds) {
   if (seconds < 0.001) return [number(seconds * 1e6), "µs"];
   return seconds < 1 ? [number(seconds * 1e3), "ms"] : [number(seconds), "s"];
 }
+
+export function button(label, onClick) {
+  const node = withAttributes(element("button", label), { type: "button" });
+  node.addEventListener("click", onClick);
+  return node;
+}
+
+export function copyButton(what, getText) {
+  const node = button("Copy", async () => {
+    node.textContent = (await copy(getText())) ? "Copied" : "Not allowed";
+    setTimeout(() => (node.textContent = "Copy"), 1500);
+  });
+  return withAttributes(node, { "aria-label": `Copy ${what}` });
+}
+
+async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text).then(() => true, () => false);
+  // A page that came over plain HTTP from another machine has only the old way.
+  const [focused, box] = [document.activeElement, element("textarea", text)];
+  byId("composer").append(box);
+  box.select();
+  const isCopied = document.execCommand("copy");
+  box.remove();
+  focused.focus();
+  return isCopied;
+}

@@ -13,6 +13,7 @@ const STATES = {
   starting: "Starting",
   ready: "Ready",
   recovering: "Recovering",
+  stopping: "Shutting down",
   failed: "Failed",
   unreachable: "Not answering",
   locked: "Locked",
@@ -56,6 +57,7 @@ for (;;) {
   if (status instanceof Error) {
     showState("unreachable");
     showProgress({ state: "unreachable", replicas: [] });
+    updateChat({ state: "unreachable" });
   } else {
     showStatus(status);
   }

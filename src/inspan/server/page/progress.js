@@ -5,6 +5,7 @@ import { byId, element, show, withAttributes } from "./dom.js";
 const WORDS = {
   starting: ["Starting", "Requests are refused until the model has made its first token."],
   recovering: ["Restarting the workers", "No request is lost: each goes on at its next token."],
+  stopping: ["Shutting down", "Open requests may end, and new ones are refused."],
   failed: ["The server has given up", "Its log names the cause and the fix."],
   unreachable: ["The server is not answering", "If it has stopped, its log says why."],
 };
