@@ -82,8 +82,7 @@ def parameters(name, function):
     given = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     for place, one in enumerate(given):
         spelling = one.replace(annotation=one.empty)
-        if not one.name.startswith("_"):
-            yield f"{name} {place if one.kind is one.POSITIONAL_OR_KEYWORD else '*'} {spelling}"
+        yield f"{name} {place if one.kind is one.POSITIONAL_OR_KEYWORD else '*'} {spelling}"
 
 
 def python_api():

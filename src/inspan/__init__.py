@@ -8,9 +8,8 @@ from inspan.core.version import __version__ as __version__
 if TYPE_CHECKING:
     from inspan.core.errors import InspanError, RequestError
     from inspan.front.llm import LLM
-    from inspan.front.params import SamplingParams
+    from inspan.front.params import SamplingParams, StructuredOutputsParams
     from inspan.front.results import CompletionOutput, Logprob, RequestOutput
-    from inspan.front.structured import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -27,7 +26,7 @@ __all__ = [
 _MODULES = {
     "LLM": "front.llm",
     "SamplingParams": "front.params",
-    "StructuredOutputsParams": "front.structured",
+    "StructuredOutputsParams": "front.params",
     "CompletionOutput": "front.results",
     "Logprob": "front.results",
     "RequestOutput": "front.results",

@@ -1,22 +1,23 @@
 """Random breakdowns over fake replicas: only a request that kills workers may be lost."""
 
+import itertools
+from types import SimpleNamespace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inspan.core.messages import Incident
-from inspan.core.request import Output, Request, Sampling
+from inspan.core.messages import Incident, Occupancy, Report
+from inspan.core.request import Output
 from inspan.core.settings import Settings
 from inspan.core.vision import Image
-from inspan.front.completion import Completion
 from inspan.front.dispatch import Dispatcher
-from inspan.front.generation import Generation
-from inspan.front.params import SamplingParams
 from inspan.front.recovery import History, decide
 from inspan.front.replica import Recovery
 from tests.capacities import make_capacity
+from tests.front.support import LENGTH, add
 
 CAPACITY = make_capacity(64, 8, 64, 16, 100)
-LENGTH = 6
+INDICES = itertools.count()
 
 
 class FakeReplica:
@@ -24,12 +25,16 @@ class FakeReplica:
 
     def __init__(self, dispatcher, fatal_tokens):
         self.dispatcher, self.fatal_tokens = dispatcher, fatal_tokens
+        self.index = next(INDICES)
         self.made = {}
         self.is_up = False
 
     def submit(self, requests):
         assert self.is_up
         self.made |= {request.id: len(request.output) for request in requests}
+
+    def abort(self, request_ids):
+        pass
 
     def note_ended_request(self):
         pass
@@ -56,7 +61,7 @@ class FakeReplica:
                 for id, made in self.made.items()
             ]
             self.made = {id: made + 1 for id, made in self.made.items() if made < LENGTH - 1}
-            self.dispatcher.deliver(self, outputs)
+            self.dispatcher.deliver(self, Report(outputs, Occupancy(), stepped=True))
 
 
 @settings(max_examples=200, derandomize=True, database=None, deadline=None)
@@ -69,10 +74,8 @@ def test_only_poison_fails_and_the_rest_miss_no_token(replica_count, fatal, rand
     dispatcher = Dispatcher()
     replicas = [FakeReplica(dispatcher, dict(enumerate(fatal))) for _ in range(replica_count)]
     generations = []
-    for request_id in range(len(fatal)):
-        request = Request(request_id, [1] * 40, LENGTH, Sampling())
-        generations.append(Generation([Completion(0, request, SamplingParams(), None)], False))
-        dispatcher.add(generations[-1])
+    for _ in fatal:
+        generations.append(add(dispatcher))
         for _ in range(random.randrange(4)):
             random.choice(replicas).step()
         if random.random() < 0.2:
@@ -92,13 +95,8 @@ def test_a_request_whose_replica_has_gone_does_not_wait_for_a_busy_one_to_empty(
     dispatcher = Dispatcher()
     broken, busy = (FakeReplica(dispatcher, {}) for _ in range(2))
     blame = Incident(cause="worker-died", seen="", fix="", computing=[1])
-
-    def add(request_id):
-        request = Request(request_id, [1] * 40, LENGTH, Sampling())
-        dispatcher.add(Generation([Completion(0, request, SamplingParams(), None)], False))
-
-    add(0)
-    add(1)
+    add(dispatcher)
+    add(dispatcher)
     for _ in range(2):
         broken.step()
         broken.break_down(blame)
@@ -106,7 +104,7 @@ def test_a_request_whose_replica_has_gone_does_not_wait_for_a_busy_one_to_empty(
     broken.step()
     busy.break_down(None)  # so the suspect joins the other request
     busy.step()
-    add(2)
+    add(dispatcher)
     broken.break_down(blame)
     assert set(busy.made) == {0, 2}
     dispatcher.close_lane(broken)
@@ -120,8 +118,29 @@ def test_a_request_goes_to_the_replica_that_has_seen_its_image():
         replica.is_up = True
         dispatcher.open_lane(replica, make_capacity(512, 8, 64, 16, 100))
     look = {"pixels": b"", "mean": (0, 0, 0), "spread": (1, 1, 1)}
-    for request_id, digest in enumerate([b"cat", b"dog", b"dog", b"dog", b"cat"]):
+    for digest in (b"cat", b"dog", b"dog", b"dog", b"cat"):
         image = Image(start=2, rows=16, columns=16, digest=digest, **look)
-        request = Request(request_id, [1] * 300, LENGTH, Sampling(), images=(image,))
-        dispatcher.add(Generation([Completion(0, request, SamplingParams(), None)], False))
+        add(dispatcher, [1] * 300, images=(image,))
     assert [set(replica.made) for replica in replicas] == [{0, 4}, {1, 2, 3}]
+
+
+def test_each_phase_of_a_request_is_timed(monkeypatch):
+    clock, dispatcher = [100], Dispatcher()
+    for module in ("completion", "dispatch"):
+        stopped = SimpleNamespace(monotonic=lambda: clock[0])
+        monkeypatch.setattr(f"inspan.front.{module}.time", stopped)
+    replica = FakeReplica(dispatcher, {})
+    replica.step()
+    add(dispatcher)
+    for clock[0], started, outputs in [
+        (101, [0], []),
+        (103, [], [Output(0, [5])]),
+        (107, [0], [Output(0, [5])]),  # after a preemption
+        (115, [], [Output(0, [5, 5], finish_reason="length")]),
+    ]:
+        dispatcher.deliver(replica, Report(outputs, Occupancy(), stepped=True, started=started))
+    tally = dispatcher.tallies[replica.index]
+    seconds = {"queue": 1, "prefill": 2, "first_token": 3, "decode": 12, "running": 14, "whole": 15}
+    seconds |= {"gap": 12, "mean_gap": 4}
+    assert {name: getattr(tally, f"{name}_seconds").total for name in seconds} == seconds
+    assert (tally.preemptions, tally.output_tokens, tally.endings["length"]) == (1, 4, 1)

@@ -94,8 +94,8 @@ async def until(condition):
 
 
 def ask(front):
-    job = Job([Prompt([1] * 10)], SamplingParams(max_tokens=None))
-    return front.generate(front.admit([job]), streams=False)
+    job = Job(SamplingParams(max_tokens=None), [Prompt([1] * 10)])
+    return front.generate([front.admission.check(job)], streams=False)
 
 
 def test_a_start_ends_only_with_a_token(run):

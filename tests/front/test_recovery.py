@@ -11,22 +11,19 @@ from msgspec.structs import replace
 from inspan.core.errors import Fault
 from inspan.core.messages import Incident, Occupancy, Ready, Report, Start, Submit
 from inspan.core.ranks import LinkRoute, RouteAdvice
-from inspan.core.request import Output, Request, Sampling
+from inspan.core.request import Output
 from inspan.core.settings import Settings
 from inspan.engine.ladder import verdict_cache
 from inspan.engine.ladder.link_tester import LinkTester
 from inspan.engine.ladder.rungs import chains
 from inspan.front import replica
-from inspan.front.completion import Completion
 from inspan.front.dispatch import Dispatcher
-from inspan.front.generation import Generation
-from inspan.front.params import SamplingParams
 from inspan.front.recovery import History, decide
 from tests.capacities import make_capacity
 from tests.engine.scripted_links import FAST, NVIDIA, R9700, SLOW, Rig
+from tests.front.support import LENGTH, add
 
 CAPACITY = make_capacity(64, 8, 8192, 16, 100)
-LENGTH = 6
 MI300 = replace(R9700, gpus=("MI300X (gfx942)",) * 2)
 
 
@@ -90,7 +87,7 @@ class World:
             case Ready():
                 self.dispatcher.open_lane(self.replica, event.capacity)
             case Report():
-                self.dispatcher.deliver(self.replica, event.outputs)
+                self.dispatcher.deliver(self.replica, event)
             case replica.Recovery():
                 self.recoveries.append(event)
                 self.dispatcher.close_lane(self.replica, event)
@@ -98,9 +95,7 @@ class World:
                 self.faults.append(event.seen)
 
     def ask(self, harm=SOUND, at=0):
-        request = Request(len(self.generations), [harm, at], LENGTH, Sampling())
-        self.generations.append(Generation([Completion(0, request, SamplingParams(), None)], False))
-        self.dispatcher.add(self.generations[-1])
+        self.generations.append(add(self.dispatcher, [harm, at]))
         return self.generations[-1]
 
     def breaks(self, during):

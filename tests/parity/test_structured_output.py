@@ -1,5 +1,6 @@
 """Random weights know no language, so all the order in their output is the grammar's doing."""
 
+import functools
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from inspan import LLM, RequestError, SamplingParams
 from inspan import StructuredOutputsParams as Form
+from inspan.front import params
 from tests.parity.llama_like import saved_model
 from tests.parity.support import (
     DEVICE,
@@ -139,12 +141,14 @@ def test_a_model_that_loves_whitespace_still_ends(llm, form):
 
 
 @on_the_cpu
-def test_the_constraint_starts_after_its_marker(llm):
+def test_the_constraint_starts_after_its_marker(llm, monkeypatch):
     free = sampled(None, max_tokens=12, logit_bias=dict.fromkeys(range(68, 90), 100))
     (thought,) = texts(llm, free)
     tokens = llm.generate("a", free)[0].outputs[0].token_ids
     assert len(thought) == len(tokens) == 12
-    free.structured_outputs = Form(choice=["1", "2"], _starts_after=thought[3:7])
+    free.structured_outputs = Form(choice=["1", "2"])
+    after = functools.partial(params.Form, starts_after=thought[3:7])  # as a chat gives it
+    monkeypatch.setattr("inspan.front.llm.Form", after)
     assert texts(llm, free)[0] in (thought[:7] + "1", thought[:7] + "2")
 
 

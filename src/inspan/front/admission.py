@@ -1,78 +1,86 @@
-"""From a prompt and its SamplingParams to the engine's requests, or to a clear refusal."""
+"""From a job to the engine's requests, or to a clear refusal."""
 
-import itertools
 import operator
-import random
-from collections.abc import Iterable
-from typing import TypeVar
-
-import msgspec
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from inspan.core.errors import RequestError
+from inspan.core.limits import Limits, which_limit
 from inspan.core.request import Request, Sampling
 from inspan.core.settings import Settings
-from inspan.front.params import SamplingParams, check_limits, check_logprobs, check_params
-from inspan.front.prompts import ContextExceeded, Job
+from inspan.front.params import SamplingParams, size_of, stop_strings
+from inspan.front.pictures import PictureLoader
+from inspan.front.prompts import ContextExceeded, Job, Prompt, encode_prompt
 from inspan.front.served_model import ServedModel
-from inspan.front.structured import constraint_of
+from inspan.text.content import Part
 
 _GREEDY_BELOW = 1e-5
 _MAX_BIAS = 100.0
-_Number = TypeVar("_Number", int, float)
+_MODELS_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-class Admitter:
-    def __init__(self, model: ServedModel, settings: Settings) -> None:
-        self._limits = settings.request_limits
-        self._settings = settings
+class CheckedJob(NamedTuple):
+    job: Job
+    requests: list[Request]  # one for each prompt, with no id or seed yet
+
+
+class Admission:
+    """Starts nothing and draws nothing. All but `load_pictures` is safe in any thread."""
+
+    def __init__(self, model: ServedModel, settings: Settings, context: Callable[[], int]) -> None:
         self._model = model
-        self._seeds = random.Random(settings.seed)
-        self._ids = itertools.count()
+        self._settings = settings
+        self._context = context  # which a restart can shorten
+        self._pictures = PictureLoader(settings)
         eos_tokens = {*model.defaults.eos_tokens, model.tokenizer and model.tokenizer.eos_token}
         self._eos_tokens = frozenset(
             t for t in eos_tokens if isinstance(t, int) and 0 <= t < model.spec.vocab_size
         )
 
-    def probe(self) -> Request:
-        """The least work that makes a token. It draws no seed, so it changes no later text."""
-        return Request(next(self._ids), [0], 1, Sampling())
+    async def load_pictures(self, prompts: Sequence[list[Part]]) -> None:
+        """Each prompt's image parts get their pictures, for `encode`."""
+        await self._pictures.load(self._model, self._context(), prompts)
 
-    def admit(self, job: Job, max_length: int) -> list[Request]:
-        """One request for each of the `n` choices of each prompt."""
-        params = job.params
-        check_params(params)  # again, since they are mutable
-        check_limits(params, self._limits)
+    def encode(self, text: str, add_special_tokens: bool, images: Sequence[Part] = ()) -> Prompt:
+        pictures, limits = [part["image"] for part in images], self._settings.request_limits
+        return encode_prompt(
+            self._model, text, pictures, add_special_tokens, self._context(), limits
+        )
+
+    def check(self, job: Job) -> CheckedJob:
+        check_limits(job, self._settings.request_limits)
         if job.priority and self._settings.scheduling_policy == "fcfs":
             message = "`priority` must be 0 with --scheduling-policy fcfs. Leave either out."
             raise RequestError(message, "priority")
-        if params.stop:
+        if job.params.stop:
             self._model.require_tokenizer("stop")
-        constraint = None
-        if structured := params.structured_outputs:
-            self._model.require_tokenizer(structured._param)
-            constraint = constraint_of(structured)
-        sampling = self._sampling(params)
-        requests: list[Request] = []
-        for prompt in job.prompts:
-            tokens = self._checked_tokens(prompt.tokens, "prompt")
-            if not tokens:
-                raise RequestError("The prompt is empty. Give it at least one token.", "prompt")
-            max_tokens = self._max_tokens(len(tokens), params, max_length)
-            seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
-            requests += (
-                Request(
-                    next(self._ids),
-                    tokens,
-                    max_tokens,
-                    msgspec.structs.replace(sampling, seed=(int(seed or 0) + choice) % 2**64),
-                    constraint=constraint,
-                    images=prompt.images,
-                    cache_salt=job.cache_salt,
-                    priority=job.priority,
-                )
-                for choice in range(params.n)
-            )
-        return requests
+        if job.form:
+            self._model.require_tokenizer(job.form.field)
+            if job.params.allowed_token_ids:
+                message = f"`allowed_token_ids` and `{job.form.field}` each constrain the output."
+                raise RequestError(f"{message} Give one.", "allowed_token_ids")
+        sampling = self._sampling(job.params)
+        return CheckedJob(job, [self._request(job, prompt, sampling) for prompt in job.prompts])
+
+    def top_count(self, wanted: int | None, param: str) -> int | None:
+        if wanted is not None and 0 <= (most := self._settings.max_logprobs) < wanted:
+            message = f"`{param}` is {wanted:,}, and the server's --max-logprobs is {most:,}."
+            raise RequestError(f"{message} Ask for fewer.", param)
+        return wanted and min(wanted, self._model.spec.vocab_size)
+
+    def _request(self, job: Job, prompt: Prompt, sampling: Sampling) -> Request:
+        if not (tokens := self._checked_tokens(prompt.tokens, "prompt")):
+            raise RequestError("The prompt is empty. Give it at least one token.", "prompt")
+        return Request(
+            0,
+            tokens,
+            self._max_tokens(len(tokens), job.params, self._context()),
+            sampling,
+            constraint=job.form.constraint if job.form else None,
+            images=prompt.images,
+            cache_salt=job.cache_salt,
+            priority=job.priority,
+        )
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams, max_length: int) -> int:
         room = max_length - prompt_length
@@ -86,11 +94,11 @@ class Admitter:
         if params.max_tokens == 0:
             return 1  # the step that ends a prompt always samples, and Completion drops that token
         wanted = params.max_tokens or self._model.defaults.max_new_tokens or room
-        return int(min(max(wanted, params.min_tokens), room))
+        return min(max(wanted, params.min_tokens), room)
 
     def _sampling(self, params: SamplingParams) -> Sampling:
-        defaults = self._model.defaults
-        temperature = _or_default(params.temperature, defaults.temperature)
+        given = {name: getattr(params, name) for name in _MODELS_DEFAULTS}
+        own = {k: getattr(self._model.defaults, k) if v is None else v for k, v in given.items()}
         stop_tokens = frozenset(self._checked_tokens(params.stop_token_ids or (), "stop_token_ids"))
         if not params.ignore_eos:
             stop_tokens |= self._eos_tokens
@@ -102,30 +110,23 @@ class Admitter:
             message = "`stop_token_ids` has every token, and `min_tokens` forbids them all."
             raise RequestError(f"{message} Leave one of the two out.", "stop_token_ids")
         bias = params.logit_bias or {}
-        amounts = (float(max(-_MAX_BIAS, min(amount, _MAX_BIAS))) for amount in bias.values())
-        vocab_size = self._model.spec.vocab_size
-        top_p = float(_or_default(params.top_p, defaults.top_p))
+        amounts = (max(-_MAX_BIAS, min(amount, _MAX_BIAS)) for amount in bias.values())
+        is_greedy = own["temperature"] < _GREEDY_BELOW or not own["top_p"]
         return Sampling(
-            temperature=float(temperature) if temperature >= _GREEDY_BELOW and top_p else 0.0,
-            top_k=max(0, min(int(_or_default(params.top_k, defaults.top_k)), vocab_size)),
-            top_p=top_p or 1.0,  # 0 keeps only the likeliest token, which is to be greedy
-            min_p=float(_or_default(params.min_p, defaults.min_p)),
-            repetition_penalty=float(
-                _or_default(params.repetition_penalty, defaults.repetition_penalty)
-            ),
-            frequency_penalty=float(params.frequency_penalty),
-            presence_penalty=float(params.presence_penalty),
+            temperature=0.0 if is_greedy else own["temperature"],
+            top_k=max(0, min(own["top_k"], self._model.spec.vocab_size)),
+            top_p=own["top_p"] or 1.0,
+            min_p=own["min_p"],
+            repetition_penalty=own["repetition_penalty"],
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
             logit_bias=dict(zip(self._checked_tokens(bias, "logit_bias"), amounts, strict=True)),
-            min_tokens=int(params.min_tokens),
+            min_tokens=params.min_tokens,
             stop_tokens=stop_tokens,
             allowed_tokens=allowed,
-            logprobs=self._top_count(params.logprobs, "logprobs"),
-            prompt_logprobs=self._top_count(params.prompt_logprobs, "prompt_logprobs"),
+            logprobs=self.top_count(params.logprobs, "logprobs"),
+            prompt_logprobs=self.top_count(params.prompt_logprobs, "prompt_logprobs"),
         )
-
-    def _top_count(self, wanted: int | None, param: str) -> int | None:
-        check_logprobs(wanted, self._settings.max_logprobs, param)
-        return None if wanted is None else min(int(wanted), self._model.spec.vocab_size)
 
     def _checked_tokens(self, values: Iterable[int], param: str) -> list[int]:
         try:
@@ -142,5 +143,17 @@ class Admitter:
         return tokens
 
 
-def _or_default(value: _Number | None, default: _Number) -> _Number:
-    return default if value is None else value
+def check_limits(job: Job, limits: Limits) -> None:
+    stops = stop_strings(job.params)
+    sizes = [
+        ("n", job.params.n, "choices"),
+        ("stop", len(stops), "stop_strings"),
+        ("stop", max(map(len, stops), default=0), "stop_characters"),
+    ]
+    if job.form:
+        sizes.append((job.form.field, size_of(job.form.constraint), "schema_bytes"))
+    for param, size, limit in sizes:
+        if size > (most := getattr(limits, limit)):
+            unit = limit.rpartition("_")[2]
+            message = f"`{param}` has {size:,} {unit}, and may have {most:,}. {which_limit(limit)}"
+            raise RequestError(message, param)

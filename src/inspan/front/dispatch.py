@@ -4,32 +4,31 @@
 until that has made progress. One with a guilty request's strikes waits for an empty replica.
 """
 
+import contextlib
+import itertools
+import random
+import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import Cause, InspanError, RequestError
+from inspan.core.messages import Report
 from inspan.core.pools import Capacity
-from inspan.core.request import Output, Request
-from inspan.front.completion import Completion
-from inspan.front.generation import Generation
+from inspan.core.request import Request
+from inspan.front.admission import CheckedJob
+from inspan.front.completion import Completion, Generation
+from inspan.front.params import SamplingParams
 from inspan.front.prefix_memory import PrefixMemory, block_hashes
 from inspan.front.recovery import GUILTY_STRIKES, SUSPECT_STRIKES
 from inspan.front.replica import Recovery, Replica
+from inspan.front.statistics import Tally
+from inspan.text.tokenizer import Tokenizer
 
 _PROGRESS_TOKENS = 2  # the first comes with the prompt, so only the second shows that it decodes
 _TOKENS_AN_OPEN_REQUEST = 64  # cached tokens that make up for one more request on a replica
-
-
-@dataclass(eq=False)
-class _Ticket:
-    generation: Generation
-    completion: Completion
-    lane: "_Lane | None" = None
-    strikes: int = 0
-    cleared_at: int = 0  # the output length at which it loses them
 
 
 @dataclass(eq=False)
@@ -40,88 +39,94 @@ class _Lane:
     capacity: Capacity
     prefixes: PrefixMemory
     held: set[int] = field(default_factory=set)
-    on_trial: _Ticket | None = None
+    on_trial: Completion | None = None
 
 
 class Dispatcher:
-    def __init__(self) -> None:
-        self._tickets: dict[int, _Ticket] = {}
-        self._unplaced: dict[int, _Ticket] = {}
-        self._lanes: dict[Replica, _Lane] = {}
+    def __init__(self, seed: int | None = None) -> None:
+        self.ids = itertools.count()
+        self.tallies: defaultdict[int, Tally] = defaultdict(Tally)  # by the replica's index
+        self._seeds = random.Random(seed)
+        self._open: dict[int, Completion] = {}
+        self._unplaced: dict[int, Completion] = {}
+        self._lanes: dict[int, _Lane] = {}
 
     def __len__(self) -> int:
-        return len(self._tickets)
+        return len(self._open)
 
-    def add(self, generation: Generation) -> None:
+    @contextlib.contextmanager
+    def generate(
+        self, jobs: Sequence[CheckedJob], tokenizer: Tokenizer | None, streams: bool
+    ) -> Iterator[Generation]:
+        """Starts each choice of each prompt. Leaving the block aborts whatever has not ended."""
+        generation = Generation(streams)
+        for job, requests in jobs:
+            for request in requests:
+                generation.add(self._choices(request, job.params), job, tokenizer)
         for completion in generation.completions:
-            request_id = completion.request.id
-            self._tickets[request_id] = self._unplaced[request_id] = _Ticket(generation, completion)
+            self._open[completion.request.id] = self._unplaced[completion.request.id] = completion
         self._place()
-
-    def drop(self, request_ids: Iterable[int]) -> None:
-        """Abort those that are still open."""
-        aborted = defaultdict(list)
-        for request_id in request_ids:
-            if lane := self._close(request_id):
-                aborted[lane].append(request_id)
-        for lane, ids in aborted.items():
-            lane.replica.abort(ids)
-        self._place()
+        try:
+            yield generation
+        finally:
+            self._abort(generation)
 
     def fail_all(self, error: InspanError) -> None:
-        for request_id, ticket in list(self._tickets.items()):
-            ticket.generation.fail(error)
-            self._close(request_id)
+        for completion in list(self._open.values()):
+            self._fail(completion, error)
 
-    def deliver(self, replica: Replica, outputs: list[Output]) -> None:
-        stopped_by_text = []
-        for output in outputs:
-            ticket = self._tickets.get(output.request_id)
-            if ticket is None:
+    def deliver(self, replica: Replica, report: Report) -> None:
+        now, tally, stopped_by_text = time.monotonic(), self.tallies[replica.index], []
+        for count in report.step_tokens:
+            tally.step_tokens.add(count)
+        for started in filter(None, map(self._open.get, report.started)):
+            tally.note_start(started, now)
+        for output in report.outputs:
+            completion = self._open.get(output.request_id)
+            if completion is None:
                 continue
-            completion = ticket.completion
             if output.refusal:
-                ticket.generation.fail(completion.refusal(output.refusal))
-                self._close(output.request_id)
-                continue
-            if not (output.tokens or output.finish_reason or output.fault):
-                ticket.generation.note_compiled(completion)
-                continue
-            if output.fault:
-                ticket.generation.fail(output.fault.error())
-            else:
-                completion.absorb(output)
-                ticket.generation.note_change(completion)
-            if output.fault or completion.finish_reason:
-                self._close(output.request_id)
+                self._fail(completion, completion.refusal(output.refusal))
+            elif output.fault:
+                tally.corrupted += output.fault.cause == Cause.NAN_LOGITS
+                self._fail(completion, output.fault.error())
                 replica.note_ended_request()
-                if not (output.fault or output.finish_reason):
-                    stopped_by_text.append(output.request_id)
-            elif ticket.strikes and len(completion.tokens) >= ticket.cleared_at:
-                ticket.strikes = 0
-                _end_trial(ticket)
+            elif not (output.tokens or output.finish_reason):
+                completion.generation.note_compiled(completion)
+            else:
+                had = len(completion.tokens)
+                completion.absorb(output)
+                tally.note_tokens(completion, len(completion.tokens) - had, now)
+                completion.generation.note_change(completion)
+                if completion.finish_reason:
+                    self._close(completion, completion.finish_reason)
+                    replica.note_ended_request()
+                    if not output.finish_reason:
+                        stopped_by_text.append(output.request_id)
+                elif completion.strikes and len(completion.tokens) >= completion.cleared_at:
+                    completion.strikes = 0
+                    self._end_trial(completion)
         if stopped_by_text:
             replica.abort(stopped_by_text)
         self._place()
 
     def open_lane(self, replica: Replica, capacity: Capacity) -> None:
         prefixes = PrefixMemory(capacity.pages * capacity.page_size)
-        self._lanes[replica] = _Lane(replica, capacity, prefixes)
+        self._lanes[replica.index] = _Lane(replica, capacity, prefixes)
         self._place()
 
     def strikes_on(self, replica: Replica) -> dict[int, int]:
-        held = lane.held if (lane := self._lanes.get(replica)) else ()
-        return {request_id: self._tickets[request_id].strikes for request_id in held}
+        held = lane.held if (lane := self._lanes.get(replica.index)) else ()
+        return {request_id: self._open[request_id].strikes for request_id in held}
 
     def close_lane(self, replica: Replica, recovery: Recovery | None = None) -> None:
         """Its requests go on elsewhere, or here once it is ready again, from their tokens."""
-        lane = self._lanes.pop(replica, None)
+        lane = self._lanes.pop(replica.index, None)
         for request_id in lane.held if lane else ():
-            self._tickets[request_id].lane = None
-            self._unplaced[request_id] = self._tickets[request_id]
+            self._unplaced[request_id] = self._open[request_id]
         if recovery is None:  # it will not come back empty, and the others may never be
-            for ticket in self._unplaced.values():
-                ticket.strikes = min(ticket.strikes, SUSPECT_STRIKES)
+            for completion in self._unplaced.values():
+                completion.strikes = min(completion.strikes, SUSPECT_STRIKES)
         else:
             for request_id in recovery.decision.suspects:
                 self._strike(request_id, recovery)
@@ -130,24 +135,51 @@ class Dispatcher:
         self._place()
 
     def _strike(self, request_id: int, recovery: Recovery) -> None:
-        ticket, incident = self._tickets[request_id], recovery.incident
-        ticket.strikes += 1
-        ticket.cleared_at = len(ticket.completion.tokens) + _PROGRESS_TOKENS
+        completion, incident = self._open[request_id], recovery.incident
+        completion.strikes += 1
+        completion.cleared_at = len(completion.tokens) + _PROGRESS_TOKENS
         if request_id == recovery.decision.culprit:
-            seen = f"This request was running in {ticket.strikes} breakdowns in a row, the last of "
-            seen += f"them [{incident.cause}] {incident.seen}"
+            seen = f"This request was running in {completion.strikes} breakdowns in a row, "
+            seen += f"the last of them [{incident.cause}] {incident.seen}"
             fix = "Report it as a bug, with the request and the incident file."
-            ticket.generation.fail(InspanError(Cause.REQUEST_FAILED, seen, fix))
-            self._close(request_id)
+            self._fail(completion, InspanError(Cause.REQUEST_FAILED, seen, fix))
 
-    def _close(self, request_id: int) -> _Lane | None:
-        ticket = self._tickets.pop(request_id, None)
-        self._unplaced.pop(request_id, None)
-        if ticket is None or ticket.lane is None:
+    def _choices(self, request: Request, params: SamplingParams) -> list[Request]:
+        seed = (
+            self._seeds.getrandbits(64) if params.seed is None or params.seed == -1 else params.seed
+        )
+        samplings = (replace(request.sampling, seed=(seed + i) % 2**64) for i in range(params.n))
+        return [replace(request, id=next(self.ids), sampling=sampling) for sampling in samplings]
+
+    def _abort(self, generation: Generation) -> None:
+        aborted = defaultdict(list)
+        for completion in generation.completions:
+            ending = "error" if generation.has_failed else "abort"
+            if completion.is_open and (lane := self._close(completion, ending)):
+                aborted[lane].append(completion.request.id)
+        for lane, ids in aborted.items():
+            lane.replica.abort(ids)
+        self._place()
+
+    def _fail(self, completion: Completion, error: InspanError | RequestError) -> None:
+        completion.generation.fail(error)
+        self._close(completion, "error")
+
+    def _close(self, completion: Completion, ending: str) -> _Lane | None:
+        completion.is_open = False
+        del self._open[completion.request.id]
+        self.tallies[completion.replica].note_end(completion, ending)
+        del completion.generation  # or the cycle would keep a large reply until a collection
+        if self._unplaced.pop(completion.request.id, None):
             return None
-        ticket.lane.held.remove(request_id)
-        _end_trial(ticket)
-        return ticket.lane
+        self._end_trial(completion)
+        lane = self._lanes[completion.replica]
+        lane.held.remove(completion.request.id)
+        return lane
+
+    def _end_trial(self, completion: Completion) -> None:
+        if (lane := self._lanes[completion.replica]).on_trial is completion:
+            lane.on_trial = None
 
     def _place(self) -> None:
         batches: defaultdict[_Lane, list[Request]] = defaultdict(list)
@@ -155,29 +187,29 @@ class Dispatcher:
             lanes = self._free_lanes()
             if not lanes:
                 break
-            ticket = self._unplaced[request_id]
-            if ticket.strikes >= GUILTY_STRIKES:
+            completion = self._unplaced[request_id]
+            if completion.strikes >= GUILTY_STRIKES:
                 lanes = [lane for lane in lanes if not lane.held]
                 if not lanes:
                     continue
-            del self._unplaced[request_id]
-            request, made = ticket.completion.request, ticket.completion.tokens
+            request, made = completion.request, completion.tokens
             # A restart can shorten the context, and a chat with no limit asks for all of it.
             room = max(lane.capacity.max_model_len for lane in lanes) - len(request.prompt)
             if room <= len(made):
-                ticket.generation.fail(_no_longer_fits(len(request.prompt) + len(made)))
-                self._close(request_id)
+                self._fail(completion, _no_longer_fits(len(request.prompt) + len(made)))
                 continue
+            del self._unplaced[request_id]
             if made or room < request.max_tokens:
                 request = replace(
                     request, output=list(made), max_tokens=min(request.max_tokens, room)
                 )
             length = len(request.prompt) + request.max_tokens
             lanes = [lane for lane in lanes if lane.capacity.max_model_len >= length]
-            lane = ticket.lane = _best_lane(lanes, request)
+            lane = _best_lane(lanes, request)
+            completion.replica = lane.replica.index
             lane.held.add(request_id)
-            if ticket.strikes >= SUSPECT_STRIKES:
-                lane.on_trial = ticket
+            if completion.strikes >= SUSPECT_STRIKES:
+                lane.on_trial = completion
             batches[lane].append(request)
         for lane, requests in batches.items():
             lane.replica.submit(requests)
@@ -197,11 +229,6 @@ def _best_lane(lanes: list[_Lane], request: Request) -> _Lane:
     best = min(lanes, key=cost)
     best.prefixes.remember(hashes)
     return best
-
-
-def _end_trial(ticket: _Ticket) -> None:
-    if ticket.lane and ticket.lane.on_trial is ticket:
-        ticket.lane.on_trial = None
 
 
 def _no_longer_fits(length: int) -> InspanError:

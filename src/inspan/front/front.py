@@ -1,10 +1,10 @@
-"""The front: starts the replicas, admits requests, and routes what comes back."""
+"""The replicas' life: starting, scaling, health, and the end."""
 
 import asyncio
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -12,19 +12,15 @@ from msgspec.structs import replace
 from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.messages import Model, Notice, Progress, Ready, Report
 from inspan.core.pools import Capacity
+from inspan.core.request import Request, Sampling
 from inspan.core.settings import Settings, check_layout
-from inspan.front.admission import Admitter
-from inspan.front.completion import Completion
+from inspan.front.admission import Admission, CheckedJob
+from inspan.front.completion import Generation
 from inspan.front.dispatch import Dispatcher
 from inspan.front.display import StartupDisplay, tell
-from inspan.front.generation import Generation
 from inspan.front.incidents import Incidents
-from inspan.front.pictures import PictureLoader
-from inspan.front.prompts import Job, Prompt, encode_prompt
 from inspan.front.replica import Event, Recovery, Replica, State
 from inspan.front.served_model import ServedModel, open_model
-from inspan.front.statistics import Statistics
-from inspan.text.content import Part
 
 _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.05
@@ -32,23 +28,25 @@ _SOUNDEST_FIRST: tuple[State, ...] = ("ready", "recovering", "starting", "failed
 
 
 class Front:
-    """Lives on one event loop. `model` and `capacity` exist once `start` has returned."""
+    """Lives on one event loop. `admission` checks requests, and `dispatcher` runs them.
+
+    `model`, `admission` and `capacity` exist once `start` has returned.
+    """
 
     model: ServedModel
+    admission: Admission
     capacity: Capacity  # that of the replica with the shortest context
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.incidents = Incidents(settings)
-        self.statistics = Statistics()
+        self.dispatcher = Dispatcher(settings.seed)
         self.failure: asyncio.Future[InspanError] = asyncio.get_running_loop().create_future()
         self.replicas: list[Replica] = []
         self.is_scaling = False
         self._has_started = False
         self._is_draining = False
         self._starts: dict[Replica, asyncio.Future[Fault | None]] = {}
-        self._pictures = PictureLoader(settings)
-        self._dispatcher = Dispatcher()
         self._display = StartupDisplay()
         self._add_replicas(settings)  # their imports overlap with finding the model
 
@@ -62,7 +60,7 @@ class Front:
 
     @property
     def open_requests(self) -> int:
-        return len(self._dispatcher)
+        return len(self.dispatcher)
 
     async def start(self) -> None:
         """Returns once every replica has made a real token."""
@@ -70,7 +68,9 @@ class Front:
             self.model = await self._unless_failed(
                 _in_daemon_thread(lambda: open_model(self.settings, tell))
             )
-            self._admitter = Admitter(self.model, self.settings)
+            self.admission = Admission(
+                self.model, self.settings, lambda: self.capacity.max_model_len
+            )
             await self._load(self.replicas)
             await self._unless_failed(asyncio.gather(*map(self._first_token, self.replicas)))
         finally:
@@ -122,7 +122,7 @@ class Front:
     async def require_health(self, seconds: float) -> None:
         """Raises unless some replica ends a step within the time."""
         self.require_ready()
-        probes = [replica.probe(self._admitter.probe()) for replica in self._ready_replicas()]
+        probes = [self._probe(replica) for replica in self._ready_replicas()]
         try:
             for probe in asyncio.as_completed(probes, timeout=seconds):
                 if await probe:
@@ -136,37 +136,15 @@ class Front:
         self.require_ready()
         raise InspanError(Cause.NOT_READY, "The workers are restarting.", "See /status for why.")
 
-    async def load_pictures(self, prompts: Sequence[list[Part]]) -> None:
-        """Each prompt's image parts get their pictures, for `encode`."""
-        await self._pictures.load(self.model, self.capacity.max_model_len, prompts)
-
-    def encode(self, text: str, add_special_tokens: bool, images: Sequence[Part] = ()) -> Prompt:
-        """Safe in any thread."""
-        pictures = [part["image"] for part in images]
-        context, limits = self.capacity.max_model_len, self.settings.request_limits
-        return encode_prompt(self.model, text, pictures, add_special_tokens, context, limits)
-
-    def admit(self, jobs: Sequence[Job]) -> list[Completion]:
-        """Checks the jobs, and starts nothing."""
+    def generate(
+        self, jobs: Sequence[CheckedJob], streams: bool
+    ) -> AbstractContextManager[Generation]:
         self.require_ready()
-        completions: list[Completion] = []
-        for job in jobs:
-            for request in self._admitter.admit(job, self.capacity.max_model_len):
-                completion = Completion(len(completions), request, job.params, self.model.tokenizer)
-                completions.append(completion)
-        return completions
+        return self.dispatcher.generate(jobs, self.model.tokenizer, streams)
 
-    @contextlib.contextmanager
-    def generate(self, completions: list[Completion], streams: bool) -> Iterator[Generation]:
-        """Starts what has just been admitted. Leaving the block aborts whatever has not ended."""
-        generation = Generation(completions, streams)
-        self.statistics.note_arrival(completions)
-        self._dispatcher.add(generation)
-        try:
-            yield generation
-        finally:
-            self._dispatcher.drop(completion.request.id for completion in completions)
-            self.statistics.note_departure(completions, generation.has_failed)
+    def _probe(self, replica: Replica) -> asyncio.Future[bool]:
+        """The least work that makes a token. It draws no seed, so it changes no later text."""
+        return replica.probe(Request(next(self.dispatcher.ids), [0], 1, Sampling()))
 
     def _ready_replicas(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.state == "ready"]
@@ -175,7 +153,7 @@ class Front:
         taken = {replica.index for replica in self.replicas}
         free = [index for index in range(settings.data_parallel_size) if index not in taken]
         missing = max(0, settings.data_parallel_size - len(taken))
-        strikes_on = self._dispatcher.strikes_on
+        strikes_on = self.dispatcher.strikes_on
         added = [Replica(index, settings, self._on_message, strikes_on) for index in free[:missing]]
         self.replicas = [*self.replicas, *added]
         self._starts |= {replica: asyncio.get_running_loop().create_future() for replica in added}
@@ -195,7 +173,7 @@ class Front:
     async def _first_token(self, replica: Replica) -> None:
         """Or its failure, which comes once its restarts are used up."""
         while replica.state != "failed":
-            if replica.state == "ready" and await replica.probe(self._admitter.probe()):
+            if replica.state == "ready" and await self._probe(replica):
                 return
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -203,7 +181,7 @@ class Front:
         self.replicas = [replica for replica in self.replicas if replica not in ending]
         for replica in ending:
             replica.hang_up()
-            self._dispatcher.close_lane(replica)
+            self.dispatcher.close_lane(replica)
             del self._starts[replica]
         await asyncio.gather(*(asyncio.to_thread(replica.reap) for replica in ending))
 
@@ -216,8 +194,7 @@ class Front:
 
     def _on_message(self, replica: Replica, message: Event) -> None:
         if isinstance(message, Report):
-            self._dispatcher.deliver(replica, message.outputs)
-            self.statistics.note_report(replica.index, message)
+            self.dispatcher.deliver(replica, message)
         elif isinstance(message, Progress) and replica.index == 0 and not self._has_started:
             self._display.progress(message)
         elif isinstance(message, Notice):
@@ -226,22 +203,22 @@ class Front:
             self._on_ready(replica, message)
         elif isinstance(message, Recovery):
             self.incidents.record(message.incident, replica.index, message.decision.remedy)
-            self.statistics.tallies[replica.index].incidents[message.incident.cause] += 1
-            self._dispatcher.close_lane(replica, message)
+            self.dispatcher.tallies[replica.index].incidents[message.incident.cause] += 1
+            self.dispatcher.close_lane(replica, message)
         elif isinstance(message, Fault):
             self._on_fault(replica, message)
 
     def _on_ready(self, replica: Replica, ready: Ready) -> None:
         capacities = (other.ready.capacity for other in self.replicas if other.ready)
         self.capacity = min(capacities, key=lambda capacity: capacity.max_model_len)
-        self._dispatcher.open_lane(replica, ready.capacity)
+        self.dispatcher.open_lane(replica, ready.capacity)
         if self._starts[replica].done():
             tell(f"Replica {replica.index} is serving again.")
         else:
             self._starts[replica].set_result(None)
 
     def _on_fault(self, replica: Replica, fault: Fault) -> None:
-        self._dispatcher.close_lane(replica)
+        self.dispatcher.close_lane(replica)
         if not self._has_started or all(other.state == "failed" for other in self.replicas):
             self._fail(fault.error())
         elif self._starts[replica].done():
@@ -252,7 +229,7 @@ class Front:
     def _fail(self, error: InspanError) -> None:
         if not self.failure.done():
             self.failure.set_result(error)
-            self._dispatcher.fail_all(error)
+            self.dispatcher.fail_all(error)
             for replica in self.replicas:
                 replica.hang_up()
 

@@ -10,10 +10,11 @@ import msgspec
 
 from inspan.core.errors import RequestError
 from inspan.core.settings import checked_settings
+from inspan.front.admission import CheckedJob
 from inspan.front.background import BackgroundFront
 from inspan.front.completion import Delta
 from inspan.front.display import progress_bars
-from inspan.front.params import SamplingParams
+from inspan.front.params import Form, SamplingParams
 from inspan.front.prompts import Job, Priority, Prompt
 from inspan.front.results import RequestOutput, completion_output, prompt_logprobs
 from inspan.text.content import Part, images_in, plain_content
@@ -122,11 +123,11 @@ class LLM:
 
     def _loaded(self, images: list[Part]) -> list[Part]:
         if images:
-            self._background.run(self._front.load_pictures([images]))
+            self._background.run(self._front.admission.load_pictures([images]))
         return images
 
     def _encode(self, text: str, add_special_tokens: bool, images: list[Part]) -> _Tokenized:
-        return _Tokenized(text, self._front.encode(text, add_special_tokens, images))
+        return _Tokenized(text, self._front.admission.encode(text, add_special_tokens, images))
 
     def _run(
         self, prompts: list[_Tokenized], given: Params, show: bool, priority: object = None
@@ -140,26 +141,21 @@ class LLM:
                 f"There are {len(prompts)} prompts and {len(given)} SamplingParams. "
                 "Give one for all, or one for each."
             )
+        levels = [0] * len(prompts) if priority is None else priority
         try:
-            levels = msgspec.convert(
-                [0] * len(prompts) if priority is None else priority, list[Priority]
-            )
-            jobs = [
-                Job([one.prompt], params, priority=level)
-                for one, params, level in zip(prompts, given, levels, strict=True)
-            ]
+            each = list(zip(prompts, given, msgspec.convert(levels, list[Priority]), strict=True))
         except (ValueError, msgspec.ValidationError):
             message = "`priority` must be a list with a whole number for each prompt."
             raise RequestError(message, "priority") from None
+        jobs = [self._front.admission.check(_job(*one)) for one in each]
         return self._background.run(self._complete(prompts, jobs, show))
 
     async def _complete(
-        self, prompts: list[_Tokenized], jobs: list[Job], show_progress: bool
+        self, prompts: list[_Tokenized], jobs: list[CheckedJob], show_progress: bool
     ) -> list[RequestOutput]:
-        completions = self._front.admit(jobs)
         wholes: dict[int, Delta] = {}
         with contextlib.ExitStack() as stack:
-            generation = stack.enter_context(self._front.generate(completions, streams=False))
+            generation = stack.enter_context(self._front.generate(jobs, streams=False))
             bars = progress_bars()
             if show_progress and bars.console.is_terminal:
                 stack.enter_context(bars)
@@ -170,7 +166,7 @@ class LLM:
 
         results = []
         first = 0
-        for prompt, own in zip(prompts, (job.params for job in jobs), strict=True):
+        for prompt, own in zip(prompts, (one.job.params for one in jobs), strict=True):
             tokenizer = self._front.model.tokenizer if own.detokenize else None
             choices = [completion_output(i, wholes[first + i], tokenizer) for i in range(own.n)]
             completion = generation.completions[first]
@@ -183,6 +179,12 @@ class LLM:
             results.append(result)
             first += own.n
         return results
+
+
+def _job(tokenized: _Tokenized, given: SamplingParams, priority: int) -> Job:
+    params = SamplingParams(**msgspec.structs.asdict(given))  # checked again, since it is mutable
+    form = Form(params.structured_outputs) if params.structured_outputs else None
+    return Job(params, [tokenized.prompt], form, priority=priority)
 
 
 def _image_parts(data: object) -> list[Part]:

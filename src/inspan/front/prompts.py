@@ -10,7 +10,7 @@ from inspan.core.abandon import stop_if_abandoned
 from inspan.core.errors import RequestError
 from inspan.core.limits import Limits, which_limit
 from inspan.core.vision import Image
-from inspan.front.params import SamplingParams
+from inspan.front.params import Form, SamplingParams
 from inspan.front.served_model import ServedModel
 from inspan.text.images import Picture
 from inspan.text.tokenizer import Tokenizer
@@ -29,10 +29,14 @@ class Prompt:
 
 
 class Job(NamedTuple):
-    prompts: Sequence[Prompt]
+    """What a caller asks for. `form` stands in for the `structured_outputs` of `params`."""
+
     params: SamplingParams
+    prompts: Sequence[Prompt] = ()
+    form: Form | None = None
     cache_salt: str = ""  # only jobs with the same one share a prefix
     priority: int = 0  # lower runs first
+    markers: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser
 
 
 class ContextExceeded(RequestError):

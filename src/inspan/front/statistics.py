@@ -1,14 +1,9 @@
 """Counts and timings of each replica's work, cheap enough to keep for every token."""
 
-import itertools
-import time
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
 
-from inspan.core.errors import Cause
-from inspan.core.messages import Report
 from inspan.front.completion import Completion
 
 # vLLM's bounds, so that its dashboards' quantiles have the same resolution.
@@ -37,7 +32,7 @@ class Histogram:
 
 
 class Tally:
-    """One replica's figures since the server started."""
+    """One replica's figures. As in `usage`, a prompt counts once, however many choices it has."""
 
     def __init__(self) -> None:
         self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
@@ -61,111 +56,42 @@ class Tally:
         self.choices = Histogram(_FEW)
         self.request_preemptions = Histogram((0, *_FEW))
 
+    def note_start(self, completion: Completion, now: float) -> None:
+        self.preemptions += completion.starts > 0
+        completion.starts += 1
+        completion.started = completion.started or now
 
-@dataclass(slots=True)
-class _Siblings:
-    """The choices of one prompt."""
+    def note_tokens(self, completion: Completion, count: int, now: float) -> None:
+        if completion.first_token:
+            self.gap_seconds.add(now - completion.last_token)
+        else:
+            completion.first_token = now
+            self.first_token_seconds.add(now - completion.arrived)
+            if completion.index == completion.siblings[0]:
+                self.prompt_tokens += len(completion.request.prompt)
+                self.cached_tokens += completion.cached_tokens
+        self.output_tokens += count
+        completion.last_token = now
 
-    completions: list[Completion]
-    unfinished: int
-
-
-@dataclass(slots=True)
-class _Timeline:
-    completion: Completion
-    siblings: _Siblings
-    arrived: float
-    replica: int = 0
-    starts: int = 0
-    started: float = 0.0
-    first_token: float = 0.0
-    last_token: float = 0.0
-    tokens: int = 0
-
-
-class Statistics:
-    """Tokens are counted as `usage` counts them: a prompt once, however many choices it has."""
-
-    def __init__(self) -> None:
-        self.tallies: defaultdict[int, Tally] = defaultdict(Tally)
-        self._open: dict[int, _Timeline] = {}
-
-    def note_arrival(self, completions: Iterable[Completion]) -> None:
-        now = time.monotonic()
-        for _, group in itertools.groupby(completions, lambda one: id(one.request.prompt)):
-            choices = list(group)
-            siblings = _Siblings(choices, len(choices))
-            self._open.update((one.request.id, _Timeline(one, siblings, now)) for one in choices)
-
-    def note_report(self, replica: int, report: Report) -> None:
-        """Called once the completions have taken in the report's outputs."""
-        now, tally = time.monotonic(), self.tallies[replica]
-        for request_id in report.started:
-            if timeline := self._open.get(request_id):
-                tally.preemptions += timeline.starts > 0
-                timeline.starts += 1
-                timeline.replica, timeline.started = replica, timeline.started or now
-        for count in report.step_tokens:
-            tally.step_tokens.add(count)
-        for output in report.outputs:
-            timeline = self._open.get(output.request_id)
-            if timeline is None:
-                continue
-            if not (output.tokens or output.finish_reason):
-                tally.corrupted += bool(output.fault and output.fault.cause == Cause.NAN_LOGITS)
-                continue
-            completion = timeline.completion
-            if timeline.first_token:
-                tally.gap_seconds.add(now - timeline.last_token)
-            else:
-                _note_first_token(tally, timeline, now)
-            # A report may hold two steps, and a stop string may have cut the last tokens off.
-            unseen = len(completion.tokens) - timeline.tokens
-            made = min(len(output.tokens), unseen)
-            tally.output_tokens += made
-            timeline.tokens += made
-            timeline.last_token = now
-            if completion.finish_reason and made == unseen:
-                self._end(output.request_id, completion.finish_reason)
-
-    def note_departure(self, completions: Iterable[Completion], has_failed: bool) -> None:
-        for completion in completions:
-            if completion.request.id in self._open:
-                self._end(completion.request.id, "error" if has_failed else "abort")
-
-    def _end(self, request_id: int, reason: str) -> None:
-        timeline = self._open.pop(request_id)
-        tally, siblings = self.tallies[timeline.replica], timeline.siblings
-        tally.endings[reason] += 1
-        if timeline.completion.finish_reason:
-            _note_finish(tally, timeline)
-        siblings.unfinished -= 1
-        if not siblings.unfinished:
-            tally.choices.add(len(siblings.completions))
-            tally.longest_outputs.add(max(len(one.tokens) for one in siblings.completions))
-
-
-def _note_first_token(tally: Tally, timeline: _Timeline, now: float) -> None:
-    completion = timeline.completion
-    timeline.first_token = now
-    tally.first_token_seconds.add(now - timeline.arrived)
-    if completion is timeline.siblings.completions[0]:
-        tally.prompt_tokens += len(completion.request.prompt)
-        tally.cached_tokens += completion.cached_tokens
-
-
-def _note_finish(tally: Tally, timeline: _Timeline) -> None:
-    completion, ended = timeline.completion, timeline.last_token
-    started = timeline.started or timeline.first_token
-    tally.whole_seconds.add(ended - timeline.arrived)
-    tally.queue_seconds.add(started - timeline.arrived)
-    tally.running_seconds.add(ended - started)
-    tally.prefill_seconds.add(timeline.first_token - started)
-    tally.decode_seconds.add(ended - timeline.first_token)
-    if timeline.tokens > 1:
-        tally.mean_gap_seconds.add((ended - timeline.first_token) / (timeline.tokens - 1))
-    tally.prompt_lengths.add(len(completion.request.prompt))
-    tally.computed_lengths.add(len(completion.request.prompt) - completion.cached_tokens)
-    tally.output_lengths.add(timeline.tokens)
-    tally.token_limits.add(completion.request.max_tokens)
-    tally.request_preemptions.add(max(0, timeline.starts - 1))
+    def note_end(self, completion: Completion, ending: str) -> None:
+        self.endings[ending] += 1
+        everyone = completion.generation.completions
+        if not any(everyone[index].is_open for index in reversed(completion.siblings)):
+            self.choices.add(len(completion.siblings))
+            self.longest_outputs.add(max(len(everyone[i].tokens) for i in completion.siblings))
+        if not completion.finish_reason:
+            return
+        first, last, made = completion.first_token, completion.last_token, len(completion.tokens)
+        started = completion.started or first
+        self.whole_seconds.add(last - completion.arrived)
+        self.queue_seconds.add(started - completion.arrived)
+        self.running_seconds.add(last - started)
+        self.prefill_seconds.add(first - started)
+        self.decode_seconds.add(last - first)
+        if made > 1:
+            self.mean_gap_seconds.add((last - first) / (made - 1))
+        self.prompt_lengths.add(len(completion.request.prompt))
+        self.computed_lengths.add(len(completion.request.prompt) - completion.cached_tokens)
+        self.output_lengths.add(made)
+        self.token_limits.add(completion.request.max_tokens)
+        self.request_preemptions.add(max(0, completion.starts - 1))

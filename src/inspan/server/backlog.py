@@ -2,16 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from inspan.core.errors import RequestError
 from inspan.core.limits import which_limit
-from inspan.core.request import Request
+from inspan.front.admission import CheckedJob
+from inspan.front.completion import Generation
 from inspan.front.footprint import TOKEN_BYTES, footprint, token_bytes
 from inspan.front.front import Front
-from inspan.front.generation import Generation
 from inspan.front.prompts import Job
 from inspan.server.errors import HttpError
 
@@ -63,13 +63,14 @@ class Backlog:
     def release(self, size: int) -> None:
         self._held_bytes -= size
 
-    def fitted(self, requests: Sequence[Request], job: Job) -> list[Request]:
-        """What could never fit gets a 400, so that no client tries it again and again.
+    def check(self, job: Job) -> CheckedJob:
+        """Safe in any thread. What could never fit gets a 400, so that no client tries it again.
 
         Choices with no limit of their own end where they would cease to fit.
         """
-        most, size = self._limits.request_bytes, sum(map(footprint, requests))
-        each = token_bytes(requests[0].sampling.logprobs)
+        _, requests = self._front.admission.check(job)
+        most, size = self._limits.request_bytes, job.params.n * sum(map(footprint, requests))
+        each = job.params.n * token_bytes(requests[0].sampling.logprobs)
         if job.params.max_tokens is None:
             longest = max(1, job.params.min_tokens, (most - size) // (each * len(requests)))
             requests = [replace(one, max_tokens=min(one.max_tokens, longest)) for one in requests]
@@ -81,7 +82,7 @@ class Backlog:
                 f"Split it, or ask for fewer of each. {which_limit('queued_bytes')}",
                 "n",
             )
-        return list(requests)
+        return CheckedJob(job, requests)
 
     def require_batch(self, text_bytes: int, n: int, param: str) -> None:
         """Tokenising a batch to weigh it would take many seconds, so a byte counts as a token."""
@@ -90,18 +91,18 @@ class Backlog:
             raise RequestError(f"{message} {which_limit('queued_bytes')}", param)
 
     @contextlib.contextmanager
-    def generate(self, job: Job, streams: bool, owner: int) -> Iterator[Generation]:
-        job = job._replace(cache_salt=f"{owner}:{job.cache_salt}")  # no key finds another's prefix
-        completions = self._front.admit([job])
-        requests = self.fitted([completion.request for completion in completions], job)
-        for completion, request in zip(completions, requests, strict=True):
-            completion.request = request
-        self._require_places(len(requests))
-        size = sum(map(footprint, requests))
+    def generate(self, checked: CheckedJob, streams: bool, owner: int) -> Iterator[Generation]:
+        job = checked.job
+        salt = f"{owner}:{job.cache_salt}"  # so that no key finds another's prefix
+        requests = [replace(request, cache_salt=salt) for request in checked.requests]
+        self._require_places(job.params.n * len(requests))
+        size = job.params.n * sum(map(footprint, requests))
         self.hold(size, sum(each * one.unsent_tokens for one, each in self._scored.items()))
         with contextlib.ExitStack() as stack:
             stack.callback(self.release, size)
-            generation = stack.enter_context(self._front.generate(completions, streams))
+            generation = stack.enter_context(
+                self._front.generate([CheckedJob(job, requests)], streams)
+            )
             if job.params.logprobs is not None:
                 self._scored[generation] = token_bytes(job.params.logprobs)
                 stack.callback(self._scored.pop, generation)

@@ -12,7 +12,6 @@ from inspan.core.limits import Limits, which_limit
 from inspan.server.errors import HttpError
 
 Label = Annotated[str, msgspec.Meta(max_length=1024)]  # copied into each chunk, or each choice
-TopCount = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _VALUES_A_CONTAINER = 8
 _MOST_NAMES_LOGGED = 256
 _LONGEST_NAME_LOGGED = 80

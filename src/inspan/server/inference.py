@@ -10,9 +10,9 @@ from msgspec.structs import asdict, replace
 from inspan.core.errors import RequestError
 from inspan.core.request import FinishReason
 from inspan.front.completion import Delta
+from inspan.front.params import Count, Form
 from inspan.front.prompts import Priority, Prompt
-from inspan.front.structured import StructuredOutputsParams
-from inspan.server.body import Body, Label, TopCount, parse_body
+from inspan.server.body import Body, Label, parse_body
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
 from inspan.server.openai.generation_body import GenerationBody, StreamOptions
@@ -44,19 +44,17 @@ class GenerateBody(Body, kw_only=True):
 class _Sampling(GenerationBody, kw_only=True):
     least_tokens: ClassVar[int] = 0
 
-    logprobs: TopCount | None = None
-    prompt_logprobs: TopCount | None = None
+    logprobs: Count | None = None
+    prompt_logprobs: Count | None = None
     detokenize: bool = True
     structured_outputs_after: Annotated[str, msgspec.Meta(max_length=_LONGEST_MARKER)] = ""
 
-    def structured_params(self) -> StructuredOutputsParams | None:
-        structured = super().structured_params()
-        if structured:
-            structured._starts_after = self.structured_outputs_after
-        elif self.structured_outputs_after:
+    def form(self) -> Form | None:
+        form = super().form()
+        if self.structured_outputs_after and not form:
             name = "structured_outputs_after"
             raise RequestError(f"`{name}` needs `structured_outputs`.", name)
-        return structured
+        return form and Form(form.asked, form.field, self.structured_outputs_after)
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -84,11 +82,14 @@ class _TokenReply(Reply):
         )
         sampling.cache_salt = body.cache_salt or sampling.cache_salt
         sampling.priority = body.priority or sampling.priority
-        params = sampling.sampling_params(sampling.logprobs, None)
-        params.prompt_logprobs = sampling.prompt_logprobs
-        params.detokenize = sampling.detokenize and bool(params.stop)  # nothing else needs text
+        job = sampling.job(
+            None,
+            logprobs=sampling.logprobs,
+            prompt_logprobs=sampling.prompt_logprobs,
+            detokenize=sampling.detokenize and bool(sampling.stop),  # nothing else needs text
+        )
         service.require_room(body.token_ids, "token_ids", sampling.token_limit, "max_tokens")
-        super().__init__(service, sampling, [Prompt(body.token_ids)], params)
+        super().__init__(service, sampling, job._replace(prompts=[Prompt(body.token_ids)]))
         self._names = TokenNames(service.front.model.tokenizer, as_ids=True)
 
     def _whole(self, choices: list[Delta]) -> Envelope:

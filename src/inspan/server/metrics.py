@@ -54,12 +54,12 @@ async def metrics(service: Service, exchange: Exchange) -> None:
     snapshot = _Snapshot(model_name=service.model_name)
     snapshot.gauge("inspan:open_requests", "Choices that have not ended.", front.open_requests)
     replicas = {replica.index: replica for replica in front.replicas}
-    for index in sorted({*replicas, *front.statistics.tallies}):  # a removed one keeps its counts
+    for index in sorted({*replicas, *front.dispatcher.tallies}):  # a removed one keeps its counts
         snapshot.labels = {"model_name": service.model_name, "engine": str(index)}
         if index in replicas:
             _add_state(snapshot, replicas[index], front.settings.enable_prefix_caching)
-        _add_counts(snapshot, front.statistics.tallies[index], front.settings.enable_prefix_caching)
-        _add_histograms(snapshot, front.statistics.tallies[index])
+        _add_counts(snapshot, front.dispatcher.tallies[index], front.settings.enable_prefix_caching)
+        _add_histograms(snapshot, front.dispatcher.tallies[index])
     registry = CollectorRegistry()
     registry.register(snapshot)
     ProcessCollector(registry=registry)

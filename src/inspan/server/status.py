@@ -46,7 +46,7 @@ async def status(service: Service, exchange: Exchange) -> None:
             "version": __version__,
             "has_chat_template": model and model.chat_template is not None,
             "open_requests": front.open_requests,
-            "totals": _totals(front.statistics.tallies.values()),
+            "totals": _totals(front.dispatcher.tallies.values()),
             "replicas": [_describe(replica, tensor_size) for replica in front.replicas],
             "incidents": list(front.incidents.latest),
         }

@@ -47,7 +47,7 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
         raise RequestError("Give either `prompt` or `messages`.", "prompt")
     if (text := body.prompt) is not None:
         adds_special = body.add_special_tokens is not False
-        prompt = await exchange.prepare(lambda: service.front.encode(text, adds_special))
+        prompt = await exchange.prepare(lambda: service.front.admission.encode(text, adds_special))
     else:
         chat = await exchange.parse(_TokenizedChat)
         service.require_messages(len(chat.messages), "messages")

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.front.params import SamplingParams
-from inspan.front.structured import StructuredOutputsParams
+from inspan.front.params import Form, SamplingParams
+from inspan.front.prompts import Job
 from inspan.server.anthropic.blocks import Blocks, InputMessage, chat_messages
 from inspan.server.body import Body, Label
 from inspan.server.chat.request import Chat, ToolChoice, pass_over_hosted_tool
@@ -115,17 +115,14 @@ class MessagesBody(CountTokensBody, kw_only=True):
     top_k: int | None = None
     cache_salt: Label = ""
 
-    def sampling_params(self) -> SamplingParams:
+    def job(self) -> Job:
         wanted = self.output_config.format or self.output_format
-        return SamplingParams(
+        params = SamplingParams(
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=self.top_k,
-            structured_outputs=(
-                StructuredOutputsParams(json=wanted.schema, _param="output_config")
-                if wanted
-                else None
-            ),
         )
+        form = Form.of("output_config", json=wanted.schema) if wanted else None
+        return Job(params, form=form, cache_salt=self.cache_salt)

@@ -7,9 +7,7 @@ from typing import Any
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.front.completion import Completion, Delta
-from inspan.front.generation import Generation
-from inspan.front.prompts import Job
+from inspan.front.completion import Completion, Delta, Generation
 from inspan.server.anthropic.body import CountTokensBody, MessagesBody
 from inspan.server.chat.answer import Answer, Part, Step
 from inspan.server.chat.turn import Turn, open_turns
@@ -35,7 +33,7 @@ class _Reply:
             message = f"prompt is too long: {length} tokens > {limit - 1} maximum"
             raise RequestError(message, "messages")
         self._room = limit - length
-        self._job = Job([turn.prompt], turn.steer(body.sampling_params()), body.cache_salt)
+        self._job = service.backlog.check(turn.steer(body.job()))
         self._answer = Answer(turn, call_id_prefix="toolu")
 
     async def send(self, exchange: Exchange) -> None:

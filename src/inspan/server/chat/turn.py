@@ -1,12 +1,14 @@
 """One turn of a chat: its prompt, and how the model's answer is steered and read."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from inspan.core.errors import RequestError
-from inspan.front.params import SamplingParams, check_limits
-from inspan.front.structured import StructuredOutputsParams, constraint_of
+from inspan.front.admission import check_limits
+from inspan.front.params import Form
+from inspan.front.prompts import Job
 from inspan.server.chat.formats import dialect_of
 from inspan.server.chat.request import Chat, warn_once
 from inspan.server.exchange import Exchange
@@ -27,7 +29,7 @@ class Turn:
         habits = model.habits_for(chat.tools)
         self._sees_tools = habits.shows_tools if self.tools else False
         self._check_tools(service)
-        self.prompt = service.front.encode(
+        self.prompt = service.front.admission.encode(
             text, chat.add_special_tokens, image_parts(chat.messages)
         )
         self._tokenizer = model.require_tokenizer("messages")
@@ -37,17 +39,17 @@ class Turn:
         self._limits = service.limits
         self.is_plain = not self.dialect.needs_reading(self._stage, self.tools)
 
-    def steer(self, params: SamplingParams) -> SamplingParams:
-        """The caller's parameters, with what tools and reasoning need."""
-        check_limits(params, self._limits)
+    def steer(self, job: Job) -> Job:
+        """The caller's job, with the prompt, and with what tools and reasoning need."""
+        check_limits(job, self._limits)
+        job = job._replace(prompts=[self.prompt])
         if self.is_plain:
-            return params
+            return job
         ends = self._tokens(self.dialect.ends_of_turn if self.tools else ())
-        return dataclasses.replace(
-            params,
-            stop_token_ids=[*(params.stop_token_ids or ()), *ends],
-            structured_outputs=self._constraint(params.structured_outputs),
-            _markers=frozenset(self._tokens(self.dialect.markers_for(self.tools))),
+        return job._replace(
+            params=replace(job.params, stop_token_ids=[*(job.params.stop_token_ids or ()), *ends]),
+            form=self._form(job.form),
+            markers=frozenset(self._tokens(self.dialect.markers_for(self.tools))),
         )
 
     def new_reader(self) -> ReplyReader:
@@ -75,7 +77,7 @@ class Turn:
                 "`tool_choice` forces it. Give --chat-template one that does."
             )
 
-    def _constraint(self, own: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
+    def _form(self, own: Form | None) -> Form | None:
         lark, tools = Lark(self._tokenizer), list(self.tools.values())
         mode, _, several = self.chat.tool_choice
         several &= self._sees_tools  # a model that knows no calls would repeat one without end
@@ -88,12 +90,12 @@ class Turn:
             grammar = self.dialect.grammar_once_calling(lark, self._stage, tools, several)
         if grammar is None:
             return own
-        return StructuredOutputsParams(
+        return Form.of(
+            own.field if own else "tools",
+            grammar.after,
             grammar=grammar.lark,
-            disable_any_whitespace=bool(own and own.disable_any_whitespace),
-            whitespace_pattern=own.whitespace_pattern if own else None,
-            _starts_after=grammar.after,
-            _param=own._param if own else "tools",
+            disable_any_whitespace=bool(own and own.asked.disable_any_whitespace),
+            whitespace_pattern=own.asked.whitespace_pattern if own else None,
         )
 
     def _tokens(self, markers: Sequence[str]) -> list[int]:
@@ -106,7 +108,7 @@ async def open_turns(
 ) -> list[Turn]:
     chats = await exchange.prepare(make_chats)
     images = [image_parts(chat.messages) for chat in chats]
-    await service.front.load_pictures(images)
+    await service.front.admission.load_pictures(images)
     return await exchange.prepare(lambda: _turns(service, chats, n), any(images))
 
 
@@ -143,8 +145,8 @@ def _variables(service: Service, chat: Chat) -> dict[str, object]:
     return variables | dict(chat.variables)
 
 
-def _as_lark(own: StructuredOutputsParams) -> str:
+def _as_lark(own: Form) -> str:
     try:
-        return embedded(constraint_of(own))
+        return embedded(own.constraint)
     except Exception as error:  # the converter of GBNF has no error type of its own
-        raise RequestError(f"`{own._param}` cannot be read: {error!s:.300}", own._param) from None
+        raise RequestError(f"`{own.field}` cannot be read: {error!s:.300}", own.field) from None

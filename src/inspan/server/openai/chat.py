@@ -1,7 +1,6 @@
 """`/v1/chat/completions`, with `/batch` and `/render`."""
 
 from inspan.core.errors import RequestError
-from inspan.front.params import check_logprobs
 from inspan.server.chat.turn import open_turns
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
@@ -25,8 +24,7 @@ async def batch(service: Service, exchange: Exchange) -> None:
 async def render(service: Service, exchange: Exchange) -> None:
     """The tokens of the conversation and the sampling that it would get, without running it."""
     reply = await _reply(service, exchange, is_batch=False)
-    (one,) = await exchange.prepare(reply.rendered)
-    await exchange.send_json(one)
+    await exchange.send_json(reply.rendered()[0])
 
 
 async def _reply(service: Service, exchange: Exchange, is_batch: bool) -> ChatReply:
@@ -37,7 +35,7 @@ async def _reply(service: Service, exchange: Exchange, is_batch: bool) -> ChatRe
         raise RequestError("`messages` must be a list of one or more conversations.", "messages")
     service.require_choices(len(conversations), body.n, "messages")
     service.require_messages(max(map(len, conversations)), "messages")
-    check_logprobs(body.top_logprobs, service.front.settings.max_logprobs, "top_logprobs")
+    service.front.admission.top_count(body.top_logprobs, "top_logprobs")
     turns = await open_turns(service, exchange, lambda: body.chats(conversations), body.n)
     return await exchange.prepare(lambda: ChatReply(service, body, turns))
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.server.body import TopCount
+from inspan.front.params import Count
 from inspan.server.chat.request import Chat
 from inspan.server.openai.generation_body import GenerationBody
 from inspan.server.openai.tool_choice import tool_choice
@@ -34,7 +34,7 @@ class ChatBody(GenerationBody, kw_only=True):
 
     messages: list[Any]
     logprobs: bool = False
-    top_logprobs: TopCount = 0
+    top_logprobs: Count = 0
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False  # the template writes them

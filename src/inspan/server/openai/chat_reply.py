@@ -7,8 +7,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from inspan.core.errors import RequestError
-from inspan.front.completion import Delta
-from inspan.front.generation import Generation
+from inspan.front.completion import Delta, Generation
 from inspan.server.chat.answer import Answer, Step
 from inspan.server.chat.turn import Turn
 from inspan.server.openai.chat_body import ChatBody
@@ -50,18 +49,18 @@ class ChatReply(Reply):
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, service: Service, body: ChatBody, turns: Sequence[Turn]) -> None:
-        params = body.sampling_params(body.top_logprobs if body.logprobs else None, None)
+        job = body.job(None, logprobs=body.top_logprobs if body.logprobs else None)
         self._turns = turns
         for turn in self._turns:
             service.require_room(turn.prompt.tokens, "messages")
-        steered = turns[0].steer(params)
-        if any(turn.steer(params) != steered for turn in turns[1:]):  # one grammar at a time
+        steered = turns[0].steer(job)
+        if any(turn.steer(job)._replace(prompts=steered.prompts) != steered for turn in turns[1:]):
             raise RequestError(
                 "Some of these conversations end inside the model's reasoning, and some outside. "
                 "Send them in separate batches.",
                 "messages",
             )
-        super().__init__(service, body, [turn.prompt for turn in self._turns], steered)
+        super().__init__(service, body, steered._replace(prompts=[turn.prompt for turn in turns]))
         self._names = TokenNames(service.front.model.tokenizer, body.return_tokens_as_token_ids)
         self._is_legacy = bool(body.functions)
         self._is_plain = all(turn.is_plain for turn in self._turns)

@@ -9,9 +9,8 @@ from msgspec import UNSET, UnsetType
 from inspan.core.errors import RequestError
 from inspan.core.request import FinishReason, TokenLogprobs
 from inspan.front.completion import Delta
-from inspan.front.params import SamplingParams
-from inspan.front.prompts import Prompt
-from inspan.server.body import TopCount
+from inspan.front.params import Count
+from inspan.front.prompts import Job, Prompt
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
 from inspan.server.openai.generation_body import GenerationBody
@@ -39,8 +38,8 @@ class CompletionBody(GenerationBody, kw_only=True):
 
     prompt: str | list[Any]
     echo: bool = False
-    logprobs: int | None = None
-    prompt_logprobs: TopCount | None = None
+    logprobs: Count | None = None
+    prompt_logprobs: Count | None = None
     add_special_tokens: bool = True
 
 
@@ -61,9 +60,10 @@ class _CompletionReply(Reply):
     _body: CompletionBody
 
     def __init__(self, service: Service, body: CompletionBody) -> None:
-        params = _params(body)
+        job = _job(body)
         self._given = _as_batch(body.prompt)
-        super().__init__(service, body, _tokenized_prompts(service, body, self._given), params)
+        prompts = _tokenized_prompts(service, body, self._given)
+        super().__init__(service, body, job._replace(prompts=prompts))
         self._names = TokenNames(service.front.model.tokenizer, body.return_tokens_as_token_ids)
         self._begun: dict[int, LegacyLogprobs] = {}
 
@@ -108,7 +108,7 @@ async def complete(service: Service, exchange: Exchange) -> None:
 async def render(service: Service, exchange: Exchange) -> None:
     """The tokens of each prompt and the sampling that it would get, without running it."""
     reply = await _reply(service, exchange)
-    await exchange.send_json(await exchange.prepare(reply.rendered))
+    await exchange.send_json(reply.rendered())
 
 
 async def _reply(service: Service, exchange: Exchange) -> Reply:
@@ -117,11 +117,11 @@ async def _reply(service: Service, exchange: Exchange) -> Reply:
     return await exchange.prepare(lambda: _CompletionReply(service, body))
 
 
-def _params(body: CompletionBody) -> SamplingParams:
-    params = body.sampling_params(body.logprobs, max(_DEFAULT_MAX_TOKENS, body.min_tokens))
+def _job(body: CompletionBody) -> Job:
     counts = (body.prompt_logprobs, body.logprobs if body.echo else None)
-    params.prompt_logprobs = max((count for count in counts if count is not None), default=None)
-    return params
+    scored = max((count for count in counts if count is not None), default=None)
+    default_limit = max(_DEFAULT_MAX_TOKENS, body.min_tokens)
+    return body.job(default_limit, logprobs=body.logprobs, prompt_logprobs=scored)
 
 
 def _tokenized_prompts(
@@ -131,7 +131,7 @@ def _tokenized_prompts(
     if len(given) > 1:
         size = sum(len(one.encode(errors="replace")) for one in given if isinstance(one, str))
         service.backlog.require_batch(size, body.n, "prompt")
-    encode, prompts = service.front.encode, []
+    encode, prompts = service.front.admission.encode, []
     for one in given:
         prompt = encode(one, body.add_special_tokens) if isinstance(one, str) else Prompt(one)
         service.require_room(prompt.tokens, "prompt", body.token_limit, body.token_limit_field)

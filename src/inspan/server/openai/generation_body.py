@@ -1,12 +1,12 @@
 """The request fields that completions and chat completions share."""
 
 from collections.abc import Collection, Mapping
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.front.params import SamplingParams
+from inspan.front.prompts import Job
 from inspan.server.body import Label
 from inspan.server.openai.structured_fields import StructuredFields
 
@@ -51,8 +51,6 @@ class GenerationBody(StructuredFields, kw_only=True):
     best_of: int | None = None
     max_tokens: int | None = None
     max_completion_tokens: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] | None = None
-    min_tokens: int = 0
-    stop_token_ids: list[int] | None = None
 
     @property
     def token_limit(self) -> int | None:
@@ -62,18 +60,11 @@ class GenerationBody(StructuredFields, kw_only=True):
     def token_limit_field(self) -> str:
         return "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
 
-    def sampling_params(self, logprobs: int | None, default_limit: int | None) -> SamplingParams:
+    def job(self, default_limit: int | None, **more: Any) -> Job:
         if self.best_of not in (None, 1, self.n):
             raise RequestError("This server does not support `best_of`. Use `n`.", "best_of")
         if self.max_tokens is not None and self.max_tokens < self.least_tokens:
             message = f"`max_tokens` must be at least {self.least_tokens}, not {self.max_tokens}."
             raise RequestError(message, "max_tokens")
-        return SamplingParams(
-            n=self.n,
-            max_tokens=default_limit if self.token_limit is None else self.token_limit,
-            min_tokens=self.min_tokens,
-            stop_token_ids=self.stop_token_ids,
-            logprobs=logprobs,
-            structured_outputs=self.structured_params(),
-            **self.shared_sampling(),
-        )
+        limit = default_limit if self.token_limit is None else self.token_limit
+        return self.job_with(self.form(), n=self.n, max_tokens=limit, **more)

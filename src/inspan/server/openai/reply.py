@@ -9,21 +9,17 @@ from typing import ClassVar
 
 import msgspec
 from msgspec import UNSET, UnsetType
+from msgspec.structs import asdict
 
 from inspan.core.abandon import in_thread
 from inspan.core.errors import RequestError
-from inspan.front.admission import Admitter
-from inspan.front.completion import Completion, Delta
-from inspan.front.generation import Generation
-from inspan.front.params import SamplingParams, given_fields
-from inspan.front.prompts import Job, Prompt
+from inspan.front.completion import Completion, Delta, Generation
+from inspan.front.prompts import Job
 from inspan.server.exchange import Exchange, data_event
 from inspan.server.openai.errors import END_OF_STREAM
 from inspan.server.openai.generation_body import GenerationBody
 from inspan.server.openai.logprobs import is_large
 from inspan.server.service import Service
-
-_JOB_FIELDS = ("cache_salt", "priority")
 
 
 class Envelope(msgspec.Struct, gc=False):
@@ -43,18 +39,12 @@ class Reply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(
-        self,
-        service: Service,
-        body: GenerationBody,
-        prompts: Sequence[Prompt],
-        params: SamplingParams,
-    ) -> None:
+    def __init__(self, service: Service, body: GenerationBody, job: Job) -> None:
         self._service = service
         self._body = body
-        self._job = Job(prompts, params, body.cache_salt, body.priority)
-        self._prompts = [prompt.tokens for prompt in prompts]
-        self._params = params
+        self._checked = service.backlog.check(job)
+        self._prompts = [prompt.tokens for prompt in job.prompts]
+        self._params = job.params
         self._id = f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}"
         self._created = int(time.time())
 
@@ -66,7 +56,7 @@ class Reply(ABC):
 
     async def send(self, exchange: Exchange) -> None:
         with self._service.backlog.generate(
-            self._job, self._body.stream, exchange.owner
+            self._checked, self._body.stream, exchange.owner
         ) as generation:
             if self._body.stream:
                 await self._stream(exchange, generation)
@@ -78,15 +68,17 @@ class Reply(ABC):
 
     def rendered(self) -> list[dict[str, object]]:
         """What would run, in place of running it."""
-        front = self._service.front
-        if any(prompt.images for prompt in self._job.prompts):
+        job, model = self._checked.job, self._service.model_name
+        if any(prompt.images for prompt in job.prompts):
             raise RequestError("Token ids cannot carry images. /tokenize counts them.", "messages")
-        admitter = Admitter(front.model, front.settings)  # the front's own would use up its seeds
-        self._service.backlog.fitted(
-            admitter.admit(self._job, front.capacity.max_model_len), self._job
+        params = _given(asdict(job.params)) | _given(
+            {
+                "structured_outputs": job.form and _given(vars(job.form.asked)),
+                "structured_outputs_after": (job.form and job.form.starts_after) or None,
+                "cache_salt": job.cache_salt or None,
+                "priority": job.priority or None,
+            }
         )
-        model, params = self._service.model_name, given_fields(self._params)
-        params |= {name: value for name in _JOB_FIELDS if (value := getattr(self._job, name))}
         return [{"model": model, "token_ids": p, "sampling_params": params} for p in self._prompts]
 
     async def _stream(self, exchange: Exchange, generation: Generation) -> None:
@@ -120,6 +112,10 @@ class Reply(ABC):
 
     def _total_usage(self, generation: Generation) -> dict[str, int | dict[str, int]]:
         return _usage(generation.completions, self._params.n)
+
+
+def _given(fields: dict[str, object]) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _usage(completions: list[Completion], per_prompt: int) -> dict[str, int | dict[str, int]]:

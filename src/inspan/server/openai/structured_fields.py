@@ -5,8 +5,8 @@ from typing import Any, Literal
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.front.structured import StructuredOutputsParams
-from inspan.server.openai.sampling_fields import SamplingFields
+from inspan.front.params import Form
+from inspan.server.openai.sampling_body import SamplingBody
 
 
 class _JsonSchema(msgspec.Struct, frozen=True):
@@ -33,7 +33,7 @@ class _StructuredOutputs(msgspec.Struct, frozen=True, forbid_unknown_fields=True
     structural_tag: Any = None
 
 
-class StructuredFields(SamplingFields, kw_only=True):
+class StructuredFields(SamplingBody, kw_only=True):
     response_format: _ResponseFormat | None = None
     structured_outputs: _StructuredOutputs = _StructuredOutputs()
     guided_json: str | dict[str, Any] | None = None
@@ -42,7 +42,7 @@ class StructuredFields(SamplingFields, kw_only=True):
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
 
-    def structured_params(self) -> StructuredOutputsParams | None:
+    def form(self) -> Form | None:
         own = self.structured_outputs
         for name in ("disable_additional_properties", "structural_tag"):
             if getattr(own, name):
@@ -53,11 +53,11 @@ class StructuredFields(SamplingFields, kw_only=True):
             names = " and ".join(f"`{name}`" for name in asked)
             raise RequestError(f"{names} each constrain the output. Give one.", next(iter(asked)))
         for name, form in asked.items():
-            return StructuredOutputsParams(
+            return Form.of(
+                name,
                 **form,
                 disable_any_whitespace=bool(own.disable_any_whitespace),
                 whitespace_pattern=own.whitespace_pattern or self.guided_whitespace_pattern,
-                _param=name,
             )
         return None
 

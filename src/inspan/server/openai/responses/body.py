@@ -6,12 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.front.params import SamplingParams
-from inspan.front.structured import StructuredOutputsParams
-from inspan.server.body import TopCount
+from inspan.front.params import Count, Form
+from inspan.front.prompts import Job
 from inspan.server.chat.request import Chat
 from inspan.server.openai.responses.items import Item
-from inspan.server.openai.sampling_fields import SamplingFields
+from inspan.server.openai.sampling_body import SamplingBody
 from inspan.server.openai.tool_choice import tool_choice
 from inspan.text.conversation import Message
 from inspan.text.tools import Tool
@@ -26,7 +25,7 @@ class _Text(msgspec.Struct):
     format: dict[str, Any] | None = msgspec.field(default_factory=lambda: {"type": "text"})
 
 
-class ResponsesBody(SamplingFields, kw_only=True):
+class ResponsesBody(SamplingBody, kw_only=True):
     unsupported: ClassVar[Mapping[str, Collection[object]]] = {
         "context_management": ([],),
         "conversation": (),
@@ -64,7 +63,7 @@ class ResponsesBody(SamplingFields, kw_only=True):
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
     max_output_tokens: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] | None = None
-    top_logprobs: TopCount = 0
+    top_logprobs: Count = 0
 
     @property
     def items(self) -> list[Item]:
@@ -82,23 +81,19 @@ class ResponsesBody(SamplingFields, kw_only=True):
             effort=self.reasoning.effort,
         )
 
-    def sampling_params(self) -> SamplingParams:
+    def job(self) -> Job:
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return SamplingParams(
-            max_tokens=self.max_output_tokens,
-            logprobs=self.top_logprobs if wants_logprobs else None,
-            structured_outputs=self._structured(),
-            **self.shared_sampling(),
-        )
+        logprobs = self.top_logprobs if wants_logprobs else None
+        return self.job_with(self._form(), max_tokens=self.max_output_tokens, logprobs=logprobs)
 
-    def _structured(self) -> StructuredOutputsParams | None:
+    def _form(self) -> Form | None:
         match self.text.format:
             case None | {"type": "text"}:
                 return None
             case {"type": "json_object"}:
-                return StructuredOutputsParams(json_object=True, _param="text.format")
+                return Form.of("text.format", json_object=True)
             case {"type": "json_schema", "schema": dict(schema)}:
-                return StructuredOutputsParams(json=schema, _param="text.format")
+                return Form.of("text.format", json=schema)
         raise RequestError(
             '`text.format` must be of type "text", "json_object" or "json_schema" with a `schema`.',
             "text.format",

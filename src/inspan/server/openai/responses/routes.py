@@ -7,7 +7,6 @@ import msgspec
 from starlette.datastructures import QueryParams
 
 from inspan.core.errors import RequestError
-from inspan.front.params import check_logprobs
 from inspan.server.endpoint import Route
 from inspan.server.errors import HttpError
 from inspan.server.exchange import Exchange
@@ -33,7 +32,7 @@ async def create(service: Service, exchange: Exchange) -> None:
     service.require_model(body.model)
     if body.previous_response_id in _in_background[exchange.owner]:
         raise RequestError("The previous response has not ended yet.", "previous_response_id")
-    check_logprobs(body.top_logprobs, service.front.settings.max_logprobs, "top_logprobs")
+    service.front.admission.top_count(body.top_logprobs, "top_logprobs")
     store = _stores[exchange.owner]
     history = await load_history(service, exchange, body, store)
     run = await exchange.prepare(lambda: Run(service, body, store, history), history.is_large)

@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.front.generation import Generation
-from inspan.front.prompts import Job, PromptTooLong
+from inspan.front.completion import Generation
+from inspan.front.prompts import PromptTooLong
 from inspan.server.chat.turn import Turn, prompt_text
 from inspan.server.errors import as_http_error
 from inspan.server.exchange import Exchange, named_event
@@ -34,12 +34,12 @@ class Run:
         self.body = body
         self._service = service
         self._store = store
-        params = body.sampling_params()
+        job = body.job()
         self._history = history.given
         self._offers = {offer.tool.name: offer for offer in offers(body.tools)}
         turn = self._turn_that_fits(history.loaded)
         service.require_room(turn.prompt.tokens, "input")
-        self._job = Job([turn.prompt], turn.steer(params), body.cache_salt, body.priority)
+        self._job = service.backlog.check(turn.steer(job))
         self.response = Response(service, body, turn, self._offers)
 
     def generate(self, owner: int) -> contextlib.AbstractContextManager[Generation]:
