@@ -129,7 +129,6 @@ def test_a_folder_without_weights_suggests_random_ones(tmp_path):
         (lambda t: t.at(1).rows(1, step=2), lambda a: a[1, 1::2]),
         (lambda t: t.transposed().at(1).rows(0, step=2), lambda a: a[1].T[::2]),
         (lambda t: t.at(0).split(2)[1], lambda a: a[0, 2:]),
-        (lambda t: t.rows(1).as_matrix(), lambda a: a[1:].reshape(2, 20)),
     ],
 )
 def test_a_view_lies_where_numpys_does(path, view, same):

@@ -2,16 +2,19 @@
 
 import contextlib
 import os
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from http.client import HTTPException
 from pathlib import Path
 
 from inspan.checkpoint import hub
 from inspan.checkpoint.config import GENERATION_FILE, QUANTISER_FILES
-from inspan.checkpoint.gguf.header import write_stand_in
-from inspan.checkpoint.gguf.sets import is_gguf, models_among, parts, pick
+from inspan.checkpoint.gguf.remote import fetch_tower
+from inspan.checkpoint.gguf.sets import (
+    is_gguf,
+    models_among,
+    parts,
+    pick,
+)
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.mistral import CONSOLIDATED_INDEX_FILE, PARAMS_FILE
 from inspan.checkpoint.weight_files import (
@@ -183,31 +186,6 @@ def fetch_weights(model: str, path: Path) -> None:
             return
 
 
-@contextlib.contextmanager
-def without_weights(model: str, path: Path) -> Iterator[Path | None]:
-    """A stand-in with the headers of a GGUF model on the hub, or None if they do not come."""
-    snapshot = snapshot_of(model, path)
-    within = path.parent.relative_to(snapshot.folder)
-    with tempfile.TemporaryDirectory(prefix="inspan-") as folder:
-        try:
-            try:
-                for name in parts(path.name):
-                    with snapshot.open(str(within / name)) as stream:
-                        size = int(stream.headers["Content-Length"])
-                        write_stand_in(Path(folder, name), size, stream.read)
-                stand_in = Path(folder, path.name)
-            except (
-                OSError,
-                HTTPException,
-                TypeError,
-            ):  # the download will say why, if it fails too
-                stand_in = None
-            yield stand_in
-        except InspanError as error:
-            seen = error.seen.replace(folder, str(snapshot.repo / within))
-            raise InspanError(error.cause, seen, error.fix) from None
-
-
 def fetch_copy(settings: Settings, theirs: Path) -> Path:
     """This machine's copy of the hub checkpoint that another machine has at `theirs`."""
     their_folder = snapshot_of(settings.model, theirs).folder
@@ -216,6 +194,9 @@ def fetch_copy(settings: Settings, theirs: Path) -> Path:
     if within.suffix.lower() == ".gguf":
         snapshot = hub.Snapshot.at(repo, hub.snapshot_folder(repo, commit, cache))
         snapshot.fetch(parts(str(within)), shows_bars=True)
+        with contextlib.suppress(hub.HubError):  # the copies are compared afterwards
+            if settings.max_images:
+                fetch_tower(current_snapshot(repo, commit, cache), snapshot.folder / within)
         return snapshot.folder / within
     own = locate(repo, commit, cache) / within
     if settings.load_format != "dummy":

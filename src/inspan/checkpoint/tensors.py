@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from inspan.checkpoint.archive import CONVERT
-from inspan.checkpoint.files import damaged
 from inspan.checkpoint.ggml import BLOCKS, Block
 from inspan.core.settings import Dtype
 
@@ -102,13 +100,6 @@ class StoredTensor:
         """Equal runs of its rows."""
         count = self.shape[0] // parts
         return [self.rows(part * count, (part + 1) * count) for part in range(parts)]
-
-    def as_matrix(self) -> "StoredTensor":
-        """As `tensor.flatten(1)`: a convolution's weight, with a row for each output."""
-        if self.steps[1:] != replace(self, strides=None).steps[1:]:
-            raise damaged(self.path, "holds a tensor with gaps between its values", CONVERT)
-        shape = (self.shape[0], math.prod(self.shape[1:]))
-        return replace(self, shape=shape, strides=(self.steps[0], self.steps[-1]))
 
 
 Tensors = dict[str, StoredTensor]

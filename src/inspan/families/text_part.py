@@ -10,7 +10,7 @@ _PREFIXES = {
     "model.language_model.": "model.",
     "model.text_model.": "model.",
     "language_model.lm_head.": "lm_head.",
-    "lm_head.": "lm_head.",
+    **{own: own for own in ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")},
 }
 
 

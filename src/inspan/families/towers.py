@@ -16,7 +16,7 @@ _ACTIVATIONS: dict[str, TowerActivation] = {
     "silu": "silu",
 }
 _PREFIX = re.compile(
-    r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|connector)\."
+    r"(model\.)?(vision|vision_tower|vision_model|visual|multi_modal_projector|connector)\."
     r"(vision_model\.)?"
 )
 _LAYER = "vision.encoder.layers.{layer}"

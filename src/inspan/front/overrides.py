@@ -33,7 +33,7 @@ def model_config(settings: Settings, checkpoint: Checkpoint, notify: Notify) -> 
     given = Config.of_model(_locate_part("config", name, None, settings, notify))
     if not isinstance(checkpoint, GgufCheckpoint):
         return given
-    own = checkpoint.config()
+    own = checkpoint.text_config()
     # A GGUF file holds the text model alone, and knows best how its weights are stored.
     return (given.section("text_config") or given).changed(
         architectures=None,

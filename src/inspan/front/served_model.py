@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from inspan.checkpoint.config import GenerationDefaults
-from inspan.checkpoint.gguf.sets import is_gguf
+from inspan.checkpoint.gguf import GgufCheckpoint
+from inspan.checkpoint.gguf.remote import fetch_tower, without_weights
+from inspan.checkpoint.gguf.sets import is_gguf, towers_near
 from inspan.checkpoint.hub import HubError
-from inspan.checkpoint.layouts import open_checkpoint
+from inspan.checkpoint.layouts import Checkpoint, open_checkpoint
 from inspan.checkpoint.locate import (
     cached_checkpoint,
     fetch_weights,
@@ -20,7 +21,7 @@ from inspan.checkpoint.locate import (
     is_from_hub,
     locate_checkpoint,
     require_load_format,
-    without_weights,
+    snapshot_of,
 )
 from inspan.checkpoint.quantisation import check_matrices, read_scheme
 from inspan.checkpoint.stamps import stamp_files
@@ -101,6 +102,8 @@ def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel
         if _is_gguf_to_fetch(settings, path):
             check_without_weights(settings, path)
             fetch_weights(settings.model, path)
+        if is_gguf(path) and is_from_hub(settings.model) and settings.max_images:
+            fetch_tower(snapshot_of(settings.model, path), path)
         return _open(settings, path, notify)
     except HubError as error:  # a new commit's weights failed to come, and an older may be whole
         return _open(settings, cached_checkpoint(settings, error, notify), notify)
@@ -109,12 +112,13 @@ def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel
 def check_without_weights(settings: Settings, path: Path) -> None:
     """Whatever a start can refuse before the download."""
     settings = replace(settings, load_format="dummy")
-    needs_header = _is_gguf_to_fetch(settings, path)
-    with without_weights(settings.model, path) if needs_header else nullcontext(path) as own:
-        if own:
-            _open(settings, own, lambda _: None)
-            if needs_header:
-                open_checkpoint(own).tensors()
+    if not _is_gguf_to_fetch(settings, path):
+        _open(settings, path, lambda _: None)
+        return
+    with without_weights(snapshot_of(settings.model, path), path) as stand_in:
+        if stand_in:
+            _open(settings, stand_in, lambda _: None)
+            open_checkpoint(stand_in).tensors()
 
 
 def _is_gguf_to_fetch(settings: Settings, path: Path) -> bool:
@@ -135,12 +139,7 @@ def _open(settings: Settings, path: Path, notify: Callable[[str], None]) -> Serv
     defaults = overrides.generation_defaults(settings, config, generation, notify)
     tokenizer = _open_tokenizer(settings, path, notify)
     chat_template = overrides.chat_template(settings, tokenizer, notify) if tokenizer else None
-    images = None
-    if spec.vision and tokenizer:
-        options = settings.mm_processor_kwargs
-        images = ImageProcessor(spec.vision, checkpoint.folder, tokenizer, options)
-    elif settings.mm_processor_kwargs:
-        notify("--mm-processor-kwargs has no effect: no images are served.")
+    images = _open_images(settings, path, checkpoint, spec, tokenizer, notify)
     spec = replace(spec, vision=images.spec if images else None)
     if settings.load_format != "dummy":
         fetch_weights(settings.model, path)
@@ -163,6 +162,28 @@ def _open_tokenizer(
         return Tokenizer(path)
     missing = TOKENIZER_FILE if model_path.is_dir() else "tokenizer"
     notify(f"{model_path} has no {missing}, so prompts and outputs are token ids only.")
+    return None
+
+
+def _open_images(
+    settings: Settings,
+    path: Path,
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    tokenizer: Tokenizer | None,
+    notify: Callable[[str], None],
+) -> ImageProcessor | None:
+    gguf = checkpoint if isinstance(checkpoint, GgufCheckpoint) else None
+    if spec.vision and tokenizer:
+        source = gguf.tower.image_config() if gguf and gguf.tower else checkpoint.folder
+        return ImageProcessor(spec.vision, source, tokenizer, settings.mm_processor_kwargs)
+    if gguf and gguf.lacks_tower and settings.max_images and (others := towers_near(path)):
+        notify(
+            f"No images are served: {others[0].name} is damaged, of another kind, "
+            "or has another general.name than this model."
+        )
+    if settings.mm_processor_kwargs:
+        notify("--mm-processor-kwargs has no effect: no images are served.")
     return None
 
 

@@ -1,6 +1,7 @@
 """GGUF: llama.cpp's files, which hold a model's config, tokenizer and weights together."""
 
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,7 +9,8 @@ from inspan.checkpoint.config import Config
 from inspan.checkpoint.gguf.config import model_config, sampling_config
 from inspan.checkpoint.gguf.header import Header, read_set
 from inspan.checkpoint.gguf.names import renamed_tensors
-from inspan.checkpoint.gguf.sets import parts
+from inspan.checkpoint.gguf.sets import parts, towers_near
+from inspan.checkpoint.gguf.tower import Tower, can_have_tower
 from inspan.checkpoint.tensors import Tensors
 from inspan.checkpoint.weight_files import check_pickled
 
@@ -22,14 +24,29 @@ class GgufCheckpoint:
     def _header(self) -> Header:
         return read_set(self._path)
 
-    def config(self) -> Config:
+    @functools.cached_property
+    def tower(self) -> Tower | None:
+        return Tower.beside(self._header.metadata) if towers_near(self._path) else None
+
+    @property
+    def lacks_tower(self) -> bool:
+        return not self.tower and can_have_tower(self._header.metadata)
+
+    def text_config(self) -> Config:
         return model_config(self._header)
+
+    def config(self) -> Config:
+        return self.tower.config(self.text_config()) if self.tower else self.text_config()
 
     def generation_config(self) -> Config:
         return sampling_config(self._header.metadata)
 
     def tensors(self, read_pickled: Callable[[Path], Tensors] = check_pickled) -> Tensors:
-        return renamed_tensors(self._header, self.config())
+        text = renamed_tensors(self._header, self.text_config())
+        return text | self.tower.tensors() if self.tower else text
 
     def files(self, with_weights: bool = True) -> list[str]:
-        return parts(self._path.name)
+        own = parts(self._path.name)
+        if all((self.folder / name).exists() for name in own) and self.tower:
+            own.append(os.path.relpath(self.tower.path, self.folder))
+        return own

@@ -9,6 +9,7 @@ from inspan.core.errors import Cause, InspanError
 MAGIC = b"GGUF"
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _ENDING = r"(-\d{5}-of-\d{5})?\.gguf"
+_TOWER_TYPES = ("bf16", "f16", "f32")
 _MOST_LISTED = 30
 
 
@@ -41,6 +42,25 @@ def models_among(names: Iterable[str]) -> list[str]:
             and not re.search(r"mmproj|^imatrix|imatrix\.gguf$|^\.", PurePosixPath(name).name)
         }
     )
+
+
+def towers_among(names: Iterable[str]) -> list[str]:
+    """The best first: 16 bits lose nothing, and take half of 32."""
+    towers = (name for name in names if re.fullmatch(r"(?!\.)[^/]*mmproj[^/]*\.gguf", name))
+    return sorted(towers, key=lambda name: ([t not in name.lower() for t in _TOWER_TYPES], name))
+
+
+def tower_folders(model: Path) -> list[Path]:
+    """A split set often has a folder of its own, below its tower's."""
+    return [model.parent, model.parent.parent] if len(parts(model.name)) > 1 else [model.parent]
+
+
+def towers_near(model: Path) -> list[Path]:
+    return [
+        folder / name
+        for folder in tower_folders(model)
+        for name in towers_among(path.name for path in folder.glob("*mmproj*"))
+    ]
 
 
 def pick(names: Iterable[str], wanted: str, place: str) -> str:

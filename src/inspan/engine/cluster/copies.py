@@ -76,4 +76,5 @@ def differences(by_host: Mapping[str, Description]) -> str:
 
 def _model_files(settings: Settings, path: Path) -> list[Path]:
     checkpoint = open_checkpoint(path)
-    return [checkpoint.folder / name for name in checkpoint.files(settings.load_format != "dummy")]
+    names = checkpoint.files(settings.load_format != "dummy")
+    return [checkpoint.folder / n for n in names if settings.max_images or "mmproj" not in n]

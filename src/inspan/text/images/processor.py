@@ -48,12 +48,13 @@ class ImageProcessor:
     def __init__(
         self,
         spec: VisionSpec,
-        folder: Path,
+        source: Path | Config,
         tokenizer: Tokenizer,
         overrides: Mapping[str, Any] | None = None,
     ) -> None:
         recipe = _RECIPES[spec.kind]
-        config = _read_config(folder).with_defaults(**recipe.DEFAULTS)
+        stored = source if isinstance(source, Config) else _read_config(source)
+        config = stored.with_defaults(**recipe.DEFAULTS)
         require(config, do_resize=True)
         self._mean, self._spread = _normalisation(config)
         self._recipe = recipe(spec, config, tokenizer)

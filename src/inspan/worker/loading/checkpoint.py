@@ -1,5 +1,6 @@
 """Weights from a checkpoint's files."""
 
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -139,6 +140,11 @@ class CheckpointWeights(WeightSource):
             values = self._files.read(stored, destination.device, *piece.cuts).float()
             destination.copy_(values - 1 if stored.encoding == "plus_one" else (-values).log())
             self.on_bytes(destination.nbytes)
+        elif len(stored.shape) > len(piece.cuts):  # a convolution's, with a row for each output
+            rows, columns = piece.cuts
+            values = self._files.read(stored, destination.device, rows).flatten(1)
+            destination.copy_(values[:, columns.start : columns.stop])
+            self.on_bytes(destination.nbytes)
         else:
             self._files.read_into(destination, stored, piece.cuts, self.on_bytes)
         if stored.interleaved_head:
@@ -162,9 +168,9 @@ class CheckpointWeights(WeightSource):
             raise damaged(self._path, f"has no tensor {name}", fix)
         self._used.add(name)
         stored = self._floats(name)
-        if len(stored.shape) > len(piece.cuts) == 2:
-            stored = stored.as_matrix()
-        _require_shape(name, stored.path, stored.shape, piece)
+        is_flattened = len(stored.shape) > len(piece.cuts) == 2
+        shape = (stored.shape[0], math.prod(stored.shape[1:])) if is_flattened else stored.shape
+        _require_shape(name, stored.path, shape, piece)
         return stored
 
     def _is_zero(self, stored: StoredTensor) -> bool:

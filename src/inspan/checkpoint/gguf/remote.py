@@ -1,0 +1,55 @@
+"""A GGUF model on the hub: its header before its weights, and its tower after them."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from http.client import HTTPException
+from pathlib import Path
+
+from inspan.checkpoint.gguf import GgufCheckpoint
+from inspan.checkpoint.gguf.header import write_stand_in
+from inspan.checkpoint.gguf.sets import parts, tower_folders, towers_among
+from inspan.checkpoint.hub import Snapshot
+from inspan.core.errors import InspanError
+
+
+def fetch_tower(snapshot: Snapshot, path: Path) -> None:
+    """The mmproj file of a GGUF model on the hub, if it has one."""
+    folders = [
+        folder.relative_to(snapshot.folder)
+        for folder in tower_folders(path)
+        if folder.is_relative_to(snapshot.folder)
+    ]
+    names = [Path(name) for name in snapshot.names()]
+    towers = [
+        str(folder / tower)
+        for folder in folders
+        for tower in towers_among(name.name for name in names if name.parent == folder)
+    ]
+    if towers and GgufCheckpoint(path).lacks_tower:
+        snapshot.fetch(towers[:1], shows_bars=True)
+
+
+@contextlib.contextmanager
+def without_weights(snapshot: Snapshot, path: Path) -> Iterator[Path | None]:
+    """A stand-in with the headers of a GGUF model on the hub, or None if they do not come."""
+    within = path.parent.relative_to(snapshot.folder)
+    with tempfile.TemporaryDirectory(prefix="inspan-") as folder:
+        try:
+            have_come = all(
+                _copy_header(snapshot, within / name, folder) for name in parts(path.name)
+            )
+            yield Path(folder, path.name) if have_come else None
+        except InspanError as error:
+            seen = error.seen.replace(folder, str(snapshot.repo / within))
+            raise InspanError(error.cause, seen, error.fix) from None
+
+
+def _copy_header(snapshot: Snapshot, file: Path, folder: str) -> bool:
+    try:
+        with snapshot.open(str(file)) as stream:
+            if size := stream.length:
+                write_stand_in(Path(folder, file.name), size, stream.read)
+            return bool(size)
+    except (OSError, HTTPException):  # the download will say why, if it fails too
+        return False
