@@ -90,6 +90,18 @@ def test_a_chain_is_told_by_its_first_error_that_says_anything():
     assert first_error(log)[:2] + first_error(log)[3:] == ("ValueError", "odd", "serving", "sglang")
 
 
+def test_an_exceptions_class_may_have_any_name():
+    log = traceback("torch._dynamo.exc.Unsupported: odd", "vllm/a.py:f")
+    assert first_error(log)[:2] == ("Unsupported", "odd")
+
+
+def test_rays_wrapper_is_passed_over_for_the_error_inside():
+    wrapper = "ray.exceptions.RayTaskError(OSError): ray::Worker.run() (ip=192.0.2.1)"
+    inside = traceback("OSError: odd", "vllm/b.py:load_model").removeprefix(f"{BANNER}\n")
+    log = traceback(wrapper, "ray/a.py:get") + inside
+    assert first_error(log) == ("OSError", "odd", None, "loading", "vllm")
+
+
 def test_the_rank_may_stand_on_the_banner_alone():
     log = "[10:00:00 TP3] Scheduler hit an exception: " + traceback("OSError: odd", "sglang/a.py:f")
     assert explained(log).error.rank == "TP3"

@@ -14,11 +14,15 @@ _ROW_CHARACTERS = 2000
 _FRAMES_KEPT = 200
 _KIND = (
     r"(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrupt|Timeout|Failed|NotFound|OutOfResources)"
-    r"|Empty|StopIteration"
+    r"|Empty|StopIteration|SystemExit|NVMLError_\w+|gaierror"
 )
 _RAISED = re.compile(
     rf"(?<![\w./])(?:(?P<module>[a-z_]\w{{0,40}})[\w.]{{0,80}}\.)?(?P<kind>{_KIND})"
-    r"(?:: ?(?P<message>.*)|$)"
+    r"(?:\([\w.]+\))?(?:: ?(?P<message>.*)|$)"  # Ray puts the remote class in brackets
+)
+# At the end of a traceback, a class may have any name.
+_QUALIFIED = re.compile(
+    r"(?<![\w./])(?P<module>[a-z_]\w{0,40})[\w.]{0,80}\.(?P<kind>[A-Z]\w{0,60}): (?P<message>.+)"
 )
 _ABORTED = re.compile(r"(?P<kind>what\(\)|Fatal Python error): +(?P<message>.+)")
 _FRAME = re.compile(
@@ -30,7 +34,7 @@ _PROCESS = re.compile(r"pid=\d+|\[rank\d+\]")
 _RANK = re.compile(r"(?<![a-zA-Z])(?:[DPT]P\d+[_ ]?)+|(?<=\[rank)\d+|(?<=Worker rank=)\d+")
 _WARNING = re.compile(r"\b(?:WARNING|DEBUG)\b|Warning: ")
 # What a logger, a tool or a writer puts before an exception ends so. Prose and code do not.
-_BEFORE_RAISED = re.compile(r"(?:^|[\])>:|`\"'*#-]|\dZ)\s*$")
+_BEFORE_RAISED = re.compile(r"(?:^|[\])>:|`\"'*#-]|\dZ|^E)\s*$")
 _IS_CHAINED = re.compile(r"During handling of the above|was the direct cause of")
 _ENDS_IN_NEXT_LINE = re.compile(r"(?::|validation errors? for [\w.]+)$")
 # JSON escapes line ends, and a web form may turn them into spaces.
@@ -129,7 +133,8 @@ def _read(process: _Process, hit: Hit) -> Raised | None:
 
 
 def _exception_in(text: str, in_traceback: bool) -> re.Match[str] | None:
-    if not (match := _RAISED.search(text) or _ABORTED.search(text)):
+    match = _RAISED.search(text) or _ABORTED.search(text)
+    if not (match := match or (_QUALIFIED.search(text) if in_traceback else None)):
         return None
     before = text[: match.start()]
     if USERS_TEXT.search(before.lower().replace(" ", "").encode()) or "raise " in before:

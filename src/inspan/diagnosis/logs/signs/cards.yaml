@@ -285,3 +285,15 @@ signs:
     says: no platform detected, vllm is running on unspecifiedplatform
     confidence: possible
     survivable: true
+
+  - cause: not-enough-gpus
+    seen: NVML was asked about a card that it does not list.
+    says: nvmlerror_invalidargument
+    confidence: possible
+    survivable: true
+
+  - cause: driver-mismatch
+    seen: The driver could not tell ROCm the card's free memory, as one that is too old cannot.
+    says: hsa_amd_agent_info_memory_avail query failed
+    confidence: likely
+    survivable: true

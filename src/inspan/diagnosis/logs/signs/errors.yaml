@@ -6,8 +6,8 @@ terms:
     engine core (?:initialization failed|proc .{0,40} died)|engine process failed to start
     workerproc initialization failed|worker failed with error|worker .{0,40} died
     engine ?dead ?error|engine ?generate ?error|background loop (?:has errored|is stopped)
-    childfailederror|processexitedexception|actordiederror|rayactorerror
-    ^(?:keyboardinterrupt|cancellederror|eoferror|brokenpipeerror|connectionreseterror)
+    childfailederror|processexitedexception|actordiederror|rayactorerror|^raytaskerror: ray::
+    ^(?:systemexit|keyboardinterrupt|cancellederror|eoferror|brokenpipeerror|connectionreseterror)
     connection (?:reset|closed) by peer|remote process exited|broken pipe
     ^runtimeerror: cancelled|rank \d+ scheduler (?:is dead|died)|initialization failed\. please see
     error raised in subprocess|failed to be inspected|^calledprocesserror: .*models\.registry
@@ -154,6 +154,13 @@ errors:
       package: ^transformers
     confidence: possible
     fix: *pinned
+
+  - cause: driver-mismatch
+    seen: ROCm could not even tell the card's free memory, as with a driver older than its libraries.
+    error:
+      message: "hip error: invalid argument"
+      within: :mem_get_info;
+    confidence: possible
 
   - cause: model-unsupported
     seen: The model's configuration holds something that this version does not know.

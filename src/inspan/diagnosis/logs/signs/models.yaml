@@ -48,6 +48,11 @@ signs:
       hsa_status_error_out_of_resources.{0,200} available free mem: \d{1,3} mb
     survivable: true
 
+  - cause: gpu-out-of-memory
+    seen: PyTorch failed to describe a failed allocation, as it does on a shared or split card.
+    says: nvml_success == r internal assert failed at [\w/.]*cudacachingallocator
+    confidence: likely
+
   - cause: host-out-of-memory
     seen: The machine or the container ran out of main memory.
     says: |
@@ -155,7 +160,7 @@ signs:
       model with architecture \w+ is not supported yet
       transformers implementation of \w+ is not compatible with
       unknown quantization method:
-      assert factor in rope_scaling|unknown rope (?:scaling)? type
+      assert factor in rope_scaling|unknown rope (?:scaling)? type|keyerror:? rope_type
       unrecognized configuration class .{0,200} for this kind of automodel
     survivable: true
     in_warnings: false
