@@ -66,7 +66,7 @@ def test_unknown_keys_are_named(start):
 def test_a_mistral_that_lists_only_full_layers_has_no_window(start, tmp_path):
     spec, _ = start(MISTRAL | {"sliding_window": 64, "layer_types": ["full_attention"] * 2})
     assert transformers.AutoConfig.from_pretrained(tmp_path).model_type == "ministral"
-    assert spec.window == 0
+    assert not any(layer.mixer.window for layer in spec.layers)
 
 
 def test_a_text_model_that_kept_the_whole_models_class(start):
