@@ -1,5 +1,7 @@
 """A delta net with random weights, and steps that mix every kind of row."""
 
+import random
+
 import torch
 
 from inspan.kernels.delta import net
@@ -30,15 +32,16 @@ class Case:
     def inputs(self, tokens):
         return self.normal(tokens, self.weights.sizes["WIDTH"])
 
-    def state(self, cells):
-        weights = self.weights
-        memory = self.normal(cells, weights.value_heads, weights.key_size, weights.value_size)
-        return LayerState(self.normal(cells, *weights.filters.shape), 0.3 * memory)
+    def state(self, cells, drafts=0):
+        recent, memory, records = (
+            self.normal(cells, *shape) for shape in self.weights.state_shapes(drafts)
+        )
+        return LayerState(recent, 0.3 * memory, records)
 
-    def layout(self, rows, padding=0, plan=plan_reference):
+    def layout(self, rows, padding=0, plan=plan_reference, decoding=None):
         """From each row's (cell, first position, tokens)."""
         cells = torch.arange(max(rows)[0] + 1, dtype=torch.int32, device=self.device)
-        return plan(make_step(rows, self.device, padding), cells[:, None])
+        return plan(make_step(rows, self.device, padding, decoding), cells[:, None])
 
     def assert_matches_reference(self, kernel, inputs, rows, tolerance, padding=0):
         """Cells that no row names must not change, so there is one at each end."""
@@ -54,6 +57,45 @@ class Case:
         )
         assert torch.equal(state.recent, expected_state.recent)
         torch.testing.assert_close(state.memory, expected_state.memory, atol=tolerance, rtol=0)
+
+    def assert_takes_drafts_back(self, kernel, drafts, dtype, tolerance, steps=5, cells=3):
+        """Whatever is drafted and kept, each output is that of its text read afresh as a prompt."""
+        plan = plan_states if kernel is net.delta_net else plan_reference
+        rng, state = random.Random(drafts), self.state(cells + 1, drafts)
+        state.recent.zero_(), state.memory.zero_(), state.records.fill_(torch.nan)
+        texts, kept = [self.inputs(0).to(dtype)] * cells, [0] * cells
+        for step in range(steps):
+            waiting = [cell for cell in range(cells) if not len(texts[cell])]
+            ready = [cell for cell in range(cells) if cell not in waiting]
+            decoding = rng.sample(ready, len(ready) - (len(ready) > 2 and step % 2))
+            counts = {
+                cell: 1 + rng.choice([0, drafts, rng.randint(1, drafts)]) for cell in decoding
+            }
+            if step == 1:
+                counts[decoding[0]] = 1 + drafts
+            counts |= {cell: 1 + cell * (drafts + 2) for cell in waiting[-2:]}
+            rows = [(cell + 1, len(texts[cell]), count) for cell, count in counts.items()]
+            layout = self.layout(rows, 1, plan, len(decoding))
+            layout.kept[:-1] = torch.tensor([kept[cell] for cell in decoding])
+            inputs = self.inputs(token_count(rows) + 1).to(dtype)
+            inputs[-1] = torch.nan
+            outputs = kernel(inputs, self.weights, state, layout)
+            parts = (part[:-1].split(list(counts.values())) for part in (inputs, outputs))
+            for cell, own, actual in zip(counts, *parts, strict=True):
+                text = torch.cat([texts[cell], own])
+                expected = self._as_prompt(text)[-len(own) :]
+                torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance)
+                if cell in decoding:
+                    kept[cell] = rng.choice([len(own) - 1, rng.randrange(len(own))])
+                    text = text[: len(texts[cell]) + 1 + kept[cell]]
+                texts[cell] = text
+        assert not state.recent[0].any() and not state.memory[0].any()
+        assert state.records[0].isnan().all()
+
+    def _as_prompt(self, text):
+        state = LayerState(*map(torch.zeros_like, self.state(1)))
+        layout = self.layout([(0, 0, len(text))], decoding=0)
+        return net.reference(text.float(), self.weights, state, layout)
 
 
 DECODING = [(3, 0, 1), (1, 6, 1), (2, 1001, 1)]

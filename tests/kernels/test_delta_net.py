@@ -12,10 +12,11 @@ from tests.kernels.delta_cases import DECODING, MIXED, Case, token_count
 from tests.kernels.support import DEVICE, cases, gpu_only, runs_kernel
 
 # Key heads, value heads, the size of each, and taps.
-SMALL, ODD, QWEN_9B, QWEN_27B_ON_FOUR = (
+SMALL, ODD, QWEN_9B, QWEN_27B, QWEN_27B_ON_FOUR = (
     (1, 2, 16, 16, 4),
     (2, 2, 12, 20, 3),
     (16, 32, 128, 128, 4),
+    (16, 48, 128, 128, 4),
     (4, 12, 128, 128, 4),
 )
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
@@ -62,6 +63,11 @@ def test_the_chunked_reference_matches_transformers_recurrence():
     torch.testing.assert_close(memory, expected_memory, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("sizes, drafts", [(SMALL, 1), (ODD, 3), ((1, 1, 8, 8, 1), 31)])
+def test_the_reference_takes_drafts_back(sizes, drafts):
+    Case(*sizes).assert_takes_drafts_back(net.reference, drafts, torch.float32, 2e-4, steps=20)
+
+
 REAL_SHAPES = [
     gpu_only(QWEN_9B, torch.bfloat16),
     gpu_only(QWEN_27B_ON_FOUR, torch.float16),
@@ -86,6 +92,24 @@ def test_rows_of_uneven_length(sizes, dtype):
     rows = MIXED if DEVICE.type == "cpu" else [*MIXED, (6, 77, 1000), (7, 0, 128)]
     inputs = case.inputs(token_count(rows) + 1).to(dtype)
     case.assert_matches_reference(net.delta_net, inputs, rows, TOLERANCES[dtype], padding=1)
+
+
+@runs_kernel
+@cases(
+    "sizes, dtype, drafts",
+    [
+        (SMALL, torch.float16, 7),
+        ((1, 1, 12, 20, 3), torch.float32, 2),
+        gpu_only(QWEN_27B, torch.bfloat16, 3),
+        gpu_only(QWEN_27B, torch.bfloat16, 7),
+        gpu_only(QWEN_27B, torch.float32, 7),
+        gpu_only(QWEN_27B_ON_FOUR, torch.float16, 31),
+    ],
+)
+def test_drafts_are_taken_back(sizes, dtype, drafts):
+    steps, cells = (6, 2) if DEVICE.type == "cpu" else (16, 8)
+    case = Case(*sizes, DEVICE)
+    case.assert_takes_drafts_back(net.delta_net, drafts, dtype, TOLERANCES[dtype], steps, cells)
 
 
 @runs_kernel

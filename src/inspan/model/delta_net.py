@@ -54,8 +54,7 @@ class DeltaNet(CachingBlock):
         )
 
     def pool(self, form: CacheFormat) -> PoolSpec:
-        own = self._weights
-        shapes = tuple(own.filters.shape), (own.value_heads, own.key_size, own.value_size)
+        shapes = self._weights.state_shapes(form.drafts)
         return PoolSpec(State(), tuple(TensorSpec(shape, torch.float32) for shape in shapes))
 
     def bind(self, tensors: list[Tensor]) -> None:

@@ -9,7 +9,7 @@ from inspan.kernels.recurrent_state import LayerState, StateLayout
 
 class DeltaNet:
     def __init__(self, library: Library) -> None:
-        self._run = library.function("delta_net", pointers=9, integers=7, floats=1)
+        self._run = library.function("delta_net", pointers=11, integers=9, floats=1)
 
     def __call__(
         self, inputs: Tensor, weights: DeltaWeights, state: LayerState, layout: StateLayout
@@ -17,11 +17,13 @@ class DeltaNet:
         out = inputs.new_zeros(len(inputs), weights.value_heads * weights.value_size)
         small = weights.filters, weights.log_rates, weights.decay_bias, weights.gain
         tensors = [address(tensor, float32) for tensor in (inputs, *small, *state, out)]
-        for rows in filter(len, (layout.decoding, layout.prompts)):
+        for rows, kept in (layout.decoding, address(layout.kept, int32)), (layout.prompts, None):
+            if not len(rows):
+                continue
             self._run(
                 *tensors,
-                address(rows, int32),
-                *(len(rows), len(inputs), len(weights.filters)),
+                *(address(rows, int32), kept),
+                *(len(rows), len(inputs), len(weights.filters), *state.records.shape[2:]),
                 *(weights.key_heads, weights.value_heads, weights.key_size, weights.value_size),
                 weights.output_eps,
             )

@@ -16,8 +16,9 @@ def reference(inputs: Tensor, weights: DeltaWeights, recent: Tensor, start: int)
     """One row's [tokens, channels] in float32, from position `start`. `recent` is its ring."""
     taps, channels = weights.filters.shape
     seen = torch.cat([recent.roll(-start, 0), inputs[:, :channels].float()])
-    recent.copy_(seen[-taps:].roll(start + len(inputs), 0))
-    out = torch.nn.functional.silu((seen[1:].unfold(0, taps, 1) * weights.filters.T).sum(2))
+    recent.copy_(seen[len(inputs) :].roll(start + len(inputs), 0))
+    windows = seen.unfold(0, taps, 1)[-len(inputs) :]
+    out = torch.nn.functional.silu((windows * weights.filters.T).sum(2))
     heads = out[:, : 2 * weights.key_heads * weights.key_size].unflatten(1, (-1, weights.key_size))
     heads *= torch.rsqrt(heads.square().sum(2, keepdim=True) + 1e-6)
     return out
@@ -33,6 +34,7 @@ def convolve(inputs: Tensor, weights: DeltaWeights, recent: Tensor, layout: Stat
         *(inputs, weights.filters, recent, layout.prompts, layout.spans, out),
         **weights.sizes,
         TAPS=taps,
+        RING=recent.shape[1],
         TILE_TOKENS=SPAN,
         TILE_DIMS=padded(max(weights.key_size, weights.value_size)),
         num_warps=target().warps(512),
@@ -61,6 +63,7 @@ def _convolve(
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
+    RING: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_DIMS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -84,15 +87,15 @@ def _convolve(
 
     # The one program that reads these channels of the ring also writes them.
     if (first == row_first) & (count > 0):
-        ring = recent + cell * TAPS * CHANNELS + channels
+        ring = recent + cell * RING * CHANNELS + channels
         for age in range(1, TAPS):
-            old = tl.load(ring + (start + TAPS - age) % TAPS * CHANNELS, dims < size, other=0.0)
+            old = tl.load(ring + (start + RING - age) % RING * CHANNELS, dims < size, other=0.0)
             reached = (index + age < TAPS) & (dims < size)
             total += old * tl.load(filters - (index + age) * CHANNELS, reached, other=0.0)
         tl.debug_barrier()
-        for token in range(tl.maximum(row_count - TAPS, 0), row_count):
+        for token in range(tl.maximum(row_count - RING, 0), row_count):
             new = tl.load(inputs + (first + token) * WIDTH + channels, dims < size)
-            tl.store(ring + (start + token) % TAPS * CHANNELS, new.to(tl.float32), dims < size)
+            tl.store(ring + (start + token) % RING * CHANNELS, new.to(tl.float32), dims < size)
 
     total = activate(total, "silu")
     if value_head < 0:

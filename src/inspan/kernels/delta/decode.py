@@ -1,11 +1,13 @@
-"""The whole delta net for rows of one token, in one launch. See net.reference."""
+"""The whole delta net for decoding rows, in one launch. See net.reference."""
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from inspan.kernels.activation import activate
 from inspan.kernels.delta.convolution import unit_length
+from inspan.kernels.delta.drafts import replay, run_staged, stage_tokens
 from inspan.kernels.delta.gated_norm import gated
 from inspan.kernels.delta.gates import read_gates
 from inspan.kernels.delta.weights import DeltaWeights
@@ -17,14 +19,33 @@ from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, 
 def decode(
     inputs: Tensor, weights: DeltaWeights, state: LayerState, layout: StateLayout, out: Tensor
 ) -> None:
-    taps = len(weights.filters)
+    taps, record = len(weights.filters), state.records.shape[3]
+    stage_width = weights.key_size + 2 * record
+    records = kept = stage = None
+    if state.drafts:
+        records, kept = state.records, layout.kept
+        shape = len(layout.decoding), weights.value_heads, 1 + state.drafts
+        stage = inputs.new_empty(*shape, stage_width, dtype=torch.float32)
     launch(
-        _decode_token,
+        _decode_row,
         (weights.value_heads, len(layout.decoding)),
         *(inputs, weights.filters, weights.log_rates, weights.decay_bias, weights.gain),
-        *(*state, layout.decoding, out, weights.output_eps),
+        *(
+            state.recent,
+            state.memory,
+            records,
+            stage,
+            layout.decoding,
+            kept,
+            out,
+            weights.output_eps,
+        ),
         **weights.sizes,
         TAPS=taps,
+        DRAFTS=state.drafts,
+        RECORD=record,
+        STAGE=stage_width,
+        TILE_TOKENS=max(padded(1 + state.drafts), 8),
         # With fewer rows it gets another layout, to which Triton converts the whole memory.
         TILE_TAPS=max(padded(taps), 8),
         TILE_KEYS=padded(weights.key_size),
@@ -41,13 +62,14 @@ def _convolve_token(
     inside: tl.tensor,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
+    RING: tl.constexpr,
     TILE_TAPS: tl.constexpr,
 ) -> tl.tensor:
     """The result, and the token's own input."""
     inputs, filters, ring, position = sources
     newest = tl.load(inputs + channels, inside, other=0.0).to(tl.float32)
     taps, channels, inside = tl.arange(0, TILE_TAPS)[:, None], channels[None, :], inside[None, :]
-    places = (position + 1 + taps) % TAPS
+    places = (position + (RING - TAPS + 1) + taps) % RING
     older = tl.load(ring + places * CHANNELS + channels, inside & (taps < TAPS - 1), other=0.0)
     weight = tl.load(filters + taps * CHANNELS + channels, inside & (taps < TAPS), other=0.0)
     total = tl.sum(tl.where(taps < TAPS - 1, older, newest[None, :]) * weight, 0)
@@ -55,7 +77,7 @@ def _convolve_token(
 
 
 @jit()
-def _decode_token(
+def _decode_row(
     inputs: tl.tensor,
     filters: tl.tensor,
     log_rates: tl.tensor,
@@ -63,7 +85,10 @@ def _decode_token(
     gain: tl.tensor,
     recent: tl.tensor,
     memories: tl.tensor,
+    records: tl.tensor,
+    stage: tl.tensor,
     rows: tl.tensor,
+    rows_kept: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
     KEY_HEADS: tl.constexpr,
@@ -73,11 +98,16 @@ def _decode_token(
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
+    DRAFTS: tl.constexpr,
+    RECORD: tl.constexpr,
+    STAGE: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
     TILE_TAPS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     TILE_VALUES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    RING: tl.constexpr = TAPS + DRAFTS
     head = tl.program_id(0)
     token, count, cell, position = read_row(rows, tl.program_id(1))
     key_dims, value_dims = tl.arange(0, TILE_KEYS), tl.arange(0, TILE_VALUES)
@@ -87,13 +117,37 @@ def _decode_token(
     columns = head * VALUE_SIZE + value_dims
     values = 2 * KEY_HEADS * KEY_SIZE + columns
     inputs += token * WIDTH
-    ring = recent + cell * TAPS * CHANNELS
-    memories += (cell * VALUE_HEADS + head) * KEY_SIZE * VALUE_SIZE
-    memories += key_dims[:, None] * VALUE_SIZE + value_dims[None, :]
+    ring = recent + cell * RING * CHANNELS
+    # With a range that the drafts' loops use too, LLVM gives each row an address, and that spills.
+    SHIFT: tl.constexpr = TILE_KEYS if DRAFTS else 0
+    memories += ((cell * VALUE_HEADS + head) * KEY_SIZE - SHIFT) * VALUE_SIZE
+    memories += tl.arange(SHIFT, SHIFT + TILE_KEYS)[:, None] * VALUE_SIZE + value_dims[None, :]
     in_memory = in_keys[:, None] & in_values[None, :]
     gains = tl.load(gain + value_dims, in_values, other=0.0)
+    kept = tl.load(rows_kept + tl.program_id(1)) if DRAFTS else 0
     await_inputs(OVERLAP)
     if count == 0:
+        return
+
+    if DRAFTS and (count > 1) | (kept > 0):
+        records += (cell * VALUE_HEADS + head) * DRAFTS * RECORD
+        stage += (tl.program_id(1) * VALUE_HEADS + head) * (1 + DRAFTS) * STAGE
+        index = tl.arange(0, TILE_TOKENS)[:, None]
+        ends, real = inputs + (index + 1) * WIDTH, index < count
+        gates = read_gates(ends, real, log_rates, decay_bias, head, VALUE_HEADS)
+        stage_tokens(
+            (inputs, filters, ring, position, count), (queries, keys, values), gates, stage,
+            KEY_SIZE, VALUE_SIZE, CHANNELS, WIDTH, TAPS, RING, STAGE,
+        )  # fmt: skip
+        inside, places = real & in_values[None, :], columns[None, :]
+        gating = tl.load(inputs + CHANNELS + (index * WIDTH + places), inside, other=0.0)
+        held = tl.load(memories, in_memory, other=0.0)
+        held = replay(held, records, kept, stage, KEY_SIZE, VALUE_SIZE, RECORD, STAGE, TILE_TOKENS)
+        results = run_staged(
+            held, memories, records, count, stage, KEY_SIZE, VALUE_SIZE, RECORD, STAGE, TILE_TOKENS
+        )
+        results = gated(results, gating, gains[None, :], eps, VALUE_SIZE)
+        tl.store(out + (token + index) * VALUE_HEADS * VALUE_SIZE + places, results, inside)
         return
 
     # Nothing is stored until the end, so that all the loads can be under way together.
@@ -103,9 +157,9 @@ def _decode_token(
         inputs + WIDTH, count > 0, log_rates, decay_bias, head, VALUE_HEADS
     )
     sources = (inputs, filters, ring, position)
-    query, new_query = _convolve_token(sources, queries, in_keys, CHANNELS, TAPS, TILE_TAPS)
-    key, new_key = _convolve_token(sources, keys, in_keys, CHANNELS, TAPS, TILE_TAPS)
-    value, new_value = _convolve_token(sources, values, in_values, CHANNELS, TAPS, TILE_TAPS)
+    query, new_query = _convolve_token(sources, queries, in_keys, CHANNELS, TAPS, RING, TILE_TAPS)
+    key, new_key = _convolve_token(sources, keys, in_keys, CHANNELS, TAPS, RING, TILE_TAPS)
+    value, new_value = _convolve_token(sources, values, in_values, CHANNELS, TAPS, RING, TILE_TAPS)
     query, key = unit_length(query)[:, None], unit_length(key)[:, None]
 
     memory *= tl.exp(log_kept)
@@ -114,7 +168,7 @@ def _decode_token(
 
     tl.store(memories, memory, in_memory)
     tl.store(out + token * VALUE_HEADS * VALUE_SIZE + columns, result, value_dims < VALUE_SIZE)
-    ring += position % TAPS * CHANNELS
+    ring += position % RING * CHANNELS
     tl.store(ring + queries, new_query, in_keys)  # a key head's value heads all store the same
     tl.store(ring + keys, new_key, in_keys)
     tl.store(ring + values, new_value, in_values)

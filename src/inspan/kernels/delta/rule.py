@@ -35,8 +35,26 @@ def tile_for(value_bytes: int) -> Tile:
     return Tile(64, 32, 128, 3) if target().hopper else Tile(32, 32, 256, 1)
 
 
-def reference(mixed: Tensor, inputs: Tensor, weights: DeltaWeights, memory: Tensor) -> Tensor:
-    """One row's [tokens, value heads, value size] in float32, from its convolution `mixed`."""
+def replay_reference(records: Tensor, memory: Tensor) -> None:
+    _, key_size, value_size = memory.shape
+    for record in records.unbind(1):
+        key, update, decay = record[:, : key_size + value_size + 1].split(
+            [key_size, value_size, 1], 1
+        )
+        memory.mul_(decay[:, None]).baddbmm_(key[:, :, None], update[:, None])
+
+
+def reference(
+    mixed: Tensor,
+    inputs: Tensor,
+    weights: DeltaWeights,
+    memory: Tensor,
+    records: Tensor | None = None,
+) -> Tensor:
+    """One row's [tokens, value heads, value size] in float32, from its convolution `mixed`.
+
+    With `records` the tokens are drafts, a chunk at most, which go there and not into the memory.
+    """
     heads, key_width = weights.value_heads, weights.key_heads * weights.key_size
     queries, keys = (
         part.unflatten(1, (weights.key_heads, -1)).repeat_interleave(heads // weights.key_heads, 1)
@@ -56,7 +74,11 @@ def reference(mixed: Tensor, inputs: Tensor, weights: DeltaWeights, memory: Tens
             unitriangular=True,
         )
         out.append(left * (query @ memory) + fade * (query @ key.mT) @ taken)
-        memory.mul_(left[:, -1:]).baddbmm_(key.mT * fade[:, -1:], taken)
+        if records is None:
+            memory.mul_(left[:, -1:]).baddbmm_(key.mT * fade[:, -1:], taken)
+        else:
+            written = torch.cat([key, taken, log_kept.exp()], dim=2)
+            records[:, : written.shape[1], : written.shape[2]] = written
     return torch.cat(out, dim=1).transpose(0, 1)
 
 

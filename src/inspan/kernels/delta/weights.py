@@ -33,6 +33,15 @@ class DeltaWeights(NamedTuple):
         """Queries are not divided by √(key size): this has the same effect, with no underflow."""
         return self.eps * self.key_size
 
+    def state_shapes(self, drafts: int) -> list[tuple[int, ...]]:
+        """Of one cell of a `LayerState`. Records are padded so that loads can be 16 bytes wide."""
+        taps, channels = self.filters.shape
+        return [
+            (taps + drafts, channels),
+            (self.value_heads, self.key_size, self.value_size),
+            (self.value_heads, drafts, self.key_size + self.value_size + 4),
+        ]
+
     @property
     def sizes(self) -> dict[str, int]:
         """As the Triton kernels name them."""
