@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from huggingface_hub import constants, scan_cache_dir
+from huggingface_hub import constants, hf_api, scan_cache_dir
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
@@ -15,6 +15,7 @@ from inspan.core.settings import Settings
 from inspan.front.served_model import open_model
 from tests.checkpoint.gguf_files import save_model
 from tests.checkpoint.mock_hub import COMMIT, REPO, mock_hub
+from tests.serving import free_port
 
 NEWER = "d1" * 20
 
@@ -104,7 +105,8 @@ def test_pickled_weights_are_fetched_only_where_there_are_no_others(hub, offered
 
 
 @pytest.mark.parametrize(
-    ("status", "words"), [(401, "HF_TOKEN"), (403, "HF_TOKEN"), (404, "spelling"), (503, "network")]
+    ("status", "words"),
+    [(401, "HF_TOKEN"), (403, "HF_TOKEN"), (404, "spelling"), (503, "hub-unreachable")],
 )
 def test_a_failing_hub_is_named_unless_a_whole_copy_is_cached(hub, status, words):
     hub.failing = {"": status}
@@ -154,3 +156,9 @@ def test_a_cache_that_another_program_filled_serves_if_it_has_a_tokenizer(hub):
     with pytest.raises(InspanError, match="cached copy has no tokenizer"):
         start()
     assert start(skip_tokenizer_init=True)[0].folder == folder
+
+
+def test_a_hub_that_does_not_answer(monkeypatch):
+    monkeypatch.setattr(hf_api.api, "endpoint", f"http://127.0.0.1:{free_port()}")
+    with pytest.raises(InspanError, match="hub-unreachable"):
+        start()

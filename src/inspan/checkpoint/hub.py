@@ -23,6 +23,8 @@ from inspan.core.errors import Cause, InspanError
 _ANSWER_SECONDS = 30
 _PARALLEL_FILES = 8
 _LISTINGS = "inspan-listings-v1"  # holds REVISION/COMMIT, each a JSON list of names
+# By name, since the client's HTTP library differs between its versions.
+_NETWORK_ERRORS = ("TransportError", "RequestException", "LocalEntryNotFoundError")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -182,7 +184,10 @@ def _explain(subject: str, error: Exception) -> HubError:
         reason = f"HTTP {status}" if status else str(error).strip().partition("\n")[0].rstrip(".")
         seen = f"{subject} could not be downloaded: {reason or type(error).__name__}."
         fix = "Check the name, the network, HF_HUB_OFFLINE and the free disk space."
-    return HubError(Cause.MODEL_NOT_FOUND, seen, fix)
+    # A bad name and a full disk come without a status too.
+    is_down = (status or 0) >= 429 or isinstance(error, ConnectionError | TimeoutError)
+    is_down |= any(kind.__name__ in _NETWORK_ERRORS for kind in type(error).__mro__) and not status
+    return HubError(Cause.HUB_UNREACHABLE if is_down else Cause.MODEL_NOT_FOUND, seen, fix)
 
 
 def _http_status(error: BaseException | None) -> int | None:
