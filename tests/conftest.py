@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -44,6 +45,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Under nohup or `&`, the commands that tests send these to would ignore them too.
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     if not config.option.unaided:
         forkserver.install()
     config.option.loadscopereorder = False  # xdist would start with the files that have most tests

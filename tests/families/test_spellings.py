@@ -10,29 +10,9 @@ from inspan.core.errors import InspanError
 from inspan.core.spec import QueryScale, RopeSpec
 from inspan.families import read_spec
 from inspan.families.text_part import text_tensors
+from tests.families.published import GEMMA_4B, MISTRAL
 
-GEMMA_4B = {
-    "model_type": "gemma3",
-    "torch_dtype": "bfloat16",
-    "text_config": {
-        "model_type": "gemma3_text",
-        "hidden_size": 2560,
-        "intermediate_size": 10240,
-        "num_hidden_layers": 34,
-        "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
-        "sliding_window": 1024,
-    },
-    "vision_config": {"model_type": "siglip_vision_model", "image_size": 896, "patch_size": 14},
-}
 GEMMA = {"model_type": "gemma3_text"}
-MISTRAL = {
-    "model_type": "mistral",
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 32,
-}
 YARN = {
     "type": "yarn",
     "factor": 48.0,

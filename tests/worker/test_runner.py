@@ -30,8 +30,8 @@ from inspan.worker.step import graphs
 from inspan.worker.step.rows import Bucket
 from inspan.worker.step.runner import Runner
 from tests.capacities import make_capacity
+from tests.kernels.decoder_cases import RandomSource
 from tests.kernels.support import DEVICE, HAS_GPU, runs_kernel
-from tests.kernels.test_decoder import RandomSource
 from tests.scheduler.simulation import make_image
 
 HIDDEN, VOCAB, LENGTH = 32, 32, 64

@@ -7,10 +7,10 @@ import torch
 from inspan.kernels import attention
 from inspan.kernels.paged_cache import AttentionLayout, LayerCache
 from inspan.kernels.toolchain import ceil_div
+from tests.kernels.attention_cases import OPTION_ROWS, Shape, Step, every_option
 from tests.kernels.cpu.support import every_dtype, fenced, ints
 from tests.kernels.steps import make_step
 from tests.kernels.support import HAS_GPU
-from tests.kernels.test_attention import OPTION_ROWS, Shape, Step, every_option
 
 
 def random_step(

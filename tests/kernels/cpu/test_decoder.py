@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from inspan.kernels.suite import REFERENCE
+from tests.kernels.decoder_cases import every_style, logits_of_all_steps
 from tests.kernels.support import HAS_GPU
-from tests.kernels.test_decoder import every_style, logits_of_all_steps
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the model of this test is then built on the GPU")

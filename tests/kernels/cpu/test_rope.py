@@ -10,8 +10,8 @@ from inspan.kernels.paged_cache import LayerCache
 from inspan.kernels.rope import Rope
 from inspan.model.rotary import rotary_table
 from tests.kernels.cpu.support import assert_close, every_dtype, fenced, fences_stand, ints
-from tests.kernels.test_fp8 import assert_reads_every_code, assert_writes_as_pytorch, every_format
-from tests.kernels.test_rope import assert_turns_as_qwen3_5_does
+from tests.kernels.fp8_cases import assert_reads_every_code, assert_writes_as_pytorch, every_format
+from tests.kernels.rope_cases import assert_turns_as_qwen3_5_does
 
 CPU = torch.device("cpu")
 
