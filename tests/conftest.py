@@ -30,13 +30,18 @@ LONGEST_FILES = [
     "kernels/test_cross_compile.py",
     "recovery/test_one_rank.py",
     "recovery/test_several_ranks.py",
-    "parity/test_ranks.py",
-    "parity/test_dense_families.py",
-    "engine/test_ladder.py",
+    "cluster/test_serving.py",
+    "cluster/test_launcher.py",
+    "cluster/test_doctor.py",
     "parity/test_images.py",
-    "kernels/test_decoder.py",
-    "kernels/test_attention.py",
+    "kernels/cpu/test_attention.py",
+    "parity/test_ranks.py",
     "parity/test_real_weights.py",
+    "parity/test_dense_families.py",
+    "server/test_fuzzing.py",
+    "server/test_page.py",
+    "engine/test_ladder.py",
+    "kernels/test_decoder.py",
 ]
 
 

@@ -153,6 +153,9 @@ def serve():
     _first_environment.update(os.environ)
     import inspan.worker.loop  # noqa: F401
 
+    if os.environ.get("TRITON_INTERPRET") == "1":  # with a GPU it might open the driver
+        import torch._dynamo  # noqa: F401 (towers and transformers import it, in 1.3 s)
+
     gc.freeze()
     signal.signal(signal.SIGCHLD, _reap)
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -8,12 +8,13 @@ import pytest
 
 import inspan
 from inspan.server.listener import listen
-from tests.serving import INSPAN, START_SECONDS, environment, write_tiny_model
+from tests.forkserver import inspan_command
+from tests.serving import START_SECONDS, environment, write_tiny_model
 
 
 def run(*arguments):
     return subprocess.run(
-        [*INSPAN, *map(str, arguments)],
+        [*inspan_command(), *map(str, arguments)],
         env=environment(HF_HUB_OFFLINE="1"),
         capture_output=True,
         text=True,

@@ -12,7 +12,8 @@ from triton.backends.compiler import GPUTarget
 from inspan.kernels import choice
 from inspan.kernels.choice import choose_kernels
 from inspan.kernels.suite import REFERENCE, TRITON
-from tests.serving import INSPAN, START_SECONDS, environment, write_tiny_model
+from tests.forkserver import inspan_command
+from tests.serving import START_SECONDS, environment, write_tiny_model
 
 NO_CODE = """
 import sys
@@ -29,7 +30,7 @@ if "inspan.engine" in sys.orig_argv:  # the front's signal may come while it exi
 
 def failure_of(folder, *flags, **env):
     result = subprocess.run(
-        [*INSPAN, "serve", write_tiny_model(folder), "--port", "0", *flags],
+        [*inspan_command(), "serve", write_tiny_model(folder), "--port", "0", *flags],
         env=environment(XDG_STATE_HOME=str(folder), **env),
         capture_output=True,
         text=True,

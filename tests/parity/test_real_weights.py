@@ -57,16 +57,10 @@ def test_sampled_choices(llm, reference):
     assert_matches(reference, results, TOLERANCE)
 
 
-def test_chunked(reference):
-    with LLM(MODEL, dtype="float32", gpu_memory_utilization=0.2, max_num_batched_tokens=48) as llm:
-        results = llm.generate(PROMPTS, scored(10))
-    assert max(len(result.prompt_token_ids) for result in results) > 48
-    assert_matches(reference, results, TOLERANCE)
-
-
-def test_under_preemption(reference):
+def test_chunked_and_under_preemption(reference):
     small_cache = {"block_size": 32, "num_gpu_blocks_override": 10, "max_model_len": 256}
-    with LLM(MODEL, dtype="float32", **small_cache) as llm:
-        results = llm.generate(PROMPTS, scored(48))
+    with LLM(MODEL, dtype="float32", max_num_batched_tokens=48, **small_cache) as llm:
+        results = llm.generate(PROMPTS, scored(40))
         assert preemptions(llm) > 0
+    assert max(len(result.prompt_token_ids) for result in results) > 48
     assert_matches(reference, results, TOLERANCE)
