@@ -139,6 +139,8 @@ def main():
             whole = f"POST {TEXT} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
             stall(server, neighbour, f"{STALLED_CLIENTS} clients that stop sending", whole[:-1])
             stall(server, neighbour, f"{STALLED_CLIENTS} clients that never read", whole)
+            huge = f"POST {TEXT} HTTP/1.1\r\nContent-Length: {64 << 20}\r\n\r\n".encode()
+            stall(server, neighbour, f"{STALLED_CLIENTS} unfinished bodies", huge + bytes(63 << 20))
     if misses:
         sys.exit(f"Not refused within {GOAL_SECONDS:g} s: {', '.join(misses)}.")
 

@@ -103,8 +103,12 @@ class Front:
     def refuse_new_requests(self) -> None:
         self._is_draining = True
 
-    def close(self) -> None:
+    def stop(self) -> None:
         self._fail(InspanError(Cause.SHUT_DOWN, "Inspan has been shut down.", "Start it again."))
+
+    def close(self) -> None:
+        """Blocks until every process has ended, so the loop should have nothing left to serve."""
+        self.stop()
         for replica in self.replicas:
             replica.reap()
 

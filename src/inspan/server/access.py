@@ -51,11 +51,11 @@ class Access:
         headers = Headers(scope=scope)
         host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
         if self._checks_host and not self._is_ours(_name_in(host)):
-            message = f"This server is not called {host[:100]!r}. If that is a proxy's name, "
-            message += "start the server with it in --allowed-hosts."
+            message = "This server does not know that Host. If it is a proxy's name, start the "
+            message += f"server with it in --allowed-hosts: {host[:100]!r}."
         elif origin and not self._admits(origin, host, headers, scope["method"]):
-            message = f"Pages of {origin[:100]!r} may not call this server without a valid API "
-            message += "key. To let them, start it with that origin in --allowed-origins."
+            message = "Pages of that site may not call this server without a valid API key. To let "
+            message += f"them, start it with their origin in --allowed-origins: {origin[:100]!r}."
         else:
             return
         if not self._key_number(scope):

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from inspan.front.front import Front
 from inspan.server import inference, invocations, metrics, page, scaling, status, tokenizing
-from inspan.server.access import LOOPBACK_ORIGIN, Access
+from inspan.server.access import LOOPBACK_ORIGIN
 from inspan.server.anthropic import errors as anthropic_errors
 from inspan.server.anthropic import messages
 from inspan.server.endpoint import Endpoint, ErrorSender, Route
@@ -55,7 +55,7 @@ def create_app(front: Front, options: ServerOptions, is_on_loopback: bool) -> AS
         allow_headers=options.allowed_headers,
         allow_credentials=options.allow_credentials,
     )
-    app = _with_site_check(app, service.access)
+    app = _with_site_check(app, service)
     if root := options.root_path.strip("/"):
         app = with_root_path(app, f"/{root}")
     if options.enable_request_id_headers:
@@ -88,11 +88,12 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
     return _refusal(request.scope, HttpError(error.status_code, message), error.headers)
 
 
-def _with_site_check(app: ASGIApp, access: Access) -> ASGIApp:
+def _with_site_check(app: ASGIApp, service: Service) -> ASGIApp:
     async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            access.check_site(scope)
+            service.access.check_site(scope)
         except HttpError as error:
+            service.refusals.note(scope["path"], error)
             await _refusal(scope, error)(scope, receive, send)
         else:
             await app(scope, receive, send)

@@ -40,12 +40,13 @@ class Endpoint:
             if self._route.body:
                 await exchange.read_body(self._service.backlog)
             await self._handle_while_connected(exchange)
-        except ClientGone:
-            pass
         except Exception as error:
-            failure = as_http_error(error)
-            self._service.refusals.note(scope["path"], failure)
-            await self._send_error(exchange, failure)
+            if not isinstance(error, ClientGone):
+                failure = as_http_error(error)
+                self._service.refusals.note(scope["path"], failure)
+                await self._send_error(exchange, failure)
+            # The frames hold the body, and through a task the error: a cycle that would linger.
+            error.__traceback__ = None
         finally:
             self._service.backlog.release(exchange.body_bytes)
 

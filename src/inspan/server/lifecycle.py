@@ -59,7 +59,7 @@ async def _serve(settings: Settings, options: ServerOptions, listener: socket.so
             )
             await asyncio.wait([engine, stop], return_when=asyncio.FIRST_COMPLETED)
             engine.cancel()
-            front.close()  # before HTTP ends, so that open requests are told why
+            front.stop()  # before HTTP ends, so that open requests are told why
         if not engine.cancelled():
             engine.result()
 

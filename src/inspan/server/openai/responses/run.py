@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
+from inspan.core.abandon import in_thread
 from inspan.core.errors import RequestError
-from inspan.front.completion import Generation
+from inspan.front.completion import Delta, Generation
 from inspan.front.prompts import PromptTooLong
 from inspan.server.chat.turn import Turn, prompt_text
 from inspan.server.errors import as_http_error
@@ -50,8 +51,7 @@ class Run:
         with self.generate(exchange.owner) as generation:
             if not self.body.stream:
                 (delta,) = await generation.whole()
-                absorb = functools.partial(self.response.absorb, delta, generation.completions[0])
-                await exchange.prepare(absorb, is_large([delta]))
+                await self._absorb(delta, generation)
                 self.keep()
                 await exchange.send_json(self.response.object)
                 return
@@ -67,7 +67,7 @@ class Run:
         try:
             async for deltas in generation.deltas():
                 for delta in deltas:
-                    if events := self.response.absorb(delta, generation.completions[0]):
+                    if events := await self._absorb(delta, generation):
                         yield events
         except Exception as error:
             failure = as_http_error(error)
@@ -79,6 +79,12 @@ class Run:
             add_items(self._history, self.response.output)
             response, history = map(msgspec.json.encode, (self.response.object, self._history))
             self._store.add(self.response.id, Stored(response, history, events or ()))
+
+    async def _absorb(self, delta: Delta, generation: Generation) -> list[Json]:
+        """One in the background stays on the loop, where it may be cancelled, and never lags."""
+        absorb = functools.partial(self.response.absorb, delta, generation.completions[0])
+        is_slow = is_large([delta]) and not self.body.background
+        return await in_thread(absorb) if is_slow else absorb()
 
     def _turn_that_fits(self, history: list[Message]) -> Turn:
         """With `truncation`, the oldest exchanges are left out until there is room to answer."""
