@@ -9,6 +9,7 @@ SCRIPTS = {
         'ther", "argu|ments": {"ci|ty": "Os|lo"}}\n</tool_call>|\n<tool_call>\n{"name": "weather|'
         '", "arguments": {"city": "Tro|msø 😀"}|}\n</tool_call>',
         "patch": '<tool_call>\n{"name": "files__patch", |"arguments": {"input": "+a\\n|+b"}}',
+        "search": '<tool_call>\n{"name": "tool_search", |"arguments": {"query": "sky"}}',
         "wrong": '<tool_call>|\n{"name": "nothing", "arguments": {}}\n</tool_call>',
         "answer": "<think>|\nIt is| cold.\n|</think>|\n\n4 °C| in Oslo.",
     }.items()

@@ -34,7 +34,7 @@ def deployed(tmp_path_factory):
     (folder / "flags.yaml").write_text(
         f"""
         load-format: dummy
-        served-model-name: tiny
+        served-model-name: [tiny, "*"]
         ssl-certfile: {folder}/server.pem
         ssl-ca-certs: {folder}/ca.pem
         ssl-cert-reqs: 2
@@ -183,6 +183,13 @@ def test_max_logprobs_and_the_scheduling_policy_follow_the_flags(deployed):
     assert len(entry["top_logprobs"]) == 64
     assert "--max-logprobs is 64" in error_of(answer(top_logprobs=65), 400)["message"]
     assert "--scheduling-policy fcfs" in error_of(answer(priority=1), 400)["message"]
+
+
+def test_a_star_admits_any_models_name_and_is_not_listed(deployed):
+    body = {"model": "a-subagents-model", "messages": [USER], "max_tokens": 1}
+    assert deployed.http.post("/v1/messages", json=body, headers=BEARER).json()["model"] == "tiny"
+    listed = deployed.http.get("/v1/models", headers=BEARER).json()["data"]
+    assert [card["id"] for card in listed] == ["tiny"]
 
 
 def test_request_ids_and_the_log(deployed):

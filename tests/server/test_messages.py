@@ -75,6 +75,49 @@ def test_a_tool_loop_of_two_turns(scripted):
     assert prompt_length(second) == len(tokens)
 
 
+def test_omitted_reasoning_comes_back_through_its_signature(scripted):
+    fields = {"model": MODEL, "max_tokens": 60, "tools": [TOOL], "messages": [asking("calls")]}
+    omitted = {"thinking": {"type": "adaptive", "display": "omitted"}}
+    with api(scripted).stream(**fields, **omitted) as stream:
+        streamed = stream.get_final_message()
+    replies = [api(scripted).create(**fields), api(scripted).create(**fields, **omitted), streamed]
+    assert [reply.content[0].thinking for reply in replies] == ["Two cities.", "", ""]
+
+    def tokens_after(blocks):
+        result = {"type": "tool_result", "tool_use_id": blocks[-1].id, "content": "4"}
+        turns = [{"role": "assistant", "content": blocks}, {"role": "user", "content": [result]}]
+        return api(scripted).count_tokens(model=MODEL, messages=[USER, *turns]).input_tokens
+
+    (length,) = {tokens_after(reply.content) for reply in replies}
+    assert tokens_after(streamed.content[1:]) < length
+
+
+def test_a_text_model_is_told_what_a_tool_returned_that_it_cannot_read(scripted):
+    data, url = {"type": "base64", "data": "AAAA"}, "data:image/png;base64,AAAA"
+    words = [
+        f"[The tool returned {what}, which this model cannot read.]"
+        for what in ("an image", "a file")
+    ]
+    texts = [{"type": "text", "text": text} for text in words]
+
+    def prompt_lengths(blocks, chats, items):
+        result = {"type": "tool_result", "tool_use_id": "a", "content": blocks}
+        output = {"type": "function_call_output", "call_id": "a", "output": items}
+        return (
+            prompt_length(create(scripted, [USER, {"role": "user", "content": [result]}])),
+            chat(scripted, [USER, {"role": "tool", "content": chats}]).usage.prompt_tokens,
+            scripted.client.responses.create(
+                input=[USER, output], max_output_tokens=1
+            ).usage.input_tokens,
+        )
+
+    assert prompt_lengths(
+        [{"type": "image", "source": data}, {"type": "document", "source": data}],
+        [{"type": "image_url", "image_url": {"url": url}}, {"type": "file", "file": {}}],
+        [{"type": "input_image", "image_url": url}, {"type": "input_file", "file_data": url}],
+    ) == prompt_lengths(texts, texts, texts)
+
+
 def test_events_are_named_and_valid(scripted):
     body = {"messages": [asking("calls")], "tools": [TOOL], "max_tokens": 60}
     Message.model_validate(scripted.http.post(MESSAGES, json=body).json())

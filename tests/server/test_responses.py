@@ -124,6 +124,28 @@ def test_what_codex_sends(scripted):
         scripted.client.responses.retrieve(last.response.id)
 
 
+def test_a_client_searches_for_tools_which_can_then_be_called(scripted):
+    search = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
+    elsewhere = {"type": "web_search_call", "id": "ws_1", "status": "completed"}
+    *_, last = events = list(
+        create(scripted, [elsewhere, asking("search")], tools=[search], stream=True)
+    )
+    for event in events:
+        pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event.to_dict())
+    (call,) = last.response.output
+    assert (call.type, call.execution, call.arguments) == (
+        "tool_search_call",
+        "client",
+        {"query": "sky"},
+    )
+    found = {"type": "tool_search_output", "call_id": call.call_id, "tools": [TOOL]}
+    second = create(scripted, [found], previous_response_id=last.response.id, tools=[search])
+    forced = {"tool_choice": {"type": "function", "name": "weather"}, "max_output_tokens": 1}
+    assert create(scripted, "On", previous_response_id=second.id, **forced).status == "incomplete"
+    with pytest.raises(openai.BadRequestError, match="not among the `tools`"):
+        create(scripted, "On", previous_response_id=last.response.id, **forced)
+
+
 def test_the_sdk_parses_structured_output_and_a_forced_call(server):
     class Place(pydantic.BaseModel):
         city: Literal["Oslo", "Paris"]

@@ -78,9 +78,11 @@ def configure(given: dict[str, Any]) -> tuple[Settings, ServerOptions]:
     given = honoured_part(given)
     settings = checked_settings({k: v for k, v in given.items() if k in Settings.__struct_fields__})
     options = {k: v for k, v in given.items() if k in ServerOptions.__dataclass_fields__}
+    names = given.get("served_model_name", ())
     tls = {k.removeprefix("ssl_"): v for k, v in given.items() if k.startswith("ssl_")}
     return settings, ServerOptions(
-        model_names=tuple(given.get("served_model_name") or [settings.model]),
+        model_names=tuple(name for name in names if name != "*") or (settings.model,),
+        takes_any_name="*" in names,
         api_keys=_api_keys(given.get("api_key")),
         tls=tls_context(**tls),
         **checked_fields(ServerOptions, options),

@@ -16,6 +16,7 @@ DEFAULT_PORT = 8000
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     model_names: tuple[str, ...]
+    takes_any_name: bool = False
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     tls: ssl.SSLContext | None = None
 

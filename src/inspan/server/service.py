@@ -1,7 +1,7 @@
 """What every route works with: the front, and the rules that all protocols share."""
 
 import time
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 
 from inspan.core.errors import RequestError
 from inspan.core.limits import which_limit
@@ -11,6 +11,8 @@ from inspan.server.access import Access
 from inspan.server.backlog import Backlog
 from inspan.server.errors import HttpError, RefusalLog
 from inspan.server.options import ServerOptions
+from inspan.text.content import Part
+from inspan.text.conversation import Message, describe_images_of_tools, image_parts
 
 
 class Service:
@@ -26,11 +28,16 @@ class Service:
 
     def require_model(self, name: str) -> None:
         """Raises unless that model can be used now. No name means the one that is served."""
-        if name and name not in self.options.model_names:
+        if name and name not in self.options.model_names and not self.options.takes_any_name:
             served = ", ".join(f"`{known}`" for known in self.options.model_names)
             message = f"The model `{name[:200]}` does not exist. This server has {served}."
             raise HttpError(404, message, param="model", code="model_not_found")
         self.front.require_ready()
+
+    def images_of(self, messages: Sequence[Message]) -> list[Part]:
+        if self.front.model.images is None:
+            describe_images_of_tools(messages)
+        return image_parts(messages)
 
     def require_choices(self, prompts: int, n: int, prompt_field: str) -> None:
         if prompts * n > self.limits.choices:

@@ -14,6 +14,7 @@ Part = dict[str, Any]
 Content = str | list[Part]
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _IMAGE_PARTS = ("image_url", "input_image", "image", "image_pil")
+_FILE_PARTS = ("file", "input_file", "input_audio", "audio_url", "video_url")
 
 
 def plain_content(content: object, where: str) -> Content:
@@ -22,6 +23,17 @@ def plain_content(content: object, where: str) -> Content:
     if not isinstance(content, list | tuple):
         raise RequestError(f"`{where}` must be a string or a list of parts.", where)
     return gathered(plain_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def readable(result: object) -> object:
+    """A tool's result with words for each file. An agent cannot take one back after a 400."""
+    if not isinstance(result, list | tuple):
+        return result
+    return [unseen("a file") if _is_file(part) else part for part in result]
+
+
+def unseen(what: str) -> Part:
+    return {"type": "text", "text": f"[The tool returned {what}, which this model cannot read.]"}
 
 
 def plain_part(part: object, where: str) -> Content:
@@ -80,6 +92,13 @@ def string_field(owner: Mapping[str, Any], name: str, where: str) -> str:
     if not isinstance(value, str):
         raise RequestError(f"`{where}.{name}` must be a string.", f"{where}.{name}")
     return value
+
+
+def _is_file(part: object) -> bool:
+    match part:
+        case {"type": "document", "source": {"type": "base64" | "url" | "file"}}:
+            return True
+    return isinstance(part, Mapping) and part.get("type") in _FILE_PARTS
 
 
 def _image_source(part: Mapping[str, Any], where: str) -> object:

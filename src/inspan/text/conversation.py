@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.text.content import Part, images_in, plain_content, string_field
+from inspan.text.content import Part, images_in, plain_content, readable, string_field, unseen
 
 Message = dict[str, Any]
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
@@ -33,6 +33,13 @@ def plain_messages(messages: object) -> list[Message]:
 def image_parts(messages: Iterable[Message]) -> list[Part]:
     """Those of plain messages, in order."""
     return [part for message in messages for part in images_in(message["content"])]
+
+
+def describe_images_of_tools(messages: Iterable[Message]) -> None:
+    """In plain messages, for a model that takes none."""
+    for part in image_parts(message for message in messages if message["role"] == "tool"):
+        del part["image"]
+        part |= unseen("an image")
 
 
 def tool_call(call_id: str, name: str, arguments: object) -> Message:
@@ -77,7 +84,10 @@ def _plain_message(message: object, where: str) -> Message:
         plain.setdefault("tool_calls", [{"id": _LEGACY_CALL_ID, "function": legacy}])
     if calls := plain.pop("tool_calls", None):  # templates test for the key
         plain["tool_calls"] = _plain_calls(calls, f"{where}.tool_calls")
-    plain["content"] = plain_content(plain.get("content", ""), f"{where}.content")
+    content = plain.get("content", "")
+    plain["content"] = plain_content(
+        readable(content) if plain["role"] == "tool" else content, f"{where}.content"
+    )
     return plain
 
 

@@ -1,5 +1,6 @@
 """From Anthropic's content blocks to chat messages."""
 
+import base64
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -8,13 +9,14 @@ from typing import Any, Literal
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.text.content import Content, gathered, joined, plain_part, string_field
+from inspan.text.content import Content, gathered, joined, plain_part, readable, string_field
 from inspan.text.conversation import Message, tool_call
 
 Blocks = str | list[dict[str, Any]]
 _Located = tuple[dict[str, Any], str]  # a block, and its place in the body
 # Claude Code starts its system prompt with this line, whose changes would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_SEAL = "inspan1:"
 
 
 class InputMessage(msgspec.Struct, frozen=True):
@@ -29,6 +31,20 @@ def chat_messages(system: Blocks, messages: Sequence[InputMessage]) -> list[Mess
         blocks = [b for i, one in run for b in _blocks(one.content, f"messages[{i}].content")]
         chat += {"system": _system, "user": _user, "assistant": _assistant}[role](blocks)
     return chat
+
+
+def sealed(reasoning: str) -> str:
+    """A signature that carries omitted reasoning to the client and back. It hides nothing."""
+    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+
+
+def _unsealed(signature: object) -> str:
+    if not isinstance(signature, str) or not signature.startswith(_SEAL):
+        return ""
+    try:
+        return base64.b64decode(signature.removeprefix(_SEAL)).decode()
+    except ValueError:
+        raise RequestError("A thinking block's `signature` was changed.", "messages") from None
 
 
 def _blocks(content: object, where: str) -> Iterator[_Located]:
@@ -51,7 +67,7 @@ def _user(blocks: list[_Located]) -> list[Message]:
     results, own = [], []
     for block, where in blocks:
         if block.get("type") == "tool_result":
-            inner = _blocks(block.get("content") or "", f"{where}.content")
+            inner = _blocks(readable(block.get("content") or ""), f"{where}.content")
             content = gathered(itertools.starmap(_content, inner))
             results.append(
                 {
@@ -71,7 +87,9 @@ def _assistant(blocks: list[_Located]) -> list[Message]:
     for block, where in blocks:
         kind = block.get("type")
         if kind == "thinking":
-            thoughts.append(string_field(block, "thinking", where))
+            thoughts.append(
+                string_field(block, "thinking", where) or _unsealed(block.get("signature"))
+            )
         elif kind == "tool_use":
             call_id, name = (string_field(block, key, where) for key in ("id", "name"))
             calls.append(tool_call(call_id, name, block.get("input")))

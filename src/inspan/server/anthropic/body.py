@@ -81,7 +81,6 @@ class CountTokensBody(Body, kw_only=True):
             variables=self.chat_template_kwargs,
             effort=self.output_config.effort,
             thinks=self.thinking.type != "disabled" if self.thinking else None,
-            shows_reasoning=not self.thinking or self.thinking.display != "omitted",
             add_generation_prompt=not is_begun,
             continue_final_message=is_begun,
         )

@@ -8,6 +8,7 @@ import msgspec
 
 from inspan.core.errors import RequestError
 from inspan.front.completion import Completion, Delta, Generation
+from inspan.server.anthropic.blocks import sealed
 from inspan.server.anthropic.body import CountTokensBody, MessagesBody
 from inspan.server.chat.answer import Answer, Part, Step
 from inspan.server.chat.turn import Turn, open_turns
@@ -32,6 +33,7 @@ class _Reply:
         if length >= limit:  # in the words that make Claude Code compact its history
             message = f"prompt is too long: {length} tokens > {limit - 1} maximum"
             raise RequestError(message, "messages")
+        self._omits = body.thinking is not None and body.thinking.display == "omitted"
         self._room = limit - length
         self._job = service.backlog.check(turn.steer(body.job()))
         self._answer = Answer(turn, call_id_prefix="toolu")
@@ -45,7 +47,7 @@ class _Reply:
                 return
             (delta,) = await generation.whole()
         self._answer.absorb(delta)
-        content = [_block(part, part.text) for part in self._answer.parts]
+        content = [_block(part, part.text, self._omits) for part in self._answer.parts]
         message = self._message(generation.completions[0]) | {"content": content}
         await exchange.send_json(message | self._ending(delta))
 
@@ -59,7 +61,7 @@ class _Reply:
                 events = [] if has_begun else [self._start(completion)]
                 has_begun = True
                 for step in self._answer.absorb(delta):
-                    events += _events(step)
+                    events += _events(step, self._omits)
                 if delta.finish_reason:
                     ending = {"delta": self._ending(delta), "usage": _usage(completion)}
                     events += [{"type": "message_delta", **ending}, {"type": "message_stop"}]
@@ -94,16 +96,19 @@ class _Reply:
         return {"stop_reason": reason, "stop_sequence": None}
 
 
-def _events(step: Step) -> Iterator[Json]:
+def _events(step: Step, omits: bool) -> Iterator[Json]:
     action, part, text = step
     if action == "open":
-        block = _block(part, "")
+        block = _block(part, "", omits)
         yield {"type": "content_block_start", "index": part.index, "content_block": block}
     elif action == "grow":
-        yield _block_delta(part, *_DELTAS[part.kind], text)
+        if part.kind != "reasoning" or not omits:
+            yield _block_delta(part, *_DELTAS[part.kind], text)
     else:
         if part.kind == "reasoning":
-            yield _block_delta(part, "signature_delta", "signature", _SIGNATURE)
+            yield _block_delta(
+                part, "signature_delta", "signature", _block(part, part.text, omits)["signature"]
+            )
         yield {"type": "content_block_stop", "index": part.index}
 
 
@@ -111,11 +116,12 @@ def _block_delta(part: Part, kind: str, key: str, text: str) -> Json:
     return {"type": "content_block_delta", "index": part.index, "delta": {"type": kind, key: text}}
 
 
-def _block(part: Part, text: str) -> Json:
+def _block(part: Part, text: str, omits: bool) -> Json:
     if part.kind == "text":
         return {"type": "text", "text": text}
     if part.kind == "reasoning":
-        return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
+        signature = text and (sealed(text) if omits else _SIGNATURE)
+        return {"type": "thinking", "thinking": "" if omits else text, "signature": signature}
     try:
         arguments = msgspec.json.decode(text, type=Json)
     except (msgspec.DecodeError, RecursionError):  # not begun yet, or cut short

@@ -107,7 +107,7 @@ async def open_turns(
     service: Service, exchange: Exchange, make_chats: Callable[[], list[Chat]], n: int = 1
 ) -> list[Turn]:
     chats = await exchange.prepare(make_chats)
-    images = [image_parts(chat.messages) for chat in chats]
+    images = [service.images_of(chat.messages) for chat in chats]
     await service.front.admission.load_pictures(images)
     return await exchange.prepare(lambda: _turns(service, chats, n), any(images))
 

@@ -12,7 +12,7 @@ from inspan.server.openai.responses.items import Item, add_items
 from inspan.server.openai.responses.response import response_of_item
 from inspan.server.openai.responses.store import Store
 from inspan.server.service import Service
-from inspan.text.conversation import Message, image_parts, plain_messages
+from inspan.text.conversation import Message, plain_messages
 
 
 class History(NamedTuple):
@@ -37,7 +37,7 @@ async def load_history(
 
     goes_on = bool(body.previous_response_id)
     given, loaded = await exchange.prepare(read, goes_on)
-    images = image_parts(loaded)
+    images = service.images_of(loaded)
     await service.front.admission.load_pictures([images])
     return History(given, loaded, goes_on or bool(images))
 

@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from inspan.core.errors import RequestError
-from inspan.server.openai.responses.tools import CUSTOM_INPUT
+from inspan.server.openai.responses.tools import CUSTOM_INPUT, SEARCH, offers
 from inspan.server.openai.tool_choice import qualified_name
-from inspan.text.content import Content, gathered, joined, plain_content, string_field
+from inspan.text.content import Content, gathered, joined, plain_content, readable, string_field
 from inspan.text.conversation import Message, tool_call
 
 Item = dict[str, Any]
+FOUND_TOOLS = "found_tools"
 _ROLES = ("system", "developer", "user", "assistant")
 
 
@@ -27,11 +28,15 @@ def add_items(
             _add_message(messages, item, where)
         elif kind == "reasoning":
             _add_reasoning(messages, item, where)
-        elif kind in ("function_call", "custom_tool_call"):
+        elif kind == "web_search_call" or item.get("execution") == "server":
+            pass  # another server ran it, and the text after it has what it found
+        elif kind == "tool_search_output":
+            messages.append(_found_tools(item, where))
+        elif kind in ("function_call", "custom_tool_call", "tool_search_call"):
             _assistant(messages).setdefault("tool_calls", []).append(_call(item, where))
         elif kind in ("function_call_output", "custom_tool_call_output"):
             call_id = string_field(item, "call_id", where)
-            output = plain_content(item.get("output"), f"{where}.output")
+            output = plain_content(readable(item.get("output")), f"{where}.output")
             messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
         else:
             message = f"`{where}` is of type {str(kind)[:80]!r}, which this server does not take."
@@ -60,11 +65,21 @@ def _add_reasoning(messages: list[Message], item: Item, where: str) -> None:
 
 
 def _call(item: Item, where: str) -> Message:
-    name = qualified_name(item.get("namespace"), string_field(item, "name", where))
+    own_name = SEARCH if item["type"] == "tool_search_call" else string_field(item, "name", where)
+    name = qualified_name(item.get("namespace"), own_name)
     arguments = item.get("arguments")
     if item["type"] == "custom_tool_call":
         arguments = {CUSTOM_INPUT: string_field(item, "input", where)}
     return tool_call(string_field(item, "call_id", where), name, arguments)
+
+
+def _found_tools(item: Item, where: str) -> Message:
+    """The message keeps them, so that they are offered in every later turn."""
+    if not isinstance(tools := item.get("tools"), list):
+        raise RequestError(f"`{where}.tools` must be a list.", f"{where}.tools")
+    names = ", ".join(offer.tool.name for offer in offers(tools, f"{where}.tools"))
+    call_id, content = string_field(item, "call_id", where), f"Found: {names or 'no tools'}."
+    return {"role": "tool", "tool_call_id": call_id, "content": content, FOUND_TOOLS: tools}
 
 
 def _assistant(messages: list[Message]) -> Message:

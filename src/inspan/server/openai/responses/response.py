@@ -12,7 +12,7 @@ from inspan.server.chat.turn import Turn
 from inspan.server.openai.logprobs import TokenNames, chat_logprobs
 from inspan.server.openai.responses.body import ResponsesBody
 from inspan.server.openai.responses.items import Item
-from inspan.server.openai.responses.tools import CUSTOM_INPUT, Offer
+from inspan.server.openai.responses.tools import CUSTOM_INPUT, SEARCH, Offer
 from inspan.server.service import Service
 from inspan.text.conversation import parsed_arguments
 
@@ -28,6 +28,7 @@ _ITEM_TYPES = {
     "reasoning": ("rs", "reasoning_text", "text"),
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+    "tool_search_call": ("tsc", "", ""),  # which has no events of its own
 }
 
 
@@ -103,7 +104,10 @@ class Response:
 
     def _grow(self, step: Step, logprobs: list[object]) -> Iterator[Json]:
         kind = self.output[step.part.index]["type"]
-        if kind != "custom_tool_call":  # whose input is known once its JSON is whole
+        if kind not in (
+            "custom_tool_call",
+            "tool_search_call",
+        ):  # whose input is known once its JSON is whole
             extra = {"logprobs": logprobs} if kind == "message" else {}
             name = f"{_ITEM_TYPES[kind][1]}.delta"
             yield self._event_in(step.part, name, delta=step.text, **extra)
@@ -116,9 +120,9 @@ class Response:
         _, name, key = _ITEM_TYPES[item["type"]]
         if item["type"] == "custom_tool_call":
             yield self._event_in(part, f"{name}.delta", delta=item[key])
-        if part.kind == "call":
+        if part.kind == "call" and name:
             yield self._event_in(part, f"{name}.done", name=item["name"], **{key: item[key]})
-        else:
+        elif name:
             (content,) = item["content"]
             extra = {"logprobs": logprobs} if part.kind == "text" else {}
             yield self._event_in(part, f"{name}.done", text=content[key], **extra)
@@ -163,7 +167,10 @@ class Response:
         call = {"call_id": part.call_id, "name": offer.name if offer else part.name}
         if offer and offer.namespace:
             call["namespace"] = offer.namespace
-        if offer and offer.is_custom:
+        if offer and offer.kind == SEARCH:
+            asked = {"execution": "client", "arguments": parsed_arguments(arguments)}
+            return {"type": "tool_search_call", "call_id": part.call_id, **asked}
+        if offer and offer.kind == "custom":
             text = parsed_arguments(arguments).get(CUSTOM_INPUT, arguments)
             return {"type": "custom_tool_call", **call, "input": str(text)}
         return {"type": "function_call", **call, "arguments": arguments}

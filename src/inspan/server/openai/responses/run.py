@@ -18,7 +18,7 @@ from inspan.server.exchange import Exchange, named_event
 from inspan.server.openai.logprobs import is_large
 from inspan.server.openai.responses.body import ResponsesBody
 from inspan.server.openai.responses.history import History
-from inspan.server.openai.responses.items import add_items
+from inspan.server.openai.responses.items import FOUND_TOOLS, add_items
 from inspan.server.openai.responses.response import Json, Response
 from inspan.server.openai.responses.store import Store, Stored
 from inspan.server.openai.responses.tools import offers
@@ -37,7 +37,8 @@ class Run:
         self._store = store
         job = body.job()
         self._history = history.given
-        self._offers = {offer.tool.name: offer for offer in offers(body.tools)}
+        found = [tool for message in history.loaded for tool in message.pop(FOUND_TOOLS, ())]
+        self._offers = {offer.tool.name: offer for offer in offers([*body.tools, *found])}
         turn = self._turn_that_fits(history.loaded)
         service.require_room(turn.prompt.tokens, "input")
         self._job = service.backlog.check(turn.steer(job))

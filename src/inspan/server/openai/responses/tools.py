@@ -10,6 +10,7 @@ from inspan.text.content import string_field
 from inspan.text.tools import Tool, function_tool
 
 CUSTOM_INPUT = "input"  # a custom tool takes free text, which becomes this one parameter
+SEARCH = "tool_search"  # a type of tool, and the name of the function that stands for it
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 
 
@@ -17,7 +18,7 @@ class Offer(NamedTuple):
     tool: Tool
     name: str  # without its namespace
     namespace: str
-    is_custom: bool
+    kind: str  # the tool's `type`
 
 
 def offers(tools: Sequence[Any], where: str = "tools", namespace: str = "") -> Iterator[Offer]:
@@ -34,7 +35,10 @@ def offers(tools: Sequence[Any], where: str = "tools", namespace: str = "") -> I
             function["name"] = qualified_name(namespace, name)
             if kind == "custom":
                 function["parameters"] = _free_text(tool.get("format"))
-            yield Offer(function_tool(function, place), name, namespace, kind == "custom")
+            yield Offer(function_tool(function, place), name, namespace, kind)
+        elif kind == SEARCH and tool.get("execution") == "client":
+            function = {key: tool.get(key) for key in _FUNCTION_KEYS} | {"name": SEARCH}
+            yield Offer(function_tool(function, place), SEARCH, "", kind)
         else:
             pass_over_hosted_tool(kind)
 
