@@ -50,6 +50,7 @@ UNCACHED = {
 }
 SHARED_BYTES = {"hip": 64 * 1024, "cuda": 227 * 1024}
 MATVEC_SHARED_BYTES = 512  # for its sums. A tile of weights takes thousands.
+RDNA_INSTRUCTIONS = 5.5  # for a weight of Q4_K, which takes 11.7 if Triton rounds it to bfloat16
 IS_OLD = triton.__version__.startswith("3.5.")  # and spills with heads of 256, whatever the tile
 
 
@@ -146,12 +147,24 @@ def assert_bypasses_caches(assembly, name):
     assert posts and all(store in line for line in posts), posts
 
 
+def assert_unpacks_briefly(compiled):
+    if "ptx" in compiled.asm:  # a weight that is not where the matrix units expect it is shuffled
+        loop = compiled.asm["ptx"].partition("lop3")[2].rpartition("mma.sync")[0]
+        assert "mma.sync" in loop and "shfl.sync" not in loop
+    elif compiled.metadata.warp_size == 32:
+        turns = re.findall(
+            r"^(\.LBB\w+):(.*?)^\s+s_cbranch\w+ \1\b", compiled.asm["amdgcn"], re.M | re.S
+        )
+        count = max(len(re.findall(r"^\s+v_(?!wmma)", body, re.M)) for _, body in turns)
+        assert 64 < count <= 64 * RDNA_INSTRUCTIONS, count  # a thread unpacks 64 weights a turn
+
+
 def compile_all(name, areas, quick):
     """Takes over Triton's driver for good, so it needs a process of its own.
 
     `quick` does not repeat what another card shows. Machine code is made for gfx1151, where
-    registers are scarcest, and for fp8 and the board, which differ from card to card. The other
-    cases are only lowered, and only for cards with tiles of their own.
+    registers are scarcest, and for what differs from card to card. The other cases
+    are only lowered, and only for cards with tiles of their own.
     """
     triton.runtime.driver.set_active(AbsentDriver(TARGETS[name]))
     toolchain.target.cache_clear()
@@ -167,6 +180,8 @@ def compile_all(name, areas, quick):
             takes = compiled.metadata.shared, *registers_and_spills(compiled)
             if kernel.__name__ == "_exchange" and "amdgcn" in compiled.asm:
                 assert_bypasses_caches(compiled.asm["amdgcn"], name)
+            if "the loop" in case and kernel.__name__ == "_few_token_product":
+                assert_unpacks_briefly(compiled)
         except Lowered as lowered:
             takes = lowered.args
         usages.append(Usage(kernel.__name__, case, *takes))
@@ -179,7 +194,7 @@ def compile_all(name, areas, quick):
     JITFunction.run = compile_only
     modules = [importlib.import_module(f"{compile_cases.__name__}.{area}") for area in areas]
     for case, launch in (item for module in modules for item in module.CASES.items()):
-        is_whole = not quick or name == "gfx1151" or "fp8" in case or case == "any all-reduce"
+        is_whole = not quick or name == "gfx1151" or re.search("fp8|all-reduce|the loop", case)
         llvm.to_module = to_module if is_whole else stop
         if is_whole or name in WITH_OWN_TILES:
             launch()
@@ -190,7 +205,8 @@ def compile_all(name, areas, quick):
 def faults_of(name, usages, is_complete):
     target = TARGETS[name]
     for usage in usages:
-        most = MATVEC_SHARED_BYTES if usage.kernel == "_matvec" else SHARED_BYTES[target.backend]
+        is_lean = usage.kernel == "_matvec" and "shared scales" not in usage.case
+        most = MATVEC_SHARED_BYTES if is_lean else SHARED_BYTES[target.backend]
         if usage.shared_bytes > most:
             yield f"over {most} B shared: {usage}"
         if usage.spilled_bytes and "2 GiB" in usage.case and name.startswith("gfx1") and not IS_OLD:

@@ -59,7 +59,7 @@ def random_packed(name, *shape, device="cpu"):
         plane.random_(126, 129) if plane.dtype == uint8 else plane.uniform_(-1, 1)
     size = unpacked(matrix[:16]).square().mean().sqrt() * shape[-1] ** 0.5
     for plane in floats:
-        plane.sub_(int(size.log2())) if plane.dtype == uint8 else plane.div_(size)
+        plane.sub_(int(size.log2())) if plane.dtype == uint8 else plane.copy_(plane.float() / size)
     return matrix
 
 

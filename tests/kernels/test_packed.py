@@ -9,12 +9,22 @@ from torch import bfloat16, float16, float32
 from inspan.kernels import embed, experts, matvec, product
 from inspan.kernels.expert_routing import Routing
 from inspan.kernels.norm import Norm
-from inspan.kernels.packed import fp8_inputs
+from inspan.kernels.packed import fp8_inputs, tile_sums
 from inspan.kernels.packed.layout import unpacked
+from inspan.kernels.packed.tile_sums import PackedTile
 from inspan.kernels.packed.unpack import unpack_rows
-from inspan.kernels.toolchain import Target
-from tests.kernels.packings import FORMS, random_packed, with_order
-from tests.kernels.support import DEVICE, assert_close, cases, gpu_only, ints, normal, runs_kernel
+from inspan.kernels.toolchain import Target, target
+from tests.kernels.packings import FORMS, empty_packed, random_packed, with_order
+from tests.kernels.support import (
+    DEVICE,
+    HAS_GPU,
+    assert_close,
+    cases,
+    gpu_only,
+    ints,
+    normal,
+    runs_kernel,
+)
 
 
 def packed(name, *shape):
@@ -63,6 +73,8 @@ def test_unpacking_gives_the_references_values(name):
     "name, rows, columns, dtype, fusions",
     [
         *((name, 3, 608, float32, "") for name in FORMS),
+        ("Q4_K", 9, 1280, float32, ""),
+        ("Q5_1", 9, 1152, float32, ""),
         ("AWQ", 6, 2176, float16, "norm bias gate"),
         ("Q4_0", 5, 96, float32, "norm order add"),
         gpu_only("AWQ", 28672, 4096, bfloat16, "norm gate"),
@@ -116,6 +128,62 @@ def test_several_tokens(name, tokens, rows, columns, dtype, fusions):
     assert_close((actual.sum(0) if actual.ndim == 3 else actual).to(dtype), expected)
 
 
+def assert_exact_but_for_rounding(x, weight, bias=None, gated=False):
+    """A scale that is wrong by a hundredth must fail, and so must rounding that leans one way."""
+    expected = product.reference(as_multiplied(x, weight), weight, wide(bias), gated)
+    actual = product.product(x, weight, bias, gated).float()
+    most = 6e-3 if x.dtype == bfloat16 else 2e-3
+    assert (actual - expected).norm() < most * expected.norm() < (actual - 1.01 * expected).norm()
+    assert abs((actual * expected).sum() / expected.square().sum() - 1) < 1e-3
+
+
+@runs_kernel
+@pytest.mark.parametrize("name", FORMS)
+@cases("tokens, dtype", [(5, float16), gpu_only(8, bfloat16), gpu_only(20, bfloat16)])
+def test_every_format_on_the_matrix_units(name, tokens, dtype, monkeypatch):
+    monkeypatch.setattr(fp8_inputs, "multiplies_in_fp8", lambda *_: False)
+    rows, columns = (520, 2400) if HAS_GPU else (24, 160)
+    assert_exact_but_for_rounding(normal(tokens, columns, dtype=dtype), packed(name, rows, columns))
+
+
+@runs_kernel
+@cases(
+    "tile, dtype",
+    [
+        (PackedTile(8, 16, 64, 1), float16),
+        (PackedTile(16, 128, 128, 1), float16),
+        gpu_only(PackedTile(8, 32, 256, 2), bfloat16),
+        gpu_only(PackedTile(64, 256, 256, 1), bfloat16),
+    ],
+)
+@pytest.mark.parametrize("gated", [False, True])
+def test_other_tiles(tile, dtype, gated, monkeypatch):
+    if tile.tokens == 8 and torch.version.hip:
+        pytest.skip("AMD's cards do not use such a tile")
+    monkeypatch.setattr(product, "packed_tile_for", lambda *_: tile)
+    monkeypatch.setattr(product, "_room", lambda *_: 1)  # so that the gate is in the same kernel
+    rows = 600 if HAS_GPU else 40
+    x, bias = normal(11, 352, dtype=dtype), normal(rows, dtype=dtype)
+    assert_exact_but_for_rounding(x, packed("Q4_K", rows, 352), bias, gated)
+
+
+@runs_kernel
+@cases("name", [gpu_only(name) for name in ("AWQ", "Q4_K", "Q6_K", "MXFP4")])
+def test_unpacking_to_bfloat16_as_amd_cards_do(name, monkeypatch):
+    card = replace(target(), hopper=False, capability=0)
+    monkeypatch.setattr(tile_sums, "target", lambda: card)
+    monkeypatch.setattr(product, "packed_tile_for", product.packed_tile_for.__wrapped__)
+    assert_exact_but_for_rounding(normal(9, 2400, dtype=bfloat16), packed(name, 520, 2400))
+
+
+@pytest.mark.parametrize("experts, is_long", [(255, False), (256, True)])
+def test_offsets_widen_where_words_pass_32_bits(experts, is_long, monkeypatch):
+    monkeypatch.setattr(tile_sums, "target", Target)
+    weight = empty_packed("AWQ", experts, 8192, 8192)
+    options = tile_sums.launch_options(PackedTile(16, 64, 128, 4), weight, float16)
+    assert options["PLAN"].is_long == is_long
+
+
 @runs_kernel
 @cases("scale", [gpu_only(None), gpu_only(0.004)])
 def test_inputs_are_rounded_as_torch_rounds_them(scale):
@@ -133,6 +201,7 @@ def test_inputs_are_rounded_as_torch_rounds_them(scale):
     [
         ("MXFP4", 1, 3, 32, 32, float32),
         ("AWQ", 5, 3, 64, 32, float32),
+        gpu_only("MXFP4", 4, 8, 2880, 2880, bfloat16),
         gpu_only("AWQ", 1, 8, 1024, 768, bfloat16),
         gpu_only("MXFP4", 700, 8, 2880, 2880, bfloat16),
         gpu_only("Q4_K", 20, 16, 2048, 768, bfloat16),

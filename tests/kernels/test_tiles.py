@@ -70,6 +70,7 @@ def test_a_file_of_the_first_release_is_found_and_used(monkeypatch):
         '{"decode_attention 256 False":[64,256,5],"prefill_attention 128 2":[128,64,128,3],'
         '"matvec 6144 4096 4":[2,1024,32],"product 16 6144 4096 False":null,'
         '"product 16 6144 4096 False False":[16,64,256,3,4,8],'
+        '"product 16 6144 4096 False True":[16,128,128,3,8,1],'
         '"grouped_product 16 2048 True 2":[16,32,256,4,6]}'
     )
     tiles.load(choice.tiles_file(), print)
@@ -77,7 +78,7 @@ def test_a_file_of_the_first_release_is_found_and_used(monkeypatch):
     assert prefill_attention.tile_for(128, 2) == (128, 64, 128, 3)
     assert matvec.tile_for(6144, 4096, 4) == (2, 1024, 32)
     assert product.tile_for(16, 6144, 4096, False) is None
-    assert product.packed_tile_for(16, 6144, 4096, False, False) == (16, 64, 256, 3, 4, 8)
+    assert product.fp8_tile_for(16, 6144, 4096, False, True) == (16, 128, 128, 3, 8, 1)
     assert grouped_product.tile_for(16, 2048, True, 2) == (16, 32, 256, 4, 6)
 
 

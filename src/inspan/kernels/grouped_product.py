@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from inspan.core.spec import Activation
 from inspan.kernels.expert_routing import Groups
-from inspan.kernels.packed import fp8_inputs
-from inspan.kernels.packed.layout import Matrix
+from inspan.kernels.packed import fp8_inputs, tile_sums
+from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.kernels.packed.planes import operand
 from inspan.kernels.packed.reorder import reorder
 from inspan.kernels.tile_product import tile_product
@@ -47,6 +48,11 @@ def tile_for(pairs: int, columns: int, gated: bool, value_bytes: int) -> Tile:
     return Tile(pairs, 64, 128, 4, stages + gated)
 
 
+@tunable("packed_grouped_product", lambda pairs, *_: tile_sums.candidates(pairs))
+def packed_tile_for(pairs: int, columns: int, bits: int) -> tile_sums.PackedTile:
+    return tile_sums.default_tile(pairs, 0, bits, False)
+
+
 def grouped_product(
     x: Tensor,
     weight: Matrix,
@@ -62,13 +68,23 @@ def grouped_product(
     pair_count, outputs = experts.numel(), rows // 2 if gated else rows
     out = x.new_empty(pair_count, outputs)
     x, x_scales = fp8_inputs.inputs_for(reorder(x, weight, experts), weight)
-    tile_pairs = 16 if average <= 8 else 64 if average <= 64 else 128
-    tile = tile_for(tile_pairs, columns, gated, x.element_size())
-    most_tiles = min(pair_count, held + pair_count // tile.pairs)
+    tile: Tile | tile_sums.PackedTile
+    if isinstance(weight, Packed) and x_scales is None:
+        # Room for twice the average, since an expert's second tile unpacks its weights again.
+        size = 16 if x.dtype == torch.float32 else tile_sums.token_tile(2 * average or 1)
+        tile = packed_tile_for(size, columns, weight.packing.bits)
+        pairs, each = tile.tokens, tile.rows // (1 + gated)
+        options = tile_sums.launch_options(tile, weight, x.dtype)
+    else:
+        size = 16 if average <= 8 else 64 if average <= 64 else 128
+        tile = tile_for(size, columns, gated, x.element_size())
+        pairs, each = tile.pairs, tile.outputs
+        options = {"PLAN": None, "num_warps": tile.warps, "num_stages": tile.stages}
+    most_tiles = min(pair_count, held + pair_count // pairs)
     values, packing = operand(weight)
     launch(
         _grouped_product,
-        (ceil_div(outputs, tile.outputs), most_tiles),
+        (ceil_div(outputs, each), most_tiles),
         *(x, x_scales, values, bias, *groups, out, groups.members.shape[1]),
         FUNCTION=activation,
         PACKING=packing,
@@ -78,11 +94,10 @@ def grouped_product(
         PAIRS_A_ROW=pair_count // len(x),
         GATED=gated,
         TILE_HELD=padded(held),
-        TILE_PAIRS=tile.pairs,
-        TILE_OUTPUTS=tile.outputs,
+        TILE_PAIRS=pairs,
+        TILE_OUTPUTS=each,
         TILE_COLUMNS=tile.columns,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        **options,
     )
     return out
 
@@ -108,6 +123,7 @@ def _grouped_product(
     TILE_PAIRS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    PLAN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
@@ -128,7 +144,8 @@ def _grouped_product(
     row = expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS + tl.minimum(output, OUTPUTS - 1)
     result = tile_product(
         *(x, x_scales, pair // PAIRS_A_ROW, weight, bias, row, OUTPUTS, COLUMNS, 0, COLUMNS),
-        *(FUNCTION, GATED, PACKING, TILE_COLUMNS, COLUMNS % TILE_COLUMNS == 0),
+        *(FUNCTION, GATED, PACKING, TILE_COLUMNS, COLUMNS % TILE_COLUMNS == 0, PLAN),
+        OVERLAP=False,
         EVICTION="",
     )
     wanted = (member < size)[None, :] & (output < OUTPUTS)[:, None]

@@ -209,7 +209,7 @@ def _row_sums(
     squares = tl.zeros((1, TILE_COLUMNS // 8), tl.float32)
     for start in range(0, COLUMNS, TILE_COLUMNS):
         ahead = start + TILE_COLUMNS
-        following = load_runs(weight + ahead, cells, columns + ahead < COLUMNS, WHOLE, ONCE=True)
+        following = load_runs(weight, cells + ahead, columns + ahead < COLUMNS, WHOLE, ONCE=True)
         inside = columns + start < COLUMNS
         inputs = load_runs(x + start, columns, inside, WHOLE).to(tl.float32)
         if gain is not None:

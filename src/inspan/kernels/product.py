@@ -14,14 +14,15 @@ from torch import Tensor
 from inspan.core.spec import Activation
 from inspan.kernels import activation as activations
 from inspan.kernels.matmul import matmul
-from inspan.kernels.packed import fp8_inputs
+from inspan.kernels.packed import fp8_inputs, tile_sums
 from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.kernels.packed.many_tokens import library_product
 from inspan.kernels.packed.planes import operand
 from inspan.kernels.packed.reorder import reorder
+from inspan.kernels.packed.tile_sums import PackedTile
 from inspan.kernels.tile_product import tile_product
 from inspan.kernels.tiles import tunable
-from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
+from inspan.kernels.toolchain import ceil_div, jit, launch, padded, target, tl
 
 TOKEN_TILES = (16, 32, 64, 128)
 _HOPPER_SHARED_BYTES = 200 << 10
@@ -35,7 +36,7 @@ class Tile(NamedTuple):
     columns: int
     stages: int
     warps: int = 4
-    crowd: int = 1  # how many programs each processor should get, where columns can be split
+    crowd: int = 1  # how many programs fit on a processor
 
 
 def _candidates(tokens: int, rows: int, columns: int, gated: bool) -> list[Tile | None]:
@@ -52,24 +53,23 @@ def tile_for(tokens: int, rows: int, columns: int, gated: bool) -> Tile | None:
     return Tile(tokens, 64, 128, min(_HOPPER_SHARED_BYTES // stage_bytes, 8))
 
 
-def _packed_candidates(tokens: int, rows: int, columns: int, gated: bool, fp8: bool) -> list[Tile]:
-    if fp8:
-        shapes = [(64, 3, 4), (64, 5, 4), (128, 3, 8)]
-        return [Tile(tokens, n, fp8_inputs.TILE_COLUMNS, *rest) for n, *rest in shapes]
-    shapes = [(64, 64, 4), (64, 128, 4), (64, 256, 4), (128, 128, 8)]
-    return [Tile(tokens, n, k, 3, warps, crowd) for n, k, warps in shapes for crowd in (2, 4, 8)]
+def _fp8_candidates(tokens: int, rows: int, columns: int, gated: bool, fp8: bool) -> list[Tile]:
+    shapes = [(64, 3, 4), (64, 5, 4), (128, 3, 8)]
+    return [Tile(tokens, n, fp8_inputs.TILE_COLUMNS, *rest) for n, *rest in shapes]
 
 
-@tunable("product", _packed_candidates)
-def packed_tile_for(tokens: int, rows: int, columns: int, gated: bool, fp8: bool) -> Tile:
-    """`fp8`: whether the inputs are in fp8 too. If not, it takes a crowd to hide the unpacking."""
+@tunable("product", _fp8_candidates)
+def fp8_tile_for(tokens: int, rows: int, columns: int, gated: bool, fp8: bool) -> Tile:
+    """For inputs in fp8 too. `fp8` is always true, and keeps the keys apart from `tile_for`'s."""
     if not target().hopper:
-        width, crowd = (fp8_inputs.TILE_COLUMNS, 1) if fp8 else (64, 4)
-        return Tile(min(tokens, 64), 64, width, 2, 4, crowd)
-    if not fp8:
-        return Tile(tokens, 128, 128, 3, 8, 2)
+        return Tile(min(tokens, 64), 64, fp8_inputs.TILE_COLUMNS, 2)
     stage_bytes = ((128 if gated else 64) + tokens) * fp8_inputs.TILE_COLUMNS
     return Tile(tokens, 64, fp8_inputs.TILE_COLUMNS, min(_HOPPER_SHARED_BYTES // stage_bytes, 8))
+
+
+@tunable("packed_product", lambda tokens, *_: tile_sums.candidates(tokens))
+def packed_tile_for(tokens: int, rows: int, columns: int, bits: int, has_steps: bool) -> PackedTile:
+    return tile_sums.default_tile(tokens, rows, bits, has_steps)
 
 
 def reference(
@@ -100,10 +100,10 @@ def product(
     dtype, function = x.dtype, activations.chosen(activation, gated)
     x, x_scales = fp8_inputs.inputs_for(reorder(x, weight), weight)
     tile = _choose_tile(x, weight, gated, dtype)
-    if tile is not None and tile.crowd == 1:
+    if isinstance(tile, PackedTile) and _room(len(x), len(weight), tile.rows, tile) > 1:
+        out = _run(x, x_scales, weight, bias, dtype, tile, in_parts=True)  # worth a second launch
+    elif tile is not None:
         return _run(x, x_scales, weight, bias, dtype, tile, in_parts, function, gated)
-    if tile is not None:
-        out = _run(x, x_scales, weight, bias, dtype, tile, in_parts=True)
     elif isinstance(weight, Packed):
         out = library_product(x, x_scales, weight, bias, dtype)
     else:
@@ -112,45 +112,58 @@ def product(
     return out if is_finished else activations.activate_rows(out, function, gated, dtype)
 
 
+def _room(tokens: int, outputs: int, each: int, tile: Tile | PackedTile) -> int:
+    """Into how many parts the columns can be split before the card is full."""
+    programs = ceil_div(outputs, each) * ceil_div(tokens, tile.tokens)
+    return min(max(target().processors * tile.crowd // programs, 1), _MOST_PARTS * tile.crowd)
+
+
 def _run(
     x: Tensor,
     x_scales: Tensor | None,
     weight: Matrix,
     bias: Tensor | None,
     dtype: torch.dtype,
-    tile: Tile,
+    tile: Tile | PackedTile,
     in_parts: bool,
     function: Activation | None = None,
     gated: bool = False,
 ) -> Tensor:
     (tokens, columns), outputs = x.shape, len(weight) // (2 if gated else 1)
-    programs, steps = ceil_div(outputs, tile.outputs), ceil_div(columns, tile.columns)
-    room = target().processors * tile.crowd // programs if in_parts else 1
-    part_steps = ceil_div(steps, min(max(room, 1), _MOST_PARTS * tile.crowd))
+    values, packing = operand(weight)
+    if isinstance(tile, PackedTile):
+        each, options = tile.rows // (1 + gated), tile_sums.launch_options(tile, weight, dtype)
+    else:
+        each, options = (
+            tile.outputs,
+            {"PLAN": None, "num_warps": tile.warps, "num_stages": tile.stages},
+        )
+    steps = ceil_div(columns, tile.columns)
+    part_steps = ceil_div(steps, _room(tokens, outputs, each, tile) if in_parts else 1)
     if (parts := ceil_div(steps, part_steps)) > 1:
         out = x.new_empty(parts, tokens, outputs, dtype=torch.float32)
     else:
         out = x.new_empty(tokens, outputs, dtype=dtype)
-    values, packing = operand(weight)
     launch(
         _few_token_product,
-        (programs * ceil_div(tokens, tile.tokens), parts),
+        (ceil_div(outputs, each) * ceil_div(tokens, tile.tokens), parts),
         *(x, x_scales, values, bias, out, tokens, outputs, columns, part_steps * tile.columns),
         FUNCTION=function,
         GATED=gated,
         PACKING=packing,
-        EVEN=columns % tile.columns == 0,
+        EVEN=isinstance(tile, Tile) and columns % tile.columns == 0,
         LONG_OFFSETS=max(x.numel(), out.numel()) >= 1 << 31,
         TILE_TOKENS=tile.tokens,
-        TILE_OUTPUTS=tile.outputs,
+        TILE_OUTPUTS=each,
         TILE_COLUMNS=tile.columns,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        **options,
     )
     return out
 
 
-def _choose_tile(x: Tensor, weight: Matrix, gated: bool, dtype: torch.dtype) -> Tile | None:
+def _choose_tile(
+    x: Tensor, weight: Matrix, gated: bool, dtype: torch.dtype
+) -> Tile | PackedTile | None:
     tokens, columns = x.shape
     size = max(padded(tokens), TOKEN_TILES[0])
     if dtype == torch.float32:
@@ -159,15 +172,15 @@ def _choose_tile(x: Tensor, weight: Matrix, gated: bool, dtype: torch.dtype) -> 
         tile = tile_for(size, len(weight), columns, gated) if size in TOKEN_TILES else None
         return tile if tile and columns % tile.columns == 0 else None
     if x.dtype == dtype:
-        needs_library = tokens > _MOST_UNPACKING_TOKENS
-    else:  # PyTorch's fp8 product takes a scale for each row on these terms alone
-        fits = dtype == torch.bfloat16 and not weight.packing.block and len(weight) % 16 == 0
-        needs_library = size not in TOKEN_TILES and fits and target().hopper
-    if needs_library:
+        if tokens > _MOST_UNPACKING_TOKENS:
+            return None
+        kind = weight.packing.bits, weight.steps is not None
+        return packed_tile_for(tile_sums.token_tile(tokens), len(weight), columns, *kind)
+    # PyTorch's fp8 product takes a scale for each row on these terms alone.
+    fits = dtype == torch.bfloat16 and not weight.packing.block and len(weight) % 16 == 0
+    if size not in TOKEN_TILES and fits and target().hopper:
         return None
-    return packed_tile_for(
-        min(size, TOKEN_TILES[-1]), len(weight), columns, gated, x.dtype != dtype
-    )
+    return fp8_tile_for(min(size, TOKEN_TILES[-1]), len(weight), columns, gated, True)
 
 
 @jit("tokens")
@@ -189,6 +202,7 @@ def _few_token_product(
     TILE_TOKENS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    PLAN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     # Programs that share weights are neighbours, so that all but one find them in the cache.
@@ -197,12 +211,11 @@ def _few_token_product(
     output = tl.program_id(0) // token_tiles * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     if LONG_OFFSETS:
         token = token.to(tl.int64)
-    await_inputs(OVERLAP)
     result = tile_product(
         *(x, x_scales, tl.minimum(token, tokens - 1)),
         *(weight, bias, tl.minimum(output, outputs - 1), outputs),
         *(columns, part * part_columns, tl.minimum((part + 1) * part_columns, columns)),
-        *(FUNCTION, GATED, PACKING, TILE_COLUMNS, EVEN),
+        *(FUNCTION, GATED, PACKING, TILE_COLUMNS, EVEN, PLAN, OVERLAP),
         EVICTION="evict_first",
     )
     cells = (part * tokens + token)[None, :] * outputs + output[:, None]

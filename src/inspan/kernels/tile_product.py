@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from inspan.kernels.activation import activate, gate_with
-from inspan.kernels.packed.unpack import unpack_tile
-from inspan.kernels.toolchain import jit, tl
+from inspan.kernels.packed.tile_sums import packed_tile_sums
+from inspan.kernels.toolchain import await_inputs, jit, tl
 
 
 @jit()
@@ -24,24 +24,41 @@ def tile_product(
     PACKING: tl.constexpr,
     WIDTH: tl.constexpr,
     EVEN: tl.constexpr,
+    PLAN: tl.constexpr,
+    OVERLAP: tl.constexpr,
     EVICTION: tl.constexpr,
 ) -> tl.tensor:
     """[rows, tokens], over the columns from `begin` to `end`. EVEN: those are whole tiles.
 
-    Weights go on the left, since a matrix unit takes narrow tiles only on the right.
+    Weights go on the left, since a matrix unit takes narrow tiles only on the right. There is a
+    PLAN if they must be unpacked. It awaits the inputs.
     """
-    column = tl.arange(0, WIDTH)[None, :]
-    inputs = x + token[:, None] * columns + column
+    ROWS: tl.constexpr = row.shape[0]
+    TOKENS: tl.constexpr = token.shape[0]
     rows = row.to(tl.int64)[:, None]
-    result = tl.zeros((row.shape[0], token.shape[0]), tl.float32)
-    up = tl.zeros((row.shape[0], token.shape[0]), tl.float32)
-    for start in range(begin, end, WIDTH):
-        start = tl.multiple_of(start, WIDTH)
-        inside = (column + start < columns) | EVEN
-        right = tl.trans(tl.load(inputs + start, inside, other=0.0))
-        result = _add(result, weight, rows, start, columns, inside, right, PACKING, EVICTION)
+    if PLAN is not None:
+        own = row.to(tl.int64 if PLAN.is_long else tl.int32)
+        if GATED:  # eight of each in turn, which gives a thread both
+            own = tl.reshape(own, (ROWS // 8, 1, 8)) + tl.arange(0, 2)[:, None] * outputs
+        result = packed_tile_sums(
+            x, token, weight, tl.ravel(own), columns, begin, end, PACKING, WIDTH, PLAN, OVERLAP
+        )
         if GATED:
-            up = _add(up, weight, rows + outputs, start, columns, inside, right, PACKING, EVICTION)
+            both = tl.permute(tl.reshape(result, (ROWS // 8, 2, 8, TOKENS)), 0, 2, 3, 1)
+            result, up = tl.split(tl.reshape(both, (ROWS, TOKENS, 2)))
+    else:
+        await_inputs(OVERLAP)
+        column = tl.arange(0, WIDTH)[None, :]
+        inputs = x + token[:, None] * columns + column
+        result, up = tl.zeros((ROWS, TOKENS), tl.float32), tl.zeros((ROWS, TOKENS), tl.float32)
+        for start in range(begin, end, WIDTH):
+            start = tl.multiple_of(start, WIDTH)
+            inside = (column + start < columns) | EVEN
+            right = tl.trans(tl.load(inputs + start, inside, other=0.0))
+            result = _add(result, weight, rows, start, columns, inside, right, PACKING, EVICTION)
+            if GATED:
+                ups = rows + outputs
+                up = _add(up, weight, ups, start, columns, inside, right, PACKING, EVICTION)
 
     result = _settle(result, x_scales, token, weight, bias, rows, begin, PACKING)
     if GATED:
@@ -69,7 +86,7 @@ def _add(
     if PACKING is None:
         left = tl.load(weight + cells + start, inside, other=0.0, eviction_policy=EVICTION)
         total = tl.dot(left, right, total, input_precision="ieee")
-    elif right.dtype.is_fp8():
+    else:
         codes = weight[0].to(tl.pointer_type(right.dtype))
         left = tl.load(codes + cells + start, inside, other=0.0, eviction_policy=EVICTION)
         if PACKING.block:
@@ -77,9 +94,6 @@ def _add(
             total += tl.dot(left, right) * tl.load(weight[2] + block).to(tl.float32)
         else:
             total = tl.dot(left, right, total)
-    else:
-        left = unpack_tile(weight, rows, start, columns, PACKING, WIDTH).to(right.dtype)
-        total = tl.dot(left, right, total, input_precision="ieee")
     return total
 
 

@@ -44,6 +44,7 @@ class Target:
     rdna: bool = False  # tiles that suit other cards spill registers there
     processors: int = 64
     fp8: torch.dtype | None = None  # the e4m3 type that its matrix units take
+    capability: int = 0  # of an NVIDIA card
 
     def warps(self, threads: int) -> int:
         return max(1, threads // self.lanes)
@@ -63,9 +64,8 @@ def target() -> Target:
         fp8 = torch.float8_e4m3fnuz
     elif capability >= 89 or str(found.arch).startswith(("gfx95", "gfx12")):
         fp8 = torch.float8_e4m3fn
-    return Target(
-        capability == 90, capability >= 90, found.warp_size, rdna, card["multiprocessor_count"], fp8
-    )
+    lanes, processors = found.warp_size, card["multiprocessor_count"]
+    return Target(capability == 90, capability >= 90, lanes, rdna, processors, fp8, capability)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:

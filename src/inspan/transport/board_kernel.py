@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from inspan.kernels.toolchain import jit, launch, tl
+from inspan.kernels.toolchain import jit, launch, target, tl
 from inspan.transport.wires.board import GAVE_UP_WORD, HEADER_WORDS, LENGTH_WORD, SLOT_WORDS
 
 SUMMED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -51,6 +51,7 @@ def exchange(
         LENGTH_WORD,
         GAVE_UP_WORD,
         _BLOCK,
+        "" if target().capability else ".cv",  # AMD's compiler needs it, and NVIDIA's refuses it
         num_warps=1,  # with more, one could read a round that another had already counted
         num_stages=1,
     )
@@ -72,6 +73,7 @@ def _exchange(
     LENGTH: tl.constexpr,
     GAVE_UP: tl.constexpr,
     BLOCK: tl.constexpr,
+    MODIFIER: tl.constexpr,
 ) -> None:
     program, programs = tl.program_id(0), tl.num_programs(0)
     number = tl.load(state + program) + 1
@@ -96,9 +98,9 @@ def _exchange(
             pairs = mine
             if other != member:
                 theirs = slots + other * 2 * SLOT + HEADER + at
-                pairs, missing = _poll(theirs, at < length, number)
+                pairs, missing = _poll(theirs, at < length, number, MODIFIER)
                 while (missing != 0) & (polls > 0):
-                    pairs, missing = _poll(theirs, at < length, number)
+                    pairs, missing = _poll(theirs, at < length, number, MODIFIER)
                     polls -= 1
                 if missing != 0:
                     tl.store(state + programs, 1)
@@ -115,9 +117,8 @@ def _exchange(
 
 
 @jit()
-def _poll(words: tl.tensor, mask: tl.tensor, number: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    # NVIDIA's compiler heeds `volatile`, and AMD's the modifier.
-    found = tl.load(words, mask, other=0, cache_modifier=".cv", volatile=True)
+def _poll(words: tl.tensor, mask: tl.tensor, number: tl.tensor, MODIFIER: tl.constexpr) -> tl.tuple:
+    found = tl.load(words, mask, other=0, cache_modifier=MODIFIER, volatile=True)
     is_missing = mask & ((found >> 32).to(tl.int32) != number)
     return found.to(tl.int32), tl.max(is_missing.to(tl.int32))
 

@@ -33,7 +33,7 @@ from inspan.worker.tile_search import time_step, tune
 _LAYERS = 6  # enough that their weights do not stay in a card's cache
 _CONTEXT, _LONG_PROMPT = 512, 4096
 # A tile that several steps use is settled by the first, and attention matters most to a crowd.
-_DECODING_ROWS = (64, 1, 16, 32, 128)
+_DECODING_ROWS = (64, 1, 8, 16, 32, 128)
 
 
 @torch.inference_mode()

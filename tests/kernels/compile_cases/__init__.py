@@ -2,6 +2,8 @@
 
 Code for fp8 differs even between cards of one kind, so a case that has any needs "fp8" in its name.
 AMD's compiler treats tensors over 2 GiB apart. On RDNA, a case with "2 GiB" must not spill.
+One with "the loop" must unpack in few instructions, and one token's product may use shared memory
+only with "shared scales".
 """
 
 import torch

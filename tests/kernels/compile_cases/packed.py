@@ -11,16 +11,24 @@ HIDDEN = 4096
 
 
 def launch_one_token():
-    """With fp8, these have every plane and every kind of level."""
-    for name in ("Q2_K", "Q6_K", "IQ4_XS"):
+    """With fp8 and IQ4, these have every plane and every kind of level."""
+    for name in ("Q2_K", "Q6_K"):
         TRITON.fused_product(halves(1, HIDDEN), empty_packed(name, HIDDEN, HIDDEN), None)
     gate_up, norm = empty_packed("AWQ", 28672, HIDDEN), Norm(halves(HIDDEN), 1e-5)
     TRITON.fused_product(halves(1, HIDDEN), gate_up, None, norm, gated=True)
     TRITON.embed(ints(4), empty_packed("Q4_K", 128256, HIDDEN), torch.bfloat16)
 
 
+def launch_product(name, tokens):
+    TRITON.product(halves(tokens, HIDDEN), empty_packed(name, 28672, HIDDEN), None, gated=True)
+
+
+def launch_shared_scales():
+    TRITON.fused_product(halves(1, HIDDEN), empty_packed("IQ4_XS", HIDDEN, HIDDEN), None)
+
+
 def launch_several_tokens():
-    TRITON.product(halves(4, HIDDEN), empty_packed("Q4_K", 28672, HIDDEN), None, gated=True)
+    launch_product("Q6_K", 64)
     ordered = with_order(empty_packed("AWQ", HIDDEN, HIDDEN), HIDDEN)
     TRITON.product(halves(512, HIDDEN), ordered, None)
 
@@ -39,6 +47,8 @@ def launch_experts():
 
 CASES = {
     "packed, one token": launch_one_token,
+    "packed, shared scales": launch_shared_scales,
+    "packed, the loop of Q4_K": lambda: launch_product("Q4_K", 4),
     "packed, several tokens": launch_several_tokens,
     "fp8 weights": launch_fp8,
     "MXFP4 experts": launch_experts,

@@ -33,29 +33,48 @@ def operand(weight: Matrix) -> tuple[Tensor | tuple[Tensor | None, ...], KernelP
 
 @jit()
 def load_units(
-    planes: tl.tuple, row: tl.tensor, unit: tl.tensor, columns: tl.tensor, PACKING: tl.constexpr
+    planes: tl.tuple,
+    row: tl.tensor,
+    unit: tl.tensor,
+    inside: tl.tensor,
+    columns: tl.tensor,
+    PACKING: tl.constexpr,
 ) -> tl.tuple:
-    """Everything about some units of 32 columns, a thread to each. Past a row's end, zeros.
+    """Everything about some units of 32 columns, a thread to each. Zeros, where not `inside`.
 
     `row` and `unit` end in an axis of one, along which the results lie: words of codes, more of
     those (no load is wider than 16 bytes), words of high bits, and what `factors` takes.
     """
     LOW: tl.constexpr = PACKING.low_bits
-    units = columns // 32
-    inside, index = unit < units, row * units + unit
+    index = row * (columns // 32) + unit
     codes = planes[0].to(tl.pointer_type(tl.int32))
-    first = load_runs(codes, index * LOW + tl.arange(0, min(LOW, 4)), inside)
+    first = load_runs(codes, index * LOW + tl.arange(0, 4 if LOW == 8 else LOW), inside)
     second, high = first, first  # a loop cannot carry None
     if LOW == 8:
         second = load_runs(codes + 4, index * LOW + tl.arange(0, 4), inside)
     if PACKING.high_bits:
         words = index * PACKING.high_bits + tl.arange(0, PACKING.high_bits)
         high = load_runs(planes[1].to(tl.pointer_type(tl.int32)), words, inside)
+    return first, second, high, load_factors(planes, row, unit, inside, columns, PACKING, 1)
 
+
+@jit()
+def load_factors(
+    planes: tl.tuple,
+    row: tl.tensor,
+    unit: tl.tensor,
+    inside: tl.tensor,
+    columns: tl.tensor,
+    PACKING: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tuple:
+    """What `factors` takes, for RUN units from each `unit`, in one block or in one each."""
     if PACKING.block:
         block = row * tl.cdiv(columns, PACKING.block) + unit // (PACKING.block // 32)
     else:
         block = row + unit * 0
+    if PACKING.block == 32:
+        block += tl.arange(0, RUN)
     scale = load_runs(planes[2], block, inside)
     floor, zero, step = scale, scale, scale
     if planes[3] is not None:
@@ -64,39 +83,8 @@ def load_units(
         zero = load_runs(planes[4], block, inside)
     if planes[5] is not None:
         GROUPS: tl.constexpr = 32 // PACKING.group
-        step = load_runs(planes[5], index * GROUPS + tl.arange(0, GROUPS), inside)
-    return first, second, high, (scale, floor, zero, step)
-
-
-@jit()
-def load_words(
-    plane: tl.tensor, row: tl.tensor, word: tl.tensor, columns: tl.tensor, BITS: tl.constexpr
-) -> tl.tensor:
-    """32 bits at a time. Words past a row's end are garbage, which a zero input cancels."""
-    words = columns // 32 * BITS
-    return tl.load(plane.to(tl.pointer_type(tl.int32)) + row * words + word, word < words)
-
-
-@jit()
-def load_factors(
-    planes: tl.tuple, row: tl.tensor, group: tl.tensor, columns: tl.tensor, PACKING: tl.constexpr
-) -> tl.tuple:
-    """What `factors` needs. The two are apart so that a kernel can load ahead."""
-    groups = columns // PACKING.group
-    inside = group < groups
-    if PACKING.block:
-        blocks = (columns + PACKING.block - 1) // PACKING.block
-        block = row * blocks + group // (PACKING.block // PACKING.group)
-    else:
-        block = row + group * 0
-    scale = tl.load(planes[2] + block, inside, other=0)
-    floor, zero, step = scale, scale, scale  # a loop cannot carry None
-    if planes[3] is not None:
-        floor = tl.load(planes[3] + block, inside, other=0)
-    if planes[4] is not None:
-        zero = tl.load(planes[4] + block, inside)
-    if planes[5] is not None:
-        step = tl.load(planes[5] + row * groups + group, inside)
+        group = (row * (columns // 32) + unit) * GROUPS + tl.arange(0, RUN * GROUPS)
+        step = load_runs(planes[5], group, inside)
     return scale, floor, zero, step
 
 
@@ -152,3 +140,23 @@ def _iq4_level(code: tl.tensor) -> tl.tensor:
     negative = tl.where(is_later, 0xCFDDEAF6 - 2**32, 0x8198ADBF - 2**32)
     word = tl.where((code & 8) != 0, tl.where(is_later, 0x35455971, 0x010D1926), negative)
     return ((word << ((code & 3) * 8)) >> 24).to(tl.float32)
+
+
+@jit()
+def low_words(loaded: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
+    """All of each unit's words of codes."""
+    words = loaded[0]
+    if BITS == 8:
+        both = tl.permute(tl.join(words, loaded[1]), 0, 1, 3, 2)
+        words = tl.reshape(both, (both.shape[0], both.shape[1], 8))
+    return words
+
+
+@jit()
+def repeated(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Each of the last axis, until it has COUNT. A new axis would be spread over the threads."""
+    for _ in tl.static_range(5):
+        if values.shape[2] < COUNT:
+            both = tl.join(values, values)
+            values = tl.reshape(both, (both.shape[0], both.shape[1], both.shape[2] * 2))
+    return values

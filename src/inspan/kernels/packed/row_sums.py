@@ -9,7 +9,7 @@ Tensors are [rows, units, n]. A thread has one unit of 32 columns, in every row 
 from __future__ import annotations
 
 from inspan.kernels.norm import gain_of
-from inspan.kernels.packed.planes import factors, load_units, tiny_levels
+from inspan.kernels.packed.planes import factors, load_factors, load_units, tiny_levels
 from inspan.kernels.toolchain import await_inputs, jit, load_runs, tl
 
 
@@ -32,13 +32,14 @@ def packed_row_sums(
     unit, row = tl.arange(0, UNITS)[None, :, None], rows[:, None, None]
     eight = tl.arange(0, 8)[None, None, :]
 
-    loaded = load_units(planes, row, unit, COLUMNS, PACKING)
+    loaded = _load(planes, row, 0, COLUMNS, UNITS, PACKING)
     await_inputs(OVERLAP)
     products = tl.zeros((rows.shape[0], UNITS), tl.float32)
     squares = tl.zeros((1, UNITS), tl.float32)
     for start in range(0, COLUMNS // 32, UNITS):
-        ahead = load_units(planes, row, unit + start + UNITS, COLUMNS, PACKING)
+        ahead = _load(planes, row, start + UNITS, COLUMNS, UNITS, PACKING)
         multipliers, offsets = factors(planes, loaded[3], PACKING)
+        multipliers, offsets = _by_unit(multipliers, UNITS), _by_unit(offsets, UNITS)
         inside = unit + start < COLUMNS // 32
         for group in tl.static_range(GROUPS):
             dots = tl.zeros((rows.shape[0], UNITS), tl.float32)
@@ -59,6 +60,32 @@ def packed_row_sums(
                 products -= total * 2.0**-49 * _pick(offsets, group)
         loaded = ahead
     return tl.sum(products, 1) * 2.0**49, tl.sum(squares, 1)
+
+
+@jit()
+def _load(
+    planes: tl.tuple,
+    row: tl.tensor,
+    start: tl.tensor,
+    COLUMNS: tl.constexpr,
+    UNITS: tl.constexpr,
+    PACKING: tl.constexpr,
+) -> tl.tuple:
+    """Where every unit has a factor of its own, a thread loads several and shares them out."""
+    ALL: tl.constexpr = COLUMNS // 32
+    IS_PLAIN: tl.constexpr = planes[5] is None or PACKING.block < 256
+    HAS_RUNS: tl.constexpr = PACKING.group == 32 and (PACKING.block == 32 or not IS_PLAIN)
+    LONGEST: tl.constexpr = (row.shape[0] | ALL) & -(row.shape[0] | ALL)  # that divides both
+    RUN: tl.constexpr = LONGEST if HAS_RUNS else 1
+    unit = start + tl.arange(0, UNITS)[None, :, None]
+    low, more, high, _ = load_units(planes, row, unit, unit < ALL, COLUMNS, PACKING)
+    unit = start + tl.arange(0, UNITS // RUN)[None, :, None] * RUN
+    return low, more, high, load_factors(planes, row, unit, unit < ALL, COLUMNS, PACKING, RUN)
+
+
+@jit()
+def _by_unit(values: tl.tensor, UNITS: tl.constexpr) -> tl.tensor:
+    return tl.reshape(values, (values.shape[0], UNITS, values.numel // values.shape[0] // UNITS))
 
 
 @jit()

@@ -8,9 +8,10 @@ from torch import Tensor
 from inspan.kernels.packed.layout import Packed
 from inspan.kernels.packed.planes import (
     factors,
-    load_factors,
-    load_words,
+    load_units,
+    low_words,
     operand,
+    repeated,
     tiny_levels,
 )
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, tl
@@ -37,35 +38,49 @@ def unpack_tile(
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """WIDTH columns from `start`, of the rows [n, 1], in float32. Those past the end are zero."""
-    LOW: tl.constexpr = PACKING.low_bits
-    # Loads get their third axis first. Added later, it would be spread over the threads.
-    row = row[:, :, None]
-    levels = _load_levels(planes[0], row, start, columns, LOW, PACKING, WIDTH)
-    if PACKING.high_bits:
-        high = _load_levels(planes[1], row, start, columns, PACKING.high_bits, PACKING, WIDTH)
-        levels += high * 2**LOW
-    group = start // PACKING.group + tl.arange(0, WIDTH // PACKING.group)[None, :, None]
-    loaded = load_factors(planes, row, group, columns, PACKING)
-    multiplier, offset = factors(planes, loaded, PACKING)
-    return tl.reshape(levels * (multiplier * 2.0**49) - offset, (row.shape[0], WIDTH))
+    unit = start // 32 + tl.arange(0, WIDTH // 32)[None, :, None]
+    loaded = load_units(planes, row[:, :, None], unit, unit < columns // 32, columns, PACKING)
+    return tl.reshape(scaled_values(planes, loaded, PACKING, tl.float32), (row.shape[0], WIDTH))
 
 
 @jit()
-def _load_levels(
-    plane: tl.tensor,
-    row: tl.tensor,
-    start: tl.tensor,
-    columns: tl.tensor,
+def scaled_values(
+    planes: tl.tuple, loaded: tl.tuple, PACKING: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """The 32 values of each of `load_units`' units. In bfloat16, they are times 2⁻⁴⁹."""
+    LOW: tl.constexpr = PACKING.low_bits
+    multiplier, offset = factors(planes, loaded[3], PACKING)
+    # RDNA would round to bfloat16 in software. Cutting off a value that is a little too large errs
+    # by 0.7 of the last place at most, and by nothing on average.
+    SCALE: tl.constexpr = 1.0027 if tl.bfloat16 == DTYPE else 2.0**49
+    multiplier = repeated(multiplier * SCALE, 32)
+    values = -repeated(offset * (SCALE * 2.0**-49), 32) if PACKING.levels == "whole" else -0.0
+    values = _add_plane(values, low_words(loaded, LOW), multiplier, LOW, PACKING, DTYPE)
+    if PACKING.high_bits:
+        values = _add_plane(
+            values, loaded[2], multiplier * 2**LOW, PACKING.high_bits, PACKING, DTYPE
+        )
+    if tl.bfloat16 == DTYPE:
+        values = (values.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(DTYPE, bitcast=True)
+    return values.to(DTYPE)
+
+
+@jit()
+def _add_plane(
+    values: tl.tensor,
+    words: tl.tensor,
+    multiplier: tl.tensor,
     BITS: tl.constexpr,
     PACKING: tl.constexpr,
-    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, groups, group], times 2⁻⁴⁹."""
-    word = start // 32 * BITS + tl.arange(0, WIDTH // 32 * BITS)[None, :, None]
-    words = load_words(plane, row, word, columns, BITS)
-    place = tl.arange(0, 32 // BITS)[None, None, :] * BITS
-    tiny, power = tiny_levels(words, place, BITS, PACKING)
-    return tl.reshape(tiny * power, (row.shape[0], WIDTH // PACKING.group, PACKING.group))
+    place = tl.arange(0, 32)[None, None, :] * BITS % 32
+    tiny, power = tiny_levels(repeated(words, 32), place, BITS, PACKING)
+    if tl.bfloat16 == DTYPE:  # the codes at one place of their words share the second product
+        values += tiny * (power * multiplier)
+    else:
+        values += tiny * power * multiplier
+    return values
 
 
 @jit("first", "count")
