@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from inspan.core.messages import Abort, Ready, Submit
 from inspan.core.request import Constraint
 from inspan.core.settings import Settings
+from inspan.core.speculation import NO_DRAFTS
 from inspan.core.step import Masks
 from inspan.engine.grammar import guides
 from inspan.engine.loop import StepLoop
@@ -71,7 +72,7 @@ class Rig:
         self.reply = self._replies.append
         monkeypatch.setattr(guides, "Deadline", self._deadline)
         layout = Settings(model="", pipeline_parallel_size=stages)
-        self.loop = StepLoop(self, self, layout, Ready(capacity, [], "none", 0))
+        self.loop = StepLoop(self, self, layout, Ready(capacity, [], "none", 0), NO_DRAFTS)
         self.loop._guides = guides.Guides(self.loop._scheduler, compiler, lambda: self)
 
     def add(self, request, form):

@@ -14,7 +14,13 @@ def test_kernel_matches_reference(vocab):
     logits[:, ::7] = -math.inf
     history = ints(torch.randint(6, (4, vocab))).short()
     strengths = floats([[1.3, 0, 0], [1, 0.5, -0.25], [0.8, -1, 2]])
-    arguments = (ints([4, 0, 2]), ints([1, 3, 0]), strengths, history)
+    arguments = (
+        ints([4, 0, 2]),
+        ints([1, 3, 0]),
+        strengths,
+        ints([[-1, -1], [3, 3], [8, -1]]),
+        history,
+    )
     expected = logits.clone()
     penalties.reference(expected, *arguments)
     penalties.apply_penalties(logits, *arguments)
@@ -28,12 +34,14 @@ def test_repetition_matches_transformers():
     history[0, prompt] |= 1
     process = transformers.RepetitionPenaltyLogitsProcessor(1.5)
     expected = process(ints([prompt + output]).long(), logits.clone())
-    penalties.reference(logits, ints([0]), ints([0]), floats([[1.5, 0, 0]]), history)
+    penalties.reference(logits, ints([0]), ints([0]), floats([[1.5, 0, 0]]), ints([[-1]]), history)
     assert_close(logits, expected)
 
 
 def test_frequency_and_presence_count_only_the_output():
     logits = floats([[1, 1, 1, 1, 1]])
-    history = ints([[0, 1, 2, 6, 5]])
-    penalties.reference(logits, ints([0]), ints([0]), floats([[1, 0.5, 2]]), history)
+    history = ints([[0, 1, 0, 4, 5]])
+    penalties.reference(
+        logits, ints([0]), ints([0]), floats([[1, 0.5, 2]]), ints([[2, 3, -1]]), history
+    )
     assert logits.tolist() == [[1, 1, -1.5, -2.5, -2]]

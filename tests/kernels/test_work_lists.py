@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from inspan.kernels.decode_attention import plan_pieces, tile_for
 from inspan.kernels.step import FROM_SLOT, REJECTED, SlotState, cut_rows
 from inspan.kernels.suite import REFERENCE, TRITON
+from tests.kernels.lookups import assert_finds_the_latest_longest_match
 from tests.kernels.steps import make_step
 from tests.kernels.support import DEVICE, HAS_GPU, KERNEL_MARKS, cases, ints
 
@@ -84,3 +85,8 @@ def test_a_step_takes_lengths_and_tokens_from_the_slots_and_keeps_the_drafts_tha
         assert state.lengths.tolist() == [41, 18, 6, 316]
         assert state.kept.tolist() == [0, 0, 2, 0]
         assert state.next_tokens[:, 0].tolist() == [3, 2, 4, 6]
+
+
+@every_suite
+def test_a_lookup_finds_the_latest_longest_match(suite):
+    assert_finds_the_latest_longest_match(suite.look_up, DEVICE)

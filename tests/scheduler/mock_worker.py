@@ -34,6 +34,7 @@ class Tenant:
     tokens: list[int]
     prompt_length: int
     images: list
+    known: int
     received: list = field(default_factory=list)  # the starts of those whose pixels came
     position: int | None = None
     tables: dict = field(default_factory=lambda: defaultdict(dict))  # by pool and index
@@ -55,7 +56,9 @@ class Row:
 class Worker:
     """Knows only what plans say. A cell holds every token up to its own, as keys and values do."""
 
-    def __init__(self, capacity):
+    def __init__(self, capacity, holds=None):
+        """`holds` says whether a tenant's next draft is right."""
+        self._holds = holds or (lambda tenant: next_token(tenant.tokens, Sampling()) > 0)
         self._capacity = capacity
         self._pages = {}  # by pool, page and offset
         self._tenants = {}
@@ -66,7 +69,7 @@ class Worker:
             assert not any(image.pixels for image in admission.images)
             inputs = embedded(admission.tokens, admission.images)
             self._tenants[admission.slot] = Tenant(
-                admission.sampling, inputs, admission.prompt_length, admission.images
+                admission.sampling, inputs, admission.prompt_length, admission.images, len(inputs)
             )
         for copy in plan.copies:
             content = [] if copy.source is None else self._pages[copy.pool, copy.source, 0]
@@ -80,6 +83,11 @@ class Worker:
         for slot, start, count in zip(plan.slots, plan.starts, plan.counts, strict=True):
             tenant = self._tenants[slot]
             sent = [image for owner, image in plan.images if owner == slot]
+            if start >= tenant.known:  # only an upper bound
+                assert start >= tenant.position and start + count <= self._capacity.max_model_len
+                rows.append(self._decode(tenant, slot, count))
+                sampled.append(tenant.tokens[rows[-1].start + 1 :])
+                continue
             self._see_images(tenant, sent, start, start + count)
             rows.append(self._compute(tenant, slot, start, start + count))
             sampled.append(self._sample(tenant))
@@ -93,7 +101,27 @@ class Worker:
             for row in plan.scored_rows
         }
         assert all(scores.values())
-        return rows, StepResult(sampled, prompt_logprobs=scores)
+        checked = [
+            (count - 1) * (start >= row.tenant.known)
+            for row, start, count in zip(rows, plan.starts, plan.counts, strict=True)
+        ]
+        return rows, StepResult(sampled, {}, scores, checked, matches=[3] * len(rows))
+
+    def _decode(self, tenant, slot, count):
+        """Drafts that do not hold leave rubbish in their places."""
+        start, size = tenant.position, self._capacity.page_size
+        row = Row(tenant, slot, start, set(), set())
+        for index, pool in enumerate(self._capacity.pools):
+            for position in (
+                range(start, start + count) if not isinstance(pool.keeps, State) else ()
+            ):
+                self._pages[index, tenant.tables[index][position // size], position % size] = None
+                row.pages_written.add((index, tenant.tables[index][position // size]))
+        for position in range(start, start + count):
+            row.pages_read |= self._compute(tenant, slot, position, position + 1).pages_read
+            if self._sample(tenant) == [NAN_TOKEN] or not self._holds(tenant):
+                break
+        return row
 
     def _see_images(self, tenant, sent, start, end):
         reached = [image for image in tenant.images if image.start < end and start < image.stop]

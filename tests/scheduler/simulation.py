@@ -5,6 +5,7 @@ from collections import deque
 from msgspec.structs import replace
 
 from inspan.core.request import Request, Sampling
+from inspan.core.speculation import NO_DRAFTS
 from inspan.core.step import NAN_TOKEN
 from inspan.core.vision import Image
 from inspan.scheduler.scheduler import Scheduler
@@ -49,8 +50,8 @@ def undisturbed(request):
 
 
 class Simulation:
-    def __init__(self, capacity, depth=2, stages=1):
-        self.scheduler = Scheduler(capacity, stages)
+    def __init__(self, capacity, depth=2, stages=1, draft_costs=NO_DRAFTS, holds=None):
+        self.scheduler = Scheduler(capacity, stages, draft_costs=draft_costs)
         self._stages = stages
         self.plans = []
         self.tokens = {}
@@ -58,7 +59,7 @@ class Simulation:
         self.cached_tokens = {}
         self._capacity = capacity
         self._depth = depth
-        self._worker = Worker(capacity)
+        self._worker = Worker(capacity, holds)
         self._requests = {}
         self._first_starts = {}
         self._in_flight = deque()
@@ -76,7 +77,7 @@ class Simulation:
     def launch(self):
         """Fill the pipeline, as the engine does."""
         while len(self._in_flight) < self._depth and (plan := self.scheduler.plan()):
-            assert 0 < sum(plan.counts) <= self._capacity.max_num_batched_tokens
+            assert 0 < sum(plan.counts) <= self._capacity.max_num_batched_tokens, plan
             rows, result = self._worker.run(plan)
             self._check_rows(rows)
             if self._stages == 1:
@@ -157,7 +158,7 @@ class Simulation:
         for row in rows:
             request = self._requests[row.tenant.request_id]
             assert request.id in self._open
-            assert row.tenant.position < len(request.prompt) + request.max_tokens
+            assert row.start < len(request.prompt) + request.max_tokens - 1
             self._first_starts.setdefault(request.id, row.start)
             for other in unfinished:
                 if other.tenant is not row.tenant:

@@ -2,9 +2,10 @@
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from inspan.core.pools import Capacity, Full, Pool, State, StepLimits, Window
+from inspan.core.speculation import DraftCosts, Lookup, Speculation
 from inspan.scheduler.sizing import least_window_pages
 from inspan.scheduler.states import UNSETTLED_TOKENS
 from tests.scheduler.mock_worker import VOCABULARY
@@ -73,7 +74,10 @@ def test_any_traffic_ends_as_if_undisturbed_and_leaks_nothing(capacity, flight, 
     depth, stages = flight
     length = capacity.max_model_len
     stems = data.draw(st.lists(stems_of(length), min_size=1, max_size=3))
-    simulation = Simulation(capacity, depth, stages)
+    drafts = data.draw(st.sampled_from([0, 1, 3])) * (stages == 1)
+    capacity = replace(capacity, drafts=min(drafts, capacity.max_num_batched_tokens - 1))
+    always = DraftCosts(Speculation(capacity.drafts, is_fixed=True, lookup=Lookup()))
+    simulation = Simulation(capacity, depth, stages, always)
     arrivals = data.draw(st.integers(2, 10))
     for request_id in range(arrivals):
         request = data.draw(requests(request_id, stems, length))

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inspan.core.errors import InspanError
-from inspan.core.messages import Opened
+from inspan.core.messages import Model, Opened
 from inspan.core.pools import Costs, Full, Memory, State, StepLimits, Window
 from inspan.core.settings import Settings
 from inspan.core.spec import ModelSpec
@@ -87,7 +87,7 @@ def test_an_integrated_gpu_leaves_the_host_half_and_takes_no_more_than_it_can_fi
 
 
 def limits_on(*ranks, **changes):
-    return step_limits(Settings(model="", **changes), SPEC, list(ranks), print)
+    return step_limits(Settings(model="", **changes), Model("", SPEC), list(ranks), print)
 
 
 def test_the_slowest_rank_sets_the_steps_size_and_the_graphs():

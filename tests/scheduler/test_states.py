@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from inspan.scheduler.scheduler import Scheduler
 from tests.capacities import make_capacity
@@ -80,3 +81,11 @@ def test_a_prompt_that_stops_for_a_snapshot_does_not_hold_up_a_later_requests_st
     simulation.add(make_request(2, [3, 2, 1], max_tokens=4))
     simulation.drain()  # which checks that no step lacks a decoding row
     assert [plan.counts for plan in simulation.plans[3:7]] == [[29, 3]] + [[1, 31]] * 3
+
+
+def test_on_a_gpu_a_short_prompt_takes_one_step_and_no_snapshot():
+    simulation = Simulation(replace(capacity(), graph_tokens=512))
+    run(simulation, TEXT[:64])
+    assert (simulation.plans[0].counts, snapshots(simulation)) == ([64], 0)
+    run(simulation, TEXT[:300])
+    assert snapshots(simulation) == 1

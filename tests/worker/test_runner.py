@@ -5,7 +5,6 @@ tests/parity checks the plainest way to run a request. However else it is run, i
 
 import contextlib
 import zlib
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,13 +25,13 @@ from inspan.model.decoder import Decoder
 from inspan.model.weights import Weights
 from inspan.scheduler.scheduler import Scheduler
 from inspan.worker.device import Device
-from inspan.worker.step import graphs
 from inspan.worker.step.rows import Bucket
 from inspan.worker.step.runner import Runner
 from tests.capacities import make_capacity
 from tests.kernels.decoder_cases import RandomSource
-from tests.kernels.support import DEVICE, HAS_GPU, runs_kernel
+from tests.kernels.support import DEVICE, runs_kernel
 from tests.scheduler.simulation import make_image
+from tests.worker.capturing import able_to_capture
 
 HIDDEN, VOCAB, LENGTH = 32, 32, 64
 SIZES = "layers hidden_size heads width patch_size side merge most_tokens image_token"
@@ -144,25 +143,11 @@ def test_sizing_counts_what_is_allocated(cache_dtype, value_bytes):
     assert sum(tensor.nbytes for tensor in delta_net._state) == 8 * cell_bytes
 
 
-@contextlib.contextmanager
-def refusing_to_wait():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
 @runs_kernel
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_padded_graph_changes_nothing_and_no_step_waits_for_the_device(expected, monkeypatch):
     replays = []
-    if HAS_GPU:
-        stream, launching = torch.cuda.stream(torch.cuda.Stream()), refusing_to_wait
-    else:
-        stream, launching = contextlib.nullcontext(), contextlib.nullcontext
-        pretend_to_capture(monkeypatch)
-    with stream:
+    with able_to_capture(monkeypatch) as launching:
         rig = Rig(TRITON, step_tokens=13)
         buckets = {Bucket(4, 4, 0, 4), Bucket(13, 4, 3, 4)}
         for bucket in buckets:
@@ -171,19 +156,3 @@ def test_a_padded_graph_changes_nothing_and_no_step_waits_for_the_device(expecte
         rig.runner.graphs.replay = lambda *step: replays.append(step[0]) or replay(*step)
         assert_same(rig.run(*REQUESTS, launching=launching), expected)
     assert set(replays) == buckets
-
-
-def pretend_to_capture(monkeypatch):
-    """Triton's kernels read only tensors, so calling them again is a replay."""
-
-    def capture(self, bucket, empty, run):
-        inputs, step = empty.upload()
-        outputs = run(step)
-
-        def replay():
-            outputs[:] = run(step)
-
-        graph = graphs._Graph(SimpleNamespace(replay=replay), inputs, step, outputs)
-        self._graphs = dict(sorted({**self._graphs, bucket: graph}.items()))
-
-    monkeypatch.setattr(graphs.Graphs, "capture", capture)

@@ -12,7 +12,7 @@ from inspan.core.rendezvous import Put
 from inspan.core.request import Output, Request
 from inspan.core.settings import Dtype, Settings
 from inspan.core.spec import ModelSpec
-from inspan.core.speculation import Speculation
+from inspan.core.speculation import DraftCosts, Speculation
 from inspan.core.step import Masks, StepPlan, StepResult
 
 
@@ -76,6 +76,7 @@ class WorkerInfo(msgspec.Struct, frozen=True):
 
 class Loaded(msgspec.Struct, frozen=True, tag=True):
     worker: WorkerInfo
+    draft_costs: DraftCosts
 
 
 class RouteResult(msgspec.Struct, frozen=True):

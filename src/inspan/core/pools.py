@@ -49,6 +49,13 @@ class StepLimits(msgspec.Struct, frozen=True, tag=True):
     page_size: int
     whole_image: int = 0  # if a step must take an image whole: the most tokens that one has
     graph_tokens: int = 0  # the most in a graph that takes prompts; 0 for no graphs at all
+    drafts: int = 0  # the most in a row
+
+    @property
+    def decoded_tokens(self) -> int:
+        """The most in a step that only decodes. In a larger one no draft pays."""
+        slots = self.max_num_seqs
+        return min(slots * (1 + self.drafts), max(slots, 128), self.max_num_batched_tokens)
 
 
 class Capacity(StepLimits, frozen=True, tag=True, kw_only=True):

@@ -1,10 +1,15 @@
 """Speculative decoding: where drafts come from, and how many a step may check."""
 
+from typing import Any
+
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from inspan.core.spec import ModelSpec
 
 MOST_DRAFTS = 31
+Counts = NDArray[np.signedinteger[Any]]
 
 
 class Lookup(msgspec.Struct, frozen=True):
@@ -32,3 +37,23 @@ class Speculation(msgspec.Struct, frozen=True):
     lookup: Lookup | None = None
     drafter: DrafterSpec | None = None
     fixed_kept: int | None = None  # for benchmarks on random weights: so many drafts always hold
+
+    def offers(self, matches: Counts) -> Counts:
+        """How many drafts a lookup's match of each length is good for."""
+        offers: Counts = np.minimum(matches * (self.drafts if self.is_fixed else 1), self.drafts)
+        return offers
+
+
+class DraftCosts(msgspec.Struct, frozen=True):
+    """What a rank could load of what was asked, and its times, unless the length is fixed."""
+
+    speculation: Speculation = Speculation()
+    trims: bool = False  # whether a row's count shrinks to the drafts that it has
+    tokens: tuple[int, ...] = ()  # some sizes of a step that only decodes
+    seconds: tuple[float, ...] = ()
+    context_seconds: float = 0.0  # for each cached token that a row reads
+    pass_seconds: float = 0.0  # of the drafter
+    has_one_pass: bool = False  # for all of a row's drafts, rather than for each
+
+
+NO_DRAFTS = DraftCosts()

@@ -36,9 +36,11 @@ class Copy(msgspec.Struct, array_like=True):
 class StepPlan(msgspec.Struct, tag=True, omit_defaults=True):
     """Row i computes `counts[i]` tokens of `slots[i]`, from position `starts[i]`.
 
-    Within the tokens of its admission that is exact. Past them both are upper bounds: the device
-    knows the slot's length and its next token, so a step can be planned before the one before it
-    has ended. A pipeline samples on another stage, so there `tokens` has each row's first.
+    Within the tokens of its admission that is exact. Past them both are upper bounds, and all but
+    one token are drafts. The device knows the slot's length and its next tokens, so a step can be
+    planned before the one before it has ended.
+
+    A pipeline samples on another stage, so there `tokens` has each row's first.
     """
 
     slots: list[int] = []
@@ -69,3 +71,5 @@ class StepResult(msgspec.Struct, tag=True):
     tokens: list[list[int]]
     logprobs: dict[int, list[TokenLogprobs]] = {}
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
+    checked: list[int] = []  # with speculation, for each row: how many drafts it checked,
+    matches: list[int] = []  # and the length of the match that it has found since

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from inspan.core.messages import Occupancy, Ready, Report, Submit
 from inspan.core.request import Constraint, Sampling
 from inspan.core.settings import Settings
+from inspan.core.speculation import DraftCosts
 from inspan.core.step import Masks, StepPlan, StepResult
 from inspan.engine.front_link import FrontLink
 from inspan.engine.grammar.guides import Guides, Matcher
@@ -23,12 +24,21 @@ _LEAST_STEPS_IN_FLIGHT = 2  # the device runs one while the next is planned and 
 class StepLoop:
     """A step has ended once every rank says so. The last stage's first rank has its tokens."""
 
-    def __init__(self, front: FrontLink, workers: Workers, settings: Settings, ready: Ready):
+    def __init__(
+        self,
+        front: FrontLink,
+        workers: Workers,
+        settings: Settings,
+        ready: Ready,
+        draft_costs: DraftCosts,
+    ):
         stages = settings.pipeline_parallel_size
         self._front = front
         self._workers = workers
         self._life = ready.life
-        self._scheduler = Scheduler(ready.capacity, stages, settings.enable_prefix_caching)
+        self._scheduler = Scheduler(
+            ready.capacity, stages, settings.enable_prefix_caching, draft_costs
+        )
         self._guides = Guides(self._scheduler, self._compile)
         self._depth = max(stages, _LEAST_STEPS_IN_FLIGHT)
         self._tensor_size = settings.tensor_parallel_size
@@ -92,7 +102,9 @@ class StepLoop:
             self._timeouts.append(timeouts_for(plan))
         occupancy = scheduler.occupancy
         if ended or outputs or sizes or occupancy != self._reported:
-            self._front.send(Report(outputs, occupancy, bool(ended), started, sizes))
+            self._front.send(
+                Report(outputs, occupancy, bool(ended), started, sizes, scheduler.take_drafts())
+            )
             self._reported = occupancy
 
     def _send(self, plan: StepPlan) -> None:

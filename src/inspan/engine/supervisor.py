@@ -21,6 +21,7 @@ from inspan.core.messages import (
 from inspan.core.pools import Costs
 from inspan.core.process import UNKILLABLE
 from inspan.core.ranks import DeviceFacts, LinkRoute
+from inspan.core.speculation import NO_DRAFTS
 from inspan.engine.devices import require_devices
 from inspan.engine.front_link import FrontLink
 from inspan.engine.ladder import choose_route
@@ -43,6 +44,7 @@ class Supervisor:
         self._facts: list[DeviceFacts] = []
         self._route: LinkRoute | None = None
         self._results: list[RouteResult] = []
+        self._draft_costs = NO_DRAFTS
         self._told: set[str] = set()
 
     def run(self) -> NoReturn:
@@ -64,7 +66,7 @@ class Supervisor:
         loop = None
         try:
             workers, ready = self._bring_up(self._start)
-            loop = StepLoop(self._front, workers, self._start.settings, ready)
+            loop = StepLoop(self._front, workers, self._start.settings, ready, self._draft_costs)
             self._front.send(ready)
             loop.run()
         except IncidentError as error:
@@ -88,14 +90,15 @@ class Supervisor:
 
         for rank, channel in enumerate(workers.group.channels):
             placement = workers.group.placement(rank, settings.tensor_parallel_size)
-            own = Model(folders[rank], model.spec)
+            own = Model(folders[rank], model.spec, speculation=model.speculation)
             channel.send(Load(settings, own, placement, self._route, start.has_worked))
-        limits = step_limits(settings, model.spec, self._gather(workers, Opened), self._tell_once)
+        limits = step_limits(settings, model, self._gather(workers, Opened), self._tell_once)
         workers.group.send_to_all(limits)
         costs = self._gather(workers, Costs)
         capacity = fit_pools(settings, limits, costs, start.has_worked, self._tell_once)
         workers.group.send_to_all(capacity)
-        infos = [reply.worker for reply in self._gather(workers, Loaded)]
+        loaded = self._gather(workers, Loaded)
+        infos, self._draft_costs = [reply.worker for reply in loaded], loaded[0].draft_costs
         require_unchanged(model.stamps)  # while they were being read
         return workers, Ready(capacity, infos, self._route.transport, start.life, self._results)
 

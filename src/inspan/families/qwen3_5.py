@@ -1,7 +1,7 @@
 """Qwen3.5: three gated delta nets to each layer of gated attention."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from msgspec.structs import replace
@@ -36,6 +36,14 @@ _MOST_DELTA_HEAD_SIZE = 128  # the kernels hold a head's whole memory in registe
 _MOST_TAPS = 16
 
 
+def mtp_names(names: Mapping[str, str]) -> dict[str, str]:
+    return {part: name.replace("model.", "mtp.", 1) for part, name in names.items()} | {
+        "mtp_token_norm": "mtp.pre_fc_norm_embedding",
+        "mtp_state_norm": "mtp.pre_fc_norm_hidden",
+        "mtp_input": "mtp.fc",
+    }
+
+
 def read_spec(config: Config) -> ModelSpec:
     config = config.with_defaults(head_dim=256, partial_rotary_factor=0.25)
     require(config, attn_output_gate=True)
@@ -57,7 +65,8 @@ def read_spec(config: Config) -> ModelSpec:
     linear = replace(layer, mixer=_read_delta_net(config))
     period = config.get("full_attention_interval", Size, 4)
     layers = mixed_layers(config, full, linear, "linear_attention", period)
-    return replace(spec, layers=layers, norm="rms_plus_one")
+    mtp_layer = full if config.get("mtp_num_hidden_layers", int, 0) > 0 else None
+    return replace(spec, layers=layers, norm="rms_plus_one", mtp_layer=mtp_layer)
 
 
 def _read_delta_net(config: Config) -> DeltaNetSpec:
@@ -87,21 +96,24 @@ def read_with_images(read_text: Callable[[Config], ModelSpec], config: Config) -
 
 
 def arrange(tensors: Tensors) -> Tensors:
-    """Either class may be saved with either prefix. `mtp` is a layer that drafts tokens."""
+    """Either class may be saved with either prefix."""
     tensors = {_TEXT_PREFIX.sub("model.", name): tensor for name, tensor in tensors.items()}
     arranged = tower_tensors(tensors)
     for name, tensor in tensors.items():
-        if not name.startswith(("mtp.", "model.visual.")):
+        if not name.startswith("model.visual."):
             suffix = ".weight" if name.endswith((".A_log", ".dt_bias")) else ""
             arranged[name + suffix] = tensor
     return arranged
 
 
-FAMILY = Family("qwen3_5_text", "Qwen3_5ForCausalLM", read_spec, WEIGHT_NAMES, arrange)
+FAMILY = Family(
+    "qwen3_5_text", "Qwen3_5ForCausalLM", read_spec, WEIGHT_NAMES, arrange, mtp_names(WEIGHT_NAMES)
+)
 WITH_IMAGES = Family(
     "qwen3_5",
     "Qwen3_5ForConditionalGeneration",
     partial(read_with_images, read_spec),
     WEIGHT_NAMES,
     arrange,
+    FAMILY.mtp_names,
 )

@@ -31,7 +31,9 @@ def read_spec(config: Config) -> ModelSpec:
         shared_width=config.get("shared_expert_intermediate_size", Size),
     )
     spec = qwen3_5.read_spec(config.changed(intermediate_size=width))
-    return replace(spec, layers=tuple(replace(one, feed_forward=experts) for one in spec.layers))
+    layers = tuple(replace(one, feed_forward=experts) for one in spec.layers)
+    mtp_layer = replace(spec.mtp_layer, feed_forward=experts) if spec.mtp_layer else None
+    return replace(spec, layers=layers, mtp_layer=mtp_layer)
 
 
 def arrange(tensors: Tensors) -> Tensors:
@@ -48,11 +50,19 @@ def arrange(tensors: Tensors) -> Tensors:
     return arranged
 
 
-FAMILY = Family("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", read_spec, WEIGHT_NAMES, arrange)
+FAMILY = Family(
+    "qwen3_5_moe_text",
+    "Qwen3_5MoeForCausalLM",
+    read_spec,
+    WEIGHT_NAMES,
+    arrange,
+    qwen3_5.mtp_names(WEIGHT_NAMES),
+)
 WITH_IMAGES = Family(
     "qwen3_5_moe",
     "Qwen3_5MoeForConditionalGeneration",
     partial(qwen3_5.read_with_images, read_spec),
     WEIGHT_NAMES,
     arrange,
+    FAMILY.mtp_names,
 )

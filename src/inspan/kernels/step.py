@@ -17,8 +17,10 @@ _BLOCK = 256
 
 
 class SlotState(NamedTuple):
+    """There is a slot to spare at the end, and a draft, for padding to write to."""
+
     lengths: Tensor  # how many tokens are in the cache
-    next_tokens: Tensor  # [slots, 1 + drafts]: the newest token, and guesses at those after it
+    next_tokens: Tensor  # the newest token, and guesses at those after it
     kept: Tensor  # how many drafts held in its last step
     fixed_kept: int = -1  # see `Speculation`
 
@@ -42,12 +44,18 @@ class Step:
     draw_tokens: Tensor | None = None  # for each row of logits; None if every token has one
     rope_shifts: Tensor | None = None  # [tokens, 3]: from a position to those on a rope's axes
     lookahead: Tensor | None = None  # how many later tokens of its row a token sees
+    following: Tensor | None = None  # for a drafter: the token after each, or -1 - its draw
     image_features: tuple[Tensor, Tensor] | None = None  # some tokens, and their embeddings
+    tapped: dict[int, Tensor | None] = field(default_factory=dict)  # the stream after some layers
     layouts: dict[Hashable, Any] = field(default_factory=dict)  # see model.blocks.CachingBlock
 
     @property
     def prompts(self) -> Tensor:
         return self.rows[self.decoding_rows :]
+
+    @property
+    def row_slots(self) -> Tensor:
+        return torch.where(self.rows[:, 1] > 0, self.rows[:, 2], -1)
 
     @property
     def draw_positions(self) -> Tensor:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from inspan.core.spec import Activation
+from inspan.core.speculation import Lookup
 from inspan.kernels import (
     attention,
     embed,
     experts,
+    lookup,
     matvec,
     norm,
     paged_cache,
@@ -64,6 +66,7 @@ class Kernels:
     fused_rows: int  # the most rows that `fused_product` takes
     prepare: Callable[[Step, SlotState, int], None]
     commit: Callable[[Step, Tensor, SlotState], None]
+    look_up: Callable[[Step, lookup.TokenPages, SlotState, Lookup, Tensor], None]
     map_slots: Callable[[Step, Tensor, int], Tensor]
     plan_attention: Callable[[Step, LayerCache, torch.dtype, int, int], WorkLists | None]
     plan_states: Callable[[Step, Tensor], StateLayout]
@@ -78,7 +81,7 @@ class Kernels:
     rope_and_cache: Callable[[Tensor, Tensor, Tensor, rope.Rope, LayerCache], Tensor]
     attention: Callable[[Tensor, LayerCache, AttentionLayout, HeadExtras], Tensor]
     delta_net: Callable[[Tensor, DeltaWeights, LayerState, StateLayout], Tensor]
-    apply_penalties: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
+    apply_penalties: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], None]
     apply_masks: Callable[[Tensor, Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, sample.Draws, int], sample.Picks]
     threads: int = 1  # the cores that the kernels use, on a CPU
@@ -89,6 +92,7 @@ REFERENCE = Kernels(
     fused_rows=1,
     prepare=step.prepare_reference,
     commit=step.commit_reference,
+    look_up=lookup.reference,
     map_slots=paged_cache.map_slots_reference,
     plan_attention=attention.plan_reference,
     plan_states=recurrent_state.plan_reference,
@@ -111,6 +115,7 @@ TRITON = Kernels(
     fused_rows=1,
     prepare=step.prepare,
     commit=step.commit,
+    look_up=lookup.look_up,
     map_slots=paged_cache.map_slots,
     plan_attention=attention.plan_attention,
     plan_states=recurrent_state.plan_states,

@@ -97,6 +97,14 @@ class Attention(PagedAttention):
         mixed = self._attend(stream, step) if self._kv_heads else stream.settled()[:, :0]
         self._output(mixed, stream)
 
+    def cache_only(self, stream: Residual, step: Step) -> None:
+        """Store the tokens' keys and values, and leave the stream as it is."""
+        if self._kv_heads:
+            qkv, layout = self._qkv(stream, self._norm), step.layouts[self.layout_key]
+            self._kernels.rope_and_cache(
+                qkv, layout.rope_positions, layout.slot_mapping, self._rope, self._cache
+            )
+
     def _attend(self, stream: Residual, step: Step) -> Tensor:
         qkv = self._qkv(stream, self._norm)
         positions = step.layouts[self.layout_key].rope_positions

@@ -18,6 +18,7 @@ from inspan.core.spec import (
     PlainMlpSpec,
 )
 from inspan.kernels.embed import Extras
+from inspan.kernels.norm import Norm
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.attention import Attention
@@ -53,8 +54,9 @@ class Decoder:
     ) -> None:
         self.spec = spec
         self.shard = shard = weights.shard
+        self.shared = weights.shared
         self._kernels = kernels
-        self._activation_dtype = activation_dtype
+        self.activation_dtype = activation_dtype
         self._after_layer = after_layer
         self._vocabulary = shard.vocabulary(spec.vocab_size)
         if shard.is_first or (shard.is_last and spec.tied_embeddings):
@@ -67,17 +69,18 @@ class Decoder:
             self._position_table = weights.stacked({"positions": rows}, spec.hidden_size)
 
         served = msgspec.structs.replace(spec, max_length=max_length)
-        self._blocks = [
-            BLOCKS[type(block)](served, block, kernels, replace(weights, layer=index))
+        self._layers = {
+            index: [
+                BLOCKS[type(block)](served, block, kernels, replace(weights, layer=index))
+                for block in spec.layers[index].blocks
+            ]
             for index in shard.layers(len(spec.layers))
-            for block in spec.layers[index].blocks
-        ]
-        self.caching: list[CachingBlock] = [
-            block for block in self._blocks if isinstance(block, CachingBlock)
-        ]
+        }
+        blocks = (block for layer in self._layers.values() for block in layer)
+        self.caching: list[CachingBlock] = [one for one in blocks if isinstance(one, CachingBlock)]
 
         if shard.is_last:
-            self._final_norm = load_norm(spec, weights, "final_norm")
+            self.final_norm = load_norm(spec, weights, "final_norm")
             if spec.tied_embeddings:
                 self._head = Reader(kernels, self._embedding)
             else:
@@ -91,33 +94,31 @@ class Decoder:
 
         In a pipeline, a later stage takes the stream as `incoming`.
         """
-        links = links if self.shard.ranks > 1 else None
-        stream = Residual(self._embed(step, links) if incoming is None else incoming, links)
+        if incoming is None:
+            incoming = self.embed(step.tokens, step.positions, links)
+            if step.image_features:
+                incoming[step.image_features[0]] = step.image_features[1]
+        stream = Residual(incoming, links)
         last_caching: object = self.caching[-1]
-        for block in self._blocks:
-            if block is last_caching:  # past its cache, the other tokens matter to nobody
-                stream.keep = keep
-            block(stream, step)
+        for index, layer in self._layers.items():
+            for block in layer:
+                if block is last_caching:  # past its cache, the other tokens matter to nobody
+                    stream.keep = keep
+                block(stream, step)
+            if index in step.tapped:
+                step.tapped[index] = stream.settled().clone()
             self._after_layer()
         return stream
 
-    def logits(self, stream: Residual) -> Tensor:
-        """Of this rank's share of the vocabulary."""
-        logits = self._head(stream, self._final_norm)
+    def logits(self, stream: Residual, norm: Norm | None = None) -> Tensor:
+        """Of this rank's share of the vocabulary. A drafter may bring a final norm of its own."""
+        logits = self._head(stream, norm or self.final_norm)
         if (beyond := self._vocabulary.stop - self.spec.vocab_size) > 0:
             logits[:, -beyond:] = -math.inf
         return logits
 
-    def _embed(self, step: Step, links: Collectives | None) -> Tensor:
-        own = self._kernels.embed(
-            step.tokens,
-            self._embedding,
-            self._activation_dtype,
-            self._vocabulary.start,
-            Extras(self._embedding_scale, self._position_table, step.positions),
-        )
-        total = links.all_reduce(own) if links else own
-        if step.image_features:
-            tokens, features = step.image_features
-            total[tokens] = features
-        return total
+    def embed(self, tokens: Tensor, positions: Tensor, links: Collectives | None) -> Tensor:
+        extras = Extras(self._embedding_scale, self._position_table, positions)
+        first = self._vocabulary.start
+        own = self._kernels.embed(tokens, self._embedding, self.activation_dtype, first, extras)
+        return links.all_reduce(own) if links else own

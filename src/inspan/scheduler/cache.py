@@ -80,7 +80,7 @@ class Cache:
         for sequence in running:
             if sequence.planned >= sequence.final_length - 1:
                 continue
-            if sequence.planned == len(sequence.pages) * self._page_size:
+            if sequence.planned >= len(sequence.pages) * self._page_size:
                 if not self._pages.available:
                     return False
                 sequence.pages += self._pages.acquire([], fresh=1)
@@ -90,7 +90,11 @@ class Cache:
         return True
 
     def chunk(self, sequence: Sequence, most: int) -> int:
-        """How many of its next `most` known tokens one step can compute, which may be none."""
+        """How many of its next `most` tokens one step can compute, which may be none."""
+        missing = -(-(sequence.planned + most) // self._page_size) - len(sequence.pages)
+        if missing > 0:  # for drafts
+            sequence.pages += self._pages.acquire([], min(missing, self._pages.available))
+            most = min(most, len(sequence.pages) * self._page_size - sequence.planned)
         for policy in self._policies:
             most = policy.limit(sequence, most)
         return sequence.last_cut(sequence.planned + most) - sequence.planned

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 from inspan.core.errors import Cause, Fault
 from inspan.core.messages import Occupancy
 from inspan.core.pools import Capacity
-from inspan.core.request import Output, Request
+from inspan.core.request import Output, Request, TokenLogprobs
+from inspan.core.speculation import NO_DRAFTS, DraftCosts
 from inspan.core.step import NAN_TOKEN, Admission, StepPlan, StepResult
 from inspan.scheduler.cache import Cache
+from inspan.scheduler.drafts import Record, choose_drafts
 from inspan.scheduler.sequence import NO_SLOT, PromptWork, Sequence
 
 _NAN_FAULT = Fault(
@@ -33,7 +35,13 @@ class Scheduler:
     steps in flight decode different ones. Nothing is given up while a step in flight touches it.
     """
 
-    def __init__(self, capacity: Capacity, stages: int = 1, reuses_pages: bool = True) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        stages: int = 1,
+        reuses_pages: bool = True,
+        draft_costs: DraftCosts = NO_DRAFTS,
+    ) -> None:
         self.just_started: list[int] = []  # the requests that have their first row in the last plan
         self._stages = stages
         self._capacity = capacity
@@ -45,6 +53,8 @@ class Scheduler:
         self._in_flight: deque[tuple[list[Sequence], list[int]]] = deque()
         self._arrivals = itertools.count(1)
         self._newest: Sequence | None = None  # the choices of one prompt arrive together
+        self._draft_costs = draft_costs
+        self._drafts: list[tuple[int, int]] = []
         self._begun = 0
         self._preemptions = 0
 
@@ -68,6 +78,11 @@ class Scheduler:
             for row, sequence in enumerate(self._in_flight[-1][0])
             if sequence.planned >= len(sequence.tokens)
         ]
+
+    def take_drafts(self) -> list[tuple[int, int]]:
+        """For each row that has checked drafts since the last call: how many, and how many held."""
+        drafts, self._drafts = self._drafts, []
+        return drafts
 
     def add(self, request: Request, is_urgent: bool = False) -> None:
         newest = self._newest
@@ -110,15 +125,16 @@ class Scheduler:
         budget = self._capacity.max_num_batched_tokens
         share = -(-(len(self._running) - len(prompts)) // self._stages)
         del decoding[min(share, budget) :]
-        counts = [(sequence, 1) for sequence in decoding]
-        counts += self._share_out(prompts, budget - len(decoding))
+        counts = dict.fromkeys(decoding, 1) | self._share_out(prompts, budget - len(decoding))
+        if self._capacity.drafts and len(counts) == len(decoding):  # a prompt has no time to spare
+            counts |= self._with_drafts(decoding)
         if not counts:
             return None
 
         plan, self.just_started = StepPlan(copies=self._cache.take_copies()), []
-        for sequence, count in counts:
+        for sequence, count in counts.items():
             self._add_row(plan, sequence, count)
-        self._in_flight.append(([sequence for sequence, _ in counts], plan.counts))
+        self._in_flight.append((list(counts), plan.counts))
         return plan
 
     def complete(self, result: StepResult) -> list[Output]:
@@ -128,21 +144,27 @@ class Scheduler:
             zip(rows, counts, result.tokens, strict=True)
         ):
             start = sequence.computed
+            if start >= sequence.known - 1:  # it decoded, and only a draft that held counts
+                sequence.planned -= count - len(tokens)
+                count = len(tokens)
             sequence.computed += count
             if sequence.ended:  # the step was sent before the end was known
                 if not sequence.in_flight:
                     self._release(sequence)
-            elif NAN_TOKEN in tokens:
+            elif tokens[:1] == [NAN_TOKEN]:
                 outputs.append(Output(sequence.request.id, [], fault=_NAN_FAULT))
                 self._end(sequence)
             else:
+                sequence.tokens += tokens
                 self._cache.after_computing(sequence, start)
                 if scores := result.prompt_logprobs.get(row):
                     sequence.work.scores[start : start + len(scores)] = scores
+                if tokens and sequence.records:
+                    checked, kept, last = result.checked[row], len(tokens) - 1, sequence.records[1]
+                    sequence.records = last, last.after(checked, kept, result.matches[row])
+                    self._drafts += [(checked, kept)] * bool(checked)
                 if tokens:
-                    output = self._append(sequence, tokens)
-                    output.logprobs = result.logprobs.get(row)
-                    outputs.append(output)
+                    outputs += self._outputs(sequence, tokens, result.logprobs.get(row))
         return outputs
 
     def _admit_waiting(self) -> None:
@@ -174,15 +196,15 @@ class Scheduler:
             self._leave_queue(sequence)
             self._running[sequence.request.id] = sequence
 
-    def _share_out(self, prompts: list[Sequence], budget: int) -> list[tuple[Sequence, int]]:
+    def _share_out(self, prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
         """By priority, and then to whichever is nearest to its end."""
         if not prompts:
-            return []
+            return {}
         oldest = prompts[0]
         kept = max(budget // _OLDEST_SHARE, oldest.least_chunk(oldest.planned))
         kept = min(kept, len(oldest.tokens) - oldest.planned)
         if kept > budget:  # an image, which will fit once fewer rows decode
-            return []
+            return {}
         budget -= kept
         counts = dict.fromkeys(prompts, 0)
         for sequence in sorted(
@@ -192,7 +214,24 @@ class Scheduler:
             if most := min(len(sequence.tokens) - sequence.planned, budget):
                 counts[sequence] = self._cache.chunk(sequence, most)
                 budget -= counts[sequence]
-        return [(sequence, count) for sequence, count in counts.items() if count]
+        return {sequence: count for sequence, count in counts.items() if count}
+
+    def _with_drafts(self, decoding: list[Sequence]) -> dict[Sequence, int]:
+        """A row sees its results up to the step before last, whether or not the last has ended.
+
+        So a request that runs alone always gets the same widths, and with them the same rounding.
+        """
+        room = self._capacity.decoded_tokens - len(decoding)
+        records = {s: s.records[s.in_flight] for s in decoding if s.records}
+        if room <= 0 or not records:
+            return {}
+        drafts = choose_drafts(self._draft_costs, [*records.values()], len(decoding), room)
+        length = self._capacity.max_model_len
+        return {
+            sequence: self._cache.chunk(sequence, min(1 + count, length - sequence.planned))
+            for sequence, count in zip(records, drafts, strict=True)
+            if count
+        }
 
     def _add_row(self, plan: StepPlan, sequence: Sequence, count: int) -> None:
         if not sequence.has_begun:
@@ -205,6 +244,10 @@ class Scheduler:
         if self._stages > 1:
             plan.tokens.append(sequence.tokens[sequence.planned])
         sequence.planned += count
+        # A grammar's mask follows from the token before, so it cannot be made for a draft.
+        may_draft = self._capacity.drafts and sequence.request.constraint is None
+        if may_draft and not sequence.records and sequence.planned >= len(sequence.tokens):
+            sequence.records = Record(sequence.planned), Record(sequence.planned)
         while (unsent := sequence.unsent_images) and unsent[0].start < sequence.planned:
             plan.images.append((sequence.slot, unsent.pop(0)))
         self._cache.after_planning(sequence, plan)
@@ -212,6 +255,7 @@ class Scheduler:
     def _begin(self, sequence: Sequence) -> Admission:
         request, cached = sequence.request, sequence.computed
         self._begun += 1
+        sequence.known = len(sequence.tokens)
         self.just_started.append(request.id)
         if not sequence.preempted:  # or it would count pages that it computed itself
             sequence.cached_tokens = cached
@@ -221,19 +265,26 @@ class Scheduler:
             sequence.slot, list(sequence.tokens), len(request.prompt), request.sampling, outlines
         )
 
-    def _append(self, sequence: Sequence, tokens: list[int]) -> Output:
+    def _outputs(
+        self, sequence: Sequence, tokens: list[int], logprobs: list[TokenLogprobs] | None
+    ) -> list[Output]:
+        """`tokens` are its newest, and may go past its end."""
         request = sequence.request
-        sequence.tokens += tokens
-        output = Output(request.id, tokens, sequence.cached_tokens)
+        output = Output(request.id, [], sequence.cached_tokens)
+        for length, token in enumerate(tokens, len(sequence.tokens) - len(tokens) + 1):
+            if token == NAN_TOKEN:
+                break
+            output.tokens.append(token)
+            if token in request.sampling.stop_tokens or length == sequence.final_length:
+                output.finish_reason = "stop" if token in request.sampling.stop_tokens else "length"
+                break
+        output.logprobs = logprobs and logprobs[: len(output.tokens)]
         if sequence.owes_scores:
             output.prompt_logprobs, sequence.owes_scores = sequence.work.scores, False
-        if tokens[-1] in request.sampling.stop_tokens:
-            output.finish_reason = "stop"
-        elif len(sequence.tokens) >= sequence.final_length:
-            output.finish_reason = "length"
-        if output.finish_reason:
+        has_failed = not output.finish_reason and tokens[-1] == NAN_TOKEN
+        if output.finish_reason or has_failed:
             self._end(sequence)
-        return output
+        return [output, *[Output(request.id, [], fault=_NAN_FAULT)] * has_failed]
 
     def _leave_queue(self, sequence: Sequence) -> None:
         del self._waiting[bisect.bisect_left(self._waiting, sequence.turn, key=_TURN)]
@@ -259,5 +310,5 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self._cache.release(sequence)
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.pages = NO_SLOT, []
+        sequence.slot, sequence.pages, sequence.records = NO_SLOT, [], None
         sequence.computed = sequence.planned = sequence.granted = 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from inspan.core.request import Request, TokenLogprobs
 from inspan.core.vision import Image
+from inspan.scheduler.drafts import Record
 
 NO_SLOT = -1
 
@@ -38,10 +39,13 @@ class Sequence:
         self.slot = NO_SLOT
         self.pages: list[int] = []
         self.granted = 0  # how many of the pages the worker has been told of
+        self.known = 0  # and how many of the tokens
         self.cached_tokens = 0
         # Why it was last not admitted. These are cheap to check, unlike a prefix.
         self.awaited: tuple[Sequence, int] | None = None  # another, and a position of it
         self.claims: list[int] = []  # on each pool
+        # Once it decodes: before and after its last step that has ended.
+        self.records: tuple[Record, Record] | None = None
         self.preempted = bool(request.output)
         self.paused = False
         self.ended = False

@@ -6,10 +6,9 @@ from typing import NamedTuple
 from msgspec.structs import asdict, replace
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.messages import Opened
+from inspan.core.messages import Model, Opened
 from inspan.core.pools import Capacity, Costs, Full, Memory, Pool, State, StepLimits, Window
 from inspan.core.settings import DEFAULT_GPU_SHARE, Settings
-from inspan.core.spec import ModelSpec
 
 Notify = Callable[[str], None]
 _GIB = 1 << 30
@@ -34,8 +33,9 @@ class _PageBytes(NamedTuple):
 
 
 def step_limits(
-    settings: Settings, spec: ModelSpec, ranks: list[Opened], notify: Notify
+    settings: Settings, model: Model, ranks: list[Opened], notify: Notify
 ) -> StepLimits:
+    spec = model.spec
     if len(dtypes := {rank.dtype for rank in ranks}) > 1:
         raise InspanError(
             Cause.DTYPE_UNSUPPORTED,
@@ -55,7 +55,8 @@ def step_limits(
     slots = min(settings.max_num_seqs, tokens)  # each needs a token a step
     # All ranks must pad alike, or their collectives would differ.
     graph_tokens = 0 if settings.enforce_eager else min(tokens, *map(_graph_tokens, ranks))
-    return StepLimits(length, slots, tokens, settings.block_size, whole_image, graph_tokens)
+    drafts = max(min(model.speculation.drafts, tokens - 1, length - 3), 0)
+    return StepLimits(length, slots, tokens, settings.block_size, whole_image, graph_tokens, drafts)
 
 
 def fit_pools(

@@ -85,7 +85,9 @@ class StatePolicy(Policy):
         ends = {turn, turn - turn % step_pages}  # the second for a document's next question
         if prefix.shared > skipped + 1:  # one more is only what the turn before left unsettled
             ends.add(prefix.shared)
-        positions = (end * size for end in sorted(ends) if end > skipped)
+        # A stop costs a step, in whose time a GPU computes about half a graph of tokens again.
+        nearest = skipped + self._capacity.graph_tokens // 2 // size
+        positions = (end * size for end in sorted(ends) if end > nearest)
         return [position for position in positions if sequence.last_cut(position) == position]
 
     def _copy_of(self, source: int | None) -> int:

@@ -3,9 +3,11 @@
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from msgspec.structs import replace
 
 from inspan.core.channel import Channel
 from inspan.core.fallback import FALLBACK
@@ -14,18 +16,22 @@ from inspan.core.messages import Load, Loaded, Notice, Opened, Progress, WorkerI
 from inspan.core.pools import Capacity, Costs, Memory, StepLimits
 from inspan.core.rendezvous import Rendezvous
 from inspan.core.spec import ModelSpec
+from inspan.core.speculation import Speculation
 from inspan.core.step import StepPlan
 from inspan.kernels.suite import TRITON
 from inspan.kernels.toolchain import compiling_only
 from inspan.model.blocks import AnyDecoder
 from inspan.model.decoder import Decoder
+from inspan.model.drafters.base import Drafter
 from inspan.model.sharding import Shard
 from inspan.model.vision import Tower, load_tower
 from inspan.model.weights import Weights, WeightSource
 from inspan.scheduler.sizing import require_room_for_weights
 from inspan.transport.links import Links
 from inspan.worker.device import open_device
+from inspan.worker.draft_costs import measure_drafts
 from inspan.worker.loading import load_weights
+from inspan.worker.loading.drafters import load_drafter
 from inspan.worker.step.graphs import buckets_for
 from inspan.worker.step.runner import Runner
 from inspan.worker.warm_up import least_plans, warm_up_plans
@@ -80,7 +86,8 @@ class Startup:
         limits = self._ask(self._opened(before.total), StepLimits)
         links = self._connect()
         decoder, tower = self._load_model(limits.max_model_len)
-        runner = Runner(decoder, device, links, limits, tower)
+        speculation, drafter = self._load_drafter(decoder, limits)
+        runner = Runner(decoder, device, links, limits, tower, speculation, drafter)
         if device.is_gpu:
             self._warm_up(runner, tower, limits)
 
@@ -96,7 +103,9 @@ class Startup:
         self._compile(runner, least_plans(capacity))  # AMD has other kernels for large tensors
         if capacity.graph_tokens:
             self._capture(runner, capacity)
-        return runner, Loaded(self._describe(runner))
+        self._heartbeat.enter("warming up")
+        costs = measure_drafts(runner, device, capacity, speculation, memory.taken)
+        return runner, Loaded(self._describe(runner), costs)
 
     def _notify(self, text: str) -> None:
         self._engine.send(Notice(text))
@@ -147,15 +156,28 @@ class Startup:
                 return decoder, None
             return decoder, load_tower(spec, weights, dtype, kernels.threads, tick)
 
-        def begin(size: int) -> Callable[[int], None]:
-            require_room_for_weights(size, device.memory().free, device.is_gpu)
-            return _Bar(self._engine, "Loading weights", size).advance
-
+        begin = partial(self._begin_loading, "Loading weights")
         if spec.family == FALLBACK:
             from inspan.worker.fallback.loading import load_fallback  # imports transformers
 
             return load_fallback(self._load, device, length, begin, tick, self._notify), None
         return load_weights(self._load, device.place, build, begin, self._notify)
+
+    def _load_drafter(
+        self, decoder: AnyDecoder, limits: StepLimits
+    ) -> tuple[Speculation, Drafter | None]:
+        asked, drafter = self._load.model.speculation, None
+        if asked.drafter and limits.drafts and isinstance(decoder, Decoder):
+            begin = partial(self._begin_loading, "Loading the drafter")
+            length = limits.max_model_len
+            drafter = load_drafter(self._load, self._device, decoder, length, begin, self._notify)
+        return replace(
+            asked, drafts=limits.drafts, drafter=asked.drafter if drafter else None
+        ), drafter
+
+    def _begin_loading(self, name: str, size: int) -> Callable[[int], None]:
+        require_room_for_weights(size, self._device.memory().free, self._device.is_gpu)
+        return _Bar(self._engine, name, size).advance
 
     def _image_bytes(self, tower: Tower, limits: StepLimits) -> int:
         """The tower's scratch memory, and the features that a step takes or leaves for the next."""

@@ -31,7 +31,10 @@ def warm_up_plans(limits: StepLimits) -> list[StepPlan]:
     )
     longest = min(step_tokens, limits.max_model_len)
     prompts = sorted({min(tokens, longest) for tokens in (2, *TOKEN_TILES)})
-    return [*map(_scored_prompt, prompts), *map(step, sizes)]
+    plans = [*map(_scored_prompt, prompts), *map(step, sizes)]
+    for rows in {1, limits.decoded_tokens // (1 + limits.drafts)} if limits.drafts else ():
+        plans += _plan([1] * rows), StepPlan([*range(rows)], [1] * rows, [1 + limits.drafts] * rows)
+    return plans
 
 
 def least_plans(limits: StepLimits) -> list[StepPlan]:

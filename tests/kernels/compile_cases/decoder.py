@@ -1,8 +1,10 @@
 import torch
 
+from inspan.core.speculation import Lookup
 from inspan.kernels.embed import Extras
 from inspan.kernels.expert_routing import Routing
 from inspan.kernels.experts import Experts
+from inspan.kernels.lookup import TokenPages
 from inspan.kernels.norm import Norm
 from inspan.kernels.sample import Draws
 from inspan.kernels.step import SlotState
@@ -24,12 +26,15 @@ def launch_llama_8b():
         TRITON.product(halves(count, hidden), halves(2 * width, hidden), None, gated=True)
         TRITON.product(halves(count, width), halves(hidden, width), halves(hidden), in_parts=True)
     logits = torch.empty(4, vocab)
-    TRITON.apply_penalties(logits, ints(4), ints(4), torch.empty(4, 3), ints(4, vocab).short())
+    TRITON.apply_penalties(
+        logits, ints(4), ints(4), torch.empty(4, 3), ints(4, 8), ints(4, vocab).short()
+    )
     TRITON.apply_masks(logits, ints(4), ints(4), ints(4, -(-vocab // 32)))
     TRITON.sample(halves(4, vocab), Draws(ints(4), ints(4), ints(4, 6)), 0)
     step, state = make_step([(0, 9, 1), (1, 0, 3)]), SlotState(ints(4), ints(4, 4), ints(4))
     TRITON.prepare(step, state)
     TRITON.commit(step, ints(4), state)
+    TRITON.look_up(step, TokenPages(ints(4, 16), ints(4, 512)), state, Lookup(), ints(4))
     TRITON.map_slots(step, ints(4, 512), 16)
 
 

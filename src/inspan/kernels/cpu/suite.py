@@ -8,6 +8,7 @@ from inspan.kernels import experts
 from inspan.kernels.cpu.attention import Attention
 from inspan.kernels.cpu.delta_net import DeltaNet
 from inspan.kernels.cpu.library import Library
+from inspan.kernels.cpu.lookup import LookUp
 from inspan.kernels.cpu.post_norm import NormAndAdd
 from inspan.kernels.cpu.product import Product
 from inspan.kernels.cpu.rope import RopeAndCache
@@ -23,6 +24,7 @@ def c_kernels(threads: int, may_round: bool = False) -> Kernels:
         REFERENCE,
         name="c",
         fused_rows=sys.maxsize,
+        look_up=LookUp(library),
         norm_and_add=NormAndAdd(library),
         fused_product=product,
         mix_experts=partial(experts.reference, project=product),

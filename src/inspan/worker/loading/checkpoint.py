@@ -50,14 +50,16 @@ class CheckpointWeights(WeightSource):
         self._files = Files()
 
     @classmethod
-    def of_model(cls, path: Path, spec: ModelSpec) -> "CheckpointWeights":
+    def of_model(
+        cls, path: Path, spec: ModelSpec, names: Mapping[str, str] | None = None
+    ) -> "CheckpointWeights":
         family = FAMILIES[spec.family]
         tensors = family.arrange(open_checkpoint(path).tensors(read_pickled))
         if spec.tied_embeddings:  # a writer that drops duplicates may have kept either name
             embedding, head = (f"{family.weight_names[part]}.weight" for part in _VOCABULARY)
             if head in tensors:
                 tensors.setdefault(embedding, tensors[head])
-        return cls(path, tensors, family.weight_names, spec.quantisation)
+        return cls(path, tensors, names or family.weight_names, spec.quantisation)
 
     def has_own_head(self) -> bool:
         """transformers does not tie a stored head that differs, whatever the config says."""

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
 
@@ -30,12 +30,14 @@ _INPUT_SCALE = 0.125
 class RandomWeights(WeightSource):
     """Each tensor has a seed of its own, so the model is the same however it is sharded."""
 
-    def __init__(self, path: Path, spec: ModelSpec, seed: int) -> None:
+    def __init__(
+        self, path: Path, spec: ModelSpec, seed: int, names: Mapping[str, str] | None = None
+    ) -> None:
         self.on_bytes: Callable[[int], None] = lambda _: None
         self._seed = seed
         scheme, family = spec.quantisation, FAMILIES[spec.family]
         self._quantises_head = scheme and scheme.quantises_head
-        self._names = family.weight_names
+        self._names = names or family.weight_names
         # A config may list hundreds of modules.
         self._rule_for = cache(scheme.rule_for) if scheme else None
         is_gguf = scheme and scheme.method == "gguf"

@@ -59,13 +59,21 @@ class LogitEdits:
             self._history[slot] = upload([history], self._place)[0]
 
     def apply(
-        self, logits: Tensor, slots: Ints, positions: Tensor, masks: dict[bytes, list[int]]
+        self,
+        logits: Tensor,
+        slots: Ints,
+        positions: Tensor,
+        drafts: Tensor,
+        masks: dict[bytes, list[int]],
     ) -> None:
-        """`positions` are those of the tokens that made the logits, and `masks` name their rows."""
+        """Each row follows a token at its position, and its `drafts`. `masks` name their rows."""
         self._add_biases(logits, slots, positions)
         if len(rows := np.flatnonzero(self._is_penalised[slots]).astype(np.int32)):
-            arrays = upload([rows, slots[rows], self._strengths[slots[rows]]], self._place)
-            self._kernels.apply_penalties(logits, arrays[0], arrays[1], arrays[2], self._history)
+            arrays = [rows, slots[rows], self._strengths[slots[rows]]]
+            own, own_slots, strengths = upload(arrays, self._place)
+            self._kernels.apply_penalties(
+                logits, own, own_slots, strengths, drafts[own], self._history
+            )
         allowed = defaultdict(list)
         for row, slot in enumerate(slots.tolist()):
             if self._allowed[slot]:

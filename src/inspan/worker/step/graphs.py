@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from inspan.core.pools import StepLimits
@@ -23,7 +22,9 @@ def buckets_for(limits: StepLimits) -> list[Bucket]:
     def up_to(most: int, *sizes: int) -> list[int]:
         return [most, *(size for size in sizes if size < most)]
 
-    decoded = up_to(min(slots, _MOST_DECODED), 1, 2, 4, *range(8, 64, 8), *range(64, 512, 16))
+    decoded = up_to(
+        min(limits.decoded_tokens, _MOST_DECODED), 1, 2, 4, *range(8, 64, 8), *range(64, 512, 16)
+    )
     buckets = [Bucket(size, min(size, slots), 0, size) for size in decoded]
     for size in up_to(limits.graph_tokens, 16, 32, 64, 96, *range(128, 512, 64)):
         rows = min(size, slots)
@@ -39,9 +40,11 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    def __init__(self) -> None:
+    """All that are given one `pool` share their scratch memory."""
+
+    def __init__(self, pool: Callable[[], object]) -> None:
         self._graphs: dict[Bucket, _Graph] = {}  # smallest first
-        self._pool: object = None
+        self._pool = pool
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -51,9 +54,8 @@ class Graphs:
     ) -> None:
         inputs, step = empty.upload()
         run(step)  # compiling and loading kernels cannot happen inside a capture
-        self._pool = self._pool or torch.cuda.graph_pool_handle()
         outputs: list[Tensor] = []
-        captured = SegmentedGraph(lambda: outputs.extend(run(step)), self._pool)
+        captured = SegmentedGraph(lambda: outputs.extend(run(step)), self._pool())
         self._graphs[bucket] = _Graph(captured, inputs, step, list(map(borrowed, outputs)))
         self._graphs = dict(sorted(self._graphs.items()))
 

@@ -85,9 +85,12 @@ class Pools:
             if (table := self._page_tables.get(self._kept[pool])) is not None:
                 _write(table, [grant for grant in plan.grants if grant.pool == pool])
 
-    def lay_out(self, step: Step) -> None:
-        planners = self._planners.items()
-        step.layouts = {key: own.lay_out(step, table, self._form) for key, (own, table) in planners}
+    def lay_out(self, step: Step, blocks: Sequence[CachingBlock] | None = None) -> None:
+        """For all blocks, unless some are named."""
+        keys = self._planners if blocks is None else dict.fromkeys(one.layout_key for one in blocks)
+        for key in keys:
+            block, page_table = self._planners[key]
+            step.layouts[key] = block.lay_out(step, page_table, self._form)
 
 
 def _write(page_table: Tensor, grants: list[Grant]) -> None:

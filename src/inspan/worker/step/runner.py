@@ -2,19 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from inspan.core.pools import StepLimits
+from inspan.core.speculation import NO_DRAFTS, Speculation
 from inspan.core.step import Masks, StepPlan, StepResult
 from inspan.core.vision import Image
 from inspan.kernels.step import REJECTED, Step
 from inspan.model.blocks import AnyDecoder, CacheFormat
+from inspan.model.drafters.base import Drafter
 from inspan.model.residual import Residual
 from inspan.transport.links import Collectives, Links
 from inspan.worker.device import Device
+from inspan.worker.step.drafting import Drafting
 from inspan.worker.step.graphs import Graphs
 from inspan.worker.step.images import ImageFeatures
 from inspan.worker.step.pools import Pools
@@ -40,11 +43,15 @@ class PendingResult:
             return StepResult([])
         spans = zip(rows.first_draws.tolist(), (rows.draws * rows.yields).tolist(), strict=True)
         tokens = [[t for t in lists[0][at : at + count] if t != REJECTED] for at, count in spans]
-        return StepResult(
+        result = StepResult(
             tokens,
             self.scores.by_row(tokens) if self.scores else {},
             self.prompt_scores.by_row() if self.prompt_scores else {},
         )
+        for matches in lists[1:]:
+            result.checked = (rows.draws - 1).tolist()
+            result.matches = [matches[slot] for slot in rows.slots.tolist()]
+        return result
 
 
 class Runner:
@@ -55,22 +62,36 @@ class Runner:
         links: Links | None,
         limits: StepLimits,
         tower: Callable[[Image], Tensor] | None = None,
+        speculation: Speculation = NO_DRAFTS.speculation,
+        drafter: Drafter | None = None,
     ) -> None:
         spec, shard, place = decoder.spec, decoder.shard, device.place
-        form = CacheFormat(
-            limits.page_size, device.cache_dtype, device.activation_dtype, device.processors
+        graph_pool, reads_draws = (
+            cache(torch.cuda.graph_pool_handle),
+            drafter and drafter.reads_draws,
         )
-        self.graphs = Graphs()
-        self.pools = Pools(decoder.caching, form, limits, place)
+        self.vocab_size = spec.vocab_size
+        self.graphs = Graphs(graph_pool)
+        self.slots = Slots(spec, limits, place, speculation.fixed_kept, bool(reads_draws))
         self._decoder = decoder
         self._shard = shard
         self._device = device
-        self._links = links
-        self._slots = Slots(spec, limits.max_num_seqs, place)
+        self._links: Links | None = links
+        self._taps = drafter.taps if drafter else ()
         self._images = ImageFeatures(tower, place) if tower else None
-        self._sampler = None
+        self._sampler: Sampler | None = None
+        self.drafting: Drafting | None = None
+        blocks = list(decoder.caching)
         if shard.is_last:
-            self._sampler = Sampler(device, shard, spec.vocab_size, self._slots.state)
+            self._sampler = Sampler(device, shard, spec.vocab_size, self.slots.state)
+        if self._sampler and limits.drafts:
+            self.drafting = Drafting(
+                speculation, drafter, device, self.slots, self._sampler, Graphs(graph_pool)
+            )
+            blocks += self.drafting.caching
+        dtypes = device.cache_dtype, device.activation_dtype
+        form = CacheFormat(limits.page_size, *dtypes, device.processors, limits.drafts)
+        self.pools = Pools(blocks, form, limits, place)
         if shard.stages > 1:  # at an address that lasts, for graphs
             shape = limits.max_num_batched_tokens, spec.hidden_size
             self._stream = torch.empty(shape, dtype=device.activation_dtype, device=place)
@@ -79,9 +100,19 @@ class Runner:
     def waits_for_earlier_stage(self) -> bool:
         return not self._shard.is_first
 
+    @property
+    def _peers(self) -> Collectives | None:
+        """The other ranks of this stage, if it has any."""
+        return self._links if self._shard.ranks > 1 else None
+
     def launch(self, plan: StepPlan, await_masks: Callable[[], Masks] = Masks) -> PendingResult:
         """Queue the step. On a GPU this returns long before the step ends."""
-        return self._launch(plan, await_masks, self._links)
+        self._record(plan)
+        return self.compute(self.propose(plan), await_masks)
+
+    def propose(self, plan: StepPlan) -> StepPlan:
+        drafting = self.drafting
+        return drafting.before_step(plan, self.pools.lay_out, self._peers) if drafting else plan
 
     def collect(self, pending: PendingResult) -> StepResult:
         result = pending.result()
@@ -91,32 +122,37 @@ class Runner:
 
     def rehearse(self, plan: StepPlan) -> None:
         """Call the kernels of a step without depending on what they make, to compile them."""
-        self._launch(plan, Masks, _NoPeers(self._shard.ranks))
+        links, self._links = self._links, _NoPeers(self._shard.ranks)
+        try:
+            self.launch(plan)
+        finally:
+            self._links = links
 
     def capture(self, bucket: Bucket) -> None:
-        rows = self._slots.record(nothing := StepPlan())
-        empty = self._slots.pack(nothing, rows, bucket, rows.yields)
-        self.graphs.capture(bucket, empty, partial(self._forward, links=self._links))
+        empty = self.slots.pack(nothing := StepPlan(), self.slots.rows(nothing), bucket)
+        self.graphs.capture(bucket, empty, self._forward)
+        if self.drafting and self.drafting.drafter and not bucket.prompts:
+            self.drafting.capture(bucket, self.pools.lay_out, self._peers)
 
     def lay_out(self, plan: StepPlan) -> Step:
         """A step on which a caller can run the decoder itself, as often as it likes."""
-        rows = self._record(plan)
-        step = self._slots.pack(plan, rows, rows.bucket, rows.yields).upload()[1]
+        self._record(plan)
+        rows = self.slots.rows(plan)
+        step = self.slots.pack(plan, rows, rows.bucket).upload()[1]
         self._prepare(step)
         return step
 
-    def _launch(
-        self, plan: StepPlan, await_masks: Callable[[], Masks], links: Links | None
-    ) -> PendingResult:
-        rows, shard, sampler = self._record(plan), self._shard, self._sampler
+    def compute(self, plan: StepPlan, await_masks: Callable[[], Masks] = Masks) -> PendingResult:
+        """The rest of `launch`, once the slots have the plan's changes and drafts."""
+        rows, shard, sampler, links = self.slots.rows(plan), self._shard, self._sampler, self._links
         features = self._images.take(plan, rows) if self._images else None
         is_late = sampler.late_rows(rows, plan.awaits_masks) if sampler else rows.yields
         prompt_scores = None
         if plan.scored_rows and sampler:
-            prompt_scores = PromptScores(plan, rows, self._slots.known_tokens, self._device.place)
+            prompt_scores = PromptScores(plan, rows, self.slots.known_tokens, self._device.place)
         # Stages exchange only real tokens, so each may choose a graph or none by itself.
         bucket = None if prompt_scores or features else self.graphs.bucket_for(rows.bucket)
-        packet = self._slots.pack(plan, rows, bucket or rows.bucket, rows.yields & ~is_late)
+        packet = self.slots.pack(plan, rows, bucket or rows.bucket, is_late)
 
         if links and not shard.is_first:
             links.receive(self._stream[: rows.bucket.tokens])
@@ -125,50 +161,64 @@ class Runner:
         else:
             step = packet.upload()[1]
             step.image_features = features
-            outputs = self._forward(step, links, prompt_scores)
+            outputs = self._forward(step, prompt_scores)
         if links and not shard.is_last:
             links.send(self._stream[: rows.bucket.tokens])
 
         # Masks depend on the step before, so they are awaited once the forward pass is queued.
         masks = await_masks() if plan.awaits_masks else Masks()
         if sampler:
-            logits, drawn = outputs
+            logits, drawn, *streams = outputs
             scores = None
             if is_late.any():
-                scores = sampler.draw_late(step, logits, drawn, rows, is_late, masks, links)
+                scores = sampler.draw_late(step, logits, drawn, rows, is_late, masks, self._peers)
+                if self.drafting:
+                    self.drafting.after_step(step, streams, drawn, self._peers, is_again=True)
             if shard.leads:
-                download = Download([drawn], self._device.place)
+                matches = [self.drafting.matches] if self.drafting else []
+                download = Download([drawn, *matches], self._device.place)
                 return PendingResult(download, rows, scores, prompt_scores)
         return PendingResult(Download([], self._device.place))
 
-    def _record(self, plan: StepPlan) -> Rows:
+    def _record(self, plan: StepPlan) -> None:
         self.pools.record(plan)
         if self._sampler and plan.admissions:
             self._sampler.admit(plan.admissions)
-        return self._slots.record(plan)
+        self.slots.record(plan)
 
     def _prepare(self, step: Step) -> None:
-        self._device.kernels.prepare(step, self._slots.state, 0)
+        self._device.kernels.prepare(step, self.slots.state, 0)
         self.pools.lay_out(step)
 
-    def _forward(
-        self, step: Step, links: Collectives | None, scores: PromptScores | None = None
-    ) -> list[Tensor]:
-        """All that a graph holds. The last stage returns its logits, and the tokens drawn."""
-        decoder, sampler, tokens = self._decoder, self._sampler, len(step.tokens)
+    def _forward(self, step: Step, scores: PromptScores | None = None) -> list[Tensor]:
+        """All that a graph holds. The last stage returns logits, tokens and a drafter's streams."""
+        decoder, sampler, links, tokens = (
+            self._decoder,
+            self._sampler,
+            self._peers,
+            len(step.tokens),
+        )
         self._prepare(step)
+        step.tapped = dict.fromkeys(self._taps)
         incoming = None if self._shard.is_first else self._stream[:tokens]
-        keep = step.draw_tokens if sampler and not scores else None
-        stream = decoder.run_layers(step, links, incoming, keep)
+        needs_all = scores or len(decoder.spec.layers) - 1 in self._taps or not sampler
+        stream = decoder.run_layers(step, links, incoming, None if needs_all else step.draw_tokens)
         if not sampler:
             self._stream[:tokens].copy_(stream.settled())
             return []
-        if scores and step.draw_tokens is not None:
-            hidden = stream.settled()
-            scores.compute(hidden, lambda x: sampler.gather(decoder.logits(Residual(x)), links))
-            stream = Residual(hidden.index_select(0, step.draw_tokens))
+        if scores:
+            scores.compute(
+                stream.settled(), lambda x: sampler.gather(decoder.logits(Residual(x)), links)
+            )
+        if needs_all and step.draw_tokens is not None:
+            stream = Residual(stream.settled().index_select(0, step.draw_tokens))
         logits = decoder.logits(stream)
-        return [logits, sampler.draw(step, logits, links)]
+        drawn = sampler.draw(step, logits, links)
+        streams = [one for one in step.tapped.values() if one is not None]
+        step.tapped = {}  # or a graph's step would hold on to the graphs' shared memory
+        if self.drafting:
+            self.drafting.after_step(step, streams, drawn, links)
+        return [logits, drawn, *streams]
 
 
 class _NoPeers(Links):

@@ -32,6 +32,7 @@ class Sampler:
         self._vocab_size = vocab_size
         self._state = state
         self._settings = torch.zeros(slots, SETTING_WORDS, dtype=torch.int32, device=place)
+        self._back = np.arange(state.next_tokens.shape[1] - 1)
         self._is_late = np.zeros(slots, bool)
         self._top_counts = np.zeros(slots, np.int32)  # -1 without logprobs
         self._edits = LogitEdits(device.kernels, slots, vocab_size, place) if shard.leads else None
@@ -57,11 +58,16 @@ class Sampler:
 
     def draw(self, step: Step, logits: Tensor, links: Collectives | None) -> Tensor:
         """A token for each row of this rank's logits, with the slots moved on past them."""
-        draws = Draws(step.draw_slots, step.draw_positions, self._settings)
-        first = self._shard.vocabulary(self._vocab_size).start
-        drawn = self._best_of_ranks(self._kernels.sample(logits, draws, first), links)
+        drawn = self.pick(logits, step.draw_slots, step.draw_positions, links)
         self._kernels.commit(step, drawn, self._state)
         return drawn
+
+    def pick(
+        self, logits: Tensor, slots: Tensor, positions: Tensor, links: Collectives | None
+    ) -> Tensor:
+        first = self._shard.vocabulary(self._vocab_size).start
+        picks = self._kernels.sample(logits, Draws(slots, positions, self._settings), first)
+        return self._best_of_ranks(picks, links)
 
     def draw_late(
         self,
@@ -76,16 +82,19 @@ class Sampler:
         """Put the late rows' tokens into `drawn`. Returns the log-probabilities that were asked."""
         owners, index = spread(rows.draws * is_late)
         slots = rows.slots[owners]
-        chosen, own_slots = upload([rows.first_draws[owners] + index, slots], self._place)
+        draw_rows, back = rows.first_draws[owners] + index, self._back
+        # A decoding row's draws are numbered as its tokens are.
+        earlier = np.where(back < index[:, None], draw_rows[:, None] - back, -1).astype(np.int32)
+        chosen, own_slots, own_drafts = upload([draw_rows, slots, earlier], self._place)
         whole = self.gather(logits.index_select(0, chosen), links)
         scores = None
         if self._edits and whole is not None:
             draws = Draws(own_slots, step.draw_positions.index_select(0, chosen), self._settings)
             scores = DrawScores(whole, owners, self._top_counts[slots])
             entries = (np.searchsorted(owners, masked).tolist() for masked in masks.rows)
-            self._edits.apply(
-                whole, slots, draws.positions, dict(zip(masks.bits, entries, strict=True))
-            )
+            drafts = step.tokens[own_drafts].masked_fill_(own_drafts < 0, -1)
+            by_mask = dict(zip(masks.bits, entries, strict=True))
+            self._edits.apply(whole, slots, draws.positions, drafts, by_mask)
             picks = self._kernels.sample(whole, draws, 0)
         else:
             picks = Picks(chosen, torch.full(chosen.shape, -math.inf, device=self._place))
@@ -99,7 +108,7 @@ class Sampler:
 
     def gather(self, logits: Tensor, links: Collectives | None) -> Tensor | None:
         """The whole vocabulary's in float32, on the rank that leads."""
-        if links and self._shard.ranks > 1:
+        if links:
             if (shares := links.gather(logits)) is None:
                 return None
             logits = shares.transpose(0, 1).flatten(1)[:, : self._vocab_size]
@@ -107,7 +116,7 @@ class Sampler:
 
     def _best_of_ranks(self, picks: Picks, links: Collectives | None) -> Tensor:
         """All ranks choose from the same bits, so unlike cards cannot settle a near tie apart."""
-        if not links or self._shard.ranks == 1:
+        if not links:
             return picks.tokens
         scores, tokens = links.all_gather(torch.stack([picks.scores, picks.tokens])).unbind(1)
         return tokens.gather(0, scores.argmax(0, keepdim=True))[0].int()

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from inspan.core.pools import StepLimits
 from inspan.core.spec import ModelSpec
 from inspan.core.step import StepPlan
 from inspan.kernels.step import FROM_SLOT, SlotState, Step
@@ -17,34 +18,51 @@ from inspan.worker.step.transfer import Packet
 class Slots:
     """The host has the tokens that came with an admission. Only the device knows the later ones."""
 
-    def __init__(self, spec: ModelSpec, count: int, place: torch.device) -> None:
-        self.state = SlotState(
-            torch.zeros(count, dtype=torch.int32, device=place),
-            torch.zeros(count, 1, dtype=torch.int32, device=place),
-            torch.zeros(count, dtype=torch.int32, device=place),
+    def __init__(
+        self,
+        spec: ModelSpec,
+        limits: StepLimits,
+        place: torch.device,
+        fixed_kept: int | None,
+        names_following: bool,
+    ) -> None:
+        count, zeros = (
+            limits.max_num_seqs + 1,
+            partial(torch.zeros, dtype=torch.int32, device=place),
         )
+        forced = -1 if fixed_kept is None else fixed_kept
+        self.state = SlotState(zeros(count), zeros(count, limits.drafts + 2), zeros(count), forced)
+        self._names_following = names_following
         self.known_tokens: list[Ints] = [np.zeros(0, np.int32)] * count
         self._known_lengths = np.zeros(count, np.int32)
         self._image_positions = ImagePositions(spec, count)
         self._place = place
 
-    def record(self, plan: StepPlan) -> Rows:
+    def record(self, plan: StepPlan) -> None:
         for admission in plan.admissions:
             self.known_tokens[admission.slot] = np.array(admission.tokens, np.int32)
             self._known_lengths[admission.slot] = len(admission.tokens)
             self._image_positions.admit(admission)
+
+    def rows(self, plan: StepPlan) -> Rows:
         return Rows(plan, self._known_lengths)
 
     def pack(
-        self, plan: StepPlan, rows: Rows, bucket: Bucket, sampled: NDArray[np.bool_]
+        self,
+        plan: StepPlan,
+        rows: Rows,
+        bucket: Bucket,
+        is_late: NDArray[np.bool_] | None = None,
+        ahead: int = 0,
     ) -> Packet[Step]:
-        """The buffers of a `Step`, of which the rows in `sampled` draw their tokens at once."""
+        """The buffers of a `Step`. A drafter's pass starts so far `ahead` of each slot's length."""
+        sampled = rows.yields if is_late is None else rows.yields & ~is_late
         tokens, slots = np.zeros(bucket.tokens, np.int32), rows.slots.repeat(rows.counts)
         starts = rows.starts
         if plan.tokens:
             tokens[rows.firsts] = plan.tokens
         else:
-            starts = np.where(rows.ahead > 0, starts, FROM_SLOT)
+            starts = np.where(rows.ahead > 0, starts, FROM_SLOT - ahead)
         for row in np.flatnonzero(rows.ahead > 0):
             start, count, first = rows.starts[row], rows.counts[row], rows.firsts[row]
             tokens[first : first + count] = self.known_tokens[rows.slots[row]][start:][:count]
@@ -72,8 +90,20 @@ class Slots:
         if bucket.prompts:
             ends = (rows.firsts + rows.counts - 1)[rows.decoding :]
             buffers["draw_tokens"] = _padded(np.r_[:decoded, ends], bucket.draws, 0)
+        if self._names_following:
+            buffers["following"] = self._following(rows, bucket)
         buffers |= self._image_positions.buffers(rows, bucket)
         return Packet(buffers, self._place, partial(Step, decoding_rows=bucket.decoding_rows))
+
+    def _following(self, rows: Rows, bucket: Bucket) -> Ints:
+        following: Ints = -1 - np.arange(bucket.tokens, dtype=np.int32).clip(
+            max=rows.bucket.draws - 1
+        )
+        for row in range(rows.decoding, len(rows.slots)):
+            own = following[rows.firsts[row] :][: rows.counts[row]]
+            known = self.known_tokens[rows.slots[row]][rows.starts[row] + 1 :][: len(own)]
+            own[: len(known)], own[len(known) :] = known, -1 - rows.first_draws[row]
+        return following
 
 
 def _padded(values: Ints, size: int, padding: int = -1) -> Ints:

@@ -1,0 +1,1 @@
+"""Models that guess a sequence's next tokens, for the target to check."""
