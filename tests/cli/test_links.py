@@ -10,13 +10,13 @@ from inspan.cli.links_report import as_text, report_of
 from inspan.cli.main import main
 from inspan.core.ranks import DeviceFacts, LinkRoute, Rank, RouteAdvice
 from inspan.core.settings import Settings
+from inspan.diagnosis.probe_messages import DeviceTaken
 from inspan.engine.ladder import choose_route
 from inspan.engine.ladder.report import LinkReport
 from inspan.engine.ladder.verdict import Verdict
 from inspan.engine.ladder.verdict_cache import VerdictCache
 from inspan.engine.launcher import LocalLauncher
 from inspan.families import read_spec
-from inspan.transport.trials import DeviceTaken
 from inspan.worker.probe.facts import device_facts
 
 LLAMA_8B = Path(__file__).parents[2] / "benchmarks/shapes/llama-3.1-8b"

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 from inspan.core.errors import Fault
 from inspan.core.ranks import DeviceFacts, Rank, RouteAdvice
 from inspan.core.settings import Settings
+from inspan.diagnosis.probe_messages import TIMED_BYTES
 from inspan.engine.ladder import choose_route
 from inspan.engine.ladder.verdict import Verdict
-from inspan.transport.trials import TIMED_BYTES
 
 NVIDIA = DeviceFacts(
     ("H100 (sm_90)",) * 2, False, {"triton": "3.6", "collectives": "2.28.9 ()"}, {}

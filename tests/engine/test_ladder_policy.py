@@ -1,9 +1,11 @@
 """The ladder's decisions on machines that we lack, with scripted probes."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -205,3 +207,10 @@ def test_a_probe_that_is_killed_leaves_no_word_of_a_frozen_machine(rig, tmp_path
     killed = subprocess.run([sys.executable, "-c", KILLED_IN_A_PROBE], capture_output=True)
     assert (killed.returncode, killed.stdout) == (-9, b"1\n")
     wait_until(lambda: not list(tmp_path.rglob("*.json")), "the note to go", seconds=10)
+
+
+def test_verdicts_that_the_first_release_stored_are_believed(rig, tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).with_name("stored"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(verdict_cache, "__version__", "0.1.0")
+    rig.facts = CPU
+    assert (rig.choose(), rig.tried) == (LinkRoute("tcp"), ["gloo"])

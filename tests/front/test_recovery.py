@@ -250,3 +250,10 @@ def test_the_next_settings(cause, during, has_worked, outcome):
     assert decision.gives_up == (outcome is None)
     assert decision.history.settings == Settings(model="m", **outcome or {})
     assert decision.history.advice == RouteAdvice()
+
+
+def test_a_crash_in_the_first_collective_gets_the_route_one_more_test():
+    crash = incident("worker-died", "warming up", route=LinkRoute("nccl"))
+    first = decide(History(Settings(model="m")), crash, {}, now=0)
+    assert first.history.advice.retest == (LinkRoute("nccl"),) and not first.gives_up
+    assert decide(first.history, crash, {}, now=60).gives_up

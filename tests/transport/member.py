@@ -11,12 +11,12 @@ from inspan.core.deadline import Deadline
 from inspan.core.process import channel_to_parent, die_with_parent
 from inspan.core.rendezvous import Put, Rendezvous
 from inspan.core.settings import Settings
+from inspan.diagnosis.probe_messages import TakeDevice, Trial, TrialResult
 from inspan.engine.launcher import LocalLauncher
 from inspan.engine.rank_group import RankGroup
 from inspan.transport import board_kernel
 from inspan.transport.links import Links
 from inspan.transport.segments import SegmentedGraph
-from inspan.transport.trials import TakeDevice, Trial, TrialResult
 from inspan.transport.wires.board import MESSAGE_BYTES
 from inspan.worker.probe.links import take_device
 

@@ -8,9 +8,9 @@ import numpy as np
 from inspan.cli.terminal_text import one_line
 from inspan.core.settings import DTYPE_BYTES
 from inspan.core.spec import ModelSpec
+from inspan.diagnosis.probe_messages import DECODE_BYTES, TIMED_BYTES
 from inspan.engine.ladder.report import LinkReport
 from inspan.engine.ladder.verdict import Verdict
-from inspan.transport.trials import DECODE_BYTES, TIMED_BYTES
 
 Report = dict[str, Any]
 _VERSION = 1

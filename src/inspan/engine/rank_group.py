@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Generic
 
 import msgspec
@@ -12,10 +13,9 @@ from inspan.core.rendezvous import Get, Put
 from inspan.engine.launcher import Launcher
 
 
+@dataclass(eq=False)
 class RankLost(Exception):
-    def __init__(self, rank: int) -> None:
-        super().__init__(rank)
-        self.rank = rank
+    rank: int
 
 
 class RankGroup(Generic[Incoming]):

@@ -1,6 +1,7 @@
 """One life of a replica's workers: their messages, until something breaks down."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,17 +21,14 @@ _SECOND_HAND = (Cause.PEER_UNREACHABLE, Cause.COLLECTIVE_LIBRARY_BUG)
 _INQUEST_SECONDS = 4.0  # long enough for a frozen rank to be missed
 
 
+@dataclass(eq=False)
 class IncidentError(Exception):
-    def __init__(self, incident: Incident) -> None:
-        super().__init__(incident.seen)
-        self.incident = incident
+    incident: Incident
 
 
 class Workers:
     def __init__(self, launcher: Launcher, settings: Settings, env: Mapping[str, str]) -> None:
-        self.group: RankGroup[WorkerToEngine] = RankGroup(
-            launcher, "inspan.worker", WorkerToEngine, env
-        )
+        self.group = RankGroup[WorkerToEngine](launcher, "inspan.worker", WorkerToEngine, env)
         self.size = len(self.group.ranks)
         self._watchdog = Watchdog(
             self.size, settings.tensor_parallel_size, settings.stall_timeout, WatchClock()
@@ -60,8 +58,9 @@ class Workers:
         """When one rank fails the others soon do, and theirs may be the first word to arrive."""
         deadline = Deadline("the other ranks' word", _INQUEST_SECONDS)
         dead: list[int] = []
-        while not deadline.passed and all(f.cause in _SECOND_HAND for f in faults.values()):
-            if not (others := [rank for rank in range(self.size) if rank not in faults]):
+        while all(fault.cause in _SECOND_HAND for fault in faults.values()):
+            others = [rank for rank in range(self.size) if rank not in faults]
+            if dead or deadline.passed or not others:
                 break
             wait([self.group.channels[rank] for rank in others], BEAT_SECONDS)
             for rank in others:
@@ -72,8 +71,6 @@ class Workers:
                             faults[rank] = message
                 except ChannelClosed:
                     dead.append(rank)
-            if dead:
-                break
 
         rank = min(faults, key=lambda rank: faults[rank].cause in _SECOND_HAND)
         fault = faults[rank]

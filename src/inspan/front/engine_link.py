@@ -78,7 +78,8 @@ class EngineLink:
         try:
             messages = self._channel.receive()
         except ChannelClosed:
-            self._end(self._examine_death)
+            fix = "Signal 9 often means that the host ran out of memory: see `dmesg`."
+            self._end(lambda: self._incident(self._child.stop(grace_seconds=2), fix))
             return
         self._heard = self._clock()
         for message in messages:
@@ -113,10 +114,6 @@ class EngineLink:
         if self._detach():
             self._ending = threading.Thread(target=run, name="ending an engine", daemon=True)
             self._ending.start()
-
-    def _examine_death(self) -> Incident:
-        fix = "Signal 9 often means that the host ran out of memory: see `dmesg`."
-        return self._incident(self._child.stop(grace_seconds=2), fix)
 
     def _examine_stall(self, seconds: float) -> Incident:
         stack = self._child.examine()

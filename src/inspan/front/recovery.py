@@ -73,9 +73,10 @@ def decide(
     computing = strikes if incident.computing is None else incident.computing
     suspects = tuple(request for request in computing if request in strikes)
     worst = max((strikes[request] + 1 for request in suspects), default=0)
-    route = _suspected_route(incident)
+    is_link = incident.is_link or incident.cause in _LINK_CAUSES or incident.during == "connecting"
+    route = incident.route if is_link else None  # if it is under suspicion
     advice = history.advice
-    is_plainest = route is not None and (advice.wants_plainest or route == PLAINEST)
+    is_plainest = advice.wants_plainest or route == PLAINEST
     is_forced = history.settings.transport != "auto"
     may_be_the_link = route and not (is_plainest or is_forced or history.has_plainest_broken)
     restarts = history.restarts if now - history.last_incident <= _CALM_SECONDS else 0
@@ -85,33 +86,27 @@ def decide(
     if worst >= GUILTY_STRIKES and len(strikes) == 1 and not may_be_the_link:
         cleared = RouteAdvice(history.avoided_before)
         after = replace(after, restarts=0, must_prove=True, advice=cleared, doubted=None)
-        remedy = "Going back to the fastest transport." if route and advice != cleared else ""
-        return Decision(after, suspects, suspects[0], remedy)
+        back = "Going back to the fastest transport." if route and advice != cleared else ""
+        return Decision(after, suspects, suspects[0], back)
 
+    remedy = ""
     if incident.cause == Cause.GPU_OUT_OF_MEMORY:
         after, remedy = _use_less_memory(after, incident)
     elif incident.during == "capturing" and not history.settings.enforce_eager:
         after = replace(after, settings=replace(history.settings, enforce_eager=True))
         remedy = "Going on with --enforce-eager."
     elif route and advice.wants_plainest and suspects:
-        after, remedy = replace(after, advice=replace(after.advice, wants_plainest=True)), ""
+        after = replace(after, advice=RouteAdvice(advice.avoid, wants_plainest=True))
     elif route:
-        after = replace(
-            after, has_plainest_broken=after.has_plainest_broken or advice.wants_plainest
-        )
-        after, remedy = _doubt(after, route, worst, now)
-    else:
-        remedy = ""
+        has_broken = history.has_plainest_broken or advice.wants_plainest
+        after, remedy = _doubt(replace(after, has_plainest_broken=has_broken), route, worst, now)
+    elif incident.route and incident.during == "warming up" and not restarts:
+        after, remedy = _doubt(after, incident.route, worst, now)  # NCCL connects at its first use
     if worst <= 1:  # no earlier suspect is left, and without any this lesson stands too
         after = replace(after, avoided_before=advice.avoid if suspects else after.advice.avoid)
     is_hopeless = incident.cause in _FINAL_CAUSES or not (history.has_worked or remedy)
     gives_up = is_hopeless or after.restarts > history.settings.max_restarts
     return Decision(after, suspects, None, "" if gives_up else remedy, gives_up)
-
-
-def _suspected_route(incident: Incident) -> LinkRoute | None:
-    is_link = incident.is_link or incident.cause in _LINK_CAUSES
-    return incident.route if is_link or incident.during == "connecting" else None
 
 
 def _doubt(history: History, route: LinkRoute, strikes: int, now: float) -> tuple[History, str]:

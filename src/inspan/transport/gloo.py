@@ -50,9 +50,6 @@ class GlooGroup:
         with _explained():
             self._gloo.recv([into], 1 - self._group_rank, 0).wait()
 
-    def check(self) -> None:
-        """Every call has finished when it returns."""
-
 
 class _Store(dist.Store):  # type: ignore[name-defined, misc]
     """As much of a store as Gloo needs to connect. PyTorch's own would open a port to anyone."""

@@ -39,7 +39,7 @@ class _Groups:
 
     def __init__(self, route: LinkRoute, bootstrap: Bootstrap, device: torch.device) -> None:
         self._route, self._bootstrap = route, bootstrap
-        self.all: list[Group | InGraph] = []
+        self.all: list[NcclGroup | Staged | InGraph] = []
         self._in_graph: InGraph | None = None
         placement = bootstrap.placement
         rank, size = placement.rank, placement.tensor_size
@@ -63,7 +63,7 @@ class _Groups:
     def _join(self, ranks: Sequence[int]) -> Group:
         transport, bootstrap = self._route.transport, self._bootstrap.scoped(str(ranks))
         if transport == "nccl":
-            group: Group = NcclGroup(bootstrap, ranks)
+            group: NcclGroup | Staged = NcclGroup(bootstrap, ranks)
         elif transport == "gloo":
             group = Staged(GlooGroup(bootstrap, ranks))
         else:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from inspan.core.ranks import Placement
+from inspan.diagnosis.probe_messages import DECODE_BYTES, TIMED_BYTES, TrialResult
 from inspan.transport.links import Links
 from inspan.transport.segments import SegmentedGraph
-from inspan.transport.trials import DECODE_BYTES, TIMED_BYTES, TrialResult
 
 _TYPES = (torch.bfloat16, torch.float32, torch.float16)
 # Libraries change protocol with size. The small ones come often, to give a race its chance.

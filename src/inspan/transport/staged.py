@@ -23,9 +23,6 @@ class Group(Protocol):
 
     def receive(self, into: Tensor) -> None: ...
 
-    def check(self) -> None:
-        """Raises if something failed after its call had returned."""
-
 
 class Staged:
     """A GPU's tensors go through pinned copies. Sends finish on a thread of their own."""

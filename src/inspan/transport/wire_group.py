@@ -62,9 +62,6 @@ class WireGroup:
     def receive(self, into: Tensor) -> None:
         exchange([], [(self._other, _bytes(into))])
 
-    def check(self) -> None:
-        """Every call has finished when it returns."""
-
     def _reduce_by_shares(self, shares: Sequence[Tensor]) -> None:
         """Each rank sums one share, and hands the result round."""
         own, views = shares[self._group_rank], [_bytes(share) for share in shares]

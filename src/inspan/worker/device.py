@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -104,17 +104,10 @@ def open_device(
     sharers = (settings.device_ids or neighbours).count(own.device) or 1
     target = card.gcnArchName.partition(":")[0] if torch.version.hip else ""
     is_integrated = bool(card.is_integrated) or targets.is_integrated(target)
-    return Device(
-        place,
-        card.name,
-        card.multi_processor_count,
-        kernels,
-        dtype_name,
-        sharers,
-        settings.kv_cache_dtype,
-        is_integrated,
-        uses_host_memory=is_integrated and not any(amd.has_carve_out for amd in read_amd_cards()),
-    )
+    is_shared = is_integrated and not any(amd.has_carve_out for amd in read_amd_cards())
+    name, processors = card.name, card.multi_processor_count
+    device = Device(place, name, processors, kernels, dtype_name, sharers, settings.kv_cache_dtype)
+    return replace(device, is_integrated=is_integrated, uses_host_memory=is_shared)
 
 
 def _gpu_dtype(asked: str, spec: ModelSpec, card: str, notify: Callable[[str], None]) -> Dtype:

@@ -7,12 +7,12 @@ from inspan.core.errors import InspanError
 from inspan.core.messages import RouteResult
 from inspan.core.ranks import PLAINEST, DeviceFacts, LinkRoute, RouteAdvice
 from inspan.core.settings import Settings
+from inspan.diagnosis.probe_messages import DECODE_BYTES
 from inspan.engine.ladder.link_tester import LinkTester
 from inspan.engine.ladder.rungs import chains
 from inspan.engine.ladder.verdict import Verdict, climb, fastest
 from inspan.engine.ladder.verdict_cache import VerdictCache
 from inspan.engine.launcher import Launcher, Notify
-from inspan.transport.trials import DECODE_BYTES
 
 _ADDRESS_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "NCCL_COMM_ID")
 

@@ -9,13 +9,20 @@ from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.ranks import DeviceFacts, LinkRoute
 from inspan.core.settings import Settings
-from inspan.diagnosis.probe_messages import PROBE_MODULE
+from inspan.diagnosis.probe_messages import (
+    PROBE_MODULE,
+    DeviceTaken,
+    Doing,
+    FromProbe,
+    TakeDevice,
+    Trial,
+    TrialResult,
+)
 from inspan.engine.ladder.rungs import has_racy_protocol
 from inspan.engine.ladder.verdict import Verdict
 from inspan.engine.ladder.verdict_cache import VerdictCache
 from inspan.engine.launcher import Launcher
 from inspan.engine.rank_group import RankGroup, RankLost
-from inspan.transport.trials import DeviceTaken, Doing, FromProbe, TakeDevice, Trial, TrialResult
 
 _KNOWN_RACE = "RCCL 2.27.7 is known to hang on gfx12 cards, and no later one is known to be safe."
 STEP_SECONDS = 10.0  # or its share of --stall-timeout, if that is raised
@@ -42,20 +49,15 @@ class LinkTester:
             return self._devices
         self.close()
         self._environment = environment
-        group: RankGroup[FromProbe] = RankGroup(
-            self._launcher, PROBE_MODULE, FromProbe, environment
-        )
-        self._group = group
+        self._group = group = RankGroup[Any](self._launcher, PROBE_MODULE, FromProbe, environment)
         for rank, channel in enumerate(group.channels):
             channel.send(TakeDevice(group.placement(rank, self._settings.tensor_parallel_size)))
         try:
             self._devices = self._answers(group, Deadline("starting", _START_SECONDS))
         except _Silence as silence:
-            raise InspanError(
-                Cause.WORKER_DIED,
-                f"The links could not be tested. {silence}",
-                "Look in the log above for the reason, and run `inspan doctor`.",
-            ) from None
+            seen = f"The links could not be tested. {silence}"
+            fix = "Look in the log above for the reason, and run `inspan doctor`."
+            raise InspanError(Cause.WORKER_DIED, seen, fix) from None
         if fault := next((answer for answer in self._devices if isinstance(answer, Fault)), None):
             raise fault.error()  # torch cannot be imported
         return self._devices

@@ -1,25 +1,25 @@
 """Testing every transport afresh, where a start stops at the first that passes."""
 
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from inspan.core.ranks import LinkRoute, Rank, TransportName
 from inspan.core.settings import Settings
+from inspan.diagnosis.probe_messages import DeviceTaken
 from inspan.engine.ladder.link_tester import LinkTester
 from inspan.engine.ladder.rungs import chains, rungs_of
 from inspan.engine.ladder.verdict import Verdict, climb, fastest
 from inspan.engine.ladder.verdict_cache import VerdictCache, forget_failures
 from inspan.engine.launcher import Launcher, LocalLauncher, Notify
-from inspan.transport.trials import DeviceTaken
 
 
-@dataclass(frozen=True)
-class LinkReport:
+class LinkReport(NamedTuple):
     ranks: tuple[Rank, ...]
     devices: list[DeviceTaken]
-    verdicts: list[Verdict] = field(default_factory=list)
+    verdicts: Sequence[Verdict] = ()
     route: LinkRoute | None = None  # what a start would choose
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from inspan.core.errors import Cause, Fault
 from inspan.core.ranks import LinkRoute
 from inspan.diagnosis.catalogue import CATALOGUE
-from inspan.transport.trials import DECODE_BYTES, TIMED_BYTES
+from inspan.diagnosis.probe_messages import DECODE_BYTES, TIMED_BYTES
 
 _OTHER_LIBRARY = (
     "Install a PyTorch with another version of the library; NCCL_DEBUG=INFO shows more."

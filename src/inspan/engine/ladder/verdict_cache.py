@@ -18,8 +18,8 @@ from inspan.core.ranks import DeviceFacts, LinkRoute, Rank
 from inspan.core.settings import Settings
 from inspan.core.version import __version__
 from inspan.diagnosis.machine import sysfs
+from inspan.diagnosis.probe_messages import TIMED_BYTES
 from inspan.engine.ladder.verdict import Verdict
-from inspan.transport.trials import TIMED_BYTES
 
 _FOLDER = "links-v1"
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -58,9 +58,11 @@ class VerdictCache:
             return None if record.unfinished_in_boot.strip() == _boot() else verdict
         if only_freezes:
             return None
-        if verdict.fault:
-            return None if self._is_spread and _age(path) > _NETWORK_FAILURE_SECONDS else verdict
-        return verdict if tuple(verdict.seconds) == TIMED_BYTES else None
+        with contextlib.suppress(OSError):
+            is_old = time.time() - path.stat().st_mtime > _NETWORK_FAILURE_SECONDS
+            if verdict.fault and self._is_spread and is_old:
+                return None
+        return verdict if verdict.fault or tuple(verdict.seconds) == TIMED_BYTES else None
 
     def keep(self, verdict: Verdict) -> None:
         _write(self._path(verdict.route), _Record(verdict))
@@ -100,13 +102,6 @@ def _read(path: Path) -> _Record | None:
         return msgspec.json.decode(path.read_bytes(), type=_Record)
     except (OSError, ValueError, msgspec.DecodeError):
         return None
-
-
-def _age(path: Path) -> float:
-    try:
-        return time.time() - path.stat().st_mtime
-    except OSError:
-        return 0.0
 
 
 def _write(path: Path, record: _Record) -> None:

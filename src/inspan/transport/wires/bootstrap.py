@@ -12,8 +12,7 @@ from inspan.core.ranks import Placement, TransportName
 from inspan.core.rendezvous import Rendezvous
 from inspan.transport.wires.rdma import RdmaWire
 from inspan.transport.wires.shm import ShmWire
-from inspan.transport.wires.tcp import TcpWire
-from inspan.transport.wires.wire import Wire
+from inspan.transport.wires.wire import TcpWire, Wire
 
 ARRIVAL_SECONDS = 300.0  # ranks get here at their own pace
 _TCP_OPTIONS = {  # a machine that loses power sends no reset, so ask after it

@@ -1,6 +1,7 @@
-"""A pipe to one peer, and moving messages over several at once."""
+"""A pipe to one peer, the plainest such, and moving messages over several at once."""
 
 import ctypes
+import select
 import socket
 import time
 from collections.abc import Sequence
@@ -115,3 +116,34 @@ def peer_lost(peer: int) -> InspanError:
         f"The link to rank {peer} has closed.",
         "Look in the log for how that rank ended, and check the network between the machines.",
     )
+
+
+class TcpWire:
+    def __init__(self, connection: socket.socket, peer: int) -> None:
+        connection.setblocking(False)
+        self.peer = peer
+        self._socket = connection
+
+    def write(self, data: memoryview) -> int:
+        try:
+            return self._socket.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            raise peer_lost(self.peer) from None
+
+    def read(self, into: memoryview) -> int:
+        try:
+            return self._socket.recv_into(into)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            raise peer_lost(self.peer) from None
+
+    def wait(self, to_read: bool, seconds: float) -> None:
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN if to_read else select.POLLOUT)
+        poller.poll(seconds * 1000)
+
+    def has_ended(self) -> bool:
+        return has_hung_up(self._socket)

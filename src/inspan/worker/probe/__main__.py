@@ -5,9 +5,8 @@ from typing import Any
 from inspan.core.channel import Channel
 from inspan.core.process import run_child
 from inspan.core.rendezvous import Put
-from inspan.diagnosis.probe_messages import Describe, Probe
+from inspan.diagnosis.probe_messages import Describe, Probe, TakeDevice, Trial
 from inspan.diagnosis.startup import broken_torch
-from inspan.transport.trials import TakeDevice, Trial
 
 
 def _serve(parent: Channel[Any]) -> None:

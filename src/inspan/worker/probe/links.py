@@ -8,12 +8,11 @@ from inspan.core.channel import Channel, ChannelClosed
 from inspan.core.errors import Cause, Fault, InspanError, as_fault
 from inspan.core.ranks import Placement, Rank
 from inspan.core.rendezvous import Rendezvous
-from inspan.diagnosis.probe_messages import Probe
+from inspan.diagnosis.probe_messages import DeviceTaken, Doing, Probe
 from inspan.diagnosis.recognise import first_line
 from inspan.diagnosis.startup import diagnosed
 from inspan.transport.links import Links
 from inspan.transport.self_test import SelfTest
-from inspan.transport.trials import DeviceTaken, Doing
 from inspan.worker.probe.facts import device_facts
 from inspan.worker.probe.known_answers import run_probe
 
