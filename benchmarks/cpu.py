@@ -96,7 +96,8 @@ def main() -> None:
     )
     args = parser.parse_args()
 
-    ours = functools.partial(serving, flags=["--dtype", args.dtype], env=NO_GPU)
+    plain = ["--dtype", args.dtype, "--no-speculation"]  # as the others decode
+    ours = functools.partial(serving, flags=plain, env=NO_GPU)
     starts = {}
     for path in (None, *args.quantised):
         weights = Path(path).stem if path else args.dtype

@@ -20,7 +20,7 @@ if __name__ == "__main__":
     parser.add_argument("tokens", type=int)
     given, flags = parser.parse_known_args()
     prompt = random.Random(0).choices(range(1000, 30_000), k=given.tokens)
-    with serving(given.model, ["--load-format", "dummy", *flags]) as server:
+    with serving(given.model, ["--load-format", "dummy", "--no-speculation", *flags]) as server:
 
         def seconds(new_tokens: int) -> float:
             start = time.perf_counter()

@@ -45,6 +45,8 @@ class Subject:
         self._api = importlib.import_module(engine)
         self._random = random.Random(0)
         defaults = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 16384}
+        if engine == "inspan":  # random weights loop, so lookups would flatter it
+            defaults["speculation"] = "speculative_config" in settings
         self._llm = self._api.LLM(model, **defaults | settings)
 
     def seconds(self, workload: Workload) -> float:

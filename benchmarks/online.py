@@ -108,6 +108,6 @@ if __name__ == "__main__":
         write_model(given.shape, Path(scratch))
         path = os.pathsep.join(filter(None, [str(SABOTAGE), os.environ.get("PYTHONPATH")]))
         env = {"PYTHONPATH": path, "SABOTAGE_FOLDER": scratch} if given.spin else {}
-        flags = ["--load-format", "dummy", "--max-model-len", "32768"]
+        flags = ["--load-format", "dummy", "--max-model-len", "32768", "--no-speculation"]
         with serving(scratch, flags, env) as running:
             print(json.dumps(uvloop.run(measure(running, given.spin))))

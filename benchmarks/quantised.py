@@ -59,7 +59,7 @@ class Case(NamedTuple):
     quantization: str | None = None
 
     def engine(self, **settings: Any) -> LLM:
-        limits = {"max_model_len": 1024, "num_gpu_blocks_override": 256}
+        limits = {"max_model_len": 1024, "num_gpu_blocks_override": 256, "speculation": False}
         return LLM(self.model, quantization=self.quantization, **limits, **settings)
 
 

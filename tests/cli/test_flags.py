@@ -18,6 +18,7 @@ from inspan.core.settings import Settings
 from inspan.front import llm
 from inspan.server.options import ServerOptions
 from inspan.vllm_settings import NEEDLESS, RULES, UNSUPPORTED
+from inspan.vllm_settings.speculative import KEY_FLAGS
 
 VLLM_FLAGS = Path(__file__).with_name("vllm_flags.txt").read_text().split()  # of version 0.32
 HONOURED = list(map(flag_name, FLAGS))
@@ -57,7 +58,7 @@ def test_every_honoured_flag_goes_somewhere():
     fields = {*Settings.__struct_fields__, *ServerOptions.__dataclass_fields__}
     assert set(Settings.__struct_fields__) <= names
     by_the_command = "config hf_token host port uds served_model_name api_key log_level"
-    assert names - fields == set(by_the_command.split())
+    assert names - fields == {*by_the_command.split(), *KEY_FLAGS}
 
 
 def test_the_page_is_current():

@@ -58,7 +58,8 @@ def test_counts_equal_what_the_replies_reported(tiny_server):
     assert grown["vllm:request_success_total{length}"] == 7
     assert grown["vllm:request_success_total{stop}"] == 1
     assert grown["vllm:time_to_first_token_seconds_count"] == 8
-    assert grown["vllm:inter_token_latency_seconds_count"] == made - 8
+    drafted = grown["vllm:spec_decode_num_accepted_tokens_total"]
+    assert made - 8 - drafted <= grown["vllm:inter_token_latency_seconds_count"] <= made - 8
     assert (grown["vllm:request_params_n_count"], grown["vllm:request_params_n_sum"]) == (4, 8)
     assert grown["vllm:request_max_num_generation_tokens_sum"] == 6 + 4 + 4 + 1
     assert grown["vllm:iteration_tokens_total_sum"] >= 40 + made - 8

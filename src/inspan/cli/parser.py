@@ -31,7 +31,8 @@ class Parser(argparse.ArgumentParser):
                 plain.append(word)
             elif match["keys"]:  # --flag.key value sets one key of a JSON object
                 value = next(rest, "") if match["value"] is None else match["value"]
-                target = objects.setdefault(self.flag_named(match["name"]), {})
+                action = self._option_string_actions[self.flag_named(match["name"])]
+                target = objects.setdefault(action.option_strings[0], {})  # in any spelling
                 _set_key(target, match["keys"].split("."), value)
             else:
                 plain.append(self._plain(match["name"], match["value"]))

@@ -20,6 +20,11 @@ LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 # fmt: off
 FLAGS = {
     **dict(flags_of(Settings(model=""))),
+    "spec_method": Flag("Speculation", "NAME", "The config's `method`."),
+    "spec_model": Flag("Speculation", "MODEL", "Its `model`."),
+    "spec_tokens": Flag("Speculation", "N", "Its `num_speculative_tokens`."),
+    "speculative_model": Flag("Speculation", "MODEL", "The older name of --spec-model."),
+    "num_speculative_tokens": Flag("Speculation", "N", "The older name of --spec-tokens."),
     "config": Flag("Model", "FILE", "A YAML file of flags. The command line wins over it."),
     "hf_token": Flag("Model", "TOKEN", "For a gated model. Default: $HF_TOKEN, or the login."),
     "host": Flag("Server", "ADDRESS", f"Where to listen. Default: $INSPAN_HOST or {DEFAULT_HOST}."),

@@ -32,6 +32,24 @@ _Transport = Literal["auto", "nccl", "gloo", "shm", "rdma", "tcp"]
 _MediaLimits = dict[Literal["image", "video", "audio"], Annotated[int, Meta(ge=0)]]
 Quantization = Literal["fp8", "awq", "gptq", "compressed-tensors", "mxfp4", "gguf"]
 KvCacheDtype = Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"]
+Method = Literal["mtp", "ngram", "suffix", "draft_model", "dflash", "eagle3"]
+_MatchLength = Annotated[int, Meta(ge=1, le=256)]
+
+
+class SpeculativeConfig(Struct, frozen=True, omit_defaults=True):
+    """The keys of vLLM's that Inspan acts on."""
+
+    method: Method | None = None
+    model: Annotated[str, Meta(min_length=1)] | None = None
+    revision: str | None = None
+    quantization: Quantization | None = None
+    num_speculative_tokens: Count | None = None
+    enable_adaptive_verification: bool = False
+    prompt_lookup_min: _MatchLength | None = None
+    prompt_lookup_max: _MatchLength | None = None
+    suffix_decoding_max_tree_depth: _MatchLength | None = None
+    rejection_sample_method: Literal["standard", "synthetic"] = "standard"
+    synthetic_acceptance_length: float | None = None
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -118,6 +136,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     enforce_eager: Annotated[bool, Flag("Engine", "", "Capture no graphs.")] = False
     seed: Annotated[_Seed | None, Flag("Engine", "N",
         "Seeds the requests that bring no seed. Default: random.")] = None
+
+    speculation: Annotated[bool, Flag("Speculation", "",
+        "Check several guessed tokens in a step. The text stays the same.")] = True
+    speculative_config: Annotated[SpeculativeConfig | None, Flag("Speculation", "JSON",
+        "Where the guesses come from, and how many. docs/speculation.md lists the keys. Default: "
+        "the model's MTP head, and lookups.", "-sc")] = None
 
     tensor_parallel_size: Annotated[_Ranks, Flag("Ranks", "N",
         "Ranks that split each layer.", "-tp")] = 1

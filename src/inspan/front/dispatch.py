@@ -79,6 +79,7 @@ class Dispatcher:
         now, tally, stopped_by_text = time.monotonic(), self.tallies[replica.index], []
         for count in report.step_tokens:
             tally.step_tokens.add(count)
+        tally.drafts.update(report.drafts)
         for started in filter(None, map(self._open.get, report.started)):
             tally.note_start(started, now)
         for output in report.outputs:

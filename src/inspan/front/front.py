@@ -21,6 +21,7 @@ from inspan.front.display import StartupDisplay, tell
 from inspan.front.incidents import Incidents
 from inspan.front.replica import Event, Recovery, Replica, State
 from inspan.front.served_model import ServedModel, open_model
+from inspan.front.speculation import describe_speculation
 
 _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.05
@@ -68,6 +69,7 @@ class Front:
             self.model = await self._unless_failed(
                 _in_daemon_thread(lambda: open_model(self.settings, tell))
             )
+            tell(describe_speculation(self.settings, self.model.speculation))
             self.admission = Admission(
                 self.model, self.settings, lambda: self.capacity.max_model_len
             )
@@ -165,11 +167,11 @@ class Front:
 
     async def _load(self, replicas: list[Replica]) -> None:
         starts = [self._starts[replica] for replica in replicas]
-        tokenizer_folder = str(self.model.tokenizer.path) if self.model.tokenizer else ""
+        own = self.model
+        tokenizer_folder = str(own.tokenizer.path) if own.tokenizer else ""
+        model = Model(str(own.folder), own.spec, tokenizer_folder, own.stamps, own.speculation)
         for replica in replicas:
-            replica.load(
-                Model(str(self.model.folder), self.model.spec, tokenizer_folder, self.model.stamps)
-            )
+            replica.load(model)
         for start in starts:
             if fault := await self._unless_failed(start):
                 raise fault.error()

@@ -29,9 +29,11 @@ from inspan.core.errors import RequestError, bad_setting
 from inspan.core.fallback import FALLBACK
 from inspan.core.settings import Settings
 from inspan.core.spec import ModelSpec
+from inspan.core.speculation import Speculation
 from inspan.families import FAMILIES
 from inspan.front import overrides
 from inspan.front.fallback import choose_spec
+from inspan.front.speculation import choose_speculation
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.conversation import plain_messages
 from inspan.text.habits import Habits
@@ -49,6 +51,7 @@ class ServedModel:
     chat_template: ChatTemplate | None
     images: ImageProcessor | None = None
     stamps: dict[str, str] = field(default_factory=dict)  # of the files that a restart reads again
+    speculation: Speculation = field(default_factory=Speculation)
 
     def require_tokenizer(self, param: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -141,6 +144,7 @@ def _open(settings: Settings, path: Path, notify: Callable[[str], None]) -> Serv
     chat_template = overrides.chat_template(settings, tokenizer, notify) if tokenizer else None
     images = _open_images(settings, path, checkpoint, spec, tokenizer, notify)
     spec = replace(spec, vision=images.spec if images else None)
+    speculation = choose_speculation(settings, spec, notify)
     if settings.load_format != "dummy":
         fetch_weights(settings.model, path)
         require_load_format(settings, path)
@@ -150,7 +154,8 @@ def _open(settings: Settings, path: Path, notify: Callable[[str], None]) -> Serv
     files = [checkpoint.folder / name for name in checkpoint.files(settings.load_format != "dummy")]
     if tokenizer:
         files.append(tokenizer.path / TOKENIZER_FILE if tokenizer.path.is_dir() else tokenizer.path)
-    return ServedModel(path, spec, defaults, tokenizer, chat_template, images, stamp_files(files))
+    stamps = stamp_files(files)
+    return ServedModel(path, spec, defaults, tokenizer, chat_template, images, stamps, speculation)
 
 
 def _open_tokenizer(

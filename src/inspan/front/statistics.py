@@ -36,6 +36,8 @@ class Tally:
 
     def __init__(self) -> None:
         self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
+        self.later_tokens = 0  # those that ended a gap, which may bring several
+        self.drafts: Counter[tuple[int, int]] = Counter()  # by how many were checked, and kept
         self.preemptions = self.corrupted = 0
         self.endings = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self.incidents: Counter[str] = Counter()
@@ -64,6 +66,7 @@ class Tally:
     def note_tokens(self, completion: Completion, count: int, now: float) -> None:
         if completion.first_token:
             self.gap_seconds.add(now - completion.last_token)
+            self.later_tokens += count
         else:
             completion.first_token = now
             self.first_token_seconds.add(now - completion.arrived)

@@ -59,6 +59,8 @@ async def metrics(service: Service, exchange: Exchange) -> None:
         if index in replicas:
             _add_state(snapshot, replicas[index], front.settings.enable_prefix_caching)
         _add_counts(snapshot, front.dispatcher.tallies[index], front.settings.enable_prefix_caching)
+        if model := getattr(front, "model", None):  # absent until it has been found
+            _add_drafts(snapshot, front.dispatcher.tallies[index], model.speculation.drafts)
         _add_histograms(snapshot, front.dispatcher.tallies[index])
     registry = CollectorRegistry()
     registry.register(snapshot)
@@ -107,10 +109,26 @@ def _add_counts(snapshot: _Snapshot, tally: Tally, reuses_prefixes: bool) -> Non
         counter("inspan:incidents", "Breakdowns by their cause id.", count, cause=cause)
 
 
+def _add_drafts(snapshot: _Snapshot, tally: Tally, most: int) -> None:
+    def counter(name: str, meaning: str, value: int, **labels: str) -> None:
+        snapshot.counter(f"vllm:spec_decode_num_{name}", meaning, value, **labels)
+
+    checked, kept = (
+        [sum(n for pair, n in tally.drafts.items() if pair[side] > at) for at in range(most)]
+        for side in (0, 1)
+    )
+    counter("drafts", "Times that a step checked drafts for a choice.", tally.drafts.total())
+    counter("draft_tokens", "Tokens drafted.", sum(checked))
+    for name, counts in {"verified": checked, "accepted": kept}.items():
+        counter(f"{name}_tokens", f"Drafted tokens that were {name}.", sum(counts))
+        for at, count in enumerate(counts):
+            counter(f"{name}_tokens_per_pos", "The same, by position.", count, position=str(at))
+
+
 def _add_histograms(snapshot: _Snapshot, tally: Tally) -> None:
     for name, meaning, values in (
         ("time_to_first_token_seconds", "From arrival to a first token", tally.first_token_seconds),
-        ("inter_token_latency_seconds", "Between two tokens", tally.gap_seconds),
+        ("inter_token_latency_seconds", "Between two steps' tokens", tally.gap_seconds),
         ("request_time_per_output_token_seconds", "A choice's mean gap", tally.mean_gap_seconds),
         ("e2e_request_latency_seconds", "From arrival to the last token", tally.whole_seconds),
         ("request_queue_time_seconds", "From arrival to the first step", tally.queue_seconds),

@@ -38,6 +38,7 @@ async def status(service: Service, exchange: Exchange) -> None:
     front = service.front
     model = getattr(front, "model", None)  # absent until it has been found
     tensor_size = front.settings.tensor_parallel_size
+    totals = _totals(front.dispatcher.tallies.values())
     await exchange.send_json(
         {
             "state": front.state,
@@ -46,7 +47,8 @@ async def status(service: Service, exchange: Exchange) -> None:
             "version": __version__,
             "has_chat_template": model and model.chat_template is not None,
             "open_requests": front.open_requests,
-            "totals": _totals(front.dispatcher.tallies.values()),
+            "tokens_a_step": totals["later_tokens"] / totals["gaps"] if totals["gaps"] else None,
+            "totals": totals,
             "replicas": [_describe(replica, tensor_size) for replica in front.replicas],
             "incidents": list(front.incidents.latest),
         }
@@ -70,6 +72,7 @@ def _totals(tallies: Collection[Tally]) -> dict[str, float]:
         "output_tokens": sum(tally.output_tokens for tally in tallies),
         "first_tokens": sum(sum(tally.first_token_seconds.counts) for tally in tallies),
         "first_token_seconds": sum(tally.first_token_seconds.total for tally in tallies),
+        "later_tokens": sum(tally.later_tokens for tally in tallies),
         "gaps": sum(sum(tally.gap_seconds.counts) for tally in tallies),
         "gap_seconds": sum(tally.gap_seconds.total for tally in tallies),
     }

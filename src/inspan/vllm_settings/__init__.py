@@ -10,6 +10,7 @@ from inspan.core.flags import flag_name
 from inspan.core.settings import DEFAULT_MAX_IMAGES
 from inspan.vllm_settings.needless import NEEDLESS, SYNONYMS
 from inspan.vllm_settings.rule import Rule
+from inspan.vllm_settings.speculative import with_plain_speculation
 from inspan.vllm_settings.unsupported import UNSUPPORTED
 from inspan.vllm_settings.variables import HONOURED_VARIABLES, VARIABLES
 
@@ -49,7 +50,7 @@ def _respelled(honoured: dict[str, Any]) -> dict[str, Any]:
         }
     if honoured.get("max_model_len") in (-1, "auto"):
         del honoured["max_model_len"]
-    return honoured
+    return with_plain_speculation(honoured)
 
 
 def _refusal(refused: Iterable[tuple[str, Rule, object]]) -> InspanError:

@@ -54,9 +54,8 @@ NEEDLESS = [
         "It tunes something that Inspan does in its own way, and changes no result.",
     ),
     *needless(
-        """speculative-config,-sc= spec-method= spec-model= spec-tokens= speculative-model=
-        num-speculative-tokens= num-lookahead-slots= per-request-spec-decode-metrics=""",
-        "Inspan has no speculative decoding, which changes only the speed.",
+        "num-lookahead-slots= per-request-spec-decode-metrics=",
+        "Drafts get their room as they need it, and /metrics counts them for all requests.",
     ),
     *needless(
         """distributed-timeout-seconds= cpu-distributed-timeout-seconds=

@@ -14,7 +14,11 @@ const PLOTS = [
     title: "Throughput",
     value: (sample) => sample.outputRate,
     figure: (value) => [number(value), "tokens/s"],
-    detail: (sample) => `${number(sample.promptRate ?? 0)} prompt tokens/s`,
+    detail({ promptRate }) {
+      const each = latest((sample) => sample.tokensAStep);
+      const prompts = `${number(promptRate ?? 0)} prompt tokens/s`;
+      return each ? `${each.toFixed(1)} a step, ${prompts}` : prompts;
+    },
     leastTop: 10,
   },
   {
@@ -70,7 +74,8 @@ function measure({ state, totals, replicas, open_requests }, before) {
     isDown: state === "recovering",
     outputRate: rate("output_tokens"),
     promptRate: rate("prompt_tokens"),
-    gap: mean("gap_seconds", "gaps"),
+    gap: mean("gap_seconds", "later_tokens"),
+    tokensAStep: mean("later_tokens", "gaps"),
     firstToken: mean("first_token_seconds", "first_tokens"),
     open: open_requests,
     running: replicas.reduce((sum, replica) => sum + replica.occupancy.running, 0),

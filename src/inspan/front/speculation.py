@@ -1,0 +1,101 @@
+"""From the settings and the model to the `Speculation` that the engine gets."""
+
+from collections.abc import Callable
+
+from inspan.core.errors import bad_setting
+from inspan.core.settings import Settings, SpeculativeConfig
+from inspan.core.spec import ModelSpec
+from inspan.core.speculation import MOST_DRAFTS, DrafterSpec, Lookup, Mtp, Speculation
+
+_LOOKUP_DRAFTS, _DRAFTER_DRAFTS = 7, 4
+_BESIDE_A_DRAFTER = Lookup(least=8)  # which guesses better than a short match does
+
+
+def choose_speculation(
+    settings: Settings, spec: ModelSpec, notify: Callable[[str], None]
+) -> Speculation:
+    if _why_off(settings):
+        return Speculation()
+    asked = settings.speculative_config or SpeculativeConfig()
+    drafter = _drafter(settings, asked, spec)
+    drafts = asked.num_speculative_tokens or (_DRAFTER_DRAFTS if drafter else _LOOKUP_DRAFTS)
+    if drafts > MOST_DRAFTS:
+        notify(f"A step checks at most {MOST_DRAFTS} drafts for a request, not {drafts}.")
+        drafts = MOST_DRAFTS
+    is_bound = asked.enable_adaptive_verification or asked.method == "suffix"  # as in vLLM
+    return Speculation(
+        drafts,
+        bool(asked.num_speculative_tokens) and not is_bound,
+        _lookup(asked, drafter),
+        drafter,
+        _fixed_kept(settings, asked, drafts),
+    )
+
+
+def describe_speculation(settings: Settings, speculation: Speculation) -> str:
+    if reason := _why_off(settings):
+        unused = " --speculative-config is not used." if settings.speculative_config else ""
+        return f"Speculative decoding is off, because of {reason}.{unused}"
+    sources = ["the MTP head"] * bool(speculation.drafter) + ["lookups"] * bool(speculation.lookup)
+    count = f"{'' if speculation.is_fixed else 'up to '}{speculation.drafts}"
+    line = f"Speculative decoding: {count} drafts a step, from {' and '.join(sources)}."
+    if speculation.fixed_kept is not None:
+        line += f" Acceptance is fixed at {speculation.fixed_kept + 1} tokens a step."
+    return line
+
+
+def _why_off(settings: Settings) -> str:
+    if not settings.speculation:
+        return "--no-speculation"
+    return "--pipeline-parallel-size" if settings.pipeline_parallel_size > 1 else ""
+
+
+def _drafter(settings: Settings, asked: SpeculativeConfig, spec: ModelSpec) -> DrafterSpec | None:
+    is_own = asked.model in (None, settings.model)
+    if asked.method in ("draft_model", "dflash", "eagle3") or not (is_own or asked.method):
+        raise bad_setting("Inspan runs no separate drafter.", "Leave it out.")
+    if not is_own or asked.revision or asked.quantization:
+        raise bad_setting(
+            f"{asked.method or 'The default method'} drafts with no other model, "
+            "and --speculative-config has a model, revision or quantization.",
+            "Leave them out, or use the method draft_model, dflash or eagle3.",
+        )
+    if asked.method == "mtp" and not spec.mtp_layer:
+        seen = f"The speculative method is mtp, and {settings.model} has no head that Inspan runs."
+        raise bad_setting(seen, "Leave the method out, to draft by lookups.")
+    return Mtp() if spec.mtp_layer and asked.method in (None, "mtp") else None
+
+
+def _lookup(asked: SpeculativeConfig, drafter: DrafterSpec | None) -> Lookup | None:
+    """A drafter that was named works alone, unless a lookup's lengths are given too."""
+    least = asked.prompt_lookup_min
+    most = asked.prompt_lookup_max or asked.suffix_decoding_max_tree_depth
+    if drafter and (asked.method or asked.model) and not (least or most):
+        return None
+    if least and most and least > most:
+        seen = f"prompt_lookup_min is {least}, and the longest match may be {most}."
+        raise bad_setting(seen, "Lower it, or raise prompt_lookup_max.")
+    usual = _BESIDE_A_DRAFTER if drafter else Lookup()
+    most = most or max(usual.most, least or 0)
+    return Lookup(least or min(usual.least, most), most)
+
+
+def _fixed_kept(settings: Settings, asked: SpeculativeConfig, drafts: int) -> int | None:
+    length, is_synthetic = (
+        asked.synthetic_acceptance_length,
+        asked.rejection_sample_method == "synthetic",
+    )
+    if length is None and not is_synthetic:
+        return None
+    if length is None or not is_synthetic or length not in range(1, drafts + 2):
+        raise bad_setting(
+            "Fixed acceptance needs the rejection_sample_method synthetic, and a whole "
+            f"synthetic_acceptance_length from 1 to {drafts + 1}.",
+            "Give both, or neither.",
+        )
+    if settings.load_format != "dummy":
+        raise bad_setting(
+            "Fixed acceptance keeps wrong drafts, so it would spoil a real model's text.",
+            "Add --load-format dummy for a benchmark, or leave it out.",
+        )
+    return int(length) - 1
