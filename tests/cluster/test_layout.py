@@ -4,7 +4,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from inspan.engine.cluster.layout import pack, spread
+from inspan.engine.cluster.nodes import pack, spread
 
 
 @pytest.mark.parametrize(

@@ -33,27 +33,32 @@ class RankProcess(Protocol):
         """Hang up, kill the process if it outlasts the grace, and say how it ended."""
 
 
-class Launcher(Protocol):
+class Launcher:
     ranks: tuple[Rank, ...]
-    secret: bytes
-    stall_timeout: float
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.secret = secrets.token_bytes(32)
 
     def start(
         self, module: str, incoming_type: Any, env: Mapping[str, str]
     ) -> Sequence[RankProcess]:
-        """One process a rank."""
+        raise NotImplementedError
 
     def model_folders(self, folder: str) -> list[str]:
         """The model's folder as each rank sees it. Raises if the machines' copies differ."""
+        return [folder] * len(self.ranks)
 
     def renew(self) -> None:
         """After a failure, wait a bounded time for lost machines or spares. Ranks may change."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Give back whatever is held besides the processes."""
 
 
-class LocalLauncher:
+class LocalLauncher(Launcher):
     def __init__(self, settings: Settings, replica: int) -> None:
+        super().__init__(settings)
         numbers = range(replica * settings.replica_size, (replica + 1) * settings.replica_size)
         all_ranks = settings.replica_size * max(settings.data_parallel_size, replica + 1)
         threads = max(1, len(os.sched_getaffinity(0)) // all_ranks)
@@ -61,23 +66,12 @@ class LocalLauncher:
         self.ranks = tuple(
             Rank(0, socket.gethostname(), *LOOPBACK, devices[at], threads) for at in numbers
         )
-        self.secret = secrets.token_bytes(32)
-        self.stall_timeout = settings.stall_timeout
 
     def start(
         self, module: str, incoming_type: Any, env: Mapping[str, str]
     ) -> Sequence[RankProcess]:
         env = {**runtime_defaults(read_amd_cards(), os.environ), **env}
         return [Child(module, incoming_type, env) for _ in self.ranks]
-
-    def model_folders(self, folder: str) -> list[str]:
-        return [folder] * len(self.ranks)
-
-    def renew(self) -> None:
-        """This machine cannot be lost."""
-
-    def close(self) -> None:
-        """Nothing is held but the processes."""
 
 
 def open_launcher(settings: Settings, replica: int, notify: Notify) -> Launcher:

@@ -32,8 +32,8 @@ class RankGroup(Generic[Incoming]):
         self._askers: defaultdict[str, list[int]] = defaultdict(list)
 
     def placement(self, rank: int, tensor_size: int) -> Placement:
-        launcher = self._launcher
-        return Placement(rank, self.ranks, tensor_size, launcher.secret, launcher.stall_timeout)
+        secret, timeout = self._launcher.secret, self._launcher.settings.stall_timeout
+        return Placement(rank, self.ranks, tensor_size, secret, timeout)
 
     def describe(self, rank: int) -> str:
         return f"rank {rank} on {self.ranks[rank].host} (pid {self.processes[rank].pid})"

@@ -30,9 +30,9 @@ def polls_within(stall_timeout: float) -> int:
 
 
 def exchange(
-    x: Tensor, out: Tensor | None, board: Tensor, state: Tensor, member: int, polls: int
+    x: Tensor, out: Tensor | None, board: Tensor, state: Tensor, rank: int, polls: int
 ) -> None:
-    """Gathers into `out` or, without one, sums in place. `board` is [members, 2, SLOT_WORDS]."""
+    """Gathers into `out` or, without one, sums in place. `board` is [ranks, 2, SLOT_WORDS]."""
     halves = x.view(-1).view(torch.int16)
     launch(
         _exchange,
@@ -42,7 +42,7 @@ def exchange(
         board,
         state,
         len(halves),
-        member,
+        rank,
         len(board),
         SUMMED_TYPES.index(x.dtype) if out is None else -1,
         polls,
@@ -57,15 +57,15 @@ def exchange(
     )
 
 
-@jit("x", "out", "board", "state", "halves", "member", "members", "kind", "polls")
+@jit("x", "out", "board", "state", "halves", "rank", "ranks", "kind", "polls")
 def _exchange(
     x: tl.tensor,
     out: tl.tensor,
     board: tl.tensor,
     state: tl.tensor,
     halves: tl.tensor,
-    member: tl.tensor,
-    members: tl.tensor,
+    rank: tl.tensor,
+    ranks: tl.tensor,
     kind: tl.tensor,  # an index into SUMMED_TYPES, or below zero to gather
     polls: tl.tensor,
     SLOT: tl.constexpr,
@@ -82,7 +82,7 @@ def _exchange(
     tag = number.to(tl.int64) << 32
     length = (halves + 1) // 2
     slots = board + (number & 1) * SLOT
-    own = slots + member * 2 * SLOT
+    own = slots + rank * 2 * SLOT
 
     tl.store(own + LENGTH, tag | length, program == 0, cache_modifier=".wt")
     for start in range(program * BLOCK, length, programs * BLOCK):
@@ -94,9 +94,9 @@ def _exchange(
         at = start + tl.arange(0, BLOCK)
         mine = _load_pairs(x, at, halves)
         low, high = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-        for other in range(members):  # in one order everywhere, for the same bits everywhere
+        for other in range(ranks):  # in one order everywhere, for the same bits everywhere
             pairs = mine
-            if other != member:
+            if other != rank:
                 theirs = slots + other * 2 * SLOT + HEADER + at
                 pairs, missing = _poll(theirs, at < length, number, MODIFIER)
                 while (missing != 0) & (polls > 0):
@@ -104,7 +104,7 @@ def _exchange(
                     polls -= 1
                 if missing != 0:
                     tl.store(state + programs, 1)
-                    tl.store(board + member * 2 * SLOT + GAVE_UP, other + 1, cache_modifier=".wt")
+                    tl.store(board + rank * 2 * SLOT + GAVE_UP, other + 1, cache_modifier=".wt")
             if kind < 0:
                 _store_pairs(out + other * halves, at, halves, pairs)
             else:

@@ -13,9 +13,12 @@ from inspan.transport.gloo import GlooGroup
 from inspan.transport.in_graph import InGraph
 from inspan.transport.nccl import NcclGroup
 from inspan.transport.segments import SegmentedGraph, borrowed
-from inspan.transport.staged import Group, Staged
+from inspan.transport.staged import Staged
 from inspan.transport.wire_group import WireGroup
 from inspan.transport.wires.bootstrap import Bootstrap
+
+# Some ranks on one transport: a stage, or a pair from two stages, which only sends and receives.
+Group = NcclGroup | Staged
 
 
 class Collectives(Protocol):
@@ -39,7 +42,7 @@ class _Groups:
 
     def __init__(self, route: LinkRoute, bootstrap: Bootstrap, device: torch.device) -> None:
         self._route, self._bootstrap = route, bootstrap
-        self.all: list[NcclGroup | Staged | InGraph] = []
+        self.all: list[Group | InGraph] = []
         self._in_graph: InGraph | None = None
         placement = bootstrap.placement
         rank, size = placement.rank, placement.tensor_size
@@ -63,7 +66,7 @@ class _Groups:
     def _join(self, ranks: Sequence[int]) -> Group:
         transport, bootstrap = self._route.transport, self._bootstrap.scoped(str(ranks))
         if transport == "nccl":
-            group: NcclGroup | Staged = NcclGroup(bootstrap, ranks)
+            group: Group = NcclGroup(bootstrap, ranks)
         elif transport == "gloo":
             group = Staged(GlooGroup(bootstrap, ranks))
         else:

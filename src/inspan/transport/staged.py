@@ -3,31 +3,18 @@
 import queue
 import threading
 from collections import deque
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-
-class Group(Protocol):
-    """A stage, which uses the collectives, or a pair from two stages, which uses the rest."""
-
-    def all_reduce(self, x: Tensor) -> None: ...
-
-    def all_gather(self, x: Tensor, out: Tensor) -> None: ...
-
-    def gather(self, x: Tensor, out: Tensor | None) -> None:
-        """Only the first rank has an `out`."""
-
-    def send(self, x: Tensor) -> None: ...
-
-    def receive(self, into: Tensor) -> None: ...
+from inspan.transport.gloo import GlooGroup
+from inspan.transport.wire_group import WireGroup
 
 
 class Staged:
     """A GPU's tensors go through pinned copies. Sends finish on a thread of their own."""
 
-    def __init__(self, host: Group) -> None:
+    def __init__(self, host: GlooGroup | WireGroup) -> None:
         self._host = host
         self._unsent: queue.SimpleQueue[tuple[Tensor, torch.cuda.Event | None]] | None = None
         self._sent: deque[Tensor] = deque()

@@ -16,7 +16,7 @@ _DISCARD_PORT = 9
 def chosen_address(environ: Mapping[str, str], ray_address: str) -> str | None:
     """The one that the user's variables ask for, if they do."""
     if address := environ.get("VLLM_HOST_IP"):
-        if address not in _interfaces():
+        if address not in own_interfaces():
             raise _not_here("VLLM_HOST_IP", address, "address")
         return address
     for name in INTERFACE_VARIABLES:
@@ -28,7 +28,7 @@ def chosen_address(environ: Mapping[str, str], ray_address: str) -> str | None:
 
 
 def addresses_named(variable: str, value: str) -> list[str]:
-    interfaces = _interfaces()
+    interfaces = own_interfaces()
     names = named_interfaces(variable, value, dict.fromkeys(interfaces.values()))
     found = [at for name in names for at, its in interfaces.items() if its == name]
     return [at for at in found if not (value[:1] == "^" and ipaddress.ip_address(at).is_loopback)]
@@ -49,11 +49,7 @@ def address_towards(peer: str) -> str:
         return str(s.getsockname()[0])
 
 
-def interface_of(address: str) -> str:
-    return _interfaces()[address]
-
-
-def _interfaces() -> dict[str, str]:
+def own_interfaces() -> dict[str, str]:
     """By address, IPv4 first. An IPv6 address with a "%" is good for one link only."""
     return {
         entry.address: name
@@ -65,7 +61,7 @@ def _interfaces() -> dict[str, str]:
 
 
 def _not_here(variable: str, value: str, kind: str) -> InspanError:
-    present = ", ".join(f"{name} ({address})" for address, name in _interfaces().items())
+    present = ", ".join(f"{name} ({address})" for address, name in own_interfaces().items())
     return InspanError(
         Cause.WRONG_INTERFACE,
         f"{variable} is {value!r}, but the machine has no such {kind}. It has {present}.",

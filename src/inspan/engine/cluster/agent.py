@@ -52,7 +52,7 @@ class Agent:
     def describe_node(self, towards: str) -> tuple[str, str, int]:
         """Its address, that address's interface, and how many cores it may use."""
         address = self.chosen_address() or addresses.address_towards(towards)
-        return address, addresses.interface_of(address), len(os.sched_getaffinity(0))
+        return address, addresses.own_interfaces()[address], len(os.sched_getaffinity(0))
 
     def find_model(self, folder: str, is_from_hub: bool) -> tuple[str, copies.Description]:
         own = copies.find_model(self._settings, Path(folder), is_from_hub)

@@ -3,9 +3,8 @@
 import contextlib
 import math
 import os
-import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from inspan.engine.cluster.agent_link import AgentLink, RemoteProcess
 from inspan.engine.cluster.nodes import Node, device_resource, live_nodes
 from inspan.engine.cluster.reservation import Reservation, reserve
 from inspan.engine.cluster.variables import steering_variables
+from inspan.engine.launcher import Launcher, Notify
 
 LOST_NODE_SECONDS = 300.0  # time for a machine to boot and join again
 SPARE_AFTER_SECONDS = 10.0  # a spare may have to fetch the model, so the lost node goes first
@@ -28,12 +28,9 @@ _READ_SECONDS = 600.0  # for samples of every file, from a cold network disk
 _POLL_SECONDS = 0.5
 
 
-class RayLauncher:
-    def __init__(self, settings: Settings, replica: int, notify: Callable[[str], None]) -> None:
-        self.secret = secrets.token_bytes(32)
-        self.stall_timeout = settings.stall_timeout
-        self.ranks: tuple[Rank, ...] = ()
-        self._settings = settings
+class RayLauncher(Launcher):
+    def __init__(self, settings: Settings, replica: int, notify: Notify) -> None:
+        super().__init__(settings)
         self._replica = replica
         self._notify = notify
         self._resource = device_resource(live_nodes())  # for good: CPUs are no spare for a GPU
@@ -44,7 +41,7 @@ class RayLauncher:
     def start(
         self, module: str, incoming_type: Any, env: Mapping[str, str]
     ) -> Sequence[RemoteProcess]:
-        silence = self._settings.stall_timeout + _SILENCE_MARGIN_SECONDS
+        silence = self.settings.stall_timeout + _SILENCE_MARGIN_SECONDS
         # A machine without a rank is only known to be on Ray's network.
         has_local_rank = any(agent.node.is_local for agent in self._held.agents)
         processes = []
@@ -58,10 +55,10 @@ class RayLauncher:
         return processes
 
     def model_folders(self, folder: str) -> list[str]:
-        from_hub = is_from_hub(self._settings.model)
+        from_hub = is_from_hub(self.settings.model)
         seconds = _DOWNLOAD_SECONDS if from_hub else _READ_SECONDS
         found = _ask_all(self._held.agents, "find_model", folder, from_hub, seconds=seconds)
-        ours = copies.describe_model(self._settings, Path(folder))
+        ours = copies.describe_model(self.settings, Path(folder))
         theirs = {agent.node.host: files for agent, (_, files) in found.items()}
         if different := copies.differences({"this machine": ours} | theirs):
             raise InspanError(
@@ -119,7 +116,7 @@ class RayLauncher:
             # By address: when Ray is restarted on a machine, our group gets its devices again.
             addresses = {node.address for node in nodes}
             room += sum(agent.node.address in addresses for agent in self._held.agent_of_rank)
-        if room < self._settings.replica_size:
+        if room < self.settings.replica_size:
             return False
         self._held.release()
         self._held = self._reserve(avoiding)
@@ -133,7 +130,7 @@ class RayLauncher:
 
     def _reserve(self, avoiding: set[str]) -> Reservation:
         held = reserve(
-            self._settings, self._resource, self.secret, lambda: self._candidates(avoiding)
+            self.settings, self._resource, self.secret, lambda: self._candidates(avoiding)
         )
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(held.release)
@@ -190,8 +187,8 @@ class RayLauncher:
     def _share_of_cores(self, node: Node, cores: int, ranks_here: int) -> int:
         if self._resource == "GPU":
             return max(1, cores // int(node.total["GPU"]))
-        replicas = max(self._settings.data_parallel_size, self._replica + 1)
-        even_share = math.ceil(replicas * self._settings.replica_size / len(live_nodes()))
+        replicas = max(self.settings.data_parallel_size, self._replica + 1)
+        even_share = math.ceil(replicas * self.settings.replica_size / len(live_nodes()))
         return max(1, min(cores, int(node.total["CPU"])) // max(ranks_here, even_share))
 
 

@@ -17,8 +17,7 @@ from inspan.core.settings import Settings
 from inspan.engine.cluster.agent import Agent
 from inspan.engine.cluster.agent_link import AgentLink
 from inspan.engine.cluster.attach import ask_head
-from inspan.engine.cluster.layout import pack, spread
-from inspan.engine.cluster.nodes import Node
+from inspan.engine.cluster.nodes import Node, pack, spread
 
 # Ray's counts lag, as when an engine has just died, and other replicas choose at the same time.
 _SETTLE_SECONDS = 5.0
