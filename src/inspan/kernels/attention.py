@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from inspan.kernels import fp8
-from inspan.kernels.decode_attention import cut_budget, decode_attention, plan_pieces
+from inspan.kernels.decode_attention import (
+    bundle_for,
+    cut_budget,
+    decode_attention,
+    plan_bundles,
+    plan_pieces,
+)
 from inspan.kernels.paged_cache import NO_EXTRAS, AttentionLayout, HeadExtras, LayerCache, WorkLists
 from inspan.kernels.prefill_attention import prefill_attention, tile_queries
 from inspan.kernels.step import Step, cut_rows
@@ -78,13 +84,22 @@ def plan_reference(*_: object) -> None:
 
 
 def plan_attention(
-    step: Step, cache: LayerCache, dtype: torch.dtype, window: int, processors: int
+    step: Step,
+    cache: LayerCache,
+    dtype: torch.dtype,
+    window: int,
+    processors: int,
+    heads: int = 0,
+    drafts: int = 0,
 ) -> WorkLists:
+    """Without the number of `heads`, each draft reads the cache for itself."""
     _, kv_heads, _, head_size = cache.keys.shape
     budget = cut_budget(processors, kv_heads)
-    pieces, merges = plan_pieces(step.decoding_slots, step.positions, budget, window)
+    bundle = bundle_for(heads // kv_heads, drafts) if heads else 1
+    sizes = plan_bundles(step, bundle)
+    pieces, merges = plan_pieces(step.decoding_slots, step.positions, budget, window, sizes, bundle)
     size = tile_queries(head_size, dtype, cache.keys.dtype) if len(step.prompts) else 1
-    return WorkLists(pieces, merges, cut_rows(step.prompts, size, len(step.tokens)))
+    return WorkLists(pieces, merges, cut_rows(step.prompts, size, len(step.tokens)), bundle)
 
 
 def paged_attention(

@@ -1,7 +1,10 @@
-"""Attention for the tokens of decoding rows, each by itself. The reference is in attention.py.
+"""Attention for the tokens of decoding rows. The reference is in attention.py.
 
 The contexts are cut into pieces of about equal length, so that one long context or many short ones
 fill the card alike. A second kernel merges the pieces of those that were cut.
+
+The heads that share a KV head seldom fill a tile, so a row's tokens are bundled: a few that follow
+each other share their pieces, and the cache is read once for them all.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ from inspan.kernels.online_softmax import (
     sink_scores,
 )
 from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache, WorkLists
+from inspan.kernels.step import Step, read_row
 from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
 
@@ -56,30 +60,44 @@ def cut_budget(processors: int, kv_heads: int) -> int:
     return max(2, processors * _PROGRAMS_PER_PROCESSOR // kv_heads)
 
 
+def bundle_for(group: int, drafts: int) -> int:
+    """The most tokens in a bundle, where `group` heads share a KV head."""
+    return max(1, min(_TILE_HEADS // group, 1 + drafts))
+
+
+def plan_bundles(step: Step, bundle: int) -> Tensor | None:
+    """For each decoding token, the size of the bundle that it leads. Padding's is unwritten."""
+    if bundle == 1 or not step.decoding_rows:
+        return None
+    sizes = torch.empty_like(step.decoding_slots)
+    launch(_plan_bundles, (step.decoding_rows,), step.rows, sizes, bundle, 32, num_warps=1)
+    return sizes
+
+
 def plan_pieces(
-    slots: Tensor, positions: Tensor, budget: int, window: int = 0
+    slots: Tensor,
+    positions: Tensor,
+    budget: int,
+    window: int = 0,
+    sizes: Tensor | None = None,
+    bundle: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Work lists for the leading tokens, of sizes that depend on how many `slots` there are alone.
 
     A piece is (token, slot, start, end, whether the context was cut), longest first, and a merge
-    is (token, first piece, pieces). Those that are left over have an end or a count of zero.
+    is (token, first partial, pieces). Those that are left over have an end or a count of zero.
+    With the `sizes` of bundles only their first tokens have pieces, which also hold the size and
+    that token's position. Each piece has room for `bundle` partials.
     """
     tokens = len(slots)
-    pieces = slots.new_empty(tokens + budget - 1 if tokens else 0, 5)
-    merges = slots.new_empty(min(tokens, budget // 2), 3)
+    pieces = slots.new_empty(tokens + budget - 1 if tokens else 0, 5 if bundle == 1 else 7)
+    merges = slots.new_empty(min(tokens, budget // 2) * bundle, 3)
     if tokens:
-        sizes = tokens, len(pieces), len(merges), budget
         launch(
             _plan_pieces,
             (tokens,),
-            slots,
-            positions,
-            pieces,
-            merges,
-            *sizes,
-            window,
-            _PIECE_UNIT,
-            256,
+            *(slots, positions, sizes, pieces, merges, tokens, len(pieces), len(merges), budget),
+            *(window, bundle, pieces.shape[1], _PIECE_UNIT, 256),
         )
     return pieces, merges
 
@@ -94,15 +112,16 @@ def decode_attention(
 ) -> None:
     _, heads, head_size = queries.shape
     _, kv_heads, page_size, _ = cache.keys.shape
-    pieces = len(work.pieces)
-    partials = torch.empty(pieces, heads, head_size, dtype=torch.float32, device=out.device)
-    log_totals = torch.empty(pieces, heads, dtype=torch.float32, device=out.device)
+    pieces, bundle = len(work.pieces), work.bundle
+    assert bundle == 1 or bundle * heads <= _TILE_HEADS * kv_heads
+    partials = out.new_empty(pieces * bundle, heads, head_size, dtype=torch.float32)
+    log_totals = out.new_empty(pieces * bundle, heads, dtype=torch.float32)
     tile_dims = max(padded(head_size), 16)
     from_fp8 = cache.is_fp8 and queries.dtype is not torch.float32
     tile = tile_for(tile_dims * queries.element_size(), from_fp8)
-    # Left alone, widening takes so many registers that a processor holds only half its programs.
-    limits = {"maxnreg": 128} if from_fp8 and target().hopper else {}
-    shape = {"HEADS": heads, "HEAD_SIZE": head_size, "TILE_DIMS": tile_dims}
+    # Left alone, widening and bundles take so many registers that a processor holds fewer programs.
+    limits = {"maxnreg": 128} if (from_fp8 or bundle > 1) and target().hopper else {}
+    shape = {"HEADS": heads, "HEAD_SIZE": head_size, "TILE_DIMS": tile_dims, "BUNDLE": bundle}
     launch(
         _attend_to_piece,
         (kv_heads * ceil_div(heads // kv_heads, _TILE_HEADS), pieces),
@@ -116,7 +135,8 @@ def decode_attention(
         PAGE_SIZE=page_size,
         TILE_HEADS=_TILE_HEADS,
         TILE_KEYS=tile.keys,
-        WINDOWED=layout.window > 0,
+        WINDOW=layout.window,
+        COLUMNS=work.pieces.shape[1],
         TO_FLOAT16=product_dtype(queries, cache) is not queries.dtype,
         **shape,
         **limits,
@@ -125,7 +145,7 @@ def decode_attention(
     )
     launch(
         _merge_pieces,
-        (heads, len(work.merges)),
+        (heads, len(work.merges) // bundle),
         *(partials, log_totals, extras.sinks, work.merges, out),
         TILE_PIECES=32,
         **shape,
@@ -133,15 +153,27 @@ def decode_attention(
 
 
 @jit()
+def _plan_bundles(
+    rows: tl.tensor, sizes: tl.tensor, BUNDLE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    first, count, _, _ = read_row(rows, tl.program_id(0))
+    for done in range(0, count, BLOCK):
+        index = done + tl.arange(0, BLOCK)
+        size = tl.where(index % BUNDLE == 0, tl.minimum(count - index, BUNDLE), 0)
+        tl.store(sizes + first + index, size, index < count)
+
+
+@jit()
 def _context(
-    inputs: tl.tensor, tokens: tl.tensor, WINDOW: tl.constexpr, UNIT: tl.constexpr
+    inputs: tl.tensor, sizes: tl.tensor, tokens: tl.tensor, WINDOW: tl.constexpr, UNIT: tl.constexpr
 ) -> tl.tensor:
-    """Its first key and its end, and its length from the whole unit in which it begins."""
+    """Its first key and end, its length from the whole unit in which it begins, and its tokens."""
     slots, positions, count = inputs
     real = tl.load(slots + tokens, tokens < count, other=-1) >= 0
-    end = tl.load(positions + tokens, real, other=-1) + 1
-    begin = tl.maximum(end - WINDOW, 0) if WINDOW else end * 0
-    return begin, end, end - begin // UNIT * UNIT
+    size = real.to(tl.int32) if sizes is None else tl.load(sizes + tokens, real, other=0)
+    position = tl.load(positions + tokens, size > 0, other=0)
+    begin = tl.maximum(position + 1 - WINDOW, 0) if WINDOW else position * 0
+    return begin, position + size, position + size - begin // UNIT * UNIT, size
 
 
 @jit()
@@ -156,6 +188,7 @@ def _cut(length: tl.tensor, total: tl.tensor, budget: tl.tensor, UNIT: tl.conste
 def _plan_pieces(
     slots: tl.tensor,
     positions: tl.tensor,
+    sizes: tl.tensor,
     pieces: tl.tensor,
     merges: tl.tensor,
     count: tl.tensor,
@@ -163,6 +196,8 @@ def _plan_pieces(
     merge_room: tl.tensor,
     budget: tl.tensor,
     WINDOW: tl.constexpr,
+    BUNDLE: tl.constexpr,
+    COLUMNS: tl.constexpr,
     UNIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -170,33 +205,37 @@ def _plan_pieces(
     token, index, inputs = tl.program_id(0), tl.arange(0, BLOCK), (slots, positions, count)
     total = tl.zeros((), tl.int64)
     for done in range(0, count, BLOCK):
-        total += tl.sum(_context(inputs, done + index, WINDOW, UNIT)[2].to(tl.int64))
-    begin, end, length = _context(inputs, token, WINDOW, UNIT)
+        total += tl.sum(_context(inputs, sizes, done + index, WINDOW, UNIT)[2].to(tl.int64))
+    begin, end, length, size = _context(inputs, sizes, token, WINDOW, UNIT)
     span, own = _cut(length, total, budget, UNIT)
     first, merge, all_pieces, all_merges = 0, 0, 0, 0
     for done in range(0, count, BLOCK):
-        spans, counts = _cut(_context(inputs, done + index, WINDOW, UNIT)[2], total, budget, UNIT)
+        _, _, lengths, tokens = _context(inputs, sizes, done + index, WINDOW, UNIT)
+        spans, counts = _cut(lengths, total, budget, UNIT)
         ahead = (spans > span) | ((spans == span) & (done + index < token))
         first += tl.sum(tl.where(ahead, counts, 0))
-        merge += tl.sum((ahead & (counts > 1)).to(tl.int32))
+        merge += tl.sum(tl.where(ahead & (counts > 1), tokens, 0))
         all_pieces += tl.sum(counts)
-        all_merges += tl.sum((counts > 1).to(tl.int32))
+        all_merges += tl.sum(tl.where(counts > 1, tokens, 0))
 
     for done in range(0, own, BLOCK):
-        piece, real = pieces + (first + done + index) * 5, done + index < own
+        piece, real = pieces + (first + done + index) * COLUMNS, done + index < own
         start = end - length + (done + index) * span
         tl.store(piece, token, real)
         tl.store(piece + 1, tl.load(slots + token), real)
         tl.store(piece + 2, tl.maximum(start, begin), real)
         tl.store(piece + 3, tl.minimum(start + span, end), real)
         tl.store(piece + 4, (own > 1).to(tl.int32), real)
+        if BUNDLE > 1:
+            tl.store(piece + 5, size, real)
+            tl.store(piece + 6, end - size, real)
     if own > 1:
-        tl.store(merges + merge * 3, token)
-        tl.store(merges + merge * 3 + 1, first)
-        tl.store(merges + merge * 3 + 2, own)
+        tl.store(merges + (merge + index) * 3, token + index, index < size)
+        tl.store(merges + (merge + index) * 3 + 1, first * BUNDLE + index, index < size)
+        tl.store(merges + (merge + index) * 3 + 2, own, index < size)
     if token == 0:
         for done in range(all_pieces, piece_room, BLOCK):
-            tl.store(pieces + (done + index) * 5 + 3, 0, done + index < piece_room)
+            tl.store(pieces + (done + index) * COLUMNS + 3, 0, done + index < piece_room)
         for done in range(all_merges, merge_room, BLOCK):
             tl.store(merges + (done + index) * 3 + 2, 0, done + index < merge_room)
 
@@ -227,27 +266,41 @@ def _attend_to_piece(
     TILE_HEADS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     TILE_DIMS: tl.constexpr,
-    WINDOWED: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BUNDLE: tl.constexpr,
+    COLUMNS: tl.constexpr,
     TO_FLOAT16: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
     piece = tl.program_id(1)
-    token = tl.load(pieces + piece * 5)
-    slot = tl.load(pieces + piece * 5 + 1)
-    begin = tl.load(pieces + piece * 5 + 2)
-    start = tl.multiple_of(begin // TILE_KEYS * TILE_KEYS if WINDOWED else begin, TILE_KEYS)
-    end = tl.load(pieces + piece * 5 + 3)
-    was_cut = tl.load(pieces + piece * 5 + 4)
+    token = tl.load(pieces + piece * COLUMNS)
+    slot = tl.load(pieces + piece * COLUMNS + 1)
+    begin = tl.load(pieces + piece * COLUMNS + 2)
+    start = tl.multiple_of(begin // TILE_KEYS * TILE_KEYS if WINDOW else begin, TILE_KEYS)
+    end = tl.load(pieces + piece * COLUMNS + 3)
+    was_cut = tl.load(pieces + piece * COLUMNS + 4)
+    if BUNDLE > 1:
+        size = tl.load(pieces + piece * COLUMNS + 5)
+        first_position = tl.load(pieces + piece * COLUMNS + 6)
     await_inputs(OVERLAP)
     if end == 0:
         return
 
     kv_head = tl.program_id(0) % KV_HEADS
     members = tl.program_id(0) // KV_HEADS * TILE_HEADS + tl.arange(0, TILE_HEADS)
+    real, partial = members < GROUP, piece
+    begins, ends = tl.zeros_like(members) + begin, tl.zeros_like(members) + end
+    if BUNDLE > 1:
+        later = members // GROUP
+        members, real = members % GROUP, later < size
+        token, partial = token + later[:, None], piece * BUNDLE + later
+        ends = tl.minimum(ends, first_position + later + 1)
+        if WINDOW:
+            begins = tl.maximum(begins, first_position + later + 1 - WINDOW)
     heads = kv_head * GROUP + members
     dims = tl.arange(0, TILE_DIMS)[None, :]
-    inside = (members < GROUP)[:, None] & (dims < HEAD_SIZE)
+    inside = real[:, None] & (dims < HEAD_SIZE)
     offsets = heads[:, None] * HEAD_SIZE + dims
     sources = token * query_stride + (heads[:, None] * HEAD_STRIDE + dims)
     query = tl.load(queries + sources, inside, other=0.0)
@@ -256,25 +309,35 @@ def _attend_to_piece(
     scale = SCALE if key_scale is None else SCALE * key_scale
 
     cache = (keys, values, page_table + slot.to(tl.int64) * table_stride, kv_head)
-    ends = tl.zeros((TILE_HEADS,), tl.int32) + end
     state = empty_state(query)
+    if BUNDLE > 1:  # a token may see none of this piece
+        state = (state[0], tl.full((TILE_HEADS,), -1e30, tl.float32), state[2])
     for position in range(start, end, TILE_KEYS):
         state = attend_to_tile(
             query, state, cache, position, end, ends,
             scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=True,
-            begin=begin if WINDOWED else None, visible_begins=tl.zeros_like(ends) + begin,
+            begin=begin if WINDOW else None, visible_begins=begins,
         )  # fmt: skip
     weighted, top, total = state
+    if BUNDLE > 1:
+        total = tl.where(total == 0, 1.0, total)  # and then its top leaves it out of the merge
 
     if sinks is not None:  # a row that was cut gets its sink in the merge
         sink = sink_scores(sinks, tl.minimum(heads, HEADS - 1))
         total += tl.where(was_cut != 0, 0.0, tl.exp2(sink - top))
     result = scaled_and_gated(weighted / total[:, None], value_scale, gates, sources, inside)
     if was_cut:
-        tl.store(partials + piece * HEADS * HEAD_SIZE + offsets, result, inside)
-        tl.store(log_totals + piece * HEADS + heads, top + tl.log2(total), members < GROUP)
+        cells = partial * HEADS + heads
+        tl.store(partials + (cells[:, None] * HEAD_SIZE + dims), result, inside)
+        tl.store(log_totals + cells, top + tl.log2(total), real)
     else:
         tl.store(out + token * HEADS * HEAD_SIZE + offsets, result, inside)
+
+
+@jit()
+def _read_merge(merges: tl.tensor, index: tl.tensor, BUNDLE: tl.constexpr) -> tl.tensor:
+    merge, real = merges + index * 3, index < tl.num_programs(1) * BUNDLE
+    return tl.load(merge, real), tl.load(merge + 1, real), tl.load(merge + 2, real, other=0)
 
 
 @jit()
@@ -288,16 +351,35 @@ def _merge_pieces(
     HEAD_SIZE: tl.constexpr,
     TILE_PIECES: tl.constexpr,
     TILE_DIMS: tl.constexpr,
+    BUNDLE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    head = tl.program_id(0)
-    token = tl.load(merges + tl.program_id(1) * 3)
-    first = tl.load(merges + tl.program_id(1) * 3 + 1)
-    count = tl.load(merges + tl.program_id(1) * 3 + 2)
+    """There are programs for as many merges as a step without drafts has. More take turns."""
+    head, index = tl.program_id(0), tl.program_id(1)
+    token, first, count = _read_merge(merges, index, BUNDLE)
     await_inputs(OVERLAP)
-    if count == 0:
-        return
+    dims = tl.arange(0, TILE_DIMS)
+    while count > 0:
+        index += tl.num_programs(1)
+        following = _read_merge(merges, index, BUNDLE)
+        sources = (partials, log_totals, first, count)
+        merged = _merged(sources, sinks, head, HEADS, HEAD_SIZE, TILE_PIECES, TILE_DIMS, BUNDLE)
+        tl.store(out + (token * HEADS + head) * HEAD_SIZE + dims, merged, dims < HEAD_SIZE)
+        token, first, count = following
 
+
+@jit()
+def _merged(
+    sources: tl.tensor,
+    sinks: tl.tensor,
+    head: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    TILE_PIECES: tl.constexpr,
+    TILE_DIMS: tl.constexpr,
+    BUNDLE: tl.constexpr,
+) -> tl.tensor:
+    partials, log_totals, first, count = sources
     dims = tl.arange(0, TILE_DIMS)
     weighted = tl.zeros((TILE_DIMS,), tl.float32)
     top = float("-inf")
@@ -306,7 +388,7 @@ def _merge_pieces(
         top, total = sink_scores(sinks, head), 1.0
     for start in range(0, count, TILE_PIECES):
         index = start + tl.arange(0, TILE_PIECES)
-        cells = (first + index) * HEADS + head
+        cells = (first + index * BUNDLE) * HEADS + head
         logs = tl.load(log_totals + cells, index < count, other=float("-inf"))
         inside = (index < count)[:, None] & (dims < HEAD_SIZE)[None, :]
         parts = tl.load(partials + cells[:, None] * HEAD_SIZE + dims[None, :], inside, other=0.0)
@@ -316,4 +398,4 @@ def _merge_pieces(
         weighted = weighted * fade + tl.sum(parts * weights[:, None], 0)
         total = total * fade + tl.sum(weights)
         top = new_top
-    tl.store(out + (token * HEADS + head) * HEAD_SIZE + dims, weighted / total, dims < HEAD_SIZE)
+    return weighted / total

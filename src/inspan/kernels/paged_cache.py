@@ -63,6 +63,7 @@ class WorkLists(NamedTuple):
     pieces: Tensor  # see decode_attention
     merges: Tensor
     tiles: Tensor  # see prefill_attention
+    bundle: int = 1  # the most tokens that share a piece
 
 
 def map_slots_reference(step: Step, page_table: Tensor, page_size: int) -> Tensor:

@@ -12,7 +12,7 @@ from tests.kernels.compile_cases import halves, ints
 from tests.kernels.steps import make_step
 
 
-def launch_attention(head_size, dtype, like="llama", fp8=None, pages=4):
+def launch_attention(head_size, dtype, like="llama", fp8=None, pages=4, drafts=0):
     is_gemma, is_qwen, is_gpt_oss = (like == name for name in ("gemma", "qwen3.5", "gpt-oss"))
     cache = LayerCache(*torch.empty(2, pages, 8, 16, head_size, dtype=fp8 or dtype, device="meta"))
     norm = Norm(torch.empty(head_size, dtype=dtype), 1e-6, True) if is_gemma or is_qwen else None
@@ -24,7 +24,7 @@ def launch_attention(head_size, dtype, like="llama", fp8=None, pages=4):
 
     step = make_step([(0, 9, 1), (1, 0, 3)])
     layout = AttentionLayout(step.rows, ints(4, 512), None, None)
-    layout.work_lists = TRITON.plan_attention(step, cache, dtype, 1024 * is_gemma, 64)
+    layout.work_lists = TRITON.plan_attention(step, cache, dtype, 1024 * is_gemma, 64, 32, drafts)
     if is_gemma:
         layout.window, layout.visible_ends = 1024, ints(4)
     extras = HeadExtras(split_heads(qkv, rope, cache)[1], torch.empty(32) if is_gpt_oss else None)
@@ -35,6 +35,9 @@ def launch_attention(head_size, dtype, like="llama", fp8=None, pages=4):
 CASES = {
     "head 128, over 2 GiB": partial(launch_attention, 128, bfloat16, pages=1 << 17),
     "head 256, Gemma, over 2 GiB": partial(launch_attention, 256, bfloat16, "gemma", pages=1 << 17),
+    "drafts, Gemma, over 2 GiB": partial(
+        launch_attention, 256, bfloat16, "gemma", pages=1 << 17, drafts=3
+    ),
     "head 128, float32": partial(launch_attention, 128, float32),
     "head 256, float32": partial(launch_attention, 256, float32),
     "sinks, fp8 e4m3": partial(launch_attention, 128, bfloat16, "gpt-oss", float8_e4m3fn),
