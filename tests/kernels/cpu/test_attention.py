@@ -70,6 +70,12 @@ def test_a_single_token_after_a_longer_row(kernels):
     assert_agrees(kernels, random_step([(40, 1), (0, 5), (40, 1), (0, 1)]))
 
 
+@pytest.mark.parametrize("window", [0, 3])
+def test_short_rows_among_long_ones(kernels, window):
+    rows = [(126, 4), (9, 1), (300, 13), (40, 12), (7, 1), (5, 30), (0, 2)]
+    assert_agrees(kernels, random_step(rows, window=window))
+
+
 def test_scores_too_large_to_raise_without_subtracting_the_top(kernels):
     assert_agrees(kernels, random_step([(400, 1), (70, 20)], sharpness=100), tolerance=1e-3)
 

@@ -133,19 +133,18 @@ static void attend(const void *job, int64_t index) {
     }
 }
 
-// Leaves the rows before `first_row` alone. Each of those holds one token.
 bool prefill_attention(const float *queries, const float *sinks, const void *keys,
                        const void *values, const int32_t *page_table, const int32_t *slots,
                        const int32_t *starts, const int32_t *counts, const int32_t *visible_ends,
-                       float *out, int64_t first_row, int64_t rows, int64_t heads, int64_t kv_heads,
+                       float *out, int64_t rows, int64_t heads, int64_t kv_heads,
                        int64_t head_size, int64_t page_size, int64_t table_width, int64_t window,
                        int64_t format, float score_scale, float value_scale, float cap) {
     int64_t group = heads / kv_heads, count = 0;
-    for (int64_t row = first_row; row < rows; row++)
+    for (int64_t row = 0; row < rows; row++)
         count += ceil_div(counts[row] * group, QUERIES);
     Tile *tiles = malloc(count * sizeof(Tile));
     if (!tiles) return false;
-    for (int64_t row = first_row, token = first_row, index = 0; row < rows; token += counts[row++])
+    for (int64_t row = 0, token = 0, index = 0; row < rows; token += counts[row++])
         for (int64_t query = 0; query < counts[row] * group; query += QUERIES)
             tiles[index++] = (Tile){row, token, query};
     Prefill p = {queries, sinks, keys, values, page_table, slots, starts, counts, visible_ends, out,
