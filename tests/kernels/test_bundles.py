@@ -54,7 +54,7 @@ def test_rows_of_every_length_beside_a_prompt(shape):
     ids=["plain", "narrow window", "all"],
 )
 def test_tokens_that_see_nothing_of_a_piece(shape, options):
-    """A piece begins at 128, after the first token. The windows leave the later ones none before."""
+    """A piece begins at 128, after the first token. A narrow window hides the one before."""
     assert_agrees(Step(shape, [(126, 5)], **options), decoding=1, processors=16)
 
 
