@@ -68,7 +68,7 @@ class Kernels:
     commit: Callable[[Step, Tensor, SlotState], None]
     look_up: Callable[[Step, lookup.TokenPages, SlotState, Lookup, Tensor], None]
     map_slots: Callable[[Step, Tensor, int], Tensor]
-    plan_attention: Callable[[Step, LayerCache, torch.dtype, int, int], WorkLists | None]
+    plan_attention: Callable[[Step, LayerCache, torch.dtype, int, int, int, int], WorkLists | None]
     plan_states: Callable[[Step, Tensor], StateLayout]
     embed: Callable[[Tensor, Matrix, torch.dtype, int, embed.Extras], Tensor]
     add_norm: Callable[[Tensor, Tensor | None, Norm], Tensor]

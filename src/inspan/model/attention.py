@@ -27,8 +27,10 @@ class PagedAttention(CachingBlock):
         window: int,
         rope: Rope,
         fp8_scales: tuple[float, float] = (1.0, 1.0),
+        heads: int = 0,  # of this rank's queries, if known
     ) -> None:
-        self.layout_key = PagedAttention, kv_heads, head_size, window, rope.axes is None
+        self.layout_key = PagedAttention, heads, kv_heads, head_size, window, rope.axes is None
+        self._heads = heads
         self._kv_heads = kv_heads
         self._head_size = head_size
         self._window = window
@@ -54,7 +56,13 @@ class PagedAttention(CachingBlock):
             layout.visible_ends = positions + step.lookahead + 1
         if self._kv_heads:
             layout.work_lists = kernels.plan_attention(
-                step, self._cache, form.activation_dtype, self._window, form.processors
+                step,
+                self._cache,
+                form.activation_dtype,
+                self._window,
+                form.processors,
+                self._heads,
+                form.drafts,
             )
         return layout
 
@@ -91,7 +99,9 @@ class Attention(PagedAttention):
         )
         self._sinks = weights.stacked({"sinks": heads}).float() if spec.sinks else None
         scales = weights.cache_scale("key") or 1.0, weights.cache_scale("value") or 1.0
-        super().__init__(kernels, kv_heads.size, spec.head_size, spec.window, rope, scales)
+        super().__init__(
+            kernels, kv_heads.size, spec.head_size, spec.window, rope, scales, heads.size
+        )
 
     def __call__(self, stream: Residual, step: Step) -> None:
         mixed = self._attend(stream, step) if self._kv_heads else stream.settled()[:, :0]
