@@ -120,7 +120,8 @@ def decode_attention(
     from_fp8 = cache.is_fp8 and queries.dtype is not torch.float32
     tile = tile_for(tile_dims * queries.element_size(), from_fp8)
     # Left alone, widening and bundles take so many registers that a processor holds fewer programs.
-    limits = {"maxnreg": 128} if (from_fp8 or bundle > 1) and target().hopper else {}
+    is_greedy = from_fp8 or (bundle > 1 and queries.dtype is not torch.float32)
+    limits = {"maxnreg": 128} if is_greedy and target().hopper else {}
     shape = {"HEADS": heads, "HEAD_SIZE": head_size, "TILE_DIMS": tile_dims, "BUNDLE": bundle}
     launch(
         _attend_to_piece,
