@@ -27,6 +27,7 @@ WORKLOADS = {
     "prompt64": Workload([(64, 1)], 15),
     "prompt512": Workload([(512, 1)], 9),
     "prefill8k": Workload([(8192, 1)], 5),
+    "single_sampled": Workload([(128, 256)], 3, {"temperature": 1.0}),
     "batch64_top_p": Workload([(512, 256)] * 64, 1, {"temperature": 1.0, "top_p": 0.9}),
 }
 # Keeps vLLM off the network, and from compiling a sampler that these workloads do not need.

@@ -78,6 +78,7 @@ DRAFTING = {
     "nextn.eh_proj.weight": (HIDDEN, 2 * HIDDEN),
     "nextn.enorm.weight": (HIDDEN,),
     "nextn.hnorm.weight": (HIDDEN,),
+    "nextn.shared_head_norm.weight": (HIDDEN,),
 }
 ROUTED = {"ffn_gate_inp.weight": (EXPERTS, HIDDEN)}
 ROUTED |= {f"ffn_{product}_exps.weight": (EXPERTS, *SQUARE) for product in PRODUCTS}

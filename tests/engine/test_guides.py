@@ -19,7 +19,7 @@ from inspan.engine.loop import StepLoop
 from tests.capacities import make_capacity
 from tests.scheduler.mock_worker import VOCABULARY, Worker
 from tests.scheduler.simulation import make_request, undisturbed
-from tests.scheduler.test_random_traffic import capacities, requests
+from tests.scheduler.strategies import capacities, requests
 
 FORMS = st.sampled_from([None, "endless", "endless", "ends", "fails", "invalid", "marked"])
 EVENTS = st.sampled_from(["step", "step", "step", "job", "job", "newest job", "late", "abort"])

@@ -33,7 +33,8 @@ def test_log_probabilities(architecture, kind, ranks, tolerance, tmp_path, monke
     limits = {"max_model_len": 128, "num_gpu_blocks_override": 16}
     with LLM(packed, dtype="float32", tensor_parallel_size=ranks, **limits) as llm:
         (output,) = llm.generate([prompt], scored(4))[0].outputs
-    assert "unused" not in capfd.readouterr().err
+    said = capfd.readouterr().err
+    assert "unused" not in said and "without the MTP head" not in said
     with llama_cpp(unpacked) as scores:
         for count, ours in enumerate(output.logprobs):
             theirs = scores(prompt + output.token_ids[:count])

@@ -27,9 +27,7 @@ class Family:
     read_spec: Callable[[Config], ModelSpec]
     weight_names: Mapping[str, str]
     arrange: Callable[[Tensors], Tensors] = dict  # from the files' tensors to those that are named
-    mtp_names: Mapping[str, str] | None = (
-        None  # of the head that drafts tokens, if there may be one
-    )
+    mtp_names: Mapping[str, str] | None = None  # of a head that drafts tokens
 
 
 def unsupported(feature: str, fix: str = "Use a model without it.") -> InspanError:

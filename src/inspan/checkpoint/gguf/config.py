@@ -49,7 +49,8 @@ def model_config(header: Header) -> Config:
 
     if metadata.has("prism.hadamard.version"):
         raise unsupported_in(metadata.path, "a Hadamard transform before its products")
-    layers = get("block_count", Size) - get("nextn_predict_layers", int, 0)  # these draft tokens
+    drafting_layers = get("nextn_predict_layers", int, 0)
+    layers = get("block_count", Size) - drafting_layers
     for layer in range(max(layers, 1)):
         _require(header, f"blk.{layer}.attn_norm.weight")
     matrices = (t for name, t in header.tensors.items() if name.startswith("blk.0.attn_q"))
@@ -64,6 +65,7 @@ def model_config(header: Header) -> Config:
         "hidden_size": hidden_size,
         "intermediate_size": get("feed_forward_length", int, 0) or None,
         "num_hidden_layers": layers,
+        "mtp_num_hidden_layers": drafting_layers,
         "num_attention_heads": heads,
         "num_key_value_heads": get("attention.head_count_kv", Size, heads),
         "head_dim": head_size,

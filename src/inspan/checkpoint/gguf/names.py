@@ -11,8 +11,9 @@ from inspan.checkpoint.gguf.rope import ROPE_DIVISORS
 from inspan.checkpoint.tensors import StoredTensor, Tensors, TiledHeads
 from inspan.core.errors import Cause, InspanError
 
-_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<part>\w+)(?:\.(?P<kind>weight|bias))?")
-_LAYER = re.compile(r"blk\.(\d{1,9})\.")
+_NAME = re.compile(
+    r"(?:blk\.(?P<layer>\d{1,9})\.)?(?P<part>(?:nextn\.)?\w+)(?:\.(?P<kind>weight|bias))?"
+)
 _OUTSIDE_LAYERS = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -49,6 +50,12 @@ _DELTA_NET = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
+_MTP_HEAD = {
+    "nextn.eh_proj": "mtp.fc",
+    "nextn.enorm": "mtp.pre_fc_norm_embedding",
+    "nextn.hnorm": "mtp.pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "mtp.norm",
+}
 _BY_MODEL_TYPE = {
     "mixtral": {
         "ffn_gate_inp": "block_sparse_moe.gate",
@@ -79,16 +86,22 @@ _MOST_EXPERTS = 1024
 
 def renamed_tensors(header: Header, config: Config) -> Tensors:
     in_layers = _IN_LAYERS | _BY_MODEL_TYPE.get(config.get("model_type", str), {})
+    layers = config.get("num_hidden_layers", Size)
+    drafting_layers = config.get("mtp_num_hidden_layers", int, 0)
     renamed: Tensors = {}
     for name, layer, part, kind, tensor in _parts(header, config):
-        known = in_layers if layer else _OUTSIDE_LAYERS
+        known, prefix = (in_layers, f"model.layers.{layer}.") if layer else (_OUTSIDE_LAYERS, "")
+        if layer and 0 <= (depth := int(layer) - layers) < drafting_layers:
+            known, prefix = (_MTP_HEAD, "") if "nextn" in part else (known, "mtp.layers.0.")
+            if depth or part not in known:  # one layer drafts, with the model's own vocabulary
+                continue
         if part not in known:
             raise InspanError(
                 Cause.MODEL_UNSUPPORTED,
                 f"{tensor.path} has the tensor {name[:80]!r}, which Inspan has no place for.",
                 "Use a file that a recent llama.cpp converted.",
             )
-        own = f"model.layers.{layer}.{known[part]}.{kind}" if layer else f"{known[part]}.{kind}"
+        own = f"{prefix}{known[part]}.{kind}"
         if "{expert}" in own:
             renamed |= {own.format(expert=e): one for e, one in enumerate(_unstacked(name, tensor))}
         else:
@@ -98,11 +111,8 @@ def renamed_tensors(header: Header, config: Config) -> Tensors:
 
 def _parts(header: Header, config: Config) -> Iterator[tuple[str, str, str, str, StoredTensor]]:
     """Each tensor's name, layer, part and kind. Those that were fused come apart."""
-    layers = config.get("num_hidden_layers", Size)
     for name, tensor in header.tensors.items():
-        numbered = _LAYER.match(name)
-        is_drafting = numbered and layers <= int(numbered[1]) < layers + _drafting_layers(header)
-        if name == ROPE_DIVISORS or is_drafting:  # the config has taken the first in
+        if name == ROPE_DIVISORS:  # the config has taken it in
             continue
         found = _NAME.fullmatch(name)
         layer, part, kind = found.groups("") if found else ("", "", "")
@@ -120,12 +130,6 @@ def _parts(header: Header, config: Config) -> Iterator[tuple[str, str, str, str,
             yield name, layer, "ffn_up_exps", kind, up
         elif not rows:
             yield name, layer, part, kind, tensor
-
-
-def _drafting_layers(header: Header) -> int:
-    architecture = header.metadata.get("general.architecture", str)
-    count: int = header.metadata.get(f"{architecture}.nextn_predict_layers", int, 0)
-    return count
 
 
 def _fused_rows(part: str, is_delta_net: bool, config: Config) -> dict[str, int]:

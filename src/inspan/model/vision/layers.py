@@ -66,5 +66,7 @@ class Parts:
 
     def rms_norm(self, part: str, eps: float | None = None, plus_one: bool = False) -> Layer:
         size, eps, dtype = self.spec.hidden_size, eps or self.spec.norm_eps, self.dtype
-        gain = self.weights.stacked({part: size}).float() + plus_one
-        return lambda x: functional.rms_norm(x.float(), [size], gain, eps).to(dtype)
+        gain = self.weights.stacked({part: size})
+        return lambda x: functional.rms_norm(x.float(), [size], gain.float() + plus_one, eps).to(
+            dtype
+        )

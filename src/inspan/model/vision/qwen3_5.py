@@ -16,7 +16,9 @@ class QwenTower(Tower):
         block = spec.hidden_size * spec.merge**2
         of_video = parts.patch_embedding(bias=True)
         by_frame = of_video.weight.view(spec.hidden_size, 3, spec.frames, -1)
-        self._embed = Linear(by_frame.float().sum(2).flatten(1), of_video.bias)  # frames are equal
+        # Frames are equal. Arithmetic on the meta device would import torch's compiler.
+        still = by_frame[:, :, 0] if by_frame.is_meta else by_frame.float().sum(2)
+        self._embed = Linear(still.flatten(1), of_video.bias)
         self._positions = parts.position_table()
         self._encoder = Encoder(parts, joined_qkv=True)
         self._norm = parts.layer_norm("projector_norm")
