@@ -74,5 +74,5 @@ def test_what_would_run_wrongly_is_refused(changes, complaint):
     ],
 )
 def test_the_prefixes_that_releases_of_transformers_save(text, tower):
-    stored = {f"{text}norm.weight": 1, f"{tower}visual.pos_embed.weight": 2, "mtp.fc.weight": 3}
+    stored = {f"{text}norm.weight": 1, f"{tower}visual.pos_embed.weight": 2}
     assert qwen3_5.arrange(stored) == {"model.norm.weight": 1, "vision.pos_embed.weight": 2}

@@ -32,6 +32,8 @@ class Record(NamedTuple):
 def choose_drafts(costs: DraftCosts, records: list[Record], rows: int, room: int) -> list[int]:
     """For some of a step's `rows`, with at most `room` in all."""
     speculation = costs.speculation
+    if not (speculation.drafter or costs.trims or any(record.match for record in records)):
+        return [0] * len(records)
     most = np.full(len(records), speculation.drafts)
     if not speculation.drafter:
         most = speculation.offers(np.array([record.match for record in records]))

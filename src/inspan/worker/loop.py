@@ -14,7 +14,8 @@ from inspan.core.messages import EngineToWorker, Load
 from inspan.core.step import Masks, StepPlan
 from inspan.worker.probe.facts import device_facts
 from inspan.worker.startup import Startup
-from inspan.worker.step.runner import PendingResult, Runner
+from inspan.worker.step.results import PendingResult
+from inspan.worker.step.runner import Runner
 
 _Order = TypeVar("_Order", StepPlan, Masks)
 _POLL_SECONDS = 50e-6  # blocking on the device instead would leave the next plan unlaunched

@@ -87,9 +87,11 @@ class Drafting:
         self, plan: StepPlan, lay_out: Callable[..., None], links: Collectives | None
     ) -> StepPlan:
         """The plan as it is to be computed, with its drafts in the slots."""
+        if not (self.trims or self.drafter) or max(plan.counts) == 1:
+            return plan
         rows = self._slots.rows(plan)
         drafts = rows.draws - 1
-        if self.trims and drafts.any():
+        if self.trims:
             found = self._speculation.offers(self.matches.numpy()[rows.slots])
             return replace(plan, counts=(rows.counts - drafts + np.minimum(drafts, found)).tolist())
         if drafter := self.drafter:

@@ -21,6 +21,9 @@ class ImageFeatures:
         self._place = place
         self._held: dict[int, list[tuple[Image, Tensor]]] = {}  # by slot
 
+    def reach(self, plan: StepPlan) -> bool:
+        return bool(plan.images or (self._held and not self._held.keys().isdisjoint(plan.slots)))
+
     def take(self, plan: StepPlan, rows: Rows) -> tuple[Tensor, Tensor] | None:
         """The step's tokens that lie in images, and their features."""
         if not self._held and not plan.images:

@@ -1,17 +1,19 @@
 """One step on one rank: prepare, its share of the layers, and on the last stage the head."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from inspan.core.pools import StepLimits
 from inspan.core.speculation import NO_DRAFTS, Speculation
 from inspan.core.step import Masks, StepPlan, StepResult
 from inspan.core.vision import Image
-from inspan.kernels.step import REJECTED, Step
+from inspan.kernels.step import Step
 from inspan.model.blocks import AnyDecoder, CacheFormat
 from inspan.model.drafters.base import Drafter
 from inspan.model.residual import Residual
@@ -21,37 +23,20 @@ from inspan.worker.step.drafting import Drafting
 from inspan.worker.step.graphs import Graphs
 from inspan.worker.step.images import ImageFeatures
 from inspan.worker.step.pools import Pools
+from inspan.worker.step.results import PendingResult
 from inspan.worker.step.rows import Bucket, Rows
 from inspan.worker.step.sampler import Sampler
-from inspan.worker.step.scores import DrawScores, PromptScores
+from inspan.worker.step.scores import PromptScores
 from inspan.worker.step.slots import Slots
-from inspan.worker.step.transfer import Download
+from inspan.worker.step.transfer import Download, Packet
 
 
-@dataclass
-class PendingResult:
-    """A step that the device may still be working on. Only the rank that samples has `rows`."""
-
-    download: Download
-    rows: Rows | None = None
-    scores: DrawScores | None = None
-    prompt_scores: PromptScores | None = None
-
-    def result(self) -> StepResult:
-        lists, rows = self.download.lists(), self.rows
-        if rows is None:
-            return StepResult([])
-        spans = zip(rows.first_draws.tolist(), (rows.draws * rows.yields).tolist(), strict=True)
-        tokens = [[t for t in lists[0][at : at + count] if t != REJECTED] for at, count in spans]
-        result = StepResult(
-            tokens,
-            self.scores.by_row(tokens) if self.scores else {},
-            self.prompt_scores.by_row() if self.prompt_scores else {},
-        )
-        for matches in lists[1:]:
-            result.checked = (rows.draws - 1).tolist()
-            result.matches = [matches[slot] for slot in rows.slots.tolist()]
-        return result
+class _Packed(NamedTuple):
+    plan: StepPlan
+    rows: Rows
+    is_late: NDArray[np.bool_]  # the rows that draw after the graph
+    bucket: Bucket | None  # of the graph, if one takes it
+    packet: Packet[Step]
 
 
 class Runner:
@@ -79,6 +64,7 @@ class Runner:
         self._links: Links | None = links
         self._taps = drafter.taps if drafter else ()
         self._images = ImageFeatures(tower, place) if tower else None
+        self._decoding: _Packed | None = None
         self._sampler: Sampler | None = None
         self.drafting: Drafting | None = None
         blocks = list(decoder.caching)
@@ -144,15 +130,12 @@ class Runner:
 
     def compute(self, plan: StepPlan, await_masks: Callable[[], Masks] = Masks) -> PendingResult:
         """The rest of `launch`, once the slots have the plan's changes and drafts."""
-        rows, shard, sampler, links = self.slots.rows(plan), self._shard, self._sampler, self._links
+        shard, sampler, links = self._shard, self._sampler, self._links
+        _, rows, is_late, bucket, packet = self._pack(plan)
         features = self._images.take(plan, rows) if self._images else None
-        is_late = sampler.late_rows(rows, plan.awaits_masks) if sampler else rows.yields
         prompt_scores = None
         if plan.scored_rows and sampler:
             prompt_scores = PromptScores(plan, rows, self.slots.known_tokens, self._device.place)
-        # Stages exchange only real tokens, so each may choose a graph or none by itself.
-        bucket = None if prompt_scores or features else self.graphs.bucket_for(rows.bucket)
-        packet = self.slots.pack(plan, rows, bucket or rows.bucket, is_late)
 
         if links and not shard.is_first:
             links.receive(self._stream[: rows.bucket.tokens])
@@ -186,18 +169,29 @@ class Runner:
             self._sampler.admit(plan.admissions)
         self.slots.record(plan)
 
+    def _pack(self, plan: StepPlan) -> _Packed:
+        """While the same rows decode, only the device knows what changes, so the packet stays."""
+        last = self._decoding
+        if last and not plan.admissions and _shape(last.plan) == _shape(plan):
+            return last
+        rows, sampler = self.slots.rows(plan), self._sampler
+        is_late = sampler.late_rows(rows, plan.awaits_masks) if sampler else rows.yields
+        # Stages exchange only real tokens, so each may choose a graph or none by itself.
+        is_eager = plan.scored_rows or (self._images and self._images.reach(plan))
+        bucket = None if is_eager else self.graphs.bucket_for(rows.bucket)
+        packet = self.slots.pack(plan, rows, bucket or rows.bucket, is_late)
+        packed = _Packed(plan, rows, is_late, bucket, packet)
+        self._decoding = packed if bucket and not plan.tokens and rows.ahead.max() <= 0 else None
+        return packed
+
     def _prepare(self, step: Step) -> None:
         self._device.kernels.prepare(step, self.slots.state, 0)
         self.pools.lay_out(step)
 
     def _forward(self, step: Step, scores: PromptScores | None = None) -> list[Tensor]:
         """All that a graph holds. The last stage returns logits, tokens and a drafter's streams."""
-        decoder, sampler, links, tokens = (
-            self._decoder,
-            self._sampler,
-            self._peers,
-            len(step.tokens),
-        )
+        decoder, sampler, links = self._decoder, self._sampler, self._peers
+        tokens = len(step.tokens)
         self._prepare(step)
         step.tapped = dict.fromkeys(self._taps)
         incoming = None if self._shard.is_first else self._stream[:tokens]
@@ -219,6 +213,10 @@ class Runner:
         if self.drafting:
             self.drafting.after_step(step, streams, drawn, links)
         return [logits, drawn, *streams]
+
+
+def _shape(plan: StepPlan) -> object:
+    return plan.slots, plan.counts, plan.awaits_masks
 
 
 class _NoPeers(Links):
