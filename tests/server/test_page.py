@@ -206,6 +206,7 @@ def test_code_and_replies_are_copied_from_a_chat_that_fills_the_window(page):
 def test_old_turns_make_room_once_the_context_is_full(page):
     button(page, "Settings").click()
     page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Max tokens").fill("100000")  # a ceiling, which takes no room from the past
     first, second, third = (letter * (CONTEXT // 3) for letter in "abc")
     exchange(page, first)
     assert contents(exchange(page, second)) == ["Be brief.", first, "Yes", second]
@@ -224,8 +225,8 @@ def test_a_double_click_gets_one_answer(page):
 
 
 def test_a_message_that_met_an_error_can_be_retried_or_edited(page):
-    reply = say(page, "Kept", max_tokens=10**6)
-    expect(reply.get_by_role("alert")).to_contain_text("maximum context length")
+    reply = say(page, "Kept", model="absent")
+    expect(reply.get_by_role("alert")).to_contain_text("`absent` does not exist")
     page.route(CHAT, lambda route: route.abort(), times=1)
     button(page, "Retry").click()
     expect(reply.get_by_role("alert")).to_have_text("The server could not be reached.")

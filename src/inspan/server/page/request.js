@@ -40,7 +40,7 @@ function question({ question: text, pictures }) {
 async function fits(messages, { model, max_tokens }, signal) {
   try {
     const { count, max_model_len } = await post("tokenize", { model, messages }, signal);
-    return count + (max_tokens ?? Math.min(REPLY_TOKENS, max_model_len * REPLY_SHARE)) <= max_model_len;
+    return count + Math.min(max_tokens ?? REPLY_TOKENS, max_model_len * REPLY_SHARE) <= max_model_len;
   } catch (error) {
     // Too many pictures, or far too much text, is refused without being counted.
     if (error instanceof Refusal && [400, 413].includes(error.status)) return false;
