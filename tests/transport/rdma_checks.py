@@ -123,15 +123,15 @@ def run(check, address, expected_statuses):
         bootstraps = [
             Bootstrap(Placement(r, ranks, size, secret), board, "test") for r in range(size)
         ]
-        ranks = [
+        processes = [
             context.Process(target=check, args=(bootstrap, rank), daemon=True)
             for rank, bootstrap in enumerate(bootstraps)
         ]
-        for process in ranks:
+        for process in processes:
             process.start()
-        for process in ranks:
+        for process in processes:
             process.join(SECONDS)
-    assert [process.exitcode for process in ranks] == expected_statuses, check.__name__
+    assert [process.exitcode for process in processes] == expected_statuses, check.__name__
     print("ok:", check.__name__.replace("_", " "), flush=True)
 
 
