@@ -14,10 +14,10 @@ import re
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from itertools import repeat
+from functools import partial
 from typing import NamedTuple
 
 import triton
@@ -27,7 +27,6 @@ from triton.runtime.jit import JITFunction
 
 import inspan.kernels
 import inspan.transport
-from inspan.kernels import toolchain
 from tests.kernels import compile_cases
 
 TARGETS = {
@@ -51,6 +50,7 @@ UNCACHED = {
 SHARED_BYTES = {"hip": 64 * 1024, "cuda": 227 * 1024}
 MATVEC_SHARED_BYTES = 512  # for its sums. A tile of weights takes thousands.
 RDNA_INSTRUCTIONS = 5.5  # for a weight of Q4_K, which takes 11.7 if Triton rounds it to bfloat16
+TARGET_SECONDS = 1200
 IS_OLD = triton.__version__.startswith("3.5.")  # and spills with heads of 256, whatever the tile
 
 
@@ -89,7 +89,7 @@ class AbsentDriver:
         return {"multiprocessor_count": 132}
 
     def get_current_device(self):
-        return self.target.arch  # Triton keeps a compiler for each device
+        return 0
 
     def get_current_stream(self, device):
         return 0
@@ -160,14 +160,13 @@ def assert_unpacks_briefly(compiled):
 
 
 def compile_all(name, areas, quick):
-    """Takes over Triton's driver for good, so it needs a process of its own.
+    """Triton and the tile tables remember the card, so each needs a process of its own.
 
     `quick` does not repeat what another card shows. Machine code is made for gfx1151, where
     registers are scarcest, and for what differs from card to card. The other cases
     are only lowered, and only for cards with tiles of their own.
     """
     triton.runtime.driver.set_active(AbsentDriver(TARGETS[name]))
-    toolchain.target.cache_clear()
     run, to_module, usages, seen = JITFunction.run, llvm.to_module, [], Counter()
 
     def stop(module, context):
@@ -198,7 +197,6 @@ def compile_all(name, areas, quick):
         llvm.to_module = to_module if is_whole else stop
         if is_whole or name in WITH_OWN_TILES:
             launch()
-    JITFunction.run, llvm.to_module = run, to_module
     return usages
 
 
@@ -218,7 +216,10 @@ def faults_of(name, usages, is_complete):
 
 
 def report(name, areas, quick):
-    usages = compile_all(name, areas, quick)
+    try:
+        usages = compile_all(name, areas, quick)
+    except Exception:  # as text, since not all of Triton's errors can leave their process
+        return "", [f"{name}: {traceback.format_exc()}"]
     is_complete = areas == AREAS and (name in WITH_OWN_TILES or not quick)
     faults = [f"{name}: {fault}" for fault in faults_of(name, usages, is_complete)]
     return "\n".join([f"{name}, Triton {triton.__version__}", *map(str, usages), ""]), faults
@@ -232,10 +233,11 @@ def main():
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
     areas, faults = [arguments.only] if arguments.only else AREAS, []
-    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("fork")) as pool:
-        for text, found in pool.map(
-            report, arguments.targets, repeat(areas), repeat(arguments.quick)
-        ):
+    check = partial(report, areas=areas, quick=arguments.quick)
+    with multiprocessing.get_context("fork").Pool(arguments.jobs, maxtasksperchild=1) as pool:
+        results = pool.imap(check, arguments.targets)
+        for _ in arguments.targets:
+            text, found = results.next(TARGET_SECONDS)  # the pool would wait for one that aborted
             print(text, flush=True)
             faults += found
     sys.exit("\n".join(faults) or None)

@@ -47,9 +47,11 @@ def candidates(tokens: int) -> list[PackedTile]:
 
 
 def default_tile(tokens: int, rows: int, bits: int, has_steps: bool) -> PackedTile:
-    """`tokens` is a `token_tile`, and `rows` is zero for experts. Measured on Hopper alone."""
+    """`tokens` is a `token_tile`, and `rows` is zero for experts. Timed on Hopper alone."""
     if tokens == 8 and target().capability >= 80:
         return PackedTile(8, 32 if bits <= 4 else 16, 128, 4)
+    if tokens > 16 and target().rdna:  # where each thread holds whole rows of both operands
+        return PackedTile(tokens if bits <= 4 else 32, 128, 256, 2)
     if not target().hopper or (tokens == 16 and (has_steps or bits > 4 or not rows)):
         return PackedTile(max(tokens, 16), 64, 128, 4)
     if tokens < 64:
