@@ -58,6 +58,9 @@ $(VENV)/installed-to-serve: $(INSTALL_INPUTS)
 	$(PYTHON) scripts/environment.py $(VENV)
 	@touch $@
 
+# The drafters' makers pin other releases of transformers, so their packages come alone.
+# Where pip has none for this Python, the tests that compare with them skip.
 $(VENV)/installed-to-test: $(INSTALL_INPUTS)
 	$(PYTHON) scripts/environment.py $(VENV) --tests
+	-$(RUN) -m pip install --quiet --no-deps dflash==0.1.0 speculators==0.9.0 hs-connectors==0.9.0
 	@touch $@ $(VENV)/installed-to-serve

@@ -28,7 +28,9 @@ PLAIN, HEADED = "qwen3-0.6b", "qwen3.5-27b"
 def choose(shape, flags):
     serve.add_arguments(parser := Parser())
     settings, _ = serve.configure(serve.read_flags(parser.parse(shlex.split(f"m {flags}"))))
-    speculation = choose_speculation(settings, read_spec(Config.of_model(SHAPES / shape)), print)
+    speculation = choose_speculation(
+        settings, read_spec(Config.of_model(SHAPES / shape)), None, print
+    )
     return speculation, describe_speculation(settings, speculation)
 
 

@@ -47,6 +47,7 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     query_scale: QueryScale | None = None
     output_gate: bool = False  # each head's query is followed by a sigmoid gate for its output
     sinks: bool = False  # each head has a learned score that takes weight and adds no value
+    inputs: int = 0  # if a drafter gives it something wider than the stream
 
 
 class DeltaNetSpec(msgspec.Struct, frozen=True, tag=True):

@@ -28,7 +28,44 @@ class DraftModel(msgspec.Struct, frozen=True, tag=True):
     spec: ModelSpec
 
 
-DrafterSpec = Mtp | DraftModel
+class _Tapping(msgspec.Struct, frozen=True, tag=True):
+    folder: str
+    spec: ModelSpec
+    taps: tuple[int, ...]  # the target's layers after which it reads the stream
+    head_size: int  # its head may have only some of the target's tokens
+
+
+class Convolution(msgspec.Struct, frozen=True):
+    taps: int
+    group: int  # so many of the stream's values share what a token changes in a tap
+
+
+class Selector(msgspec.Struct, frozen=True):
+    rank: int
+    candidates: int
+
+
+class Dflash(_Tapping, frozen=True):
+    block_size: int  # that it was trained on: the newest token, or anchor, and then masks
+    mask_token: int
+    two_way: tuple[bool, ...]  # for each layer, whether a token sees the rest of its block
+    anchor_guesses: bool  # then each token guesses the next, and not itself
+    embedding_scale: float
+    logit_scale: float
+    logit_cap: float
+    convolution: Convolution | None = None
+    selector: Selector | None = None
+
+
+class Eagle3(_Tapping, frozen=True):
+    borrows_embedding: bool  # even if it stores a copy
+    norms_residual: bool
+    norms_all_taps: bool
+    norms_each_tap: bool
+    norms_feedback: bool
+
+
+DrafterSpec = Mtp | DraftModel | Dflash | Eagle3
 
 
 class Speculation(msgspec.Struct, frozen=True):

@@ -29,7 +29,7 @@ from inspan.core.errors import RequestError, bad_setting
 from inspan.core.fallback import FALLBACK
 from inspan.core.settings import Settings
 from inspan.core.spec import ModelSpec
-from inspan.core.speculation import Speculation
+from inspan.core.speculation import Mtp, Speculation
 from inspan.families import FAMILIES
 from inspan.front import overrides
 from inspan.front.fallback import choose_spec
@@ -144,7 +144,7 @@ def _open(settings: Settings, path: Path, notify: Callable[[str], None]) -> Serv
     chat_template = overrides.chat_template(settings, tokenizer, notify) if tokenizer else None
     images = _open_images(settings, path, checkpoint, spec, tokenizer, notify)
     spec = replace(spec, vision=images.spec if images else None)
-    speculation = choose_speculation(settings, spec, notify)
+    speculation = choose_speculation(settings, spec, tokenizer, notify)
     if settings.load_format != "dummy":
         fetch_weights(settings.model, path)
         require_load_format(settings, path)
@@ -154,6 +154,9 @@ def _open(settings: Settings, path: Path, notify: Callable[[str], None]) -> Serv
     files = [checkpoint.folder / name for name in checkpoint.files(settings.load_format != "dummy")]
     if tokenizer:
         files.append(tokenizer.path / TOKENIZER_FILE if tokenizer.path.is_dir() else tokenizer.path)
+    if (drafter := speculation.drafter) and not isinstance(drafter, Mtp):
+        own = open_checkpoint(Path(drafter.folder))
+        files += [own.folder / name for name in own.files(settings.load_format != "dummy")]
     stamps = stamp_files(files)
     return ServedModel(path, spec, defaults, tokenizer, chat_template, images, stamps, speculation)
 

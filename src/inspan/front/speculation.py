@@ -5,20 +5,43 @@ from collections.abc import Callable
 from inspan.core.errors import bad_setting
 from inspan.core.settings import Settings, SpeculativeConfig
 from inspan.core.spec import ModelSpec
-from inspan.core.speculation import MOST_DRAFTS, DrafterSpec, Lookup, Mtp, Speculation
+from inspan.core.speculation import (
+    MOST_DRAFTS,
+    Dflash,
+    DrafterSpec,
+    DraftModel,
+    Eagle3,
+    Lookup,
+    Mtp,
+    Speculation,
+)
+from inspan.front.drafters import open_drafter
+from inspan.text.tokenizer import Tokenizer
 
 _LOOKUP_DRAFTS, _DRAFTER_DRAFTS = 7, 4
 _BESIDE_A_DRAFTER = Lookup(least=8)  # which guesses better than a short match does
+_NAMES = {
+    Lookup: "lookups",
+    Mtp: "the MTP head",
+    DraftModel: "a draft model",
+    Dflash: "a DFlash drafter",
+    Eagle3: "an EAGLE-3 drafter",
+}
 
 
 def choose_speculation(
-    settings: Settings, spec: ModelSpec, notify: Callable[[str], None]
+    settings: Settings, spec: ModelSpec, tokenizer: Tokenizer | None, notify: Callable[[str], None]
 ) -> Speculation:
     if _why_off(settings):
         return Speculation()
     asked = settings.speculative_config or SpeculativeConfig()
-    drafter = _drafter(settings, asked, spec)
-    drafts = asked.num_speculative_tokens or (_DRAFTER_DRAFTS if drafter else _LOOKUP_DRAFTS)
+    drafter: DrafterSpec | None
+    is_own = asked.model in (None, settings.model)
+    if asked.method in ("draft_model", "dflash", "eagle3") or not (is_own or asked.method):
+        drafter = open_drafter(settings, asked, spec, tokenizer, notify)
+    else:
+        drafter = _own_head(settings, asked, spec)
+    drafts = asked.num_speculative_tokens or _usual_drafts(drafter)
     if drafts > MOST_DRAFTS:
         notify(f"A step checks at most {MOST_DRAFTS} drafts for a request, not {drafts}.")
         drafts = MOST_DRAFTS
@@ -36,7 +59,7 @@ def describe_speculation(settings: Settings, speculation: Speculation) -> str:
     if reason := _why_off(settings):
         unused = " --speculative-config is not used." if settings.speculative_config else ""
         return f"Speculative decoding is off, because of {reason}.{unused}"
-    sources = ["the MTP head"] * bool(speculation.drafter) + ["lookups"] * bool(speculation.lookup)
+    sources = [_NAMES[type(one)] for one in (speculation.drafter, speculation.lookup) if one]
     count = f"{'' if speculation.is_fixed else 'up to '}{speculation.drafts}"
     line = f"Speculative decoding: {count} drafts a step, from {' and '.join(sources)}."
     if speculation.fixed_kept is not None:
@@ -50,11 +73,14 @@ def _why_off(settings: Settings) -> str:
     return "--pipeline-parallel-size" if settings.pipeline_parallel_size > 1 else ""
 
 
-def _drafter(settings: Settings, asked: SpeculativeConfig, spec: ModelSpec) -> DrafterSpec | None:
-    is_own = asked.model in (None, settings.model)
-    if asked.method in ("draft_model", "dflash", "eagle3") or not (is_own or asked.method):
-        raise bad_setting("Inspan runs no separate drafter.", "Leave it out.")
-    if not is_own or asked.revision or asked.quantization:
+def _usual_drafts(drafter: DrafterSpec | None) -> int:
+    if isinstance(drafter, Dflash):
+        return min(drafter.block_size - 1, MOST_DRAFTS)
+    return _DRAFTER_DRAFTS if drafter else _LOOKUP_DRAFTS
+
+
+def _own_head(settings: Settings, asked: SpeculativeConfig, spec: ModelSpec) -> Mtp | None:
+    if asked.model not in (None, settings.model) or asked.revision or asked.quantization:
         raise bad_setting(
             f"{asked.method or 'The default method'} drafts with no other model, "
             "and --speculative-config has a model, revision or quantization.",

@@ -50,7 +50,7 @@ class PagedAttention(CachingBlock):
         kernels, positions = self._kernels, step.positions
         mapping = kernels.map_slots(step, page_table, form.page_size)
         layout = AttentionLayout(step.rows, page_table, mapping, positions, self._window)
-        if step.rope_shifts is not None:
+        if step.rope_shifts is not None and self._rope.axes is not None:
             layout.rope_positions = positions[:, None] + step.rope_shifts
         if step.lookahead is not None:
             layout.visible_ends = positions + step.lookahead + 1
@@ -85,7 +85,7 @@ class Attention(PagedAttention):
         queries, keys = heads.times(spec.head_size), kv_heads.times(spec.head_size)
         self._norm = load_norm(model, weights, "mixer_norm")
         parts = {"query": queries.times(1 + spec.output_gate), "key": keys, "value": keys}
-        self._qkv = Reader.load(kernels, weights, parts, hidden, spec.qkv_bias)
+        self._qkv = Reader.load(kernels, weights, parts, spec.inputs or hidden, spec.qkv_bias)
         post_norm = load_post_norm(model, weights, "mixer_post_norm")
         self._output = Writer(
             kernels, weights, "attention_output", queries, hidden, spec.output_bias, post_norm

@@ -16,6 +16,12 @@ from inspan.model.sharding import Cut
 from inspan.model.weights import Parts, Weights
 
 
+def project(kernels: Kernels, x: Tensor, weight: Matrix) -> Tensor:
+    return (kernels.fused_product if len(x) <= kernels.fused_rows else kernels.product)(
+        x, weight, None
+    )
+
+
 class Reader:
     """Projects the stream's norm. Ranks split its outputs.
 
@@ -44,7 +50,10 @@ class Reader:
     ) -> Tensor:
         kernels = self._kernels
         project: Callable[..., Tensor]
-        if len(stream.total) > kernels.fused_rows:
+        is_fused = len(stream.total) <= kernels.fused_rows
+        if stream.given is not None:
+            project = partial(kernels.fused_product if is_fused else kernels.product, stream.given)
+        elif not is_fused:
             project = partial(kernels.product, stream.normed(norm, kernels))
         else:
             project = partial(kernels.fused_product, stream.settled(), norm=norm)
@@ -79,6 +88,7 @@ class Writer:
         self._bias = weights.stacked({part: hidden}, kind="bias") if has_bias else None
 
     def __call__(self, x: Tensor, stream: Residual) -> None:
+        stream.given = None
         if (keep := stream.keep) is not None:
             x, stream.total = x.index_select(0, keep), stream.total.index_select(0, keep)
             stream.keep = None

@@ -20,6 +20,7 @@ class Residual:
     links: Collectives | None = None
     pending: Tensor | None = None
     keep: Tensor | None = None  # the only tokens that the next addition goes on with
+    given: Tensor | None = None  # what the next block reads, in place of the stream's norm
 
     def normed(self, norm: Norm, kernels: Kernels) -> Tensor:
         pending, self.pending = self.pending, None

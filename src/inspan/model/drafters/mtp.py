@@ -11,6 +11,7 @@ from inspan.kernels.suite import Kernels
 from inspan.model.attention import Attention
 from inspan.model.decoder import BLOCKS, Decoder
 from inspan.model.drafters.base import Drafter, Pick, Seen
+from inspan.model.linear import project
 from inspan.model.norms import load_norm
 from inspan.model.residual import Residual
 from inspan.model.weights import Weights
@@ -64,5 +65,4 @@ class MtpHead(Drafter):
         kernels, embedded = self._kernels, self._target.embed(tokens, step.positions, links)
         parts = (embedded, self._token_norm), (states, self._state_norm)
         x = torch.cat([kernels.add_norm(part, None, norm) for part, norm in parts], dim=1)
-        project = kernels.fused_product if len(x) <= kernels.fused_rows else kernels.product
-        return Residual(project(x, self._input, None), links)
+        return Residual(project(kernels, x, self._input), links)

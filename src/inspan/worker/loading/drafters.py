@@ -6,19 +6,31 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from inspan.core.errors import InspanError
-from inspan.core.messages import Load
+from inspan.checkpoint.files import damaged
+from inspan.checkpoint.layouts import open_checkpoint
+from inspan.checkpoint.tensors import Tensors
+from inspan.core.errors import Cause, InspanError
+from inspan.core.messages import Load, Model
 from inspan.core.spec import ModelSpec
-from inspan.core.speculation import Mtp
-from inspan.families import FAMILIES
+from inspan.core.speculation import Dflash, DraftModel, Eagle3, Mtp
+from inspan.families import FAMILIES, drafters
 from inspan.model.decoder import Decoder
 from inspan.model.drafters.base import Drafter
+from inspan.model.drafters.dflash import BlockDrafter
+from inspan.model.drafters.draft_model import SmallModel
+from inspan.model.drafters.eagle3 import EagleLayer
 from inspan.model.drafters.mtp import MtpHead
-from inspan.model.weights import Weights
+from inspan.model.drafters.tapping import OwnTables
+from inspan.model.weights import Weights, WeightSource
 from inspan.worker.device import Device
+from inspan.worker.loading import load_weights
 from inspan.worker.loading.checkpoint import CheckpointWeights
 from inspan.worker.loading.dummy import RandomWeights
+from inspan.worker.loading.files import CPU, Files
+from inspan.worker.loading.pickled import read_pickled
 from inspan.worker.loading.scratch import release_scratch
+
+_Source = CheckpointWeights | RandomWeights
 
 
 def load_drafter(
@@ -30,32 +42,95 @@ def load_drafter(
     notify: Callable[[str], None],
 ) -> Drafter | None:
     """`begin` is as for `load_weights`. None if it was only a default, and cannot be read."""
-    assert isinstance(load.model.speculation.drafter, Mtp)
-    spec = replace(target.spec, max_length=length)
-    source = _mtp_source(load, spec)
+    asked, kernels = load.model.speculation.drafter, device.kernels
+    assert asked
+
+    def weights(source: WeightSource, place: torch.device) -> Weights:
+        shared = target.shared if place == device.place else {}
+        return Weights(source, device.dtype, place, target.shard, shared=shared)
+
+    if not isinstance(asked, Mtp):
+        _require_here(load, Path(asked.folder))
+    if isinstance(asked, DraftModel):
+
+        def small(spec: ModelSpec, source: WeightSource, place: torch.device) -> Drafter:
+            return SmallModel(spec, target, kernels, weights(source, place), length)
+
+        own = replace(load, model=Model(asked.folder, asked.spec))
+        return load_weights(own, device.place, small, begin, notify)
+
+    if isinstance(asked, Mtp):
+        source = _mtp_source(load, target.spec)
+    else:
+        asked = replace(asked, spec=replace(asked.spec, max_length=length))
+        source, tables = _published_source(load, asked)
 
     def build(place: torch.device) -> Drafter:
-        shared = target.shared if place == device.place else {}
-        weights = Weights(source, device.dtype, place, target.shard, shared=shared)
-        return MtpHead(spec, target, device.kernels, weights)
+        own = weights(source, place)
+        if isinstance(asked, Dflash):
+            return BlockDrafter(asked, target, kernels, own, tables, load.model.speculation.drafts)
+        if isinstance(asked, Eagle3):
+            return EagleLayer(asked, target, kernels, own, tables)
+        return MtpHead(replace(target.spec, max_length=length), target, kernels, own)
 
     sizes: list[int] = []
     source.on_bytes = sizes.append
     try:
         build(torch.device("meta"))
     except InspanError as error:
-        if getattr(load.settings, "speculative_config", None):
+        config = load.settings.speculative_config
+        if not isinstance(asked, Mtp) or (config and (config.method or config.model)):
             raise
         notify(f"Drafting by lookups alone, without the MTP head. {error.seen}")
         return None
+    if isinstance(source, CheckpointWeights) and not isinstance(asked, Mtp) and target.shard.leads:
+        source.account(len(asked.spec.layers), notify)
     source.on_bytes = begin(sum(sizes))
     drafter = build(device.place)
     release_scratch(device.place)
     return drafter
 
 
-def _mtp_source(load: Load, spec: ModelSpec) -> CheckpointWeights | RandomWeights:
+def _require_here(load: Load, path: Path) -> None:
+    if load.settings.load_format != "dummy" and not path.exists():
+        raise InspanError(
+            Cause.MODEL_NOT_FOUND,
+            f"The drafter is at {path} on the first machine, and this one has no such path.",
+            "Copy it to one path on every machine, and give that path as the drafter.",
+        )
+
+
+def _mtp_source(load: Load, spec: ModelSpec) -> _Source:
     path, names = Path(load.model.folder), FAMILIES[spec.family].mtp_names
     if load.settings.load_format == "dummy":
         return RandomWeights(path, spec, (load.settings.seed or 0) + 1, names)
     return CheckpointWeights.of_model(path, spec, names)
+
+
+def _published_source(load: Load, asked: Dflash | Eagle3) -> tuple[_Source, OwnTables]:
+    path, spec, names = Path(asked.folder), asked.spec, drafters.WEIGHT_NAMES
+    is_short = asked.head_size != spec.vocab_size
+    if load.settings.load_format == "dummy":
+        tokens = torch.arange(asked.head_size) * spec.vocab_size // asked.head_size
+        source = RandomWeights(path, spec, (load.settings.seed or 0) + 1, names)
+        return source, OwnTables(False, is_short, tokens if is_short else None)
+    tensors = drafters.arrange(open_checkpoint(path).tensors(read_pickled))
+    head_tokens = _head_tokens(path, tensors, asked) if is_short else None
+    tensors.pop("d2t", None)
+    if isinstance(asked, Dflash) or asked.borrows_embedding:
+        tensors.pop(f"{names['embedding']}.weight", None)
+    modules = {name.rpartition(".")[0] for name in tensors}
+    own = OwnTables(
+        names["embedding"] in modules, is_short or names["head"] in modules, head_tokens
+    )
+    return CheckpointWeights(path, tensors, names, spec.quantisation), own
+
+
+def _head_tokens(path: Path, tensors: Tensors, asked: Dflash | Eagle3) -> torch.Tensor:
+    """`d2t` says how far each row's token lies past the row."""
+    stored = tensors.get("d2t")
+    if stored and stored.shape == (asked.head_size,) and stored.dtype in ("I32", "I64"):
+        tokens = Files().read(stored, CPU) + torch.arange(asked.head_size)
+        if tokens.min() >= 0 and tokens.max() < asked.spec.vocab_size:
+            return tokens
+    raise damaged(path, f"has no d2t that maps its head's {asked.head_size:,} rows to tokens")

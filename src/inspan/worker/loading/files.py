@@ -19,6 +19,7 @@ TYPES = {
     "F8_E4M3": torch.uint8,
     "U8": torch.uint8,
     "I32": torch.int32,
+    "I64": torch.int64,
 }
 CPU = torch.device("cpu")
 _STAGING_BYTES = 8 << 20
