@@ -13,8 +13,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from inspan.kernels.expert_routing import Routing
-from inspan.kernels.experts import Experts
+from inspan.kernels.moe.expert_routing import Routing
+from inspan.kernels.moe.experts import Experts
 from inspan.kernels.norm import Norm
 from inspan.kernels.packed.layout import Matrix
 from inspan.kernels.suite import TRITON

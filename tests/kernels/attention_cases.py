@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch import float8_e4m3fn, float8_e5m2
 
-from inspan.kernels import attention, decode_attention, prefill_attention
-from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache, WorkLists
+from inspan.kernels.attention import paged, prefill_attention
+from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, LayerCache, WorkLists
+from inspan.kernels.attention.pieces import plan_pieces
 from inspan.kernels.step import cut_rows
 from inspan.kernels.toolchain import ceil_div
 from tests.kernels.steps import make_step
@@ -99,10 +100,10 @@ class Step:
         tile = prefill_attention.tile_queries(self.queries.shape[2], *dtypes)
         layout = self._layout(step)
         layout.work_lists = WorkLists(
-            *decode_attention.plan_pieces(step.decoding_slots, step.positions, budget, self.window),
+            *plan_pieces(step.decoding_slots, step.positions, budget, self.window),
             cut_rows(step.prompts, tile, len(step.tokens)),
         )
-        out = attention.paged_attention(self.queries, self.cache, layout, self.extras)
+        out = paged.paged_attention(self.queries, self.cache, layout, self.extras)
         assert_close(out[: len(self.expected)], self.expected)
 
     def assert_agrees(self, attend):

@@ -5,8 +5,8 @@ import random
 import torch
 
 from inspan.kernels.delta import net
+from inspan.kernels.delta.recurrent_state import LayerState, plan_reference, plan_states
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import LayerState, plan_reference, plan_states
 from tests.kernels.steps import make_step
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from inspan.core.request import Sampling
-from inspan.kernels.sample import Draws, setting_words
+from inspan.kernels.sampling.sample import Draws, setting_words
 
 
 class Setting(NamedTuple):

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from inspan.kernels.paged_cache import NO_EXTRAS, AttentionLayout, LayerCache
-from inspan.kernels.rope import Rope
+from inspan.kernels.attention.paged_cache import NO_EXTRAS, AttentionLayout, LayerCache
+from inspan.kernels.attention.rope import Rope
 from tests.kernels.steps import make_step
 from tests.kernels.support import cases
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from inspan.core.spec import AttentionSpec, RopeSpec
-from inspan.kernels import rope
+from inspan.kernels.attention import rope
+from inspan.kernels.attention.paged_cache import LayerCache
+from inspan.kernels.attention.rope import Rope
 from inspan.kernels.norm import Norm
-from inspan.kernels.paged_cache import LayerCache
-from inspan.kernels.rope import Rope
 from inspan.model.rotary import position_tables
 from tests.kernels.support import assert_close
 

@@ -1,7 +1,7 @@
 import pytest
 from torch import bfloat16, float16, float32
 
-from inspan.kernels import activation
+from inspan.kernels.linear import activation
 from tests.kernels.support import assert_close, cases, floats, gpu_only, normal, runs_kernel
 
 

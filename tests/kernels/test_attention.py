@@ -5,7 +5,8 @@ import dataclasses
 import pytest
 from torch import bfloat16, float16, float32
 
-from inspan.kernels import attention, decode_attention, prefill_attention
+from inspan.kernels.attention import paged, prefill_attention
+from inspan.kernels.attention.pieces import cut_budget, plan_pieces
 from inspan.kernels.toolchain import target
 from tests.kernels.attention_cases import (
     OPTION_ROWS,
@@ -95,7 +96,7 @@ def test_a_window_reads_nothing_before_it(shape, window):
 
 @runs_kernel
 def test_the_work_of_a_window_does_not_grow_with_the_context():
-    pieces, _ = decode_attention.plan_pieces(ints([3]), ints([65_535]), budget=132, window=1024)
+    pieces, _ = plan_pieces(ints([3]), ints([65_535]), budget=132, window=1024)
     pieces = pieces[pieces[:, 3] > 0]
     assert (pieces[:, 3] - pieces[:, 2]).sum() == 1024
     assert len(pieces) == 16
@@ -111,7 +112,7 @@ def test_the_work_of_a_window_does_not_grow_with_the_context():
     ],
 )
 def test_long_contexts(rows):
-    budget = decode_attention.cut_budget(processors=132, kv_heads=LLAMA_8B.kv_heads)
+    budget = cut_budget(processors=132, kv_heads=LLAMA_8B.kv_heads)
     Step(LLAMA_8B, rows).assert_kernels_agree(budget)
 
 
@@ -119,7 +120,7 @@ def test_long_contexts(rows):
 @pytest.mark.parametrize("window", [0, 1, 17])
 def test_reference(shape, window):
     step = Step(shape, [(0, 1), (150, 1), (0, 19), (70, 9), (40, 1)], window=window)
-    step.assert_agrees(attention.reference)
+    step.assert_agrees(paged.reference)
 
 
 @runs_kernel
@@ -149,4 +150,4 @@ def test_wide_heads_with_the_tiles_of_rdna(options, monkeypatch):
 
 @every_option
 def test_options_of_the_reference(options):
-    Step(Shape(6, 2, 24, 16, float32), OPTION_ROWS, **options).assert_agrees(attention.reference)
+    Step(Shape(6, 2, 24, 16, float32), OPTION_ROWS, **options).assert_agrees(paged.reference)

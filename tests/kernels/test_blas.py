@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from inspan.kernels import blas
+from inspan.kernels.linear import blas
 from tests.kernels.support import gpu_only
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import bfloat16, float8_e4m3fn, float16, float32
 
-from inspan.kernels import attention
-from inspan.kernels.paged_cache import AttentionLayout, LayerCache
+from inspan.kernels.attention import paged
+from inspan.kernels.attention.paged_cache import AttentionLayout, LayerCache
 from tests.kernels.attention_cases import Shape, Step
 from tests.kernels.steps import make_step
 from tests.kernels.support import DEVICE, HAS_GPU, KERNEL_MARKS, assert_close, gpu_only
@@ -21,10 +21,10 @@ REAL_SHAPES = [
 def assert_agrees(case, decoding, processors, drafts=7):
     step = make_step(case.rows, DEVICE, case.padding, decoding)
     layout = AttentionLayout(step.rows, case.table, None, None, case.window)
-    layout.work_lists = attention.plan_attention(
+    layout.work_lists = paged.plan_attention(
         step, case.cache, case.queries.dtype, case.window, processors, case.queries.shape[1], drafts
     )
-    out = attention.paged_attention(case.queries, case.cache, layout, case.extras)
+    out = paged.paged_attention(case.queries, case.cache, layout, case.extras)
     assert_close(out[: len(case.expected)], case.expected)
 
 
@@ -77,6 +77,6 @@ def test_a_bundle_reads_its_context_once(heads, reads):
         make_step([(0, 992, 8)], DEVICE, decoding=1),
         LayerCache(*torch.empty(2, 1, 1, 16, 16)),
     )
-    pieces = attention.plan_attention(step, cache, float32, 0, 4, heads, 7).pieces
+    pieces = paged.plan_attention(step, cache, float32, 0, 4, heads, 7).pieces
     pieces = pieces[pieces[:, 3] > 0]
     assert 992 * reads < (pieces[:, 3] - pieces[:, 2]).sum() <= 1000 * reads

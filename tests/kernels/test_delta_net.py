@@ -6,7 +6,7 @@ from transformers import Qwen3_5TextConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from inspan.kernels.delta import gates, net, rule
-from inspan.kernels.recurrent_state import LayerState
+from inspan.kernels.delta.recurrent_state import LayerState
 from inspan.kernels.toolchain import Target
 from tests.kernels.delta_cases import DECODING, MIXED, Case, token_count
 from tests.kernels.support import DEVICE, cases, gpu_only, runs_kernel

@@ -2,8 +2,8 @@ import math
 
 from torch import bfloat16, float16, float32
 
-from inspan.kernels import experts
-from inspan.kernels.expert_routing import Routing
+from inspan.kernels.moe import experts
+from inspan.kernels.moe.expert_routing import Routing
 from tests.kernels.support import assert_close, cases, gpu_only, ints, normal, runs_kernel
 
 

@@ -33,5 +33,5 @@ def test_reading(suite, fp8, dtype):
 
 @runs_kernel
 def test_reading_without_the_help_of_the_card(monkeypatch):
-    monkeypatch.setattr("inspan.kernels.online_softmax.for_reading", as_bytes)
+    monkeypatch.setattr("inspan.kernels.attention.online_softmax.for_reading", as_bytes)
     assert_reads_every_code(TRITON, torch.float8_e4m3fn, float16, DEVICE)

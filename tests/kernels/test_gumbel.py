@@ -3,8 +3,8 @@ from __future__ import annotations
 import pytest
 import torch
 
-from inspan.kernels import gumbel
-from inspan.kernels.gumbel import gumbel_noise, noise_key
+from inspan.kernels.sampling import gumbel
+from inspan.kernels.sampling.gumbel import gumbel_noise, noise_key
 from inspan.kernels.toolchain import jit, tl
 from tests.kernels.support import DEVICE, assert_close, ints, runs_kernel
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
-from inspan.kernels import matvec
+from inspan.kernels.linear import matvec
 from inspan.kernels.norm import Norm
 from tests.kernels.support import assert_close, cases, gpu_only, normal, runs_kernel
 

@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
-from inspan.kernels import embed, experts, matvec, product
-from inspan.kernels.expert_routing import Routing
+from inspan.kernels import embed
+from inspan.kernels.linear import matvec, product
+from inspan.kernels.moe import experts
+from inspan.kernels.moe.expert_routing import Routing
 from inspan.kernels.norm import Norm
 from inspan.kernels.packed import fp8_inputs, tile_sums
 from inspan.kernels.packed.layout import unpacked

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from inspan.kernels import penalties
+from inspan.kernels.sampling import penalties
 from tests.kernels.support import assert_close, floats, gpu_only, ints, normal, runs_kernel
 
 

@@ -1,7 +1,8 @@
 import torch
 from torch import bfloat16, float16, float32
 
-from inspan.kernels import norm, product
+from inspan.kernels import norm
+from inspan.kernels.linear import product
 from tests.kernels.support import assert_close, cases, gpu_only, normal, runs_kernel
 
 

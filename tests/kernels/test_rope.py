@@ -3,10 +3,10 @@ import torch
 from torch import bfloat16, float16, float32
 
 from inspan.core.spec import RopeSpec
-from inspan.kernels import rope
+from inspan.kernels.attention import rope
+from inspan.kernels.attention.paged_cache import LayerCache
+from inspan.kernels.attention.rope import Rope
 from inspan.kernels.norm import Norm
-from inspan.kernels.paged_cache import LayerCache
-from inspan.kernels.rope import Rope
 from inspan.model.rotary import rotary_table
 from tests.kernels.rope_cases import assert_turns_as_qwen3_5_does
 from tests.kernels.support import DEVICE, assert_close, cases, gpu_only, ints, normal, runs_kernel
@@ -27,18 +27,18 @@ from tests.kernels.support import DEVICE, assert_close, cases, gpu_only, ints, n
 )
 def test_kernel_matches_reference(heads, kv_heads, head_size, page_size, dtype, normed):
     positions = ints([0, 1, 2, 999, 500, 0, 0])
-    places = ints([3 * page_size, 8 * page_size - 1, 1, page_size + 1, 5 * page_size, -1, -1])
+    slot_mapping = ints([3 * page_size, 8 * page_size - 1, 1, page_size + 1, 5 * page_size, -1, -1])
     norms = [Norm(normal(head_size, dtype=dtype), 0.1) if normed else None for _ in range(2)]
     rotation = Rope(rotary_table(RopeSpec(1e4), head_size, 1000, DEVICE), *norms)
-    qkv = normal(len(places), (heads + 2 * kv_heads) * head_size, dtype=dtype)
+    qkv = normal(len(slot_mapping), (heads + 2 * kv_heads) * head_size, dtype=dtype)
     # Comparing all of the cache shows stray writes too, such as those of padding.
     cache = normal(2, 8, kv_heads, page_size, head_size, dtype=dtype)
     expected_cache = cache.to(float32, copy=True)
 
     expected = rope.reference(
-        qkv.to(float32, copy=True), positions, places, rotation, LayerCache(*expected_cache)
+        qkv.to(float32, copy=True), positions, slot_mapping, rotation, LayerCache(*expected_cache)
     )
-    actual = rope.rope_and_cache(qkv, positions, places, rotation, LayerCache(*cache))
+    actual = rope.rope_and_cache(qkv, positions, slot_mapping, rotation, LayerCache(*cache))
     assert_close(actual, expected)
     assert_close(cache, expected_cache)
 

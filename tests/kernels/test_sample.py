@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from inspan.core.step import NAN_TOKEN
-from inspan.kernels import sample
+from inspan.kernels.sampling import sample
 from tests.kernels.draws import (
     GREEDY,
     ONLY_THE_TOP,

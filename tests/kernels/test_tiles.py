@@ -8,17 +8,12 @@ import pytest
 import torch
 
 from inspan import LLM
-from inspan.kernels import (
-    choice,
-    decode_attention,
-    grouped_product,
-    matvec,
-    prefill_attention,
-    product,
-    tiles,
-)
+from inspan.kernels import choice, tiles
+from inspan.kernels.attention import decode_attention, prefill_attention
+from inspan.kernels.linear import matvec, product
+from inspan.kernels.moe import grouped_product
 from inspan.kernels.toolchain import Target
-from inspan.worker import tile_search
+from inspan.worker.tuning import tile_search
 from tests.caches import empty_but_for_c_kernels
 from tests.parity.llama_like import run_traffic, saved_model
 from tests.parity.support import DEVICE, assert_matches_in, needs_gpu

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from inspan.kernels import token_mask
+from inspan.kernels.sampling import token_mask
 from tests.kernels.support import gpu_only, ints, normal, runs_kernel
 
 

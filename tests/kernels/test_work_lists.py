@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inspan.kernels.decode_attention import plan_pieces, tile_for
+from inspan.kernels.attention.decode_attention import tile_for
+from inspan.kernels.attention.pieces import plan_pieces
 from inspan.kernels.step import FROM_SLOT, REJECTED, SlotState, cut_rows
 from inspan.kernels.suite import REFERENCE, TRITON
 from tests.kernels.lookups import assert_finds_the_latest_longest_match

@@ -10,7 +10,7 @@ from transformers.modeling_layers import MtpModel
 from inspan.core.speculation import Lookup, Mtp, Speculation
 from inspan.kernels.suite import TRITON
 from inspan.scheduler.scheduler import Scheduler
-from inspan.worker.draft_costs import measure_drafts
+from inspan.worker.start.draft_costs import measure_drafts
 from inspan.worker.step.rows import Bucket
 from tests.kernels.support import HAS_GPU, runs_kernel
 from tests.parity.support import add_noise

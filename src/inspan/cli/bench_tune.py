@@ -23,7 +23,7 @@ def tune_tiles(model: str, types: dict[str, str]) -> None:
     served = open_model(settings, tell)
     found = Model(str(served.folder), served.spec)
     group: RankGroup[Progress | Notice | Fault] = RankGroup(
-        LocalLauncher(settings, 0), "inspan.worker.tune", Progress | Notice | Fault, {}
+        LocalLauncher(settings, 0), "inspan.worker.tuning.tune", Progress | Notice | Fault, {}
     )
     try:
         group.send_to_all(Load(settings, found, group.placement(0, 1), LinkRoute()))

@@ -8,10 +8,10 @@ import torch
 from inspan.core.errors import Cause
 from inspan.diagnosis.catalogue import CATALOGUE
 from inspan.kernels import tiles
-from inspan.kernels.blas import prefer_the_faster_library
 from inspan.kernels.cpu.compiler import BuildError
 from inspan.kernels.cpu.cores import usable_cores
 from inspan.kernels.cpu.suite import c_kernels
+from inspan.kernels.linear.blas import prefer_the_faster_library
 from inspan.kernels.suite import REFERENCE, TRITON, Kernels
 from inspan.kernels.toolchain import HAS_TRITON, target, triton
 from inspan.kernels.triton_trial import why_triton_is_unusable

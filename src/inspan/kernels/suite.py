@@ -9,29 +9,17 @@ from torch import Tensor
 
 from inspan.core.spec import Activation
 from inspan.core.speculation import Lookup
-from inspan.kernels import (
-    attention,
-    embed,
-    experts,
-    lookup,
-    matvec,
-    norm,
-    paged_cache,
-    penalties,
-    post_norm,
-    product,
-    recurrent_state,
-    rope,
-    sample,
-    step,
-    token_mask,
-)
-from inspan.kernels.delta import net
+from inspan.kernels import embed, norm, post_norm, step
+from inspan.kernels.attention import paged, paged_cache, rope
+from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, LayerCache, WorkLists
+from inspan.kernels.delta import net, recurrent_state
+from inspan.kernels.delta.recurrent_state import LayerState, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
+from inspan.kernels.linear import matvec, product
+from inspan.kernels.moe import experts
 from inspan.kernels.norm import Norm
 from inspan.kernels.packed.layout import Matrix
-from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache, WorkLists
-from inspan.kernels.recurrent_state import LayerState, StateLayout
+from inspan.kernels.sampling import lookup, penalties, sample, token_mask
 from inspan.kernels.step import SlotState, Step
 
 
@@ -94,7 +82,7 @@ REFERENCE = Kernels(
     commit=step.commit_reference,
     look_up=lookup.reference,
     map_slots=paged_cache.map_slots_reference,
-    plan_attention=attention.plan_reference,
+    plan_attention=paged.plan_reference,
     plan_states=recurrent_state.plan_reference,
     embed=embed.reference,
     add_norm=norm.reference,
@@ -103,7 +91,7 @@ REFERENCE = Kernels(
     fused_product=matvec.reference,
     mix_experts=experts.reference,
     rope_and_cache=rope.reference,
-    attention=attention.reference,
+    attention=paged.reference,
     delta_net=net.reference,
     apply_penalties=penalties.reference,
     apply_masks=token_mask.reference,
@@ -117,7 +105,7 @@ TRITON = Kernels(
     commit=step.commit,
     look_up=lookup.look_up,
     map_slots=paged_cache.map_slots,
-    plan_attention=attention.plan_attention,
+    plan_attention=paged.plan_attention,
     plan_states=recurrent_state.plan_states,
     embed=embed.embed,
     add_norm=norm.add_norm,
@@ -126,7 +114,7 @@ TRITON = Kernels(
     fused_product=matvec.matvec,
     mix_experts=experts.mix_experts,
     rope_and_cache=rope.rope_and_cache,
-    attention=attention.paged_attention,
+    attention=paged.paged_attention,
     delta_net=net.delta_net,
     apply_penalties=penalties.apply_penalties,
     apply_masks=token_mask.apply_masks,

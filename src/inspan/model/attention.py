@@ -4,12 +4,12 @@ from torch import Tensor
 
 from inspan.core.pools import Full, Window
 from inspan.core.spec import AttentionSpec, ModelSpec
-from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache
-from inspan.kernels.rope import Rope, split_heads
+from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, LayerCache
+from inspan.kernels.attention.rope import Rope, split_heads
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.blocks import CacheFormat, CachingBlock, PoolSpec, TensorSpec
-from inspan.model.linear import Reader, Writer
+from inspan.model.linear import ColumnParallel, RowParallel
 from inspan.model.norms import load_norm, load_post_norm
 from inspan.model.residual import Residual
 from inspan.model.rotary import position_tables
@@ -85,9 +85,11 @@ class Attention(PagedAttention):
         queries, keys = heads.times(spec.head_size), kv_heads.times(spec.head_size)
         self._norm = load_norm(model, weights, "mixer_norm")
         parts = {"query": queries.times(1 + spec.output_gate), "key": keys, "value": keys}
-        self._qkv = Reader.load(kernels, weights, parts, spec.inputs or hidden, spec.qkv_bias)
+        self._qkv = ColumnParallel.load(
+            kernels, weights, parts, spec.inputs or hidden, spec.qkv_bias
+        )
         post_norm = load_post_norm(model, weights, "mixer_post_norm")
-        self._output = Writer(
+        self._output = RowParallel(
             kernels, weights, "attention_output", queries, hidden, spec.output_bias, post_norm
         )
         query_norm, key_norm = (

@@ -24,9 +24,9 @@ from inspan.kernels.suite import Kernels
 from inspan.model.attention import Attention
 from inspan.model.blocks import Block, CachingBlock
 from inspan.model.delta_net import DeltaNet
-from inspan.model.experts import Mixture
-from inspan.model.linear import Reader
+from inspan.model.linear import ColumnParallel
 from inspan.model.mlp import Mlp
+from inspan.model.moe import MoE
 from inspan.model.norms import load_norm
 from inspan.model.residual import Residual
 from inspan.model.sharding import Cut
@@ -38,7 +38,7 @@ BLOCKS: dict[type, Callable[[ModelSpec, Any, Kernels, Weights], Block]] = {
     DeltaNetSpec: DeltaNet,
     GatedMlpSpec: Mlp,
     PlainMlpSpec: Mlp,
-    ExpertsSpec: Mixture,
+    ExpertsSpec: MoE,
 }
 
 
@@ -82,10 +82,10 @@ class Decoder:
         if shard.is_last:
             self.final_norm = load_norm(spec, weights, "final_norm")
             if spec.tied_embeddings:
-                self._head = Reader(kernels, self._embedding)
+                self._head = ColumnParallel(kernels, self._embedding)
             else:
                 head = weights.matrix("head", self._vocabulary, spec.hidden_size)
-                self._head = Reader(kernels, head)
+                self._head = ColumnParallel(kernels, head)
 
     def run_layers(
         self, step: Step, links: Collectives | None, incoming: Tensor | None, keep: Tensor | None

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from inspan.core.pools import State
 from inspan.core.spec import DeltaNetSpec, ModelSpec
+from inspan.kernels.delta.recurrent_state import LayerState, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import LayerState, StateLayout
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.blocks import CacheFormat, CachingBlock, PoolSpec, TensorSpec
-from inspan.model.linear import Reader, Writer
+from inspan.model.linear import ColumnParallel, RowParallel
 from inspan.model.norms import load_norm
 from inspan.model.residual import Residual
 from inspan.model.weights import Weights
@@ -41,8 +41,8 @@ class DeltaNet(CachingBlock):
 
         self._kernels = kernels
         self._norm = load_norm(model, weights, "mixer_norm")
-        self._input = Reader.load(kernels, weights, inputs, hidden, False)
-        self._output = Writer(kernels, weights, "delta_output", values, hidden, False)
+        self._input = ColumnParallel.load(kernels, weights, inputs, hidden, False)
+        self._output = RowParallel(kernels, weights, "delta_output", values, hidden, False)
         self._weights = DeltaWeights(
             key_heads.size,
             spec.key_size,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from inspan.core.spec import Activation
-from inspan.kernels import activation as activations
+from inspan.kernels.linear import activation as activations
 from inspan.kernels.norm import Norm
 from inspan.kernels.packed.layout import Matrix
 from inspan.kernels.suite import Kernels
@@ -22,7 +22,7 @@ def project(kernels: Kernels, x: Tensor, weight: Matrix) -> Tensor:
     )
 
 
-class Reader:
+class ColumnParallel:
     """Projects the stream's norm. Ranks split its outputs.
 
     Parts that are stored in different ways lie in several matrices, which are run apart.
@@ -37,7 +37,7 @@ class Reader:
     @classmethod
     def load(
         cls, kernels: Kernels, weights: Weights, parts: Parts, hidden: int, bias: bool
-    ) -> "Reader":
+    ) -> "ColumnParallel":
         matrices = weights.matrices(parts, hidden)
         return cls(kernels, *matrices, bias=weights.stacked(parts, kind="bias") if bias else None)
 
@@ -64,7 +64,7 @@ class Reader:
         return activations.reference(out, function, gated) if function else out
 
 
-class Writer:
+class RowParallel:
     """Adds a projection to the stream. Ranks split its inputs, and sum what they make.
 
     With a `norm`, it is the norm of that sum that is added.

@@ -3,7 +3,7 @@
 from inspan.core.spec import GatedMlpSpec, ModelSpec, PlainMlpSpec
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
-from inspan.model.linear import Reader, Writer
+from inspan.model.linear import ColumnParallel, RowParallel
 from inspan.model.norms import load_norm, load_post_norm
 from inspan.model.residual import Residual
 from inspan.model.weights import Weights
@@ -22,9 +22,9 @@ class Mlp:
         self._activation = spec.activation
         self._norm = load_norm(model, weights, "feed_forward_norm")
         parts = {"gate": width, "up": width} if self._gated else {"up": width}
-        self._up = Reader.load(kernels, weights, parts, hidden, spec.bias)
+        self._up = ColumnParallel.load(kernels, weights, parts, hidden, spec.bias)
         post_norm = load_post_norm(model, weights, "feed_forward_post_norm")
-        self._down = Writer(kernels, weights, "down", width, hidden, spec.bias, post_norm)
+        self._down = RowParallel(kernels, weights, "down", width, hidden, spec.bias, post_norm)
 
     def __call__(self, stream: Residual, step: Step) -> None:
         self._down(self._up(stream, self._norm, self._gated, self._activation), stream)

@@ -17,8 +17,8 @@ from inspan.diagnosis import targets
 from inspan.diagnosis.machine.cards import read_amd_cards
 from inspan.diagnosis.machine.host import read_machine
 from inspan.diagnosis.startup import require_no_idle_gpu
+from inspan.kernels.attention.paged_cache import cache_dtype
 from inspan.kernels.choice import choose_kernels, has_fast_bfloat16
-from inspan.kernels.paged_cache import cache_dtype
 from inspan.kernels.suite import Kernels
 from inspan.worker.probe.facts import torch_facts
 
@@ -34,7 +34,7 @@ class Bytes(NamedTuple):
 
 @dataclass(frozen=True)
 class Device:
-    place: torch.device
+    torch_device: torch.device
     name: str
     processors: int
     kernels: Kernels
@@ -46,7 +46,7 @@ class Device:
 
     @property
     def is_gpu(self) -> bool:
-        return self.place.type != "cpu"
+        return self.torch_device.type != "cpu"
 
     @property
     def dtype(self) -> torch.dtype:
@@ -65,7 +65,7 @@ class Device:
     def memory(self) -> Bytes:
         if not self.is_gpu:
             return Bytes(*_host_memory())
-        free, total = torch.cuda.mem_get_info(self.place)
+        free, total = torch.cuda.mem_get_info(self.torch_device)
         if not self.uses_host_memory:
             return Bytes(free, total)
         # HIP's figure ignores what the host uses. CUDA's counts the file cache as used.
@@ -78,7 +78,7 @@ class Device:
         if not self.is_gpu:
             return int(psutil.Process().memory_info().rss)
         if self.sharers > 1:
-            return torch.cuda.memory_reserved(self.place)
+            return torch.cuda.memory_reserved(self.torch_device)
         return before.free - self.memory().free
 
 
@@ -89,24 +89,26 @@ def open_device(
     neighbours = [other.device for other in placement.ranks if other.machine == own.machine]
     if not torch.cuda.is_available():
         require_no_idle_gpu(read_machine(), torch_facts(), notify)
-        place = torch.device("cpu")
+        torch_device = torch.device("cpu")
         sharers = max(len(neighbours), len(os.sched_getaffinity(0)) // own.threads)
         dtype_name = DTYPE_NAMES.get(settings.dtype, spec.dtype)
-        kernels = choose_kernels(place, notify, sharers, may_round=dtype_name != "float32")
-        return Device(place, "CPU", 1, kernels, dtype_name, sharers, settings.kv_cache_dtype)
+        kernels = choose_kernels(torch_device, notify, sharers, may_round=dtype_name != "float32")
+        return Device(torch_device, "CPU", 1, kernels, dtype_name, sharers, settings.kv_cache_dtype)
 
-    place = torch.device("cuda", own.device)
-    torch.cuda.set_device(place)
-    torch.cuda.set_stream(torch.cuda.Stream(place))  # the default stream cannot be captured
-    card = torch.cuda.get_device_properties(place)
+    torch_device = torch.device("cuda", own.device)
+    torch.cuda.set_device(torch_device)
+    torch.cuda.set_stream(torch.cuda.Stream(torch_device))  # the default stream cannot be captured
+    card = torch.cuda.get_device_properties(torch_device)
     dtype_name = _gpu_dtype(settings.dtype, spec, card.name, notify)
-    kernels = choose_kernels(place, notify)
+    kernels = choose_kernels(torch_device, notify)
     sharers = (settings.device_ids or neighbours).count(own.device) or 1
     target = card.gcnArchName.partition(":")[0] if torch.version.hip else ""
     is_integrated = bool(card.is_integrated) or targets.is_integrated(target)
     is_shared = is_integrated and not any(amd.has_carve_out for amd in read_amd_cards())
     name, processors = card.name, card.multi_processor_count
-    device = Device(place, name, processors, kernels, dtype_name, sharers, settings.kv_cache_dtype)
+    device = Device(
+        torch_device, name, processors, kernels, dtype_name, sharers, settings.kv_cache_dtype
+    )
     return replace(device, is_integrated=is_integrated, uses_host_memory=is_shared)
 
 

@@ -13,7 +13,7 @@ from inspan.core.heartbeat import Heartbeat
 from inspan.core.messages import EngineToWorker, Load
 from inspan.core.step import Masks, StepPlan
 from inspan.worker.probe.facts import device_facts
-from inspan.worker.startup import Startup
+from inspan.worker.start.startup import Startup
 from inspan.worker.step.results import PendingResult
 from inspan.worker.step.runner import Runner
 

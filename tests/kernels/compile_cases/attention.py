@@ -3,10 +3,10 @@ from functools import partial
 import torch
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float32
 
-from inspan.kernels.image_attention import image_attention
+from inspan.kernels.attention.image_attention import image_attention
+from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, LayerCache
+from inspan.kernels.attention.rope import Rope, split_heads
 from inspan.kernels.norm import Norm
-from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache
-from inspan.kernels.rope import Rope, split_heads
 from inspan.kernels.suite import TRITON
 from tests.kernels.compile_cases import halves, ints
 from tests.kernels.steps import make_step

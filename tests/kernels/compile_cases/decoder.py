@@ -2,11 +2,11 @@ import torch
 
 from inspan.core.speculation import Lookup
 from inspan.kernels.embed import Extras
-from inspan.kernels.expert_routing import Routing
-from inspan.kernels.experts import Experts
-from inspan.kernels.lookup import TokenPages
+from inspan.kernels.moe.expert_routing import Routing
+from inspan.kernels.moe.experts import Experts
 from inspan.kernels.norm import Norm
-from inspan.kernels.sample import Draws
+from inspan.kernels.sampling.lookup import TokenPages
+from inspan.kernels.sampling.sample import Draws
 from inspan.kernels.step import SlotState
 from inspan.kernels.suite import TRITON
 from inspan.transport import board_kernel

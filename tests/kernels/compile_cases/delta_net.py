@@ -1,7 +1,7 @@
 import torch
 
+from inspan.kernels.delta.recurrent_state import LayerState
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import LayerState
 from inspan.kernels.suite import TRITON
 from tests.kernels.compile_cases import ints
 from tests.kernels.steps import make_step

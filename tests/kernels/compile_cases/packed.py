@@ -1,7 +1,7 @@
 import torch
 
-from inspan.kernels.expert_routing import Routing
-from inspan.kernels.experts import Experts
+from inspan.kernels.moe.expert_routing import Routing
+from inspan.kernels.moe.experts import Experts
 from inspan.kernels.norm import Norm
 from inspan.kernels.suite import TRITON
 from tests.kernels.compile_cases import halves, ints

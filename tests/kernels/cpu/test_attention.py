@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from inspan.kernels import attention
-from inspan.kernels.paged_cache import AttentionLayout, LayerCache
+from inspan.kernels.attention import paged
+from inspan.kernels.attention.paged_cache import AttentionLayout, LayerCache
 from inspan.kernels.toolchain import ceil_div
 from tests.kernels.attention_cases import OPTION_ROWS, Shape, Step, every_option
 from tests.kernels.cpu.support import every_dtype, fenced, ints
@@ -36,7 +36,7 @@ def random_step(
 
 
 def assert_agrees(kernels, step, tolerance=3e-5):
-    expected = attention.reference(*step)
+    expected = paged.reference(*step)
     torch.testing.assert_close(kernels.attention(*step), expected, atol=tolerance, rtol=0)
 
 

@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from inspan.kernels import matvec
+from inspan.kernels.linear import matvec
 from inspan.kernels.norm import Norm
 from tests.kernels.cpu.support import assert_close, every_dtype, fenced, fences_stand
 from tests.kernels.packings import FORMS, random_packed, with_order

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from inspan.core.spec import RopeSpec
-from inspan.kernels import rope
+from inspan.kernels.attention import rope
+from inspan.kernels.attention.paged_cache import LayerCache
+from inspan.kernels.attention.rope import Rope
 from inspan.kernels.norm import Norm
-from inspan.kernels.paged_cache import LayerCache
-from inspan.kernels.rope import Rope
 from inspan.model.rotary import rotary_table
 from tests.kernels.cpu.support import assert_close, every_dtype, fenced, fences_stand, ints
 from tests.kernels.fp8_cases import assert_reads_every_code, assert_writes_as_pytorch, every_format
@@ -24,15 +24,17 @@ CPU = torch.device("cpu")
 )
 def test_matches_the_reference(kernels, dtype, normed, heads, kv_heads, head_size, page_size):
     positions = ints([0, 1, 2, 999, 500, 0, 0, 7, 8])
-    places = ints([3, 8, 1, 2, 5, 0, 0, 6, 4]) * page_size - 1  # two are padding
+    slot_mapping = ints([3, 8, 1, 2, 5, 0, 0, 6, 4]) * page_size - 1  # two are padding
     norms = [Norm(fenced(head_size, dtype=dtype), 0.1) if normed else None for _ in range(2)]
     rotation = Rope(rotary_table(RopeSpec(1e4), head_size, 1000, CPU), *norms)
-    qkv = fenced(len(places), (heads + 2 * kv_heads) * head_size)
+    qkv = fenced(len(slot_mapping), (heads + 2 * kv_heads) * head_size)
     cache = fenced(2, 8, kv_heads, page_size, head_size, dtype=dtype).fill_(math.nan)
     expected_cache = cache.clone()
 
-    expected = rope.reference(qkv.clone(), positions, places, rotation, LayerCache(*expected_cache))
-    actual = kernels.rope_and_cache(qkv, positions, places, rotation, LayerCache(*cache))
+    expected = rope.reference(
+        qkv.clone(), positions, slot_mapping, rotation, LayerCache(*expected_cache)
+    )
+    actual = kernels.rope_and_cache(qkv, positions, slot_mapping, rotation, LayerCache(*cache))
     assert_close(actual, expected)
     torch.testing.assert_close(cache, expected_cache, equal_nan=True)
     assert fences_stand(cache) and fences_stand(qkv)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from inspan.kernels import matvec
+from inspan.kernels.linear import matvec
 from inspan.kernels.norm import Norm
 from inspan.kernels.packed.layout import unpacked
 from tests.kernels.cpu.support import assert_close, fenced

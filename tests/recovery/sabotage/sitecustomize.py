@@ -98,7 +98,7 @@ def sabotage_engine():
 
 def on_audit(event, arguments):
     # Waits for the process's own imports, so that its path is set.
-    if event == "import" and arguments[0] == "inspan.worker.startup":
+    if event == "import" and arguments[0] == "inspan.worker.start.startup":
         sabotage_worker()
     elif event == "import" and arguments[0] == "inspan.engine.supervisor":
         sabotage_engine()

@@ -1,4 +1,4 @@
-"""Attention over the paged cache. `kernels.attention` has the contract."""
+"""Attention over the paged cache. `kernels.attention.paged` has the contract."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, float32, int32
 
+from inspan.kernels.attention.paged_cache import NO_EXTRAS, AttentionLayout, HeadExtras, LayerCache
 from inspan.kernels.cpu.library import FORMATS, Library, address
-from inspan.kernels.paged_cache import NO_EXTRAS, AttentionLayout, HeadExtras, LayerCache
 
 _NO_WINDOW = 2**31 - 1
 _MOST_DECODED = 12  # tokens of a row. With fewer, most of the prefill kernel's lanes would idle

@@ -3,8 +3,8 @@
 from torch import Tensor, float32, int32
 
 from inspan.kernels.cpu.library import Library, address
+from inspan.kernels.delta.recurrent_state import LayerState, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import LayerState, StateLayout
 
 
 class DeltaNet:

@@ -1,4 +1,4 @@
-// Drafts from a sequence's own past. kernels/lookup.py has the contract.
+// Drafts from a sequence's own past. kernels/sampling/lookup.py has the contract.
 #include <stdbool.h>
 #include <stdint.h>
 

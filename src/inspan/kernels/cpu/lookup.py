@@ -1,10 +1,10 @@
-"""Drafts from a sequence's own past. `kernels.lookup` has the contract."""
+"""Drafts from a sequence's own past. `kernels.sampling.lookup` has the contract."""
 
 from torch import Tensor, int32
 
 from inspan.core.speculation import Lookup
 from inspan.kernels.cpu.library import Library, address
-from inspan.kernels.lookup import TokenPages
+from inspan.kernels.sampling.lookup import TokenPages
 from inspan.kernels.step import SlotState, Step
 
 

@@ -1,4 +1,4 @@
-"""The fused matrix product, for any number of rows. `kernels.matvec` has the contract."""
+"""The fused matrix product, for any number of rows. `kernels.linear.matvec` has the contract."""
 
 import ctypes
 from weakref import WeakKeyDictionary

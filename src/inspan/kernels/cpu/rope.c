@@ -5,7 +5,7 @@
 
 typedef struct {
     float *qkv, *queries;
-    const int32_t *positions, *places;
+    const int32_t *positions, *slot_mapping;
     const float *table, *query_scales;
     const int32_t *axes;
     const void *query_gain, *key_gain;
@@ -39,7 +39,7 @@ static void rotate(const Rotation *r, const float *head, const void *gain, const
 
 static void rotate_token(const void *job, int64_t token) {
     const Rotation *r = job;
-    int64_t size = r->head_size, place = r->places[token];
+    int64_t size = r->head_size, place = r->slot_mapping[token];
     int64_t width = 2 * r->pairs, all_queries = r->heads * r->query_stride;
     const int32_t *positions = r->positions + token * r->axis_count;
     const float *angles = r->table + positions[0] * width;
@@ -68,14 +68,14 @@ static void rotate_token(const void *job, int64_t token) {
     }
 }
 
-bool rope_and_cache(float *qkv, float *queries, const int32_t *positions, const int32_t *places,
+bool rope_and_cache(float *qkv, float *queries, const int32_t *positions, const int32_t *slot_mapping,
                     const float *table, const float *query_scales, const int32_t *axes,
                     const void *query_gain, const void *key_gain, void *keys, void *values,
                     int64_t tokens, int64_t heads, int64_t kv_heads, int64_t head_size,
                     int64_t page_size, int64_t pairs, int64_t axis_count, int64_t query_stride,
                     int64_t gain_format, int64_t format, float eps, float gain_offset,
                     float key_factor, float value_factor) {
-    Rotation r = {qkv, queries, positions, places, table, query_scales, axes, query_gain, key_gain,
+    Rotation r = {qkv, queries, positions, slot_mapping, table, query_scales, axes, query_gain, key_gain,
                   keys, values, heads, kv_heads, head_size, page_size, pairs, axis_count,
                   query_stride, gain_format, format, eps, gain_offset, key_factor, value_factor};
     for_each(rotate_token, &r, tokens, tokens >= 8);

@@ -1,10 +1,10 @@
-"""Rotary position embedding and the cache write. `kernels.rope` has the contract."""
+"""Rotary position embedding and the cache write. `kernels.attention.rope` has the contract."""
 
 from torch import Tensor, float32, int32
 
+from inspan.kernels.attention.paged_cache import LayerCache
+from inspan.kernels.attention.rope import Rope
 from inspan.kernels.cpu.library import FORMATS, Library, address
-from inspan.kernels.paged_cache import LayerCache
-from inspan.kernels.rope import Rope
 
 
 class RopeAndCache:
@@ -12,7 +12,7 @@ class RopeAndCache:
         self._run = library.function("rope_and_cache", pointers=11, integers=10, floats=4)
 
     def __call__(
-        self, qkv: Tensor, positions: Tensor, places: Tensor, rope: Rope, cache: LayerCache
+        self, qkv: Tensor, positions: Tensor, slot_mapping: Tensor, rope: Rope, cache: LayerCache
     ) -> Tensor:
         _, kv_heads, page_size, head_size = cache.keys.shape
         tokens, width = qkv.shape
@@ -25,7 +25,7 @@ class RopeAndCache:
             address(qkv, float32),
             address(queries, float32),
             address(positions, int32),
-            address(places, int32),
+            address(slot_mapping, int32),
             address(rope.table, float32),
             None if rope.query_scales is None else address(rope.query_scales, float32),
             None if rope.axes is None else address(rope.axes, int32),

@@ -1,4 +1,4 @@
-// Picking a token from each row of logits, by the method that kernels/sample.py explains.
+// Picking a token from each row of logits, by the method that kernels/sampling/sample.py explains.
 #include "threads.h"
 #include "vector.h"
 
@@ -82,7 +82,7 @@ static float kth_largest(const Row *row, int64_t k) {
     return low;
 }
 
-// The draws behind kernels/gumbel.py's noise.
+// The draws behind kernels/sampling/gumbel.py's noise.
 INLINE Floats uniform_draws(uint64_t key, int32_t first_token) {
     Bits bits = (Bits)(LANE_NUMBERS + first_token);
     UNROLLED for (int half = 0; half < 2; half++) {

@@ -1,11 +1,11 @@
-"""Picking tokens. `kernels.sample` has the contract."""
+"""Picking tokens. `kernels.sampling.sample` has the contract."""
 
 import torch
 from torch import Tensor, float32, int32
 
 from inspan.core.step import NAN_TOKEN
 from inspan.kernels.cpu.library import Library, address
-from inspan.kernels.sample import Draws, Picks
+from inspan.kernels.sampling.sample import Draws, Picks
 
 
 class Sample:

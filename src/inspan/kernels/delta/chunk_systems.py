@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from inspan.kernels.delta.gates import read_gates
+from inspan.kernels.delta.recurrent_state import SPAN, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import SPAN, StateLayout
 from inspan.kernels.step import read_row
 from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl
 

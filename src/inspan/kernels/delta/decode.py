@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from inspan.kernels.activation import activate
 from inspan.kernels.delta.convolution import unit_length
 from inspan.kernels.delta.drafts import replay, run_staged, stage_tokens
 from inspan.kernels.delta.gated_norm import gated
 from inspan.kernels.delta.gates import read_gates
+from inspan.kernels.delta.recurrent_state import LayerState, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import LayerState, StateLayout
+from inspan.kernels.linear.activation import activate
 from inspan.kernels.step import read_row
 from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl
 

@@ -7,8 +7,8 @@ A stage has a row for each token, with its query, key, value and three scalars, 
 
 from __future__ import annotations
 
-from inspan.kernels.activation import activate
 from inspan.kernels.delta.convolution import unit_length
+from inspan.kernels.linear.activation import activate
 from inspan.kernels.toolchain import jit, tl
 
 

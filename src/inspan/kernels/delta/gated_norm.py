@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from inspan.kernels.activation import activate
+from inspan.kernels.delta.recurrent_state import SPAN, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import SPAN, StateLayout
+from inspan.kernels.linear.activation import activate
 from inspan.kernels.step import read_row
 from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from inspan.kernels.delta import convolution, gated_norm, rule
 from inspan.kernels.delta.decode import decode
+from inspan.kernels.delta.recurrent_state import LayerState, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import LayerState, StateLayout
 
 
 def reference(

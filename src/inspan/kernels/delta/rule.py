@@ -15,8 +15,8 @@ from torch import Tensor
 
 from inspan.kernels.delta import gates
 from inspan.kernels.delta.chunk_systems import solve_chunks
+from inspan.kernels.delta.recurrent_state import SPAN, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
-from inspan.kernels.recurrent_state import SPAN, StateLayout
 from inspan.kernels.step import read_row
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from inspan.core.spec import AttentionSpec, ModelSpec
 from inspan.core.speculation import Convolution, Dflash, Selector
-from inspan.kernels.paged_cache import AttentionLayout
+from inspan.kernels.attention.paged_cache import AttentionLayout
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.attention import Attention
@@ -19,7 +19,7 @@ from inspan.model.blocks import Block, CacheFormat
 from inspan.model.decoder import BLOCKS, Decoder
 from inspan.model.drafters.base import Pick, Seen
 from inspan.model.drafters.tapping import OwnTables, Tapping
-from inspan.model.linear import Reader, project
+from inspan.model.linear import ColumnParallel, project
 from inspan.model.norms import load_norm
 from inspan.model.residual import Residual
 from inspan.model.weights import Weights
@@ -61,7 +61,7 @@ class BlockDrafter(Tapping):
                 )
         self.caching = self._attentions
         if asked.selector:
-            self._selector = Reader(
+            self._selector = ColumnParallel(
                 kernels, weights.matrix("selector", asked.selector.rank, spec.hidden_size)
             )
             self._predecessors, self._successors = (

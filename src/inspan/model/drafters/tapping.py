@@ -13,7 +13,7 @@ from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.decoder import Decoder
 from inspan.model.drafters.base import Drafter, Seen
-from inspan.model.linear import Reader, project
+from inspan.model.linear import ColumnParallel, project
 from inspan.model.norms import load_norm
 from inspan.model.residual import Residual
 from inspan.model.weights import Weights
@@ -49,7 +49,7 @@ class Tapping(Drafter):
         self._head = None
         if own.head:  # a short one is whole on every rank
             rows = share if own.head_tokens is None else len(own.head_tokens)
-            self._head = Reader(kernels, weights.matrix("head", rows, hidden))
+            self._head = ColumnParallel(kernels, weights.matrix("head", rows, hidden))
             tokens = own.head_tokens
             if tokens is None:
                 tokens = torch.arange(min(share.start, share.whole), min(share.stop, share.whole))

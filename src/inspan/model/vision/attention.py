@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from inspan.core.vision import VisionSpec
-from inspan.kernels.image_attention import image_attention
+from inspan.kernels.attention.image_attention import image_attention
 from inspan.kernels.toolchain import HAS_TRITON, target
 from inspan.kernels.triton_trial import why_triton_is_unusable
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from inspan.core.spec import ModelSpec
-from inspan.kernels.paged_cache import HeadExtras
-from inspan.kernels.rope import Rope
+from inspan.kernels.attention.paged_cache import HeadExtras
+from inspan.kernels.attention.rope import Rope
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.attention import PagedAttention

@@ -38,12 +38,12 @@ def load_fallback(
     with register_module_parameter_registration_hook(lambda *_: tick()):
         if settings.load_format == "dummy":
             torch.manual_seed(settings.seed or 0)
-            model = source.build(dtype, device.place)
+            model = source.build(dtype, device.torch_device)
         else:
             model, report = source.load(dtype)
             _check_report(Path(load.model.folder), model, report, notify)
     for module in reversed(list(model.modules())):  # a part at a time, each a sign of life
-        module.to(device.place)
+        module.to(device.torch_device)
         tick()
     advance(size)
 
@@ -51,7 +51,7 @@ def load_fallback(
         calls = trace_attention(model, length)
         decoder = TransformersDecoder(load.model.spec, device.kernels, model, calls, tick)
         check_against_plain_pass(decoder, model, device, settings.block_size, length)
-    release_scratch(device.place)
+    release_scratch(device.torch_device)
     return decoder
 
 

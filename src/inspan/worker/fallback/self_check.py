@@ -30,8 +30,8 @@ def check_against_plain_pass(
     vocab_size, shift = decoder.spec.vocab_size, max(length - _TOKENS, 0)
     # Special tokens lie at either end.
     tokens = torch.randint(vocab_size // 32, vocab_size // 4, (2, _TOKENS), generator=generator)
-    near, far = tokens[:, None].to(device.place)
-    far_positions = torch.arange(shift, shift + _TOKENS, device=device.place)[None]
+    near, far = tokens[:, None].to(device.torch_device)
+    far_positions = torch.arange(shift, shift + _TOKENS, device=device.torch_device)[None]
 
     use_attention(model, "eager")
     expected = (  # with a cache, through which some models share keys between layers

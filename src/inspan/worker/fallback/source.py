@@ -74,9 +74,9 @@ class Source:
         if getattr(self._model_class, "config_class", None) is type(self.config.get_text_config()):
             self.config = self.config.get_text_config()
 
-    def build(self, dtype: torch.dtype, place: torch.device) -> Any:
+    def build(self, dtype: torch.dtype, torch_device: torch.device) -> Any:
         """With random weights."""
-        with refusing_failures("building it"), place:
+        with refusing_failures("building it"), torch_device:
             model = self._model_class._from_config(
                 self.config, dtype=dtype, attn_implementation="eager"
             )

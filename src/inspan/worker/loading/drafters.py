@@ -45,19 +45,19 @@ def load_drafter(
     asked, kernels = load.model.speculation.drafter, device.kernels
     assert asked
 
-    def weights(source: WeightSource, place: torch.device) -> Weights:
-        shared = target.shared if place == device.place else {}
-        return Weights(source, device.dtype, place, target.shard, shared=shared)
+    def weights(source: WeightSource, torch_device: torch.device) -> Weights:
+        shared = target.shared if torch_device == device.torch_device else {}
+        return Weights(source, device.dtype, torch_device, target.shard, shared=shared)
 
     if not isinstance(asked, Mtp):
         _require_here(load, Path(asked.folder))
     if isinstance(asked, DraftModel):
 
-        def small(spec: ModelSpec, source: WeightSource, place: torch.device) -> Drafter:
-            return SmallModel(spec, target, kernels, weights(source, place), length)
+        def small(spec: ModelSpec, source: WeightSource, torch_device: torch.device) -> Drafter:
+            return SmallModel(spec, target, kernels, weights(source, torch_device), length)
 
         own = replace(load, model=Model(asked.folder, asked.spec))
-        return load_weights(own, device.place, small, begin, notify)
+        return load_weights(own, device.torch_device, small, begin, notify)
 
     if isinstance(asked, Mtp):
         source = _mtp_source(load, target.spec)
@@ -65,8 +65,8 @@ def load_drafter(
         asked = replace(asked, spec=replace(asked.spec, max_length=length))
         source, tables = _published_source(load, asked)
 
-    def build(place: torch.device) -> Drafter:
-        own = weights(source, place)
+    def build(torch_device: torch.device) -> Drafter:
+        own = weights(source, torch_device)
         if isinstance(asked, Dflash):
             return BlockDrafter(asked, target, kernels, own, tables, load.model.speculation.drafts)
         if isinstance(asked, Eagle3):
@@ -86,8 +86,8 @@ def load_drafter(
     if isinstance(source, CheckpointWeights) and not isinstance(asked, Mtp) and target.shard.leads:
         source.account(len(asked.spec.layers), notify)
     source.on_bytes = begin(sum(sizes))
-    drafter = build(device.place)
-    release_scratch(device.place)
+    drafter = build(device.torch_device)
+    release_scratch(device.torch_device)
     return drafter
 
 

@@ -186,7 +186,7 @@ def _fields(words: Tensor, rule: Rule) -> Tensor:
     """A row for each field of each row of words."""
     words, bits = words.contiguous(), rule.bits
     places = _AWQ_FIELDS if rule.format == "awq" else range(32 // bits)
-    fields = [(words >> place * bits).byte() for place in places]
+    fields = [(words >> torch_device * bits).byte() for torch_device in places]
     return torch.stack(fields, 1).flatten(0, 1) & (1 << bits) - 1
 
 

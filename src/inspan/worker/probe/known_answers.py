@@ -21,25 +21,27 @@ def run_probe(probe: Probe) -> Outcome:
         return Outcome("failed", f"{type(error).__name__}: {error}")
 
 
-def _tensor(place: torch.device) -> bool:
-    return torch.equal((torch.arange(_SIDE, device=place) * 3).cpu(), torch.arange(_SIDE) * 3)
+def _tensor(torch_device: torch.device) -> bool:
+    return torch.equal(
+        (torch.arange(_SIDE, device=torch_device) * 3).cpu(), torch.arange(_SIDE) * 3
+    )
 
 
-def _product(place: torch.device) -> bool:
+def _product(torch_device: torch.device) -> bool:
     """Sums of small whole numbers are exact in float16, in any order."""
     left, right = _whole_numbers(), _whole_numbers().flip(0)
-    dtype = torch.float32 if place.type == "cpu" else torch.float16
-    product = left.to(place, dtype) @ right.to(place, dtype)
+    dtype = torch.float32 if torch_device.type == "cpu" else torch.float16
+    product = left.to(torch_device, dtype) @ right.to(torch_device, dtype)
     return torch.equal(product.cpu().long(), left @ right)
 
 
-def _triton_kernel(place: torch.device) -> bool:
+def _triton_kernel(torch_device: torch.device) -> bool:
     import triton  # noqa: F401 (so that its absence is what gets reported)
 
-    from inspan.kernels import activation
+    from inspan.kernels.linear import activation
 
     values = _whole_numbers().float()
-    computed = activation.activate_rows(values.to(place)).cpu()
+    computed = activation.activate_rows(values.to(torch_device)).cpu()
     return torch.allclose(computed, activation.reference(values), atol=1e-3)
 
 

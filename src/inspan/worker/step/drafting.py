@@ -11,7 +11,7 @@ from torch import Tensor
 from inspan.core.pools import Full
 from inspan.core.speculation import Speculation
 from inspan.core.step import StepPlan
-from inspan.kernels.lookup import TokenPages
+from inspan.kernels.sampling.lookup import TokenPages
 from inspan.kernels.step import Step
 from inspan.model.blocks import CacheFormat, CachingBlock, PoolSpec, TensorSpec
 from inspan.model.drafters.base import Drafter, Seen

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from inspan.core.request import Sampling
 from inspan.core.step import Admission
-from inspan.kernels.penalties import MOST_USES
+from inspan.kernels.sampling.penalties import MOST_USES
+from inspan.kernels.sampling.token_mask import mask_words
 from inspan.kernels.suite import Kernels
-from inspan.kernels.token_mask import mask_words
 from inspan.worker.step.rows import Ints
 from inspan.worker.step.transfer import upload
 
@@ -35,15 +35,17 @@ def needs_edits(sampling: Sampling) -> bool:
 class LogitEdits:
     """In each method, `slots` has an entry for each row of the logits."""
 
-    def __init__(self, kernels: Kernels, slots: int, vocab_size: int, place: torch.device) -> None:
+    def __init__(
+        self, kernels: Kernels, slots: int, vocab_size: int, torch_device: torch.device
+    ) -> None:
         self._kernels = kernels
-        self._place = place
+        self._torch_device = torch_device
         self._vocab_size = vocab_size
         self._strengths = np.zeros((slots, 3), np.float32)
         self._is_penalised = np.zeros(slots, bool)
         self._biases: list[list[_Bias]] = [[] for _ in range(slots)]
         self._allowed = [b""] * slots  # a mask for each slot that has `allowed_tokens`
-        self._history = torch.empty(slots, vocab_size, dtype=torch.int16, device=place)
+        self._history = torch.empty(slots, vocab_size, dtype=torch.int16, device=torch_device)
 
     def admit(self, admission: Admission) -> None:
         slot, sampling = admission.slot, admission.sampling
@@ -56,7 +58,7 @@ class LogitEdits:
             uses = np.bincount(tokens[admission.prompt_length :], minlength=self._vocab_size)
             history = 2 * uses.clip(max=MOST_USES).astype(np.int32)
             history[tokens[: admission.prompt_length]] |= 1
-            self._history[slot] = upload([history], self._place)[0]
+            self._history[slot] = upload([history], self._torch_device)[0]
 
     def apply(
         self,
@@ -70,7 +72,7 @@ class LogitEdits:
         self._add_biases(logits, slots, positions)
         if len(rows := np.flatnonzero(self._is_penalised[slots]).astype(np.int32)):
             arrays = [rows, slots[rows], self._strengths[slots[rows]]]
-            own, own_slots, strengths = upload(arrays, self._place)
+            own, own_slots, strengths = upload(arrays, self._torch_device)
             self._kernels.apply_penalties(
                 logits, own, own_slots, strengths, drafts[own], self._history
             )
@@ -84,7 +86,7 @@ class LogitEdits:
     def remember(self, tokens: Tensor, slots: Ints) -> None:
         """Count the tokens that were drawn and kept."""
         if len(rows := np.flatnonzero(self._is_penalised[slots]).astype(np.int32)):
-            own_rows, own_slots = upload([rows, slots[rows]], self._place)
+            own_rows, own_slots = upload([rows, slots[rows]], self._torch_device)
             drawn, history = tokens[own_rows], self._history.view(-1)
             cells = own_slots.long() * self._vocab_size + drawn.clamp(0, self._vocab_size - 1)
             counts = (drawn >= 0) & (history[cells] < 2 * MOST_USES)
@@ -96,7 +98,7 @@ class LogitEdits:
             np.arange(len(masks), dtype=np.int32).repeat(list(map(len, masks.values()))),
             np.frombuffer(b"".join(masks), np.int32).reshape(len(masks), -1),
         ]
-        self._kernels.apply_masks(logits, *upload(arrays, self._place))
+        self._kernels.apply_masks(logits, *upload(arrays, self._torch_device))
 
     def _add_biases(self, logits: Tensor, slots: Ints, positions: Tensor) -> None:
         own = [
@@ -109,7 +111,7 @@ class LogitEdits:
                 np.concatenate([bias.tokens for _, bias in own]),
                 np.concatenate([bias.amounts for _, bias in own]),
             ]
-            rows, ends, tokens, amounts = upload(arrays, self._place)
+            rows, ends, tokens, amounts = upload(arrays, self._torch_device)
             amounts = amounts.masked_fill(positions[rows] >= ends, 0)
             logits.view(-1).index_add_(0, rows.long() * self._vocab_size + tokens, amounts)
 

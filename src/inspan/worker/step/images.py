@@ -16,9 +16,9 @@ from inspan.worker.step.transfer import upload
 class ImageFeatures:
     """Runs the tower once for each image, and keeps its features until they are all used."""
 
-    def __init__(self, tower: Callable[[Image], Tensor], place: torch.device) -> None:
+    def __init__(self, tower: Callable[[Image], Tensor], torch_device: torch.device) -> None:
         self._tower = tower
-        self._place = place
+        self._torch_device = torch_device
         self._held: dict[int, list[tuple[Image, Tensor]]] = {}  # by slot
 
     def reach(self, plan: StepPlan) -> bool:
@@ -46,7 +46,7 @@ class ImageFeatures:
                     self._held[slot] = [(image, features)]
         if not tokens:
             return None
-        return upload([np.array(tokens, np.int32)], self._place)[0], torch.cat(parts)
+        return upload([np.array(tokens, np.int32)], self._torch_device)[0], torch.cat(parts)
 
 
 class ImagePositions:

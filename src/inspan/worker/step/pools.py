@@ -23,17 +23,20 @@ class Pools:
         blocks: Sequence[CachingBlock],
         form: CacheFormat,
         limits: StepLimits,
-        place: torch.device,
+        torch_device: torch.device,
     ) -> None:
         self._form = form
-        self._place = place
+        self._torch_device = torch_device
         self._alike: dict[PoolSpec, list[CachingBlock]] = defaultdict(list)
         for block in blocks:
             self._alike[block.pool(form)].append(block)
         width = ceil_div(limits.max_model_len, limits.page_size)
         self._page_tables = {
             keeps: torch.zeros(
-                limits.max_num_seqs, 1 if keeps.in_place else width, dtype=torch.int32, device=place
+                limits.max_num_seqs,
+                1 if keeps.in_place else width,
+                dtype=torch.int32,
+                device=torch_device,
             )
             for keeps in dict.fromkeys(spec.keeps for spec in self._alike)
         }
@@ -61,7 +64,7 @@ class Pools:
         def empty(spec: PoolSpec, *leading: int) -> list[Tensor]:
             shape = *leading, sizes.get(spec.keeps, 1)
             return [
-                torch.empty(*shape, *own, dtype=dtype, device=self._place)
+                torch.empty(*shape, *own, dtype=dtype, device=self._torch_device)
                 for own, dtype in spec.tensors
             ]
 

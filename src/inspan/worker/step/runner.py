@@ -50,20 +50,20 @@ class Runner:
         speculation: Speculation = NO_DRAFTS.speculation,
         drafter: Drafter | None = None,
     ) -> None:
-        spec, shard, place = decoder.spec, decoder.shard, device.place
+        spec, shard, torch_device = decoder.spec, decoder.shard, device.torch_device
         graph_pool, reads_draws = (
             cache(torch.cuda.graph_pool_handle),
             drafter and drafter.reads_draws,
         )
         self.vocab_size = spec.vocab_size
         self.graphs = Graphs(graph_pool)
-        self.slots = Slots(spec, limits, place, speculation.fixed_kept, bool(reads_draws))
+        self.slots = Slots(spec, limits, torch_device, speculation.fixed_kept, bool(reads_draws))
         self._decoder = decoder
         self._shard = shard
         self._device = device
         self._links: Links | None = links
         self._taps = drafter.taps if drafter else ()
-        self._images = ImageFeatures(tower, place) if tower else None
+        self._images = ImageFeatures(tower, torch_device) if tower else None
         self._decoding: _Packed | None = None
         self._sampler: Sampler | None = None
         self.drafting: Drafting | None = None
@@ -77,10 +77,10 @@ class Runner:
             blocks += self.drafting.caching
         dtypes = device.cache_dtype, device.activation_dtype
         form = CacheFormat(limits.page_size, *dtypes, device.processors, limits.drafts)
-        self.pools = Pools(blocks, form, limits, place)
+        self.pools = Pools(blocks, form, limits, torch_device)
         if shard.stages > 1:  # at an address that lasts, for graphs
             shape = limits.max_num_batched_tokens, spec.hidden_size
-            self._stream = torch.empty(shape, dtype=device.activation_dtype, device=place)
+            self._stream = torch.empty(shape, dtype=device.activation_dtype, device=torch_device)
 
     @property
     def waits_for_earlier_stage(self) -> bool:
@@ -135,7 +135,9 @@ class Runner:
         features = self._images.take(plan, rows) if self._images else None
         prompt_scores = None
         if plan.scored_rows and sampler:
-            prompt_scores = PromptScores(plan, rows, self.slots.known_tokens, self._device.place)
+            prompt_scores = PromptScores(
+                plan, rows, self.slots.known_tokens, self._device.torch_device
+            )
 
         if links and not shard.is_first:
             links.receive(self._stream[: rows.bucket.tokens])
@@ -159,9 +161,9 @@ class Runner:
                     self.drafting.after_step(step, streams, drawn, self._peers, is_again=True)
             if shard.leads:
                 matches = [self.drafting.matches] if self.drafting else []
-                download = Download([drawn, *matches], self._device.place)
+                download = Download([drawn, *matches], self._device.torch_device)
                 return PendingResult(download, rows, scores, prompt_scores)
-        return PendingResult(Download([], self._device.place))
+        return PendingResult(Download([], self._device.torch_device))
 
     def _record(self, plan: StepPlan) -> None:
         self.pools.record(plan)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from inspan.core.step import Admission, Masks
-from inspan.kernels.sample import SETTING_WORDS, Draws, Picks, setting_words
+from inspan.kernels.sampling.sample import SETTING_WORDS, Draws, Picks, setting_words
 from inspan.kernels.step import SlotState, Step
 from inspan.model.sharding import Shard
 from inspan.transport.links import Collectives
@@ -25,17 +25,19 @@ from inspan.worker.step.transfer import upload
 
 class Sampler:
     def __init__(self, device: Device, shard: Shard, vocab_size: int, state: SlotState) -> None:
-        slots, place = len(state.lengths), device.place
+        slots, torch_device = len(state.lengths), device.torch_device
         self._kernels = device.kernels
-        self._place = place
+        self._torch_device = torch_device
         self._shard = shard
         self._vocab_size = vocab_size
         self._state = state
-        self._settings = torch.zeros(slots, SETTING_WORDS, dtype=torch.int32, device=place)
+        self._settings = torch.zeros(slots, SETTING_WORDS, dtype=torch.int32, device=torch_device)
         self._back = np.arange(state.next_tokens.shape[1] - 1)
         self._is_late = np.zeros(slots, bool)
         self._top_counts = np.zeros(slots, np.int32)  # -1 without logprobs
-        self._edits = LogitEdits(device.kernels, slots, vocab_size, place) if shard.leads else None
+        self._edits = (
+            LogitEdits(device.kernels, slots, vocab_size, torch_device) if shard.leads else None
+        )
 
     def admit(self, admissions: list[Admission]) -> None:
         for admission in admissions:
@@ -49,7 +51,7 @@ class Sampler:
                 self._edits.admit(admission)
         slots = np.array([admission.slot for admission in admissions], np.int32)
         words = np.stack([setting_words(one.sampling, self._vocab_size) for one in admissions])
-        where, what = upload([slots, words], self._place)
+        where, what = upload([slots, words], self._torch_device)
         self._settings[where] = what
 
     def late_rows(self, rows: Rows, awaits_masks: bool) -> NDArray[np.bool_]:
@@ -85,7 +87,7 @@ class Sampler:
         draw_rows, back = rows.first_draws[owners] + index, self._back
         # A decoding row's draws are numbered as its tokens are.
         earlier = np.where(back < index[:, None], draw_rows[:, None] - back, -1).astype(np.int32)
-        chosen, own_slots, own_drafts = upload([draw_rows, slots, earlier], self._place)
+        chosen, own_slots, own_drafts = upload([draw_rows, slots, earlier], self._torch_device)
         whole = self.gather(logits.index_select(0, chosen), links)
         scores = None
         if self._edits and whole is not None:
@@ -97,7 +99,7 @@ class Sampler:
             self._edits.apply(whole, slots, draws.positions, drafts, by_mask)
             picks = self._kernels.sample(whole, draws, 0)
         else:
-            picks = Picks(chosen, torch.full(chosen.shape, -math.inf, device=self._place))
+            picks = Picks(chosen, torch.full(chosen.shape, -math.inf, device=self._torch_device))
         drawn[chosen] = self._best_of_ranks(picks, links)
         self._kernels.commit(step, drawn, self._state)
         if self._edits and scores:

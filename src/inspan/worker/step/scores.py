@@ -64,9 +64,9 @@ class PromptScores:
     _download: Download
 
     def __init__(
-        self, plan: StepPlan, rows: Rows, known_tokens: Sequence[Ints], place: torch.device
+        self, plan: StepPlan, rows: Rows, known_tokens: Sequence[Ints], torch_device: torch.device
     ) -> None:
-        self._place = place
+        self._torch_device = torch_device
         self._top_counts = plan.scored_rows
         targets = [
             known_tokens[plan.slots[row]][plan.starts[row] + 1 :][: plan.counts[row]]
@@ -79,7 +79,7 @@ class PromptScores:
             for row, length in zip(plan.scored_rows, self._lengths, strict=True)
         ]
         arrays = [np.concatenate(parts, dtype=np.int32) for parts in (sources, targets)]
-        self._sources, self._targets = upload(arrays, place)
+        self._sources, self._targets = upload(arrays, torch_device)
 
     def compute(self, stream: Tensor, head: Callable[[Tensor], Tensor | None]) -> None:
         """Every rank of the stage runs the head, and the one that gets the logits scores them."""
@@ -91,7 +91,7 @@ class PromptScores:
             if (logits := head(stream.index_select(0, sources))) is not None:
                 slices.append(_score(logits.log_softmax(1), targets, most))
         fields = [torch.cat(parts) for parts in zip(*slices, strict=True)]
-        self._download = Download(fields, self._place)
+        self._download = Download(fields, self._torch_device)
 
     def by_row(self) -> dict[int, list[TokenLogprobs]]:
         counts = np.repeat(list(self._top_counts.values()), self._lengths).tolist()

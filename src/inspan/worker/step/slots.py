@@ -22,13 +22,13 @@ class Slots:
         self,
         spec: ModelSpec,
         limits: StepLimits,
-        place: torch.device,
+        torch_device: torch.device,
         fixed_kept: int | None,
         names_following: bool,
     ) -> None:
         count, zeros = (
             limits.max_num_seqs + 1,
-            partial(torch.zeros, dtype=torch.int32, device=place),
+            partial(torch.zeros, dtype=torch.int32, device=torch_device),
         )
         forced = -1 if fixed_kept is None else fixed_kept
         self.state = SlotState(zeros(count), zeros(count, limits.drafts + 2), zeros(count), forced)
@@ -36,7 +36,7 @@ class Slots:
         self.known_tokens: list[Ints] = [np.zeros(0, np.int32)] * count
         self._known_lengths = np.zeros(count, np.int32)
         self._image_positions = ImagePositions(spec, count)
-        self._place = place
+        self._torch_device = torch_device
 
     def record(self, plan: StepPlan) -> None:
         for admission in plan.admissions:
@@ -93,7 +93,9 @@ class Slots:
         if self._names_following:
             buffers["following"] = self._following(rows, bucket)
         buffers |= self._image_positions.buffers(rows, bucket)
-        return Packet(buffers, self._place, partial(Step, decoding_rows=bucket.decoding_rows))
+        return Packet(
+            buffers, self._torch_device, partial(Step, decoding_rows=bucket.decoding_rows)
+        )
 
     def _following(self, rows: Rows, bucket: Bucket) -> Ints:
         following: Ints = -1 - np.arange(bucket.tokens, dtype=np.int32).clip(

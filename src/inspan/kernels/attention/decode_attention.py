@@ -1,11 +1,4 @@
-"""Attention for the tokens of decoding rows. The reference is in attention.py.
-
-The contexts are cut into pieces of about equal length, so that one long context or many short ones
-fill the card alike. A second kernel merges the pieces of those that were cut.
-
-The heads that share a KV head seldom fill a tile, so a row's tokens are bundled: a few that follow
-each other share their pieces, and the cache is read once for them all.
-"""
+"""Attention for the tokens of decoding rows. The reference is in paged.py."""
 
 from __future__ import annotations
 
@@ -14,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inspan.kernels.online_softmax import (
+from inspan.kernels.attention.online_softmax import (
     attend_to_tile,
     cache_arguments,
     empty_state,
@@ -23,14 +16,10 @@ from inspan.kernels.online_softmax import (
     score_scale,
     sink_scores,
 )
-from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache, WorkLists
-from inspan.kernels.step import Step, read_row
+from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, LayerCache, WorkLists
+from inspan.kernels.attention.pieces import TILE_HEADS
 from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
-
-_PIECE_UNIT = 64  # a multiple of every tile's keys
-_TILE_HEADS = 16  # the fewest rows that a matrix unit takes
-_PROGRAMS_PER_PROCESSOR = 4
 
 
 class Tile(NamedTuple):
@@ -55,53 +44,6 @@ def tile_for(head_bytes: int, from_fp8: bool) -> Tile:
     return Tile(64, 128, 3) if target().hopper else Tile(32, 128, 2)
 
 
-def cut_budget(processors: int, kv_heads: int) -> int:
-    """How many pieces it takes to fill the card."""
-    return max(2, processors * _PROGRAMS_PER_PROCESSOR // kv_heads)
-
-
-def bundle_for(group: int, drafts: int) -> int:
-    """The most tokens in a bundle, where `group` heads share a KV head."""
-    return max(1, min(_TILE_HEADS // group, 1 + drafts))
-
-
-def plan_bundles(step: Step, bundle: int) -> Tensor | None:
-    """For each decoding token, the size of the bundle that it leads. Padding's is unwritten."""
-    if bundle == 1 or not step.decoding_rows:
-        return None
-    sizes = torch.empty_like(step.decoding_slots)
-    launch(_plan_bundles, (step.decoding_rows,), step.rows, sizes, bundle, 32, num_warps=1)
-    return sizes
-
-
-def plan_pieces(
-    slots: Tensor,
-    positions: Tensor,
-    budget: int,
-    window: int = 0,
-    sizes: Tensor | None = None,
-    bundle: int = 1,
-) -> tuple[Tensor, Tensor]:
-    """Work lists for the leading tokens, of sizes that depend on how many `slots` there are alone.
-
-    A piece is (token, slot, start, end, whether the context was cut), longest first, and a merge
-    is (token, first partial, pieces). Those that are left over have an end or a count of zero.
-    With the `sizes` of bundles only their first tokens have pieces, which also hold the size and
-    that token's position. Each piece has room for `bundle` partials.
-    """
-    tokens = len(slots)
-    pieces = slots.new_empty(tokens + budget - 1 if tokens else 0, 5 if bundle == 1 else 7)
-    merges = slots.new_empty(min(tokens, budget // 2) * bundle, 3)
-    if tokens:
-        launch(
-            _plan_pieces,
-            (tokens,),
-            *(slots, positions, sizes, pieces, merges, tokens, len(pieces), len(merges), budget),
-            *(window, bundle, pieces.shape[1], _PIECE_UNIT, 256),
-        )
-    return pieces, merges
-
-
 def decode_attention(
     queries: Tensor,
     cache: LayerCache,
@@ -113,7 +55,7 @@ def decode_attention(
     _, heads, head_size = queries.shape
     _, kv_heads, page_size, _ = cache.keys.shape
     pieces, bundle = len(work.pieces), work.bundle
-    assert bundle == 1 or bundle * heads <= _TILE_HEADS * kv_heads
+    assert bundle == 1 or bundle * heads <= TILE_HEADS * kv_heads
     partials = out.new_empty(pieces * bundle, heads, head_size, dtype=torch.float32)
     log_totals = out.new_empty(pieces * bundle, heads, dtype=torch.float32)
     tile_dims = max(padded(head_size), 16)
@@ -125,7 +67,7 @@ def decode_attention(
     shape = {"HEADS": heads, "HEAD_SIZE": head_size, "TILE_DIMS": tile_dims, "BUNDLE": bundle}
     launch(
         _attend_to_piece,
-        (kv_heads * ceil_div(heads // kv_heads, _TILE_HEADS), pieces),
+        (kv_heads * ceil_div(heads // kv_heads, TILE_HEADS), pieces),
         *(queries, extras.gates, extras.sinks, *cache_arguments(cache)),
         *(layout.page_table, work.pieces, out, partials, log_totals),
         *(queries.stride(0), layout.page_table.stride(0)),
@@ -134,7 +76,7 @@ def decode_attention(
         CAP=extras.cap,
         KV_HEADS=kv_heads,
         PAGE_SIZE=page_size,
-        TILE_HEADS=_TILE_HEADS,
+        TILE_HEADS=TILE_HEADS,
         TILE_KEYS=tile.keys,
         WINDOW=layout.window,
         COLUMNS=work.pieces.shape[1],
@@ -151,94 +93,6 @@ def decode_attention(
         TILE_PIECES=32,
         **shape,
     )
-
-
-@jit()
-def _plan_bundles(
-    rows: tl.tensor, sizes: tl.tensor, BUNDLE: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    first, count, _, _ = read_row(rows, tl.program_id(0))
-    for done in range(0, count, BLOCK):
-        index = done + tl.arange(0, BLOCK)
-        size = tl.where(index % BUNDLE == 0, tl.minimum(count - index, BUNDLE), 0)
-        tl.store(sizes + first + index, size, index < count)
-
-
-@jit()
-def _context(
-    inputs: tl.tensor, sizes: tl.tensor, tokens: tl.tensor, WINDOW: tl.constexpr, UNIT: tl.constexpr
-) -> tl.tensor:
-    """Its first key and end, its length from the whole unit in which it begins, and its tokens."""
-    slots, positions, count = inputs
-    real = tl.load(slots + tokens, tokens < count, other=-1) >= 0
-    size = real.to(tl.int32) if sizes is None else tl.load(sizes + tokens, real, other=0)
-    position = tl.load(positions + tokens, size > 0, other=0)
-    begin = tl.maximum(position + 1 - WINDOW, 0) if WINDOW else position * 0
-    return begin, position + size, position + size - begin // UNIT * UNIT, size
-
-
-@jit()
-def _cut(length: tl.tensor, total: tl.tensor, budget: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
-    """How long its pieces are, and how many it has."""
-    shares = tl.maximum(length.to(tl.int64) * budget // tl.maximum(total, 1), 1).to(tl.int32)
-    span = tl.maximum(tl.cdiv(length, shares * UNIT), 1) * UNIT
-    return span, tl.cdiv(length, span)
-
-
-@jit("count", "piece_room", "merge_room", "budget")
-def _plan_pieces(
-    slots: tl.tensor,
-    positions: tl.tensor,
-    sizes: tl.tensor,
-    pieces: tl.tensor,
-    merges: tl.tensor,
-    count: tl.tensor,
-    piece_room: tl.tensor,
-    merge_room: tl.tensor,
-    budget: tl.tensor,
-    WINDOW: tl.constexpr,
-    BUNDLE: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    UNIT: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Each token's program works out every token's cut, and from them where its own entries go."""
-    token, index, inputs = tl.program_id(0), tl.arange(0, BLOCK), (slots, positions, count)
-    total = tl.zeros((), tl.int64)
-    for done in range(0, count, BLOCK):
-        total += tl.sum(_context(inputs, sizes, done + index, WINDOW, UNIT)[2].to(tl.int64))
-    begin, end, length, size = _context(inputs, sizes, token, WINDOW, UNIT)
-    span, own = _cut(length, total, budget, UNIT)
-    first, merge, all_pieces, all_merges = 0, 0, 0, 0
-    for done in range(0, count, BLOCK):
-        _, _, lengths, tokens = _context(inputs, sizes, done + index, WINDOW, UNIT)
-        spans, counts = _cut(lengths, total, budget, UNIT)
-        ahead = (spans > span) | ((spans == span) & (done + index < token))
-        first += tl.sum(tl.where(ahead, counts, 0))
-        merge += tl.sum(tl.where(ahead & (counts > 1), tokens, 0))
-        all_pieces += tl.sum(counts)
-        all_merges += tl.sum(tl.where(counts > 1, tokens, 0))
-
-    for done in range(0, own, BLOCK):
-        piece, real = pieces + (first + done + index) * COLUMNS, done + index < own
-        start = end - length + (done + index) * span
-        tl.store(piece, token, real)
-        tl.store(piece + 1, tl.load(slots + token), real)
-        tl.store(piece + 2, tl.maximum(start, begin), real)
-        tl.store(piece + 3, tl.minimum(start + span, end), real)
-        tl.store(piece + 4, (own > 1).to(tl.int32), real)
-        if BUNDLE > 1:
-            tl.store(piece + 5, size, real)
-            tl.store(piece + 6, end - size, real)
-    if own > 1:
-        tl.store(merges + (merge + index) * 3, token + index, index < size)
-        tl.store(merges + (merge + index) * 3 + 1, first * BUNDLE + index, index < size)
-        tl.store(merges + (merge + index) * 3 + 2, own, index < size)
-    if token == 0:
-        for done in range(all_pieces, piece_room, BLOCK):
-            tl.store(pieces + (done + index) * COLUMNS + 3, 0, done + index < piece_room)
-        for done in range(all_merges, merge_room, BLOCK):
-            tl.store(merges + (done + index) * 3 + 2, 0, done + index < merge_room)
 
 
 @jit("table_stride")

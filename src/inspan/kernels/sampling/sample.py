@@ -17,8 +17,8 @@ from torch import Tensor
 
 from inspan.core.request import Sampling
 from inspan.core.step import NAN_TOKEN
-from inspan.kernels import gumbel
-from inspan.kernels.gumbel import gumbel_noise, noise_key
+from inspan.kernels.sampling import gumbel
+from inspan.kernels.sampling.gumbel import gumbel_noise, noise_key
 from inspan.kernels.toolchain import ceil_div, jit, launch, padded, target, tl
 
 SETTING_WORDS = 6

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from inspan.kernels.online_softmax import attend_to_tile, empty_state, score_scale
+from inspan.kernels.attention.online_softmax import attend_to_tile, empty_state, score_scale
 from inspan.kernels.toolchain import ceil_div, jit, launch, padded, target, tl
 
 

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from inspan.core.spec import Activation
-from inspan.kernels import activation as activations
-from inspan.kernels.matmul import matmul
+from inspan.kernels.linear import activation as activations
+from inspan.kernels.linear.matmul import matmul
+from inspan.kernels.linear.tile_product import tile_product
 from inspan.kernels.packed import fp8_inputs, tile_sums
 from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.kernels.packed.many_tokens import library_product
 from inspan.kernels.packed.planes import operand
 from inspan.kernels.packed.reorder import reorder
 from inspan.kernels.packed.tile_sums import PackedTile
-from inspan.kernels.tile_product import tile_product
 from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import ceil_div, jit, launch, padded, target, tl
 

@@ -1,4 +1,4 @@
-"""Attention for rows of many tokens, a tile of queries a program. See attention.reference."""
+"""Attention for rows of many tokens, a tile of queries a program. See paged.reference."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inspan.kernels.online_softmax import (
+from inspan.kernels.attention.online_softmax import (
     attend_to_tile,
     cache_arguments,
     empty_state,
@@ -16,7 +16,7 @@ from inspan.kernels.online_softmax import (
     score_scale,
     sink_scores,
 )
-from inspan.kernels.paged_cache import AttentionLayout, HeadExtras, LayerCache
+from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, LayerCache
 from inspan.kernels.step import read_row
 from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl

@@ -40,15 +40,15 @@ def reference(logits: Tensor, routing: Routing) -> Pairs:
     return Pairs(experts.masked_fill_((experts < 0) | (experts >= routing.held), -1), shares)
 
 
-def choose_experts(logits: Tensor, routing: Routing, places: Tensor | None) -> Pairs:
-    """A padding token, whose place is below zero, gets none, so that it reads no weights."""
+def choose_experts(logits: Tensor, routing: Routing, slots: Tensor | None) -> Pairs:
+    """A padding token, whose slot is below zero, gets none, so that it reads no weights."""
     tokens, count = logits.shape
     experts = logits.new_empty(tokens, routing.active, dtype=torch.int32)
     pairs = Pairs(experts, torch.empty_like(experts, dtype=torch.float32))
     launch(
         _choose_experts,
         (tokens,),
-        *(logits, places, *pairs, routing.first, routing.held),
+        *(logits, slots, *pairs, routing.first, routing.held),
         STRIDE=logits.stride(0),
         COUNT=count,
         ACTIVE=routing.active,
@@ -75,7 +75,7 @@ def group_by_expert(pairs: Pairs, held: int) -> Groups:
 @jit("first", "held")
 def _choose_experts(
     logits: tl.tensor,
-    places: tl.tensor,
+    slots: tl.tensor,
     experts: tl.tensor,
     shares: tl.tensor,
     first: tl.tensor,
@@ -90,8 +90,8 @@ def _choose_experts(
 ) -> None:
     token = tl.program_id(0)
     candidates, choices = tl.arange(0, TILE_COUNT), tl.arange(0, TILE_ACTIVE)
-    if places is not None:
-        held = tl.where(tl.load(places + token) >= 0, held, 0)
+    if slots is not None:
+        held = tl.where(tl.load(slots + token) >= 0, held, 0)
     await_inputs(OVERLAP)
     scores = tl.load(logits + token * STRIDE + candidates, candidates < COUNT, other=float("-inf"))
     odds = tl.exp(scores.to(tl.float32) - tl.max(scores).to(tl.float32))

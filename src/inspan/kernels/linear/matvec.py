@@ -10,10 +10,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from inspan.core.spec import Activation
-from inspan.kernels import activation as activations
 from inspan.kernels import norm as rms
-from inspan.kernels.activation import activate, gate_with
-from inspan.kernels.matmul import matmul
+from inspan.kernels.linear import activation as activations
+from inspan.kernels.linear.activation import activate, gate_with
+from inspan.kernels.linear.matmul import matmul
 from inspan.kernels.norm import Norm, gain_of
 from inspan.kernels.packed.layout import UNIT, Matrix
 from inspan.kernels.packed.planes import operand

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from inspan.kernels.activation import activate, gate_with
+from inspan.kernels.linear.activation import activate, gate_with
 from inspan.kernels.packed.tile_sums import packed_tile_sums
 from inspan.kernels.toolchain import await_inputs, jit, tl
 

@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from inspan.kernels import fp8
-from inspan.kernels.decode_attention import (
-    bundle_for,
-    cut_budget,
-    decode_attention,
-    plan_bundles,
-    plan_pieces,
+from inspan.kernels.attention.decode_attention import decode_attention
+from inspan.kernels.attention.paged_cache import (
+    NO_EXTRAS,
+    AttentionLayout,
+    HeadExtras,
+    LayerCache,
+    WorkLists,
 )
-from inspan.kernels.paged_cache import NO_EXTRAS, AttentionLayout, HeadExtras, LayerCache, WorkLists
-from inspan.kernels.prefill_attention import prefill_attention, tile_queries
+from inspan.kernels.attention.pieces import bundle_for, cut_budget, plan_bundles, plan_pieces
+from inspan.kernels.attention.prefill_attention import prefill_attention, tile_queries
 from inspan.kernels.step import Step, cut_rows
 from inspan.kernels.toolchain import ceil_div
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from inspan.core.spec import Activation
-from inspan.kernels import expert_routing, product
-from inspan.kernels.expert_routing import Routing, choose_experts, group_by_expert
-from inspan.kernels.grouped_product import grouped_product
-from inspan.kernels.matvec import matvec
+from inspan.kernels.linear import product
+from inspan.kernels.linear.matvec import matvec
+from inspan.kernels.moe import expert_routing
+from inspan.kernels.moe.expert_routing import Routing, choose_experts, group_by_expert
+from inspan.kernels.moe.grouped_product import grouped_product
 from inspan.kernels.packed.layout import Matrix
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, target, tl
 
@@ -33,14 +34,14 @@ def reference(
     x: Tensor,
     logits: Tensor,
     experts: Experts,
-    places: Tensor | None,
+    slots: Tensor | None,
     add_to: Tensor | None,
     shared: Tensor | None = None,
     project: Callable[..., Tensor] = product.reference,
 ) -> Tensor:
     """The held experts' part of each token's output, added to `add_to` if there is one.
 
-    `places` is the step's, if it may have padding tokens. Their output means nothing.
+    `slots` is the step's, if it may have padding tokens. Their output means nothing.
     `shared` is the output of an expert that every token takes, and the last logit is its gate.
     """
     out = torch.zeros_like(x, dtype=torch.float32)
@@ -63,13 +64,13 @@ def mix_experts(
     x: Tensor,
     logits: Tensor,
     experts: Experts,
-    places: Tensor | None,
+    slots: Tensor | None,
     add_to: Tensor | None,
     shared: Tensor | None = None,
 ) -> Tensor:
     routing, (tokens, hidden) = experts.routing, x.shape
     count = logits.shape[1] - (shared is not None)
-    pairs = choose_experts(logits[:, :count], routing, places)
+    pairs = choose_experts(logits[:, :count], routing, slots)
     project: Callable[..., Tensor]
     if tokens == 1:
         project = partial(matvec, experts=pairs.experts)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from inspan.kernels import fp8
 from inspan.kernels import norm as rms
+from inspan.kernels.attention.paged_cache import LayerCache
 from inspan.kernels.fp8 import narrow
 from inspan.kernels.norm import Norm, gain_of
-from inspan.kernels.paged_cache import LayerCache
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, tl
 
 _VALUES_PER_PROGRAM = 2048
@@ -35,12 +35,12 @@ def split_heads(qkv: Tensor, rope: Rope, cache: LayerCache) -> tuple[Tensor, Ten
 
 
 def reference(
-    qkv: Tensor, positions: Tensor, places: Tensor, rope: Rope, cache: LayerCache
+    qkv: Tensor, positions: Tensor, slot_mapping: Tensor, rope: Rope, cache: LayerCache
 ) -> Tensor:
     """Cache each token's key and value, and return its queries. `qkv` may be overwritten.
 
-    A place is page × page size + offset in the page, or -1 for a padding token. `positions` is
-    [tokens], or [tokens, axes] for a rope that has axes.
+    `slot_mapping` is an AttentionLayout's. `positions` is [tokens], or [tokens, axes] for a rope
+    that has axes.
     """
     _, kv_heads, page_size, head_size = cache.keys.shape
     queries, _ = split_heads(qkv, rope, cache)
@@ -65,8 +65,8 @@ def reference(
             part = fp8.as_bytes(part)
         part[pages, :, offsets] = x[real].to(part.dtype)
 
-    real = places >= 0
-    pages, offsets = places[real] // page_size, places[real] % page_size
+    real = slot_mapping >= 0
+    pages, offsets = slot_mapping[real] // page_size, slot_mapping[real] % page_size
     write(cache.keys, rotate(keys, rope.key_norm), cache.key_scale)
     write(cache.values, values, cache.value_scale)
     queries = rotate(queries, rope.query_norm)
@@ -76,7 +76,7 @@ def reference(
 
 
 def rope_and_cache(
-    qkv: Tensor, positions: Tensor, places: Tensor, rope: Rope, cache: LayerCache
+    qkv: Tensor, positions: Tensor, slot_mapping: Tensor, rope: Rope, cache: LayerCache
 ) -> Tensor:
     _, kv_heads, page_size, head_size = cache.keys.shape
     queries, _ = split_heads(qkv, rope, cache)
@@ -90,7 +90,7 @@ def rope_and_cache(
     launch(
         _rope_and_cache,
         (len(qkv), ceil_div(all_heads, tile_heads)),
-        *(qkv, positions, places, rope.table, rope.query_scales),
+        *(qkv, positions, slot_mapping, rope.table, rope.query_scales),
         *(rope.axes if positions.dim() > 1 else None, query_gain, key_gain, eps, *stored),
         AXES=positions.numel() // len(qkv),
         PAIRS=rope.table.shape[1] // 2,
@@ -110,7 +110,7 @@ def rope_and_cache(
 def _rope_and_cache(
     qkv: tl.tensor,
     positions: tl.tensor,
-    places: tl.tensor,
+    slot_mapping: tl.tensor,
     table: tl.tensor,
     query_scales: tl.tensor,
     axes: tl.tensor,
@@ -152,7 +152,7 @@ def _rope_and_cache(
     if query_scales is not None:
         factors = tl.where(is_query, tl.load(query_scales + tl.load(own_positions)), 1.0)
         cos, sin = cos * factors, sin * factors
-    place = tl.load(places + token).to(tl.int64)
+    place = tl.load(slot_mapping + token).to(tl.int64)
     if query_gain is not None:
         low_gain = tl.where(
             is_query, tl.load(query_gain + dims, in_head), tl.load(key_gain + dims, in_head)

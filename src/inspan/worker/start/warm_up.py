@@ -3,7 +3,7 @@
 from inspan.core.pools import StepLimits
 from inspan.core.request import Sampling
 from inspan.core.step import Admission, StepPlan
-from inspan.kernels.product import TOKEN_TILES
+from inspan.kernels.linear.product import TOKEN_TILES
 
 _MIDDLING = 512  # tokens, for which experts have a tile of their own
 _EVERY_FEATURE = Sampling(

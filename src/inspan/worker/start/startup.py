@@ -29,12 +29,12 @@ from inspan.model.weights import Weights, WeightSource
 from inspan.scheduler.sizing import require_room_for_weights
 from inspan.transport.links import Links
 from inspan.worker.device import open_device
-from inspan.worker.draft_costs import measure_drafts
 from inspan.worker.loading import load_weights
 from inspan.worker.loading.drafters import load_drafter
+from inspan.worker.start.draft_costs import measure_drafts
+from inspan.worker.start.warm_up import least_plans, warm_up_plans
 from inspan.worker.step.graphs import buckets_for
 from inspan.worker.step.runner import Runner
-from inspan.worker.warm_up import least_plans, warm_up_plans
 
 _Answer = TypeVar("_Answer", StepLimits, Capacity)
 _PATIENCE_SECONDS = 86400.0  # the engine's watchdog ends the wait if the slowest rank stalls
@@ -64,21 +64,21 @@ class Startup:
 
     def __init__(self, load: Load, engine: Channel[Any], heartbeat: Heartbeat) -> None:
         heartbeat.enter("opening its device")
-        place = load.placement
+        placement = load.placement
         self._load = load
         self._settings = load.settings
         self._spec = load.model.spec
         self._engine = engine
         self._heartbeat = heartbeat
         self._shard = Shard(
-            place.tensor_rank,
-            place.tensor_size,
-            place.stage,
-            place.stages,
+            placement.tensor_rank,
+            placement.tensor_size,
+            placement.stage,
+            placement.stages,
             load.settings.enable_expert_parallel,
         )
-        self._rendezvous = Rendezvous(engine, place.rank, len(place.ranks))
-        self._device = open_device(load.settings, self._spec, place, self._notify)
+        self._rendezvous = Rendezvous(engine, placement.rank, len(placement.ranks))
+        self._device = open_device(load.settings, self._spec, placement, self._notify)
         heartbeat.is_gpu = self._device.is_gpu
 
     def run(self) -> tuple[Runner, Loaded]:
@@ -137,7 +137,7 @@ class Startup:
         if len(placement.ranks) == 1:
             return None
         self._heartbeat.enter("connecting")
-        links = Links(self._load.route, placement, self._device.place, self._rendezvous)
+        links = Links(self._load.route, placement, self._device.torch_device, self._rendezvous)
         self._heartbeat.collectives = links
         self._heartbeat.enter("loading")
         return links
@@ -148,9 +148,9 @@ class Startup:
         kernels, dtype = device.kernels, device.activation_dtype
 
         def build(
-            spec: ModelSpec, source: WeightSource, place: torch.device
+            spec: ModelSpec, source: WeightSource, torch_device: torch.device
         ) -> tuple[Decoder, Tower | None]:
-            weights = Weights(source, device.dtype, place, self._shard)
+            weights = Weights(source, device.dtype, torch_device, self._shard)
             decoder = Decoder(spec, kernels, weights, length, dtype, tick)
             if not (spec.vision and self._shard.is_first):
                 return decoder, None
@@ -161,7 +161,7 @@ class Startup:
             from inspan.worker.fallback.loading import load_fallback  # imports transformers
 
             return load_fallback(self._load, device, length, begin, tick, self._notify), None
-        return load_weights(self._load, device.place, build, begin, self._notify)
+        return load_weights(self._load, device.torch_device, build, begin, self._notify)
 
     def _load_drafter(
         self, decoder: AnyDecoder, limits: StepLimits
@@ -220,7 +220,7 @@ class Startup:
             rank=self._load.placement.rank,
             host=self._load.placement.own.host,
             pid=os.getpid(),
-            device=str(self._device.place),
+            device=str(self._device.torch_device),
             device_name=self._device.name,
             dtype=self._device.dtype_name,
             kernels=self._device.kernels.name,

@@ -28,7 +28,7 @@ from inspan.scheduler.scheduler import Scheduler
 from inspan.worker.device import open_device
 from inspan.worker.loading.dummy import RandomWeights
 from inspan.worker.step.runner import Runner
-from inspan.worker.tile_search import time_step, tune
+from inspan.worker.tuning.tile_search import time_step, tune
 
 _LAYERS = 6  # enough that their weights do not stay in a card's cache
 _CONTEXT, _LONG_PROMPT = 512, 4096
@@ -48,7 +48,9 @@ def _tune_all(parent: Channel[Any], load: Load) -> None:
             "Only Triton's kernels have tiles, and there is no GPU here that runs them.",
             "Run this on the machine that serves. `inspan doctor` says why a GPU is not used.",
         )
-    weights = Weights(RandomWeights(Path(load.model.folder), spec, 0), device.dtype, device.place)
+    weights = Weights(
+        RandomWeights(Path(load.model.folder), spec, 0), device.dtype, device.torch_device
+    )
     prompt_length = min(_LONG_PROMPT, spec.max_length - 2)
     decoder = Decoder(spec, TRITON, weights, prompt_length + 2, device.dtype)
     slots, page_size = max(_DECODING_ROWS), load.settings.block_size

@@ -1,17 +1,17 @@
 """The feed-forward block that sends each token to a few of many experts."""
 
 from inspan.core.spec import ExpertsSpec, ModelSpec
-from inspan.kernels.expert_routing import Routing
-from inspan.kernels.experts import Experts
+from inspan.kernels.moe.expert_routing import Routing
+from inspan.kernels.moe.experts import Experts
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
-from inspan.model.linear import Reader
+from inspan.model.linear import ColumnParallel
 from inspan.model.norms import load_norm
 from inspan.model.residual import Residual
 from inspan.model.weights import Weights
 
 
-class Mixture:
+class MoE:
     """Every rank routes every token, and makes its own part of the sum."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Mixture:
             width = weights.shard.width(spec.shared_width)
             parts = {"shared_gate": width, "shared_up": width}
             self._shared = (
-                Reader.load(kernels, weights, parts, hidden, bias=False),
+                ColumnParallel.load(kernels, weights, parts, hidden, bias=False),
                 weights.matrix("shared_down", hidden, width),
             )
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from inspan.core.spec import Activation
-from inspan.kernels.expert_routing import Groups
+from inspan.kernels.linear.tile_product import tile_product
+from inspan.kernels.moe.expert_routing import Groups
 from inspan.kernels.packed import fp8_inputs, tile_sums
 from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.kernels.packed.planes import operand
 from inspan.kernels.packed.reorder import reorder
-from inspan.kernels.tile_product import tile_product
 from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
 

@@ -7,8 +7,8 @@ import math
 import torch
 from torch import Tensor
 
+from inspan.kernels.attention.paged_cache import LayerCache
 from inspan.kernels.fp8 import for_reading, widen
-from inspan.kernels.paged_cache import LayerCache
 from inspan.kernels.toolchain import jit, tl
 
 

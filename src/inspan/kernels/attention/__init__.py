@@ -1,0 +1,1 @@
+"""Attention. `paged` has the contract, and joins the other files' kernels."""

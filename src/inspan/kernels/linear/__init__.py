@@ -1,0 +1,1 @@
+"""Matrix products, with the activations that are fused into them."""

@@ -1,0 +1,1 @@
+"""Mixtures of experts. `experts` has the contract."""

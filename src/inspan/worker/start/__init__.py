@@ -1,0 +1,1 @@
+"""A rank's way from the order to load to its first step."""
