@@ -386,6 +386,7 @@ def test_a_server_that_shuts_down_says_so_and_then_takes_no_message(page, server
     expect(reply.locator(".answer")).not_to_be_empty()
     server.process.terminate()
     expect(page.get_by_role("status")).to_have_text("Shutting down")
+    assert server.status()["state"] == "stopping"
     button(page, "Stop").click()
     expect(page.get_by_role("status")).to_have_text("Not answering")
     page.get_by_label("Message").fill("Anyone?")

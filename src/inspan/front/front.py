@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from msgspec.structs import replace
 
@@ -52,7 +52,9 @@ class Front:
         self._add_replicas(settings)  # their imports overlap with finding the model
 
     @property
-    def state(self) -> State:
+    def state(self) -> State | Literal["stopping"]:
+        if self._is_draining:
+            return "stopping"
         if self.failure.done():
             return "failed"
         if not self._has_started:

@@ -24,7 +24,7 @@ export function useKey(text) {
 export async function getStatus() {
   const get = async (path) => (await call(path, { signal: AbortSignal.timeout(STATUS_MS) })).json();
   const [status, offer] = await Promise.all(["status", "page/offer"].map(get));
-  return { ...status, ...offer, ...(offer.is_stopping && { state: "stopping" }) };
+  return { ...status, ...offer };
 }
 
 export async function post(path, body, signal = AbortSignal.timeout(STATUS_MS)) {

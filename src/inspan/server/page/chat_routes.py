@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from inspan.core.errors import Cause, InspanError
+from inspan.core.errors import InspanError
 from inspan.server.body import Body
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
@@ -25,8 +25,8 @@ async def offer(service: Service, exchange: Exchange) -> None:
     """What the chat may send now."""
     try:
         service.front.require_ready()
-    except InspanError as error:
-        await exchange.send_json({"is_stopping": error.cause == Cause.SHUT_DOWN})
+    except InspanError:
+        await exchange.send_json({})
         return
     takes_images = service.front.model.images is not None
     await exchange.send_json({"models": service.options.model_names, "takes_images": takes_images})
