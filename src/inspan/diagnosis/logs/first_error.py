@@ -43,8 +43,8 @@ def first_raised(log: Log, all_raised: Sequence[Raised]) -> Raised | None:
     """Errors that the server outlived do not count, and one that tells of another comes last."""
     best, best_doubt = None, (True, True, True)
     for raised in all_raised:
-        doubt = (_is_follow_on(raised), course.was_passed(log, raised.hit), False)
-        if doubt < best_doubt and not _came_to_nothing(log, raised):
+        doubt = (_is_follow_on(raised), course.was_passed(log, raised.hit), raised.is_quoted)
+        if (not best or doubt < best_doubt) and not _came_to_nothing(log, raised):
             best, best_doubt = raised, doubt
             if not any(doubt):
                 break
@@ -82,6 +82,7 @@ def fits(sign: ErrorSign, raised: Raised, phase: str | None) -> bool:
     facts = (
         (sign.kind, raised.kind),
         (sign.message, raised.message),
+        (sign.about, raised.message),
         (sign.phase, phase or ""),
         (sign.package, _origin(raised)[0] or ""),
         (sign.within, _trail(raised)),

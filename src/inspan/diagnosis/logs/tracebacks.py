@@ -32,6 +32,7 @@ _FRAME = re.compile(
 _FAILING_CODE = re.compile(rf"(?<!\w)(?:raise (?:\w+\.)*(?P<kind>{_KIND})\b|assert )(?P<rest>.*)")
 _PROCESS = re.compile(r"pid=\d+|\[rank\d+\]")
 _RANK = re.compile(r"(?<![a-zA-Z])(?:[DPT]P\d+[_ ]?)+|(?<=\[rank)\d+|(?<=Worker rank=)\d+")
+_REMARK = re.compile(r"\bINFO\b|except |(?i:warn|ignor)")
 _WARNING = re.compile(r"\b(?:WARNING|DEBUG)\b|Warning: ")
 # What a logger, a tool or a writer puts before an exception ends so. Prose and code do not.
 _BEFORE_RAISED = re.compile(r"(?:^|[\])>:|`\"'*#-]|\dZ|^E)\s*$")
@@ -57,6 +58,7 @@ class Raised:
     frames: list[Frame]
     code: str  # what the innermost frame was running
     rank: str | None
+    is_quoted: bool = False  # within a sentence, such as a report's title
     led_to: "Raised | None" = None
 
 
@@ -144,7 +146,8 @@ def _exception_in(text: str, in_traceback: bool) -> re.Match[str] | None:
     if is_vague and not in_traceback:
         return _exception_in(match["message"], False) if match["message"] else None
     is_last_line = in_traceback and not before.endswith(("with ", "except "))
-    return match if is_last_line or _BEFORE_RAISED.search(before) else None
+    is_told = not is_vague and not _REMARK.search(before)
+    return match if is_last_line or is_told or _BEFORE_RAISED.search(before) else None
 
 
 def _end(process: _Process, hit: Hit, match: re.Match[str]) -> Raised | None:
@@ -156,6 +159,7 @@ def _end(process: _Process, hit: Hit, match: re.Match[str]) -> Raised | None:
     rank = _rank(before) or process.rank
     kind = "Abort" if match.re is _ABORTED else match["kind"]
     raised = Raised(hit, kind, message, match.groupdict().get("module"), process.frames, code, rank)
+    raised.is_quoted = not process.frames and not _BEFORE_RAISED.search(before)
     if process.is_chained and process.last:
         process.last.led_to = raised
     is_harmless = process.is_ignored or _WARNING.search(before)

@@ -10,7 +10,7 @@ from inspan.core.errors import Cause
 
 Confidence = Literal["certain", "likely", "possible"]
 # Where two signs match at the same place, the earlier one wins.
-_FILES = ("context", "cards", "packages", "links", "network", "models", "kernels", "errors")
+_FILES = "context cards packages links network models kernels errors wording"
 # These say that something ended, and a library's message nearby may say why.
 OUTCOMES = {Cause.WORKER_DIED, Cause.WORKER_STALLED, Cause.ENGINE_DIED, Cause.INTERNAL_ERROR}
 _NO_FAULTS = {Cause.NOT_READY, Cause.SHUT_DOWN}
@@ -31,6 +31,7 @@ class Sign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class ErrorSign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     kind: str = ""
     message: str = ""
+    about: str = ""
     phase: str = ""
     package: str = ""
     within: str = ""
@@ -69,7 +70,7 @@ OWN_SIGNS = tuple(
 SIGNS = list(OWN_SIGNS)
 INFERENCES: list[Inference] = []
 TERMS: dict[str, str] = {}
-for _name in _FILES:
+for _name in _FILES.split():
     _text = resources.files(__name__).joinpath(f"{_name}.yaml").read_bytes()
     _file = msgspec.yaml.decode(_text, type=_File)
     for _term, _fact in _file.terms.items():

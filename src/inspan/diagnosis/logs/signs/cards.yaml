@@ -38,7 +38,8 @@ terms:
     processgroupnccl is only supported with gpus, no gpus found
     0 active drivers \(\[\]\)
     torch\.cuda\.is_available\(\) is false
-    setting the available devices to be zero
+    setting the available devices to be zero|you might not have a cuda gpu
+    no supported device detected|libcuda\.so cannot found|nvml shared library not found
   bad_ordinal: |
     invalid device ordinal
     device >= 0 && device < num_gpus
@@ -103,6 +104,7 @@ signs:
       sm_\d+ is not compatible with the current pytorch installation
       pytorch no longer supports this gpu because it is too old
       unsupported gpu architecture compute_\d+|value sm_\d+a? is not defined for option
+      \(too old\)|requires \.target sm_\d+ or higher|not in the list of target arches
       flashattention only supports ampere gpus|requires gpus with sm\d+ or higher
       one of gpu archs of .{0,40} is invalid or not supported
       hsa_status_error_invalid_isa

@@ -39,8 +39,6 @@ terms:
     capturing cuda ?graph|capture cuda graph begin
   weight_name: |
     \.(?:q?weight|bias|scales|qzeros|g_idx|w13_|w2_|[kv]_scale|input_scale)|layers\.\d
-  servers: |
-    ^(?:vllm|sglang)
 
 errors:
   - cause: model-damaged
@@ -49,6 +47,21 @@ errors:
       message: "expecting (?:value|property name|, delimiter).*line \\d|eof while parsing"
       phase: configuring|loading
     confidence: likely
+
+  - cause: model-damaged
+    seen: One of the model's files cannot be read.
+    error:
+      kind: safetensor|unpickling|badzip|jsondecode|unicodedecode
+      phase: configuring|loading
+    confidence: likely
+
+  - cause: model-not-found
+    seen: A file of the model is not where the program looked.
+    error:
+      kind: notfound|hfvalidation|oserror
+      within: huggingface_hub/|modelscope/|transformers/utils/hub|transformers_utils/
+      unless: errno (?:1|[3-9]|2\d)|connect|module
+    confidence: possible
 
   - cause: hub-unreachable
     seen: A call to the model hub failed on the way.
@@ -103,7 +116,8 @@ errors:
       message: |
         unexpected keyword argument|got multiple values for|incompatible function arguments
         missing \d+ required (?:positional|keyword)|takes .{0,20} positional arguments? but
-        mismatched number of arguments
+        mismatched number of arguments|instantiate abstract class|^type object is not subscript
+        unsupported operand type\(s\) for \|
     confidence: possible
     fix: &pinned >-
       Install the versions that this release of the server pins, best in a new environment.
@@ -123,8 +137,9 @@ errors:
   - cause: model-unsupported
     seen: The checkpoint has a tensor that this version does not expect for the model.
     error:
-      kind: keyerror
+      kind: keyerror|valueerror|assertionerror|runtimeerror
       message: $weight_name
+      unless: memory|divisible
     confidence: likely
     fix: *other_checkpoint
 
@@ -135,6 +150,7 @@ errors:
       message: |
         ^(?:partially initialized)? module [\w.]+ has no attribute|^type object \w+ has no attribute
         (?:config|tokenizer|tokenizerfast|processor|processorfast|backend|cache) (?:object)? has no attr
+        (?:args|namespace|params|engine|llm|executor) object has no attr|did you mean
     confidence: likely
     fix: *pinned
 
@@ -146,6 +162,13 @@ errors:
       unless: (?:cuda|hip) error|cannot import name|bootstrapping phase
     confidence: possible
     fix: *pinned
+
+  - cause: gpu-not-accessible
+    seen: PyTorch failed as it first opened the GPU.
+    error:
+      within: torch/cuda/__init__\.py:_lazy_init;>
+      unless: memory
+    confidence: possible
 
   - cause: version-skew
     seen: transformers and the code that uses it disagree on what an object holds.
@@ -165,43 +188,8 @@ errors:
   - cause: model-unsupported
     seen: The model's configuration holds something that this version does not know.
     error:
-      kind: keyerror|notimplementederror
+      kind: keyerror
       phase: configuring|loading
-    confidence: possible
-
-  - cause: bad-setting
-    seen: The server refused its settings.
-    error:
-      kind: valueerror|validationerror|assertionerror|argument
-      phase: configuring
-      package: $servers
-    confidence: likely
-    fix: &as_told Change the setting that the message names.
-
-  - cause: bad-setting
-    seen: The server refused its settings.
-    error:
-      kind: validationerror
-      message: validation errors? for \w+(?:config|args)
-    confidence: possible
-    fix: *as_told
-
-  - cause: bad-setting
-    seen: The error names a setting to change.
-    error:
-      kind: valueerror|assertionerror|notimplementederror
-      message: |
-        [^-]--[a-z]{2,}|^--[a-z]{2,}
-        \w=[\w.-]+ is not (?:supported|compatible|valid)|(?:please)? set vllm_\w+=
-    confidence: possible
-    fix: *as_told
-
-  - cause: model-unsupported
-    seen: The server refused the model while it built it.
-    error:
-      kind: valueerror|assertionerror
-      phase: loading
-      package: $servers
     confidence: possible
 
 signs:
@@ -214,7 +202,7 @@ signs:
   - cause: worker-died
     seen: A process crashed in native code, with no exception of its own.
     says: |
-      segmentation fault|segfault encountered|sigsegv|code[:=]? (?:-11|139)[^\d]
+      segmentation fault|segfault encountered|sigsegv|illegal instruction \(core|code[:=]? (?:-11|139)[^\d]
     confidence: possible
     fix: >-
       The stack after the message names the library. Upgrade it, and check that it was built for
@@ -224,5 +212,6 @@ signs:
     seen: A worker ended, and the log shows no error of its own.
     says: |
       worker ?(?:proc)? [\w-]{0,30} died unexpectedly|rank \d+ scheduler (?:is dead|died)
-      scheduler_pipe_readers\[i\]\.recv
+      worker .{0,40} died, exit code: -(?:6|4)|worker unexpectedly died|actor died unexpectedly
+      engine core proc .{0,24} died unexpectedly|scheduler_pipe_readers\[i\]\.recv
     confidence: possible

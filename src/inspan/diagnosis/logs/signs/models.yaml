@@ -159,7 +159,8 @@ signs:
       is not a registered model in the transformers library
       model with architecture \w+ is not supported yet
       transformers implementation of \w+ is not compatible with
-      unknown quantization method:
+      unknown quantization method:|tokenizer class \w+ does not exist
+      unrecognized model in .{0,200} should have a model_type
       assert factor in rope_scaling|unknown rope (?:scaling)? type|keyerror:? rope_type
       unrecognized configuration class .{0,200} for this kind of automodel
     survivable: true
@@ -170,6 +171,8 @@ signs:
     says: |
       (?:tried|attempted) to load weights? (?:of size|\()
       there is no module or parameter named|weights were not initialized from checkpoint
+      size mismatch for [\w.]+: copying a param|error\(s\) in loading state_dict
+      assert loaded_weight\.shape
       assert param(?:_data|\.data)?\.(?:shape|size\(\)) == loaded_weight
       error\d\d-\d\d[\d:]+ \[?\w+\.py:\d+\] (?:model\.)?layers\.\d+\.[\w.]+
     confidence: likely
@@ -183,6 +186,8 @@ signs:
     seen: A weight file is cut short, or is not what its name says.
     says: |
       error while deserializing header
+      header ?too ?(?:large|small)|metadata ?incomplete ?buffer|invalidheaderdeserialization
+      is not a valid json file|consistency check failed: file should be|gguf magic invalid
       pytorchstreamreader failed reading zip archive
       unpicklingerror: invalid load key
       cloned a repository without having git-lfs
@@ -190,6 +195,7 @@ signs:
   - cause: model-not-found
     seen: The model is gated, and the hub got no token that has access to it.
     says: |
+      40[13] client error.{0,80} for url: https://$hub|is restricted\. you must
       gatedrepoerror|(?:cannot access|trying to access a) gated repo
     survivable: true
 
@@ -235,7 +241,7 @@ signs:
   - cause: bad-setting
     seen: The program refused a flag.
     says: |
-      error: (?:unrecognized arguments:|argument --[\w/-]+: (?:invalid|expected))
+      error: (?:unrecognized arguments:|argument -[\w/-]+:|ambiguous option)
       error: the following arguments are required
       is greater than the derived (?:max_model_len|context_length)
       error: user-specified max_model_len|set the env var vllm_allow_long_max_model_len

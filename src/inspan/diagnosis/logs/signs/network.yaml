@@ -11,7 +11,7 @@ terms:
     failed to connect to remote host: (?:timeout|fd shutdown)
   # These also follow when the other side has died.
   nobody_came: |
-    timed out after \d+ seconds waiting for clients
+    timed out after \d+ seconds waiting for clients|wait timeout after \d+ms
     marked dead because the detector has missed too many heartbeats
     did not receive response from front-end process
   network_failed: |

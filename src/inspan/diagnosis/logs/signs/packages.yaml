@@ -8,6 +8,7 @@ terms:
     operator torchvision::nms does not exist
     compiled with different cuda (?:major)? versions
     mismatches the version that was used to compile pytorch
+    cant load c\+\+/cuda extensions|xformers (?:was built for|wasnt build with cuda)
     numpy\.dtype size changed|compiled using numpy 1\.x cannot be run
     (?:import|os)error[:(] lib(?:cudart|cublas|nvrtc|amdhip64|hipblas|c10_|torch_)\w*\.so
   too_old: |
@@ -71,6 +72,12 @@ signs:
     says: $built_for_another
     survivable: true
     in_warnings: false
+
+  - cause: version-skew
+    seen: The server's compiled extension could not be loaded beside the libraries that are installed.
+    says: failed to import from vllm\._c with importerror.{0,200} (?:undefined symbol|version glibc)
+    confidence: possible
+    survivable: true
 
   - cause: version-skew
     seen: The nodes run different versions.
