@@ -117,7 +117,7 @@ signs:
     seen: Triton cannot compile for this GPU, or has no C compiler.
     says: |
       unsupported target: gfx
-      is not a recognized processor for this target
+      is not a recognized processor for this target|ptx \.version [\d.]+ does not support \.target
       failed to find c compiler
       fatal error: python\.h: no such file
     survivable: true
@@ -285,6 +285,12 @@ signs:
   - cause: gpu-not-accessible
     seen: vLLM recognised no GPU, and this build has no code for a CPU.
     says: no platform detected, vllm is running on unspecifiedplatform
+    confidence: possible
+    survivable: true
+
+  - cause: driver-mismatch
+    seen: CUDA could not count the cards.
+    says: unexpected error from cudagetdevicecount
     confidence: possible
     survivable: true
 

@@ -19,7 +19,8 @@ terms:
     engine process failed to start
     (?:async)? engine dead error
     scheduler hit an exception
-    received sigquit
+    received sigquit|initialization failed\. warmup error
+    engine (?:loop has died|is already dead)
     died unexpectedly
     error executing method
     exception in worker
@@ -48,7 +49,8 @@ terms:
     throughput: 0\.0 tokens/s, avg generation throughput: 0\.0 tokens/s, running: [1-9]
   timed_out: |
     watchdog caught collective operation timeout
-    processgroupnccls watchdog got stuck
+    processgroupnccls watchdog got stuck|timeout at nccl work
+    there are other ranks that didnt finish loading
     watchdog timeout \(
     rpc call to \w+ timed out
     engine iteration timed out

@@ -6,6 +6,7 @@ terms:
     engine core (?:initialization failed|proc .{0,40} died)|engine process failed to start
     workerproc initialization failed|worker failed with error|worker .{0,40} died
     engine ?dead ?error|engine ?generate ?error|background loop (?:has errored|is stopped)
+    engine loop has died
     childfailederror|processexitedexception|actordiederror|rayactorerror|^raytaskerror: ray::
     ^(?:systemexit|keyboardinterrupt|cancellederror|eoferror|brokenpipeerror|connectionreseterror)
     connection (?:reset|closed) by peer|remote process exited|broken pipe
@@ -213,5 +214,12 @@ signs:
     says: |
       worker ?(?:proc)? [\w-]{0,30} died unexpectedly|rank \d+ scheduler (?:is dead|died)
       worker .{0,40} died, exit code: -(?:6|4)|worker unexpectedly died|actor died unexpectedly
-      engine core proc .{0,24} died unexpectedly|scheduler_pipe_readers\[i\]\.recv
+      scheduler_pipe_readers\[i\]\.recv
     confidence: possible
+
+  - cause: engine-died
+    seen: The engine's process ended, and the log shows no error of its own.
+    says: |
+      engine core proc .{0,24} died unexpectedly|engine (?:loop has|process \(pid \d+\)) died
+    confidence: possible
+    fix: Look above for the engine's own error, and in `dmesg` for a kill for want of memory.

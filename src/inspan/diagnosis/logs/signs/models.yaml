@@ -105,7 +105,7 @@ signs:
       must be divisible by (?:the)? (?:tensor[_-]?parallel|[te]p_?size|tp)
       assertionerror: \d+ is not divisible by \d|assert numerator % denominator == 0
       (?:is|are) not (?:evenly)? divisible by (?:tensor|world|tp|group_?size)
-      is not divisible by (?:weight quantization block|min_thread_[nk]|block_[nk])
+      (?:is not|must (?:be)?) divisible by (?:weight quantization block|min_thread|block_\w*[nk])
       size is not aligned with the quantized weight shape
       (?:heads|experts|_size|_dim) [=(]? \d*\)? (?:is not|must be) divisible by
       parallel size \d+ is greater than the number of experts
@@ -182,12 +182,17 @@ signs:
       Upgrade the server, or use a checkpoint in a format that it supports for this model. Check
       that config.json, and its quantization_config, belong to these weights.
 
+  - cause: model-unsupported
+    seen: A GGUF file was read as a config.json, as by a version that cannot load GGUF.
+    says: \.gguf is not a valid json file
+    confidence: likely
+
   - cause: model-damaged
     seen: A weight file is cut short, or is not what its name says.
     says: |
       error while deserializing header
       header ?too ?(?:large|small)|metadata ?incomplete ?buffer|invalidheaderdeserialization
-      is not a valid json file|consistency check failed: file should be|gguf magic invalid
+      \.json is not a valid json file|consistency check failed: file should be|gguf magic invalid
       pytorchstreamreader failed reading zip archive
       unpicklingerror: invalid load key
       cloned a repository without having git-lfs

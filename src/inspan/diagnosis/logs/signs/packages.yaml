@@ -60,10 +60,8 @@ signs:
       - $no_operator
 
   - cause: missing-module
-    seen: vLLM failed after it had warned that its compiled extension is not installed.
+    seen: vLLM warned that its compiled extension is not installed, and did not go on to work.
     says: no module named vllm\._c\)
-    given:
-      - $no_gpu|error in inspecting model
     confidence: possible
     survivable: true
 
@@ -103,6 +101,15 @@ signs:
     says: |
       message truncated: receiv(?:ed|ing) \d+ bytes instead of
     confidence: likely
+
+  - cause: missing-module
+    seen: Python found a bare folder of the package's name, and not the installed package.
+    says: |
+      importerror: cannot import name \w+ from \w+ \(unknown location\)
+    confidence: likely
+    survivable: true
+    in_warnings: false
+    fix: Start from a folder that holds none of that name, and install the package in this Python.
 
   - cause: version-skew
     seen: Two installed packages do not fit each other.

@@ -19,7 +19,7 @@ terms:
     [^-]--[a-z]{2,}|^--[a-z]{2,}|vllm_[a-z0-9]+_|sglang_[a-z]+_|\w=[\w.-]+ is not
     max_(?:num|model|lora|seq)_?\w|(?:block|page)[_-]?size|gpu_?memory_?util|mem_fraction
     (?:tensor|pipeline|data|expert)[_-]?parallel|[tdep]p_size|chunked[_-]?prefill|prefix[_-]?cach
-    speculative|(?:tool|tool_?call|reasoning)[_-]?parser|load[_-]?format|kv[_-]?cache[_-]?dtype
+    lora is|speculative|(?:tool|tool_?call|reasoning)[_-]?parser|load[_-]?format|kv[_-]?cache[_-]?dtype
     (?:attention|executor|decoding)[_-]?backend|limit_mm|enforce[_-]?eager|quantization argument
   model_part: |
     architecture|model[_-]?type|forcausallm|forconditionalgeneration|forsequenceclass|checkpoint
