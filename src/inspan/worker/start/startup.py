@@ -101,6 +101,7 @@ class Startup:
         capacity = self._ask(Costs(memory, runner.pools.page_bytes, image_bytes), Capacity)
         runner.pools.allocate(capacity.pools)
         self._compile(runner, least_plans(capacity))  # AMD has other kernels for large tensors
+        self._meet("allocated")  # graphs and timings both run collectives
         if capacity.graph_tokens:
             self._capture(runner, capacity)
         self._heartbeat.enter("warming up")
@@ -207,7 +208,6 @@ class Startup:
             runner.collect(runner.launch(plan))
 
     def _capture(self, runner: Runner, limits: StepLimits) -> None:
-        self._meet("allocated")
         self._heartbeat.enter("capturing")
         buckets = buckets_for(limits)
         bar = _Bar(self._engine, "Capturing graphs", len(buckets))

@@ -1,0 +1,43 @@
+"""The order of a rank's start."""
+
+from itertools import pairwise
+from unittest.mock import Mock
+
+import pytest
+
+from inspan.core.pools import StepLimits
+from inspan.worker.start import startup
+from tests.capacities import make_capacity
+
+
+@pytest.mark.parametrize("graph_tokens", [0, 16], ids=["eager", "graphs"])
+def test_ranks_meet_between_compiling_and_the_next_collective(graph_tokens, monkeypatch):
+    """One may compile for minutes what another has on disk, and a device's sum would give up."""
+    events, capacity = [], make_capacity(32, 2, 16, 4, 8, graph_tokens=graph_tokens, drafts=3)
+
+    class Watched(startup.Startup):
+        def _ask(self, report, kind):
+            return capacity if kind is not StepLimits else StepLimits(32, 2, 16, 4, drafts=3)
+
+        def _load_model(self, length):
+            return Mock(), None
+
+        def _load_drafter(self, decoder, limits):
+            return Mock(), None
+
+        def _compile(self, runner, plans):
+            events.append("compile")
+
+        def _meet(self, topic):
+            events.append("meet")
+
+        _connect = _describe = Mock()
+
+    def step(*_):
+        events.append("collective")
+
+    monkeypatch.setattr(startup, "open_device", Mock())
+    monkeypatch.setattr(startup, "Runner", Mock(return_value=Mock(launch=step, capture=step)))
+    monkeypatch.setattr(startup, "measure_drafts", step)
+    Watched(Mock(**{"placement.ranks": range(2)}), Mock(), Mock()).run()
+    assert [after for event, after in pairwise(events) if event == "compile"] == ["meet"] * 2
