@@ -15,7 +15,7 @@ import time
 
 import torch
 
-from inspan.core.ranks import LinkRoute, Placement, Rank
+from inspan.core.protocol.ranks import LinkRoute, Placement, Rank
 from inspan.transport import board_kernel
 from inspan.transport.in_graph import map_board
 from inspan.transport.links import Links

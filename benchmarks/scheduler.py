@@ -7,9 +7,9 @@ import random
 import statistics
 import time
 
-from inspan.core.pools import Capacity, Full, Pool
-from inspan.core.request import Request, Sampling
-from inspan.core.step import StepPlan, StepResult
+from inspan.core.protocol.pools import Capacity, Full, Pool
+from inspan.core.protocol.request import Request, Sampling
+from inspan.core.protocol.step import StepPlan, StepResult
 from inspan.scheduler.scheduler import Scheduler
 
 RUNNING = 256

@@ -1,4 +1,4 @@
-from inspan.core.pools import Capacity, Full, Pool, State, Window
+from inspan.core.protocol.pools import Capacity, Full, Pool, State, Window
 
 
 def make_capacity(

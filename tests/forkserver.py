@@ -1,6 +1,6 @@
 """Starts workers as forks of one process that has imported torch, which saves 2.5 s of CPU each.
 
-It stands in for `Popen` in `inspan.core.process`, in the tests' process and in the servers and
+It stands in for `Popen` in `inspan.core.ipc.process`, in the tests' process and in the servers and
 engines that it starts. A fork runs the real command, with the files, variables, folder and cores
 that it would have had. Its parent is a go-between, which reports how it ended and lives as long as
 the process that asked for it. A start that a fork could not imitate is left to `Popen`.
@@ -26,7 +26,7 @@ import traceback
 import types
 from pathlib import Path
 
-from inspan.core import process
+from inspan.core.ipc import process
 
 FORKED_MODULES = ("inspan.worker", "tests.transport.member")
 # Variables that take effect as Python starts or as torch and Triton are imported.

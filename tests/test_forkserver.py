@@ -6,8 +6,8 @@ import signal
 import psutil
 import pytest
 
-from inspan.core.messages import WorkerToEngine
-from inspan.core.process import Child
+from inspan.core.ipc.process import Child
+from inspan.core.protocol.messages import WorkerToEngine
 from tests import forkserver
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from inspan.core.messages import Incident
+from inspan.core.protocol.messages import Incident
 from inspan.core.settings import Settings
 from inspan.front.incidents import Incidents
 from inspan.vllm_settings import VARIABLES

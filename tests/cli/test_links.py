@@ -8,7 +8,7 @@ import pytest
 from inspan.checkpoint.config import Config
 from inspan.cli.links_report import as_text, report_of
 from inspan.cli.main import main
-from inspan.core.ranks import DeviceFacts, LinkRoute, Rank, RouteAdvice
+from inspan.core.protocol.ranks import DeviceFacts, LinkRoute, Rank, RouteAdvice
 from inspan.core.settings import Settings
 from inspan.diagnosis.probe_messages import DeviceTaken
 from inspan.engine.ladder import choose_route

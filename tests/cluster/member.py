@@ -6,10 +6,10 @@ import sys
 
 import msgspec
 
-from inspan.core.channel import wait
-from inspan.core.process import channel_to_parent, die_with_parent
-from inspan.core.ranks import Placement
-from inspan.core.rendezvous import Put, Rendezvous
+from inspan.core.ipc.channel import wait
+from inspan.core.ipc.process import channel_to_parent, die_with_parent
+from inspan.core.ipc.rendezvous import Put, Rendezvous
+from inspan.core.protocol.ranks import Placement
 
 
 class DeviceTaken(msgspec.Struct, tag=True):

@@ -9,8 +9,8 @@ import time
 
 import msgspec
 
-from inspan.core.channel import wait
 from inspan.core.errors import InspanError
+from inspan.core.ipc.channel import wait
 from inspan.core.settings import Settings
 from inspan.engine.cluster import nodes
 from inspan.engine.launcher import open_launcher

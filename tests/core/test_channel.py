@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inspan.core.channel import Channel, ChannelClosed, wait
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Fault
-from inspan.core.messages import (
+from inspan.core.ipc.channel import Channel, ChannelClosed, wait
+from inspan.core.protocol.messages import (
     Abort,
     EngineToFront,
     EngineToWorker,
@@ -21,8 +21,8 @@ from inspan.core.messages import (
     Submit,
     WorkerToEngine,
 )
-from inspan.core.request import Constraint, Output, Request, Sampling, TokenLogprobs
-from inspan.core.step import Admission, Grant, StepPlan, StepResult
+from inspan.core.protocol.request import Constraint, Output, Request, Sampling, TokenLogprobs
+from inspan.core.protocol.step import Admission, Grant, StepPlan, StepResult
 
 SAMPLING = Sampling(seed=2**64 - 1, logit_bias={7: -1.5}, stop_tokens=frozenset({2}), logprobs=0)
 SCORES = [TokenLogprobs(float("-inf"), 3, [1], [-0.25])]

@@ -3,9 +3,9 @@ import socket
 
 import pytest
 
-from inspan.core import process
-from inspan.core.channel import Channel
 from inspan.core.errors import Cause, Fault, InspanError
+from inspan.core.ipc import process
+from inspan.core.ipc.channel import Channel
 
 ERROR = InspanError(Cause.PORT_IN_USE, "Port 1 is taken.", "Use another.")
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from inspan.core.deadline import Deadline
-from inspan.core.handshake import Invitation, SecretListener, dial
+from inspan.core.ipc.handshake import Invitation, SecretListener, dial
 
 
 def test_only_the_holder_of_the_secret_gets_in():

@@ -2,17 +2,17 @@ import textwrap
 
 import pytest
 
-from inspan.core.channel import wait
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Fault, InspanError
-from inspan.core.messages import Notice
-from inspan.core.process import Child
+from inspan.core.ipc.channel import wait
+from inspan.core.ipc.process import Child
+from inspan.core.protocol.messages import Notice
 
 PREAMBLE = """
 import time
-from inspan.core.channel import wait
-from inspan.core.messages import Notice
-from inspan.core.process import channel_to_parent
+from inspan.core.ipc.channel import wait
+from inspan.core.protocol.messages import Notice
+from inspan.core.ipc.process import channel_to_parent
 parent = channel_to_parent(Notice)
 """
 
@@ -85,7 +85,7 @@ def test_a_child_that_ignores_the_hang_up_is_killed(start_child):
 def test_a_child_whose_parent_went_while_it_started_ends_at_once(start_child):
     child = start_child("""
         import os
-        from inspan.core.process import die_with_parent
+        from inspan.core.ipc.process import die_with_parent
         wait([parent], 60)
         os.dup2(parent.fileno(), 0)  # as it is at the start
         die_with_parent()

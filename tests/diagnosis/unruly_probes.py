@@ -4,7 +4,7 @@ import os
 import resource
 import time
 
-from inspan.core.process import run_child
+from inspan.core.ipc.process import run_child
 from inspan.diagnosis.probe_messages import Describe, Gpu, Outcome, Probe, TorchFacts
 
 FACTS = TorchFacts({"torch": "2.9.1"}, "AMD", (Gpu("AMD GPU", "gfx906", 1 << 34),) * 3)

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from inspan.core.errors import Fault
-from inspan.core.ranks import DeviceFacts, Rank, RouteAdvice
+from inspan.core.protocol.ranks import DeviceFacts, Rank, RouteAdvice
 from inspan.core.settings import Settings
 from inspan.diagnosis.probe_messages import TIMED_BYTES
 from inspan.engine.ladder import choose_route

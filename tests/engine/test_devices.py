@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from inspan.core.errors import InspanError
-from inspan.core.ranks import DeviceFacts, Placement
+from inspan.core.protocol.ranks import DeviceFacts, Placement
 from inspan.core.settings import Settings
 from inspan.diagnosis.machine.cards import read_amd_cards
 from inspan.engine.devices import require_devices, require_sound_grant, runtime_defaults

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from llguidance import LLMatcher
 
-from inspan.core.request import Constraint
+from inspan.core.protocol.request import Constraint
 from inspan.engine.grammar.schemas import bytes_as_tokens
 from inspan.engine.grammar.trial import proven_grammar
 

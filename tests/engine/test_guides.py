@@ -9,11 +9,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from inspan.core.messages import Abort, Ready, Submit
-from inspan.core.request import Constraint
+from inspan.core.model.speculation import NO_DRAFTS
+from inspan.core.protocol.messages import Abort, Ready, Submit
+from inspan.core.protocol.request import Constraint
+from inspan.core.protocol.step import Masks
 from inspan.core.settings import Settings
-from inspan.core.speculation import NO_DRAFTS
-from inspan.core.step import Masks
 from inspan.engine.grammar import guides
 from inspan.engine.loop import StepLoop
 from tests.capacities import make_capacity

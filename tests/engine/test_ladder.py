@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from inspan.core.errors import InspanError
-from inspan.core.ranks import DeviceFacts, LinkRoute, RouteAdvice
+from inspan.core.protocol.ranks import DeviceFacts, LinkRoute, RouteAdvice
 from inspan.core.settings import Settings
 from inspan.engine.ladder import choose_route, link_tester
 from inspan.engine.launcher import LocalLauncher

@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from inspan.core.errors import InspanError
-from inspan.core.ranks import LinkRoute, RouteAdvice
+from inspan.core.protocol.ranks import LinkRoute, RouteAdvice
 from inspan.engine.ladder import verdict_cache
 from inspan.engine.ladder.link_tester import LinkTester
 from tests.engine.scripted_links import CPU, FAST, NO_P2P, NVIDIA, R9700, SIMPLE, SLOW, Rig
@@ -19,7 +19,7 @@ from tests.serving import wait_until
 
 KILLED_IN_A_PROBE = """
 import os
-from inspan.core.ranks import LinkRoute
+from inspan.core.protocol.ranks import LinkRoute
 from inspan.core.settings import Settings
 from inspan.engine.ladder.verdict_cache import VerdictCache, cache_folder
 with VerdictCache(Settings(model=""), [], []).risking(LinkRoute("nccl")):

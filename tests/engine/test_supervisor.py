@@ -5,10 +5,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from inspan.core.channel import ChannelClosed
 from inspan.core.errors import Cause, Fault, InspanError
-from inspan.core.messages import Start
-from inspan.core.ranks import LinkRoute
+from inspan.core.ipc.channel import ChannelClosed
+from inspan.core.protocol.messages import Start
+from inspan.core.protocol.ranks import LinkRoute
 from inspan.core.settings import Settings
 from inspan.engine import workers
 from inspan.engine.supervisor import Supervisor

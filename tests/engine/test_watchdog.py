@@ -2,8 +2,8 @@ import time
 
 import pytest
 
-from inspan.core.heartbeat import Pulse, WatchClock
-from inspan.core.step import StepPlan, StepResult
+from inspan.core.ipc.heartbeat import Pulse, WatchClock
+from inspan.core.protocol.step import StepPlan, StepResult
 from inspan.engine.watchdog import Watchdog, Work, timeouts_for
 
 TIMEOUT = 25

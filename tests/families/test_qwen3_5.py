@@ -7,7 +7,7 @@ import transformers
 
 from inspan.checkpoint.config import Config
 from inspan.core.errors import InspanError
-from inspan.core.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, GatedMlpSpec, RopeSpec
+from inspan.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, GatedMlpSpec, RopeSpec
 from inspan.families import qwen3_5, read_spec
 from tests.families.published import FOUR_LAYERS, QWEN_9B, QWEN_35B_A3B
 

@@ -8,7 +8,7 @@ import transformers
 
 from inspan.checkpoint.config import Config
 from inspan.core.errors import InspanError
-from inspan.core.spec import RopeSpec
+from inspan.core.model.spec import RopeSpec
 from inspan.families import FAMILIES, read_spec
 
 SHAPE = {

@@ -7,7 +7,7 @@ import transformers
 
 from inspan.checkpoint.config import Config
 from inspan.core.errors import InspanError
-from inspan.core.spec import QueryScale, RopeSpec
+from inspan.core.model.spec import QueryScale, RopeSpec
 from inspan.families import read_spec
 from inspan.families.text_part import text_tensors
 from tests.families.published import GEMMA_4B, MISTRAL

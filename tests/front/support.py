@@ -1,4 +1,4 @@
-from inspan.core.request import Request, Sampling
+from inspan.core.protocol.request import Request, Sampling
 from inspan.front.admission import CheckedJob
 from inspan.front.params import SamplingParams
 from inspan.front.prompts import Job

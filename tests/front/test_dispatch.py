@@ -6,10 +6,10 @@ from types import SimpleNamespace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inspan.core.messages import Incident, Occupancy, Report
-from inspan.core.request import Output
+from inspan.core.model.vision import Image
+from inspan.core.protocol.messages import Incident, Occupancy, Report
+from inspan.core.protocol.request import Output
 from inspan.core.settings import Settings
-from inspan.core.vision import Image
 from inspan.front.dispatch import Dispatcher
 from inspan.front.recovery import History, decide
 from inspan.front.replica import Recovery

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from inspan.core.process import Child
+from inspan.core.ipc.process import Child
 from inspan.front import engine_link
 from inspan.front.engine_link import EngineLink
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from inspan.core.errors import Fault, InspanError
-from inspan.core.messages import Incident, Occupancy, Ready, Report, Submit
-from inspan.core.request import Output
+from inspan.core.protocol.messages import Incident, Occupancy, Ready, Report, Submit
+from inspan.core.protocol.request import Output
 from inspan.core.settings import Settings
 from inspan.front import replica
 from inspan.front.front import Front

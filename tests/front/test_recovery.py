@@ -9,9 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 from inspan.core.errors import Fault
-from inspan.core.messages import Incident, Occupancy, Ready, Report, Start, Submit
-from inspan.core.ranks import LinkRoute, RouteAdvice
-from inspan.core.request import Output
+from inspan.core.protocol.messages import Incident, Occupancy, Ready, Report, Start, Submit
+from inspan.core.protocol.ranks import LinkRoute, RouteAdvice
+from inspan.core.protocol.request import Output
 from inspan.core.settings import Settings
 from inspan.engine.ladder import verdict_cache
 from inspan.engine.ladder.link_tester import LinkTester

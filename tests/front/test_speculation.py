@@ -10,8 +10,8 @@ from inspan import InspanError
 from inspan.checkpoint.config import Config
 from inspan.cli import serve
 from inspan.cli.parser import Parser
-from inspan.core.request import Output, Request, Sampling, TokenLogprobs
-from inspan.core.speculation import Lookup, Mtp, Speculation
+from inspan.core.model.speculation import Lookup, Mtp, Speculation
+from inspan.core.protocol.request import Output, Request, Sampling, TokenLogprobs
 from inspan.families import read_spec
 from inspan.front.completion import Generation
 from inspan.front.params import SamplingParams

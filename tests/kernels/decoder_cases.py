@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from inspan.core.spec import (
+from inspan.core.model.spec import (
     AttentionSpec,
     GatedMlpSpec,
     LayerSpec,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from inspan.core.request import Sampling
+from inspan.core.protocol.request import Sampling
 from inspan.kernels.sampling.sample import Draws, setting_words
 
 

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from inspan.core.speculation import Lookup
+from inspan.core.model.speculation import Lookup
 from inspan.kernels.sampling.lookup import TokenPages
 from inspan.kernels.step import SlotState
 from tests.kernels.steps import make_step

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from inspan.core.spec import AttentionSpec, RopeSpec
+from inspan.core.model.spec import AttentionSpec, RopeSpec
 from inspan.kernels.attention import rope
 from inspan.kernels.attention.paged_cache import LayerCache
 from inspan.kernels.attention.rope import Rope

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
-from inspan.core.spec import RopeSpec
+from inspan.core.model.spec import RopeSpec
 from inspan.kernels.attention import rope
 from inspan.kernels.attention.paged_cache import LayerCache
 from inspan.kernels.attention.rope import Rope

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from inspan.core.step import NAN_TOKEN
+from inspan.core.protocol.step import NAN_TOKEN
 from inspan.kernels.sampling import sample
 from tests.kernels.draws import (
     GREEDY,

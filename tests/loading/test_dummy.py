@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config
 from inspan.checkpoint.tensors import StoredTensor
-from inspan.core.quantisation import Scheme
+from inspan.core.model.quantisation import Scheme
 from inspan.families import read_spec
 from inspan.kernels.packed.layout import Packed
 from inspan.model.sharding import Cut

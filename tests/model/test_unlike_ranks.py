@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from inspan.core.spec import GatedMlpSpec, ModelSpec
+from inspan.core.model.spec import GatedMlpSpec, ModelSpec
 from inspan.kernels.suite import REFERENCE
 from inspan.model.mlp import Mlp
 from inspan.model.residual import Residual

@@ -4,9 +4,9 @@ import zlib
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from inspan.core.pools import State, Window
-from inspan.core.request import Sampling
-from inspan.core.step import NAN_TOKEN, StepResult
+from inspan.core.protocol.pools import State, Window
+from inspan.core.protocol.request import Sampling
+from inspan.core.protocol.step import NAN_TOKEN, StepResult
 
 VOCABULARY = 4  # few enough that stop tokens and equal continuations are common
 FLAVOURS = 2

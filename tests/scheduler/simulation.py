@@ -4,10 +4,10 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from inspan.core.request import Request, Sampling
-from inspan.core.speculation import NO_DRAFTS
-from inspan.core.step import NAN_TOKEN
-from inspan.core.vision import Image
+from inspan.core.model.speculation import NO_DRAFTS
+from inspan.core.model.vision import Image
+from inspan.core.protocol.request import Request, Sampling
+from inspan.core.protocol.step import NAN_TOKEN
 from inspan.scheduler.scheduler import Scheduler
 from tests.scheduler.mock_worker import FLAVOURS, Worker, embedded, next_token
 

@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 from msgspec.structs import asdict
 
-from inspan.core.pools import Capacity, Full, Pool, State, StepLimits, Window
+from inspan.core.protocol.pools import Capacity, Full, Pool, State, StepLimits, Window
 from inspan.scheduler.sizing import least_window_pages
 from inspan.scheduler.states import UNSETTLED_TOKENS
 from tests.scheduler.mock_worker import VOCABULARY

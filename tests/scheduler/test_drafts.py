@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from inspan.core.speculation import DraftCosts, Lookup, Mtp, Speculation
+from inspan.core.model.speculation import DraftCosts, Lookup, Mtp, Speculation
 from inspan.scheduler.drafts import Record, choose_drafts
 from tests.capacities import make_capacity
 from tests.scheduler import mock_worker

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from inspan.core.pools import StepLimits, Window
+from inspan.core.protocol.pools import StepLimits, Window
 from inspan.scheduler.sizing import least_window_pages
 from tests.capacities import make_capacity
 from tests.scheduler.simulation import Simulation, make_image, make_request

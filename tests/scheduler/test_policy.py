@@ -4,8 +4,8 @@ import hashlib
 
 import pytest
 
-from inspan.core.request import TokenLogprobs
-from inspan.core.step import NAN_TOKEN, StepResult
+from inspan.core.protocol.request import TokenLogprobs
+from inspan.core.protocol.step import NAN_TOKEN, StepResult
 from inspan.scheduler.cache import Cache
 from inspan.scheduler.scheduler import Scheduler
 from tests.capacities import make_capacity

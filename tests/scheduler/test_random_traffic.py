@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from inspan.core.speculation import DraftCosts, Lookup, Speculation
+from inspan.core.model.speculation import DraftCosts, Lookup, Speculation
 from tests.scheduler.simulation import Simulation, make_request, renumbered
 from tests.scheduler.strategies import capacities, requests, stems_of
 

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inspan.core.errors import InspanError
-from inspan.core.messages import Model, Opened
-from inspan.core.pools import Costs, Full, Memory, State, StepLimits, Window
+from inspan.core.model.spec import ModelSpec
+from inspan.core.protocol.messages import Model, Opened
+from inspan.core.protocol.pools import Costs, Full, Memory, State, StepLimits, Window
 from inspan.core.settings import Settings
-from inspan.core.spec import ModelSpec
 from inspan.scheduler.sizing import fit_pools, least_window_pages, step_limits
 
 GIB = 1 << 30

@@ -3,7 +3,7 @@ import math
 import msgspec
 import pytest
 
-from inspan.core.request import TokenLogprobs
+from inspan.core.protocol.request import TokenLogprobs
 from inspan.server.openai.logprobs import LegacyLogprobs, TokenNames, chat_logprobs
 from tests.server.support import COMPLETIONS, COUNTING, complete, events
 from tests.serving import MODEL

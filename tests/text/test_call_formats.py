@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks.tool_formats import END_OF_TURN, TOOLS, fault, written_reply
-from inspan.core.request import Constraint, Sampling
+from inspan.core.protocol.request import Constraint, Sampling
 from inspan.engine.grammar.matcher import Grammar, Matcher
 from inspan.front.served_model import ServedModel
 from inspan.server.chat.formats import unknown_format_notice

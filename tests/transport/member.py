@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import torch
 from msgspec.structs import replace
 
-from inspan.core.channel import wait
 from inspan.core.deadline import Deadline
-from inspan.core.process import channel_to_parent, die_with_parent
-from inspan.core.rendezvous import Put, Rendezvous
+from inspan.core.ipc.channel import wait
+from inspan.core.ipc.process import channel_to_parent, die_with_parent
+from inspan.core.ipc.rendezvous import Put, Rendezvous
 from inspan.core.settings import Settings
 from inspan.diagnosis.probe_messages import TakeDevice, Trial, TrialResult
 from inspan.engine.launcher import LocalLauncher

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 import torch
 
-from inspan.core.ranks import Placement, Rank
+from inspan.core.protocol.ranks import Placement, Rank
 from inspan.transport.links import Links
 
 SECRET = b"s" * 32

@@ -15,10 +15,10 @@ import time
 
 import numpy as np
 
-from inspan.core.channel import wait
 from inspan.core.errors import InspanError
-from inspan.core.process import Child
-from inspan.core.ranks import Placement, Rank
+from inspan.core.ipc.channel import wait
+from inspan.core.ipc.process import Child
+from inspan.core.protocol.ranks import Placement, Rank
 from inspan.transport.wires import relay
 from inspan.transport.wires.board import HEADER_WORDS, LENGTH_WORD, SLOT_WORDS, board_bytes
 from inspan.transport.wires.bootstrap import Bootstrap, open_wire

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from inspan.core.ranks import LinkRoute
+from inspan.core.protocol.ranks import LinkRoute
 from tests.transport.ranks import joined, together
 
 LAYOUTS = [

@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from inspan.core.ranks import LinkRoute
+from inspan.core.protocol.ranks import LinkRoute
 from inspan.transport import board_kernel
 from inspan.transport.in_graph import map_board
 from inspan.transport.wires.board import GAVE_UP_WORD, HEADER_WORDS, board_bytes

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from inspan.core.ranks import LinkRoute
+from inspan.core.protocol.ranks import LinkRoute
 from inspan.transport.nccl import NcclGroup
 from inspan.transport.wires.bootstrap import Bootstrap
 from tests.transport.ranks import Store, joined, placements

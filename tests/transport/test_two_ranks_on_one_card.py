@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from inspan.core.ranks import LinkRoute, RouteAdvice
+from inspan.core.protocol.ranks import LinkRoute, RouteAdvice
 from inspan.core.settings import Settings
 from inspan.engine.ladder import choose_route
 from inspan.engine.launcher import LocalLauncher

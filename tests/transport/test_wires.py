@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inspan.core.errors import InspanError
-from inspan.core.handshake import Invitation
-from inspan.core.ranks import LinkRoute
+from inspan.core.ipc.handshake import Invitation
+from inspan.core.protocol.ranks import LinkRoute
 from inspan.transport.segments import borrowed
 from inspan.transport.wires.bootstrap import Bootstrap, open_wire
 from inspan.transport.wires.wire import exchange

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from inspan.checkpoint.config import Config
-from inspan.core.messages import Load, Model
-from inspan.core.ranks import LinkRoute, Placement
-from inspan.core.request import Request, Sampling
+from inspan.core.model.speculation import DraftCosts
+from inspan.core.protocol.messages import Load, Model
+from inspan.core.protocol.ranks import LinkRoute, Placement
+from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings
-from inspan.core.speculation import DraftCosts
 from inspan.families import read_spec
 from inspan.kernels.suite import REFERENCE
 from inspan.model.decoder import Decoder

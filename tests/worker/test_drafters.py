@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from inspan import LLM, InspanError, SamplingParams
 from inspan.checkpoint.config import Config
-from inspan.core.request import Sampling
+from inspan.core.model.speculation import Speculation
+from inspan.core.protocol.request import Sampling
 from inspan.core.settings import checked_settings
-from inspan.core.speculation import Speculation
 from inspan.families import read_spec
 from inspan.front.speculation import choose_speculation
 from inspan.kernels.suite import TRITON

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpModel
 
-from inspan.core.speculation import Lookup, Mtp, Speculation
+from inspan.core.model.speculation import Lookup, Mtp, Speculation
 from inspan.kernels.suite import TRITON
 from inspan.scheduler.scheduler import Scheduler
 from inspan.worker.start.draft_costs import measure_drafts

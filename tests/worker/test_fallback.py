@@ -9,10 +9,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from inspan.core.errors import InspanError
-from inspan.core.messages import Load, Model
-from inspan.core.pools import Capacity, Full, Pool, StepLimits
-from inspan.core.ranks import LinkRoute, Placement
-from inspan.core.request import Request, Sampling
+from inspan.core.protocol.messages import Load, Model
+from inspan.core.protocol.pools import Capacity, Full, Pool, StepLimits
+from inspan.core.protocol.ranks import LinkRoute, Placement
+from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings
 from inspan.front import fallback
 from inspan.front.served_model import open_model

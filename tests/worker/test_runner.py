@@ -10,8 +10,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from inspan.core.request import Request, Sampling
-from inspan.core.spec import (
+from inspan.core.model.spec import (
     AttentionSpec,
     DeltaNetSpec,
     GatedMlpSpec,
@@ -19,7 +18,8 @@ from inspan.core.spec import (
     ModelSpec,
     RopeSpec,
 )
-from inspan.core.vision import VisionSpec
+from inspan.core.model.vision import VisionSpec
+from inspan.core.protocol.request import Request, Sampling
 from inspan.kernels.suite import REFERENCE, TRITON
 from inspan.model.decoder import Decoder
 from inspan.model.weights import Weights

@@ -16,7 +16,7 @@ from inspan.cli.api_client import ApiClient, Server
 from inspan.cli.api_replies import Chunk, Usage
 from inspan.cli.bench_workload import Workload
 from inspan.core.errors import Cause, Fault, InspanError
-from inspan.core.open_files import allow_many_connections
+from inspan.core.ipc.process import allow_many_connections
 from inspan.front.display import progress_bars
 
 

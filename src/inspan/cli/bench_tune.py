@@ -2,11 +2,11 @@
 
 import contextlib
 
-from inspan.core.channel import ChannelClosed, wait
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
-from inspan.core.messages import Load, Model, Notice, Progress
-from inspan.core.ranks import LinkRoute
+from inspan.core.ipc.channel import ChannelClosed, wait
+from inspan.core.protocol.messages import Load, Model, Notice, Progress
+from inspan.core.protocol.ranks import LinkRoute
 from inspan.core.settings import checked_settings
 from inspan.engine.launcher import LocalLauncher
 from inspan.engine.rank_group import RankGroup

@@ -6,7 +6,7 @@ from contextlib import closing
 import msgspec
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.ranks import LinkRoute
+from inspan.core.protocol.ranks import LinkRoute
 from inspan.core.settings import Settings
 from inspan.diagnosis.checks.notes import Notes
 from inspan.diagnosis.examination import Examination

@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 
 from inspan.cli.terminal_text import one_line
+from inspan.core.model.spec import ModelSpec
 from inspan.core.settings import DTYPE_BYTES
-from inspan.core.spec import ModelSpec
 from inspan.diagnosis.probe_messages import DECODE_BYTES, TIMED_BYTES
 from inspan.engine.ladder.report import LinkReport
 from inspan.engine.ladder.verdict import Verdict

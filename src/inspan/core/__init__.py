@@ -1,1 +1,1 @@
-"""Settings, data types, errors, deadlines and message framing."""
+"""What every process shares: settings, errors, deadlines, messages and a model's structure."""

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from inspan.core.errors import Fault
-from inspan.core.ranks import DeviceFacts, LinkRoute, Placement
+from inspan.core.protocol.ranks import DeviceFacts, LinkRoute, Placement
 
 PROBE_MODULE = "inspan.worker.probe"
 DECODE_BYTES = 8 << 10  # one token of an 8B model

@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from inspan.core.channel import ChannelClosed
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
-from inspan.core.process import Child
+from inspan.core.ipc.channel import ChannelClosed
+from inspan.core.ipc.process import Child
 from inspan.diagnosis import targets
 from inspan.diagnosis.probe_messages import PROBE_MODULE, Describe, Outcome, Probe, TorchFacts
 

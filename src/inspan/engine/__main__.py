@@ -4,10 +4,10 @@ import contextlib
 import signal
 import sys
 
-from inspan.core.channel import Channel
-from inspan.core.heartbeat import Heartbeat
-from inspan.core.messages import FrontToEngine
-from inspan.core.process import run_child
+from inspan.core.ipc.channel import Channel
+from inspan.core.ipc.heartbeat import Heartbeat
+from inspan.core.ipc.process import run_child
+from inspan.core.protocol.messages import FrontToEngine
 from inspan.engine.front_link import FrontLink
 from inspan.engine.launcher import open_launcher
 from inspan.engine.supervisor import Supervisor

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.ranks import DeviceFacts, Rank
+from inspan.core.protocol.ranks import DeviceFacts, Rank
 from inspan.core.settings import Settings
 from inspan.diagnosis.checks.visibility import cards_in_use, hides_every_gpu, visible_cards
 from inspan.diagnosis.machine.cards import Card

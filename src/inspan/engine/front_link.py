@@ -1,8 +1,8 @@
 """The front, as the engine sees it."""
 
-from inspan.core.channel import Channel, wait
-from inspan.core.heartbeat import Heartbeat
-from inspan.core.messages import Abort, FrontToEngine, Model, Notice, Start, Submit
+from inspan.core.ipc.channel import Channel, wait
+from inspan.core.ipc.heartbeat import Heartbeat
+from inspan.core.protocol.messages import Abort, FrontToEngine, Model, Notice, Start, Submit
 
 
 class FrontLink:

@@ -6,10 +6,10 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from inspan.core.channel import Channel
 from inspan.core.errors import bad_setting
-from inspan.core.process import Child
-from inspan.core.ranks import LOOPBACK, Rank
+from inspan.core.ipc.channel import Channel
+from inspan.core.ipc.process import Child
+from inspan.core.protocol.ranks import LOOPBACK, Rank
 from inspan.core.settings import Settings
 from inspan.diagnosis.machine.cards import read_amd_cards
 from inspan.engine.cluster.attach import attach

@@ -7,11 +7,11 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from inspan.core.messages import Occupancy, Ready, Report, Submit
-from inspan.core.request import Constraint, Sampling
+from inspan.core.model.speculation import DraftCosts
+from inspan.core.protocol.messages import Occupancy, Ready, Report, Submit
+from inspan.core.protocol.request import Constraint, Sampling
+from inspan.core.protocol.step import Masks, StepPlan, StepResult
 from inspan.core.settings import Settings
-from inspan.core.speculation import DraftCosts
-from inspan.core.step import Masks, StepPlan, StepResult
 from inspan.engine.front_link import FrontLink
 from inspan.engine.grammar.guides import Guides, Matcher
 from inspan.engine.watchdog import Work, timeouts_for

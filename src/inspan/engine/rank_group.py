@@ -7,9 +7,9 @@ from typing import Any, Generic
 
 import msgspec
 
-from inspan.core.channel import Channel, ChannelClosed, Incoming
-from inspan.core.ranks import Placement
-from inspan.core.rendezvous import Get, Put
+from inspan.core.ipc.channel import Channel, ChannelClosed, Incoming
+from inspan.core.ipc.rendezvous import Get, Put
+from inspan.core.protocol.ranks import Placement
 from inspan.engine.launcher import Launcher
 
 

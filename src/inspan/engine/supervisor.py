@@ -6,7 +6,9 @@ from msgspec.structs import replace
 
 from inspan.checkpoint.stamps import require_unchanged
 from inspan.core.errors import InspanError
-from inspan.core.messages import (
+from inspan.core.ipc.process import UNKILLABLE
+from inspan.core.model.speculation import NO_DRAFTS
+from inspan.core.protocol.messages import (
     Incident,
     Load,
     Loaded,
@@ -18,10 +20,8 @@ from inspan.core.messages import (
     RouteResult,
     Start,
 )
-from inspan.core.pools import Costs
-from inspan.core.process import UNKILLABLE
-from inspan.core.ranks import DeviceFacts, LinkRoute
-from inspan.core.speculation import NO_DRAFTS
+from inspan.core.protocol.pools import Costs
+from inspan.core.protocol.ranks import DeviceFacts, LinkRoute
 from inspan.engine.devices import require_devices
 from inspan.engine.front_link import FrontLink
 from inspan.engine.ladder import choose_route

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from inspan.core.heartbeat import BEAT_SECONDS, Phase, Pulse
-from inspan.core.step import StepPlan
+from inspan.core.ipc.heartbeat import BEAT_SECONDS, Phase, Pulse
+from inspan.core.protocol.step import StepPlan
 
 # Seconds without any progress, for the slowest honest case: a cold network disk, a first compile.
 START_PATIENCE: dict[Phase, float] = {

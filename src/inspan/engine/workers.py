@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from inspan.core.channel import Channel, ChannelClosed, wait
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault
-from inspan.core.heartbeat import BEAT_SECONDS, Pulse, WatchClock
-from inspan.core.messages import Incident, WorkerToEngine
+from inspan.core.ipc.channel import Channel, ChannelClosed, wait
+from inspan.core.ipc.heartbeat import BEAT_SECONDS, Pulse, WatchClock
+from inspan.core.protocol.messages import Incident, WorkerToEngine
 from inspan.core.settings import Settings
 from inspan.engine.launcher import Launcher
 from inspan.engine.rank_group import RankGroup, RankLost

@@ -1,7 +1,7 @@
 """One short file per model family: its config as a ModelSpec, and its weights' names."""
 
 from inspan.checkpoint.config import Config
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.families import (
     gemma3,
     gpt2,

@@ -7,8 +7,8 @@ from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.files import damaged
 from inspan.checkpoint.tensors import Tensors
 from inspan.core.errors import Cause, InspanError
+from inspan.core.model.spec import Activation, ExpertsSpec, LayerSpec, ModelSpec
 from inspan.core.settings import DTYPE_NAMES, Dtype
-from inspan.core.spec import Activation, ExpertsSpec, LayerSpec, ModelSpec
 
 MAX_HEAD_SIZE = 256
 _ACTIVATIONS: dict[str, Activation] = {

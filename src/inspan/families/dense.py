@@ -2,7 +2,7 @@
 
 from inspan.checkpoint.config import Config, Positive, Size
 from inspan.checkpoint.files import damaged
-from inspan.core.spec import AttentionSpec, GatedMlpSpec, LayerSpec, ModelSpec
+from inspan.core.model.spec import AttentionSpec, GatedMlpSpec, LayerSpec, ModelSpec
 from inspan.families.common import check_head_size, read_dtype, unsupported
 from inspan.families.rope import read_rope
 

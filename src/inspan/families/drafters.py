@@ -10,8 +10,8 @@ from inspan.checkpoint.config import Config, Positive, Size
 from inspan.checkpoint.files import damaged
 from inspan.checkpoint.tensors import Tensors
 from inspan.core.errors import InspanError, bad_setting
-from inspan.core.spec import AttentionSpec, ModelSpec
-from inspan.core.speculation import Convolution, Dflash, Eagle3, Selector
+from inspan.core.model.spec import AttentionSpec, ModelSpec
+from inspan.core.model.speculation import Convolution, Dflash, Eagle3, Selector
 from inspan.families import qwen3
 from inspan.families.common import require, unsupported
 from inspan.families.dense import dense_decoder

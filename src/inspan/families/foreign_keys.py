@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Size
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.families.common import unsupported
 
 # transformers or vLLM honours these in classes that do not declare them. Each maps to the value

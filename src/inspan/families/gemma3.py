@@ -6,8 +6,15 @@ from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Positive, Size
 from inspan.checkpoint.tensors import Tensors
-from inspan.core.spec import AttentionSpec, GatedMlpSpec, LayerSpec, ModelSpec, QueryScale, RopeSpec
-from inspan.core.vision import VisionSpec
+from inspan.core.model.spec import (
+    AttentionSpec,
+    GatedMlpSpec,
+    LayerSpec,
+    ModelSpec,
+    QueryScale,
+    RopeSpec,
+)
+from inspan.core.model.vision import VisionSpec
 from inspan.families import qwen3, towers
 from inspan.families.common import Family, mixed_layers, read_activation, require, unsupported
 from inspan.families.dense import dense_decoder

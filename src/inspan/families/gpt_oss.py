@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.tensors import Tensors
-from inspan.core.spec import LayerSpec, ModelSpec
+from inspan.core.model.spec import LayerSpec, ModelSpec
 from inspan.families import qwen3_moe
 from inspan.families.common import Family, mixed_layers, read_experts, unsupported
 from inspan.families.dense import dense_decoder

@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.tensors import Tensors
-from inspan.core.spec import ModelSpec
-from inspan.core.vision import VisionSpec
+from inspan.core.model.spec import ModelSpec
+from inspan.core.model.vision import VisionSpec
 from inspan.families import llama, towers
 from inspan.families.common import Family, unsupported
 from inspan.families.dense import LLAMA_WEIGHT_NAMES

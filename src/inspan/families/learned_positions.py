@@ -2,7 +2,7 @@
 
 from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.files import damaged
-from inspan.core.spec import AttentionSpec, LayerSpec, ModelSpec, PlainMlpSpec
+from inspan.core.model.spec import AttentionSpec, LayerSpec, ModelSpec, PlainMlpSpec
 from inspan.families.common import check_head_size, read_activation, read_dtype
 
 

@@ -1,7 +1,7 @@
 """Llama 2 and 3, and models in their shape such as SmolLM2."""
 
 from inspan.checkpoint.config import Config
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.families.common import Family
 from inspan.families.dense import LLAMA_WEIGHT_NAMES, dense_decoder
 

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Size
-from inspan.core.spec import ModelSpec, QueryScale
+from inspan.core.model.spec import ModelSpec, QueryScale
 from inspan.families import mistral
 from inspan.families.common import Family
 from inspan.families.dense import LLAMA_WEIGHT_NAMES

@@ -1,7 +1,7 @@
 """Mistral: Llama, and in the first version a sliding window on every layer."""
 
 from inspan.checkpoint.config import Config, Size
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.families.common import Family
 from inspan.families.dense import LLAMA_WEIGHT_NAMES, dense_decoder
 

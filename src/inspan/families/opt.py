@@ -2,7 +2,7 @@
 
 from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.tensors import Tensors
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.families.common import Family, require, unsupported
 from inspan.families.learned_positions import decoder_with_learned_positions
 

@@ -1,7 +1,7 @@
 """Qwen2, Qwen2.5 and QwQ: Llama with biases on queries, keys and values."""
 
 from inspan.checkpoint.config import Config
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.families.common import Family
 from inspan.families.dense import LLAMA_WEIGHT_NAMES, dense_decoder
 

@@ -1,7 +1,7 @@
 """Dense Qwen3: Llama with a norm on each head's query and key."""
 
 from inspan.checkpoint.config import Config
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.families.common import Family
 from inspan.families.dense import LLAMA_WEIGHT_NAMES, dense_decoder
 

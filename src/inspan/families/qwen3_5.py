@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.files import damaged
 from inspan.checkpoint.tensors import Tensors
-from inspan.core.spec import AttentionSpec, DeltaNetSpec, ModelSpec
+from inspan.core.model.spec import AttentionSpec, DeltaNetSpec, ModelSpec
 from inspan.families import qwen3, qwen_vision
 from inspan.families.common import Family, mixed_layers, require, unsupported
 from inspan.families.dense import dense_decoder

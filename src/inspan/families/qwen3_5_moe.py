@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.tensors import Tensors
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.families import qwen3_5, qwen3_moe
 from inspan.families.common import Family, read_experts, require, unsupported
 

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Size
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.families import qwen3
 from inspan.families.common import Family, read_experts, require
 from inspan.families.dense import dense_decoder

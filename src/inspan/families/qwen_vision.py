@@ -3,7 +3,7 @@
 import math
 
 from inspan.checkpoint.config import Config, Size
-from inspan.core.vision import VisionSpec
+from inspan.core.model.vision import VisionSpec
 from inspan.families.common import unsupported
 from inspan.families.towers import TEXT_ONLY, read_tower, read_tower_theta, tower_config
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Positive, Size
 from inspan.checkpoint.files import damaged
-from inspan.core.spec import RopeSpec
+from inspan.core.model.spec import RopeSpec
 from inspan.families.common import unsupported
 
 

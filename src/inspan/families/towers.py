@@ -6,7 +6,7 @@ from typing import Any
 from inspan.checkpoint.config import Config, Positive, Size
 from inspan.checkpoint.files import damaged
 from inspan.checkpoint.tensors import Tensors
-from inspan.core.vision import TowerActivation, VisionSpec
+from inspan.core.model.vision import TowerActivation, VisionSpec
 from inspan.families.common import unsupported
 
 TEXT_ONLY = "Pass --language-model-only to serve the model without images."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from inspan.core.errors import RequestError
 from inspan.core.limits import Limits, which_limit
-from inspan.core.request import Request, Sampling
+from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings
 from inspan.front.params import SamplingParams, size_of, stop_strings
 from inspan.front.pictures import PictureLoader

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from inspan.core.errors import InspanError, RequestError
-from inspan.core.request import FinishReason, Output, Request, TokenLogprobs
+from inspan.core.protocol.request import FinishReason, Output, Request, TokenLogprobs
 from inspan.front.params import stop_strings
 from inspan.front.prompts import Job
 from inspan.text.detokenizer import Detokenizer

@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from inspan.core.errors import Cause, InspanError, RequestError
-from inspan.core.messages import Report
-from inspan.core.pools import Capacity
-from inspan.core.request import Request
+from inspan.core.protocol.messages import Report
+from inspan.core.protocol.pools import Capacity
+from inspan.core.protocol.request import Request
 from inspan.front.admission import CheckedJob
 from inspan.front.completion import Completion, Generation
 from inspan.front.params import SamplingParams

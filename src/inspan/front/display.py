@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 
-from inspan.core.messages import Progress
+from inspan.core.protocol.messages import Progress
 
 
 def tell(text: str) -> None:

@@ -10,10 +10,10 @@ from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.locate import fetch_weights, locate
 from inspan.checkpoint.quantisation import read_scheme
 from inspan.core.errors import InspanError, bad_setting
-from inspan.core.fallback import FALLBACK
+from inspan.core.model.fallback import FALLBACK
+from inspan.core.model.spec import DeltaNetSpec, ModelSpec
+from inspan.core.model.speculation import Dflash, DraftModel, Eagle3
 from inspan.core.settings import Settings, SpeculativeConfig
-from inspan.core.spec import DeltaNetSpec, ModelSpec
-from inspan.core.speculation import Dflash, DraftModel, Eagle3
 from inspan.families import read_spec
 from inspan.families.drafters import method_of, misfit, read_dflash, read_eagle3
 from inspan.text.tokenizer import Tokenizer, has_tokenizer

@@ -8,11 +8,11 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from inspan.core.channel import ChannelClosed
 from inspan.core.errors import Cause, Fault
-from inspan.core.heartbeat import Pulse, WatchClock
-from inspan.core.messages import EngineToFront, FrontToEngine, Incident, Ready
-from inspan.core.process import Child
+from inspan.core.ipc.channel import ChannelClosed
+from inspan.core.ipc.heartbeat import Pulse, WatchClock
+from inspan.core.ipc.process import Child
+from inspan.core.protocol.messages import EngineToFront, FrontToEngine, Incident, Ready
 
 _GRACE_SECONDS = 15.0  # the engine first waits for its workers to give back their devices
 _WATCH_SECONDS = 1.0

@@ -7,13 +7,13 @@ from pathlib import Path
 from inspan.checkpoint.config import Config
 from inspan.checkpoint.locate import is_from_hub, snapshot_of
 from inspan.checkpoint.quantisation import is_quantised
-from inspan.core.channel import ChannelClosed
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
-from inspan.core.fallback import Survey, Surveyed, refusal
-from inspan.core.process import Child
+from inspan.core.ipc.channel import ChannelClosed
+from inspan.core.ipc.process import Child
+from inspan.core.model.fallback import Survey, Surveyed, refusal
+from inspan.core.model.spec import ModelSpec
 from inspan.core.settings import Settings
-from inspan.core.spec import ModelSpec
 from inspan.families import read_spec
 from inspan.families.foreign_keys import refuse_foreign_keys, unread_keys, within_first_chunk
 

@@ -1,6 +1,6 @@
 """About how much memory a request takes while it is open."""
 
-from inspan.core.request import Request
+from inspan.core.protocol.request import Request
 
 TOKEN_BYTES = 40  # an integer, and its place in a list
 _KEYED_BYTES = 128  # the same in a dict or a set

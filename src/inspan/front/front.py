@@ -10,9 +10,9 @@ from typing import Any, Literal, TypeVar
 from msgspec.structs import replace
 
 from inspan.core.errors import Cause, Fault, InspanError
-from inspan.core.messages import Model, Notice, Progress, Ready, Report
-from inspan.core.pools import Capacity
-from inspan.core.request import Request, Sampling
+from inspan.core.protocol.messages import Model, Notice, Progress, Ready, Report
+from inspan.core.protocol.pools import Capacity
+from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings, check_layout
 from inspan.front.admission import Admission, CheckedJob
 from inspan.front.completion import Generation

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from inspan.core.messages import Incident
+from inspan.core.protocol.messages import Incident
 from inspan.core.settings import Settings
 from inspan.core.version import __version__
 from inspan.front.display import tell

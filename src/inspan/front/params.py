@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta
 
 from inspan.core.errors import RequestError
-from inspan.core.request import Constraint
+from inspan.core.protocol.request import Constraint
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 _Share = Annotated[float, Meta(ge=0, le=1)]

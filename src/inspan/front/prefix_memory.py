@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from inspan.core.request import Request
+from inspan.core.protocol.request import Request
 
 _BLOCK_TOKENS = 32
 

@@ -9,7 +9,7 @@ import msgspec
 from inspan.core.abandon import stop_if_abandoned
 from inspan.core.errors import RequestError
 from inspan.core.limits import Limits, which_limit
-from inspan.core.vision import Image
+from inspan.core.model.vision import Image
 from inspan.front.params import Form, SamplingParams
 from inspan.front.served_model import ServedModel
 from inspan.text.images import Picture

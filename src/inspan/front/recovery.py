@@ -12,8 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from inspan.core.errors import Cause
-from inspan.core.messages import Incident
-from inspan.core.ranks import PLAINEST, LinkRoute, RouteAdvice
+from inspan.core.protocol.messages import Incident
+from inspan.core.protocol.ranks import PLAINEST, LinkRoute, RouteAdvice
 from inspan.core.settings import DEFAULT_GPU_SHARE, Settings
 
 SUSPECT_STRIKES = 2  # it goes back first, and the others wait until it has made progress

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from inspan.core.errors import Fault
-from inspan.core.messages import (
+from inspan.core.protocol.messages import (
     Abort,
     EngineToFront,
     Incident,
@@ -19,7 +19,7 @@ from inspan.core.messages import (
     Start,
     Submit,
 )
-from inspan.core.request import Request, Sampling
+from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings
 from inspan.front.engine_link import EngineLink
 from inspan.front.footprint import footprint

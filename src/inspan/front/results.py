@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from inspan.core.request import FinishReason, TokenLogprobs
+from inspan.core.protocol.request import FinishReason, TokenLogprobs
 from inspan.front.completion import Delta
 from inspan.text.tokenizer import Tokenizer
 

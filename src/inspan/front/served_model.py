@@ -26,10 +26,10 @@ from inspan.checkpoint.locate import (
 from inspan.checkpoint.quantisation import check_matrices, read_scheme
 from inspan.checkpoint.stamps import stamp_files
 from inspan.core.errors import RequestError, bad_setting
-from inspan.core.fallback import FALLBACK
+from inspan.core.model.fallback import FALLBACK
+from inspan.core.model.spec import ModelSpec
+from inspan.core.model.speculation import Mtp, Speculation
 from inspan.core.settings import Settings
-from inspan.core.spec import ModelSpec
-from inspan.core.speculation import Mtp, Speculation
 from inspan.families import FAMILIES
 from inspan.front import overrides
 from inspan.front.fallback import choose_spec

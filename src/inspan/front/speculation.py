@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 from inspan.core.errors import bad_setting
-from inspan.core.settings import Settings, SpeculativeConfig
-from inspan.core.spec import ModelSpec
-from inspan.core.speculation import (
+from inspan.core.model.spec import ModelSpec
+from inspan.core.model.speculation import (
     MOST_DRAFTS,
     Dflash,
     DrafterSpec,
@@ -15,6 +14,7 @@ from inspan.core.speculation import (
     Mtp,
     Speculation,
 )
+from inspan.core.settings import Settings, SpeculativeConfig
 from inspan.front.drafters import open_drafter
 from inspan.text.tokenizer import Tokenizer
 

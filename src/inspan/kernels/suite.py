@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from inspan.core.spec import Activation
-from inspan.core.speculation import Lookup
+from inspan.core.model.spec import Activation
+from inspan.core.model.speculation import Lookup
 from inspan.kernels import embed, norm, post_norm, step
 from inspan.kernels.attention import paged, paged_cache, rope
 from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, LayerCache, WorkLists

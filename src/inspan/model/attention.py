@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from inspan.core.pools import Full, Window
-from inspan.core.spec import AttentionSpec, ModelSpec
+from inspan.core.model.spec import AttentionSpec, ModelSpec
+from inspan.core.protocol.pools import Full, Window
 from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, LayerCache
 from inspan.kernels.attention.rope import Rope, split_heads
 from inspan.kernels.step import Step

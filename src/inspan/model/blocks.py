@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from inspan.core.pools import Keeps
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
+from inspan.core.protocol.pools import Keeps
 from inspan.kernels.step import Step
 from inspan.model.residual import Residual
 from inspan.model.sharding import Shard

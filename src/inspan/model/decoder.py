@@ -9,7 +9,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from inspan.core.spec import (
+from inspan.core.model.spec import (
     AttentionSpec,
     DeltaNetSpec,
     ExpertsSpec,

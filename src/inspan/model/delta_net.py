@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from inspan.core.pools import State
-from inspan.core.spec import DeltaNetSpec, ModelSpec
+from inspan.core.model.spec import DeltaNetSpec, ModelSpec
+from inspan.core.protocol.pools import State
 from inspan.kernels.delta.recurrent_state import LayerState, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
 from inspan.kernels.step import Step

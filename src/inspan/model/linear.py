@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from inspan.core.spec import Activation
+from inspan.core.model.spec import Activation
 from inspan.kernels.linear import activation as activations
 from inspan.kernels.norm import Norm
 from inspan.kernels.packed.layout import Matrix

@@ -1,6 +1,6 @@
 """The feed-forward block, with a gate or without."""
 
-from inspan.core.spec import GatedMlpSpec, ModelSpec, PlainMlpSpec
+from inspan.core.model.spec import GatedMlpSpec, ModelSpec, PlainMlpSpec
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.linear import ColumnParallel, RowParallel

@@ -1,6 +1,6 @@
 """The feed-forward block that sends each token to a few of many experts."""
 
-from inspan.core.spec import ExpertsSpec, ModelSpec
+from inspan.core.model.spec import ExpertsSpec, ModelSpec
 from inspan.kernels.moe.expert_routing import Routing
 from inspan.kernels.moe.experts import Experts
 from inspan.kernels.step import Step

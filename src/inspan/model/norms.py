@@ -1,6 +1,6 @@
 """Loading a norm of the model's kind."""
 
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.kernels.norm import Norm
 from inspan.model.weights import Weights
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inspan.core.spec import AttentionSpec, QueryScale, RopeSpec
+from inspan.core.model.spec import AttentionSpec, QueryScale, RopeSpec
 
 
 class PositionTables(NamedTuple):

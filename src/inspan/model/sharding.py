@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from inspan.core.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec
+from inspan.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec
 from inspan.kernels.toolchain import ceil_div
 
 _WIDTH_UNITS = (256, 128, 64, 32, 16, 1)  # the widest that serves: tiles and blocks stay whole

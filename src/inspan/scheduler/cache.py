@@ -3,8 +3,8 @@
 import bisect
 from collections.abc import Iterable
 
-from inspan.core.pools import Capacity, State, Window
-from inspan.core.step import Copy, Grant, StepPlan
+from inspan.core.protocol.pools import Capacity, State, Window
+from inspan.core.protocol.step import Copy, Grant, StepPlan
 from inspan.scheduler.pages import PagePool
 from inspan.scheduler.policy import Policy, Prefix
 from inspan.scheduler.sequence import Sequence

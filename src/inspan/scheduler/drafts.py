@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inspan.core.speculation import Counts, DraftCosts
+from inspan.core.model.speculation import Counts, DraftCosts
 
 _PRIOR, _PRIOR_WEIGHT = 0.7, 2.0
 _MEMORY = 0.99  # a step. So a request whose drafts have failed tries one again now and then

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from inspan.core.pools import Capacity
-from inspan.core.step import Copy, StepPlan
+from inspan.core.protocol.pools import Capacity
+from inspan.core.protocol.step import Copy, StepPlan
 from inspan.scheduler.pages import PagePool
 from inspan.scheduler.sequence import Sequence
 

@@ -8,11 +8,11 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from inspan.core.errors import Cause, Fault
-from inspan.core.messages import Occupancy
-from inspan.core.pools import Capacity
-from inspan.core.request import Output, Request, TokenLogprobs
-from inspan.core.speculation import NO_DRAFTS, DraftCosts
-from inspan.core.step import NAN_TOKEN, Admission, StepPlan, StepResult
+from inspan.core.model.speculation import NO_DRAFTS, DraftCosts
+from inspan.core.protocol.messages import Occupancy
+from inspan.core.protocol.pools import Capacity
+from inspan.core.protocol.request import Output, Request, TokenLogprobs
+from inspan.core.protocol.step import NAN_TOKEN, Admission, StepPlan, StepResult
 from inspan.scheduler.cache import Cache
 from inspan.scheduler.drafts import Record, choose_drafts
 from inspan.scheduler.sequence import NO_SLOT, PromptWork, Sequence

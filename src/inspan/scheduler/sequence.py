@@ -4,8 +4,8 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
-from inspan.core.request import Request, TokenLogprobs
-from inspan.core.vision import Image
+from inspan.core.model.vision import Image
+from inspan.core.protocol.request import Request, TokenLogprobs
 from inspan.scheduler.drafts import Record
 
 NO_SLOT = -1

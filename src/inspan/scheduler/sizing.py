@@ -6,8 +6,17 @@ from typing import NamedTuple
 from msgspec.structs import asdict, replace
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.messages import Model, Opened
-from inspan.core.pools import Capacity, Costs, Full, Memory, Pool, State, StepLimits, Window
+from inspan.core.protocol.messages import Model, Opened
+from inspan.core.protocol.pools import (
+    Capacity,
+    Costs,
+    Full,
+    Memory,
+    Pool,
+    State,
+    StepLimits,
+    Window,
+)
 from inspan.core.settings import DEFAULT_GPU_SHARE, Settings
 
 Notify = Callable[[str], None]

@@ -3,8 +3,8 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from inspan.core.pools import Capacity
-from inspan.core.step import Copy, Grant, StepPlan
+from inspan.core.protocol.pools import Capacity
+from inspan.core.protocol.step import Copy, Grant, StepPlan
 from inspan.scheduler.policy import Policy, Prefix
 from inspan.scheduler.sequence import Sequence
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from inspan.core.pools import Capacity, Window
-from inspan.core.step import Copy, Grant, StepPlan
+from inspan.core.protocol.pools import Capacity, Window
+from inspan.core.protocol.step import Copy, Grant, StepPlan
 from inspan.scheduler.policy import Policy, Prefix
 from inspan.scheduler.sequence import Sequence
 

@@ -8,7 +8,7 @@ from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
 from inspan.core.errors import RequestError
-from inspan.core.request import FinishReason
+from inspan.core.protocol.request import FinishReason
 from inspan.front.completion import Delta
 from inspan.front.params import Count, Form
 from inspan.front.prompts import Priority, Prompt

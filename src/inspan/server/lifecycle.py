@@ -11,7 +11,7 @@ from collections.abc import Callable
 import uvloop
 
 from inspan.core.deadline import Deadline
-from inspan.core.open_files import allow_many_connections
+from inspan.core.ipc.process import allow_many_connections
 from inspan.core.settings import Settings
 from inspan.front.display import tell
 from inspan.front.front import Front

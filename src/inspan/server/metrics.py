@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from inspan.core.errors import Cause
-from inspan.core.messages import Occupancy
+from inspan.core.protocol.messages import Occupancy
 from inspan.front.replica import Replica
 from inspan.front.statistics import Histogram, Tally
 from inspan.server.endpoint import Route

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from msgspec.structs import asdict
 
 from inspan.core.errors import InspanError
-from inspan.core.pools import POOL_NAMES
+from inspan.core.protocol.pools import POOL_NAMES
 from inspan.core.version import __version__
 from inspan.front.replica import Replica
 from inspan.front.statistics import Tally

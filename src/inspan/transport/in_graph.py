@@ -6,11 +6,11 @@ import os
 import torch
 from torch import Tensor
 
-from inspan.core.channel import ChannelClosed
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
-from inspan.core.process import Child
-from inspan.core.ranks import TransportName
+from inspan.core.ipc.channel import ChannelClosed
+from inspan.core.ipc.process import Child
+from inspan.core.protocol.ranks import TransportName
 from inspan.transport import board_kernel
 from inspan.transport.wires import relay
 from inspan.transport.wires.board import GAVE_UP_WORD, MESSAGE_BYTES, SLOT_WORDS, board_bytes

@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from inspan.core.ranks import LinkRoute, Placement
-from inspan.core.rendezvous import Rendezvous
+from inspan.core.ipc.rendezvous import Rendezvous
+from inspan.core.protocol.ranks import LinkRoute, Placement
 from inspan.transport.gloo import GlooGroup
 from inspan.transport.in_graph import InGraph
 from inspan.transport.nccl import NcclGroup

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.ranks import Placement
+from inspan.core.protocol.ranks import Placement
 from inspan.diagnosis.recognise import recognise
 from inspan.transport.wires.bootstrap import Bootstrap
 

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from inspan.core.ranks import Placement
+from inspan.core.protocol.ranks import Placement
 from inspan.diagnosis.probe_messages import DECODE_BYTES, TIMED_BYTES, TrialResult
 from inspan.transport.links import Links
 from inspan.transport.segments import SegmentedGraph

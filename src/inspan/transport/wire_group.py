@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from inspan.core.ranks import TransportName
+from inspan.core.protocol.ranks import TransportName
 from inspan.transport.wires.bootstrap import Bootstrap, open_wire
 from inspan.transport.wires.wire import exchange
 

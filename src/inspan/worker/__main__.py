@@ -1,9 +1,9 @@
 """The worker process."""
 
-from inspan.core.channel import Channel
-from inspan.core.heartbeat import Heartbeat
-from inspan.core.messages import EngineToWorker
-from inspan.core.process import run_child
+from inspan.core.ipc.channel import Channel
+from inspan.core.ipc.heartbeat import Heartbeat
+from inspan.core.ipc.process import run_child
+from inspan.core.protocol.messages import EngineToWorker
 from inspan.diagnosis.startup import broken_torch, diagnosed, require_recent_torch
 
 

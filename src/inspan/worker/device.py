@@ -10,9 +10,9 @@ import psutil
 import torch
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.ranks import Placement
+from inspan.core.model.spec import ModelSpec
+from inspan.core.protocol.ranks import Placement
 from inspan.core.settings import DTYPE_NAMES, Dtype, KvCacheDtype, Settings
-from inspan.core.spec import ModelSpec
 from inspan.diagnosis import targets
 from inspan.diagnosis.machine.cards import read_amd_cards
 from inspan.diagnosis.machine.host import read_machine

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import torch
 
-from inspan.core.channel import Channel, wait
 from inspan.core.errors import Cause, InspanError
-from inspan.core.heartbeat import Heartbeat
-from inspan.core.messages import EngineToWorker, Load
-from inspan.core.step import Masks, StepPlan
+from inspan.core.ipc.channel import Channel, wait
+from inspan.core.ipc.heartbeat import Heartbeat
+from inspan.core.protocol.messages import EngineToWorker, Load
+from inspan.core.protocol.step import Masks, StepPlan
 from inspan.worker.probe.facts import device_facts
 from inspan.worker.start.startup import Startup
 from inspan.worker.step.results import PendingResult

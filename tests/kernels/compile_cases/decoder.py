@@ -1,6 +1,6 @@
 import torch
 
-from inspan.core.speculation import Lookup
+from inspan.core.model.speculation import Lookup
 from inspan.kernels.embed import Extras
 from inspan.kernels.moe.expert_routing import Routing
 from inspan.kernels.moe.experts import Experts

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from inspan.core.spec import RopeSpec
+from inspan.core.model.spec import RopeSpec
 from inspan.kernels.attention import rope
 from inspan.kernels.attention.paged_cache import LayerCache
 from inspan.kernels.attention.rope import Rope

@@ -10,7 +10,7 @@ from inspan.checkpoint.quantisation.values import (
     module_pattern,
     unsupported,
 )
-from inspan.core.quantisation import Rule, Scheme
+from inspan.core.model.quantisation import Rule, Scheme
 
 _NAME = "compressed-tensors"
 

@@ -9,7 +9,7 @@ from inspan.checkpoint.files import damaged
 from inspan.checkpoint.ggml import BLOCKS
 from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor, Tensors
 from inspan.core.errors import Cause, InspanError
-from inspan.core.quantisation import Rule, Scheme
+from inspan.core.model.quantisation import Rule, Scheme
 
 _WORD_BITS = 32
 # For each format: the name, type and number of dimensions of the tensor of codes.

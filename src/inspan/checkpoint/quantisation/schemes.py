@@ -15,7 +15,7 @@ from inspan.checkpoint.quantisation.values import (
     unsupported,
 )
 from inspan.core.errors import bad_setting
-from inspan.core.quantisation import Rule, Scheme
+from inspan.core.model.quantisation import Rule, Scheme
 
 
 def read_scheme(config: Config, asked: str | None = None, is_gguf: bool = False) -> Scheme | None:

@@ -11,8 +11,8 @@ import psutil
 import ray
 
 from inspan.core.deadline import Deadline
-from inspan.core.handshake import Invitation, SecretListener
-from inspan.core.process import Process
+from inspan.core.ipc.handshake import Invitation, SecretListener
+from inspan.core.ipc.process import Process
 from inspan.core.settings import Settings
 from inspan.diagnosis.machine.host import read_machine
 from inspan.engine.cluster import addresses, copies, lifeline, variables

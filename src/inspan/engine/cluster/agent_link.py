@@ -8,10 +8,10 @@ from typing import Any
 
 import ray
 
-from inspan.core.channel import Channel
 from inspan.core.deadline import Deadline
 from inspan.core.errors import InspanError
-from inspan.core.handshake import dial
+from inspan.core.ipc.channel import Channel
+from inspan.core.ipc.handshake import dial
 from inspan.engine.cluster import lifeline
 from inspan.engine.cluster.nodes import Node, out_of_reach, rays_reason, remote_fault
 

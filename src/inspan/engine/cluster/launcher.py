@@ -11,7 +11,7 @@ from typing import Any
 from inspan.checkpoint.locate import is_from_hub
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, InspanError
-from inspan.core.ranks import LOOPBACK, Rank
+from inspan.core.protocol.ranks import LOOPBACK, Rank
 from inspan.core.settings import Settings
 from inspan.engine.cluster import copies
 from inspan.engine.cluster.agent_link import AgentLink, RemoteProcess

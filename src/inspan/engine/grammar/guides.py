@@ -15,10 +15,10 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from inspan.core.channel import Channel
 from inspan.core.deadline import Deadline
-from inspan.core.request import Constraint, Output, Request, Sampling
-from inspan.core.step import Masks
+from inspan.core.ipc.channel import Channel
+from inspan.core.protocol.request import Constraint, Output, Request, Sampling
+from inspan.core.protocol.step import Masks
 from inspan.engine.grammar.threads import Threads, shared_threads
 from inspan.scheduler.scheduler import Scheduler
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLTokenizer
 
-from inspan.core.request import Constraint, Sampling
+from inspan.core.protocol.request import Constraint, Sampling
 from inspan.engine.grammar.trial import LIMITS, proven_grammar, require_no_error
 from inspan.text.tokenizer import Tokenizer
 

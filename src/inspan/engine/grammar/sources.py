@@ -8,7 +8,7 @@ from collections.abc import Callable
 from llguidance import LLMatcher, grammar_from
 from llguidance.gbnf_to_lark import any_to_lark
 
-from inspan.core.request import Constraint
+from inspan.core.protocol.request import Constraint
 from inspan.engine.grammar.optional_runs import OptionalRuns
 from inspan.engine.grammar.schemas import enforceable, subschemas
 

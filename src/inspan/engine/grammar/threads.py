@@ -10,7 +10,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from inspan.core.channel import Channel
+from inspan.core.ipc.channel import Channel
 
 Job = Callable[[], None]
 _SWITCH_SECONDS = 100e-6  # how long the step loop may have to wait for the GIL; 5 ms by default

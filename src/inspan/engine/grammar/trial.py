@@ -13,10 +13,10 @@ import msgspec
 import psutil
 from llguidance import LLMatcher, LLParserLimits
 
-from inspan.core.channel import Channel, ChannelClosed, wait
 from inspan.core.deadline import Deadline
-from inspan.core.process import Child, channel_to_parent
-from inspan.core.request import Constraint
+from inspan.core.ipc.channel import Channel, ChannelClosed, wait
+from inspan.core.ipc.process import Child, channel_to_parent
+from inspan.core.protocol.request import Constraint
 from inspan.engine.grammar.schemas import bytes_as_tokens
 from inspan.engine.grammar.sources import grammar_of
 from inspan.engine.grammar.threads import COMPILER_STACK_BYTES

@@ -4,8 +4,8 @@ from contextlib import closing
 from functools import partial
 
 from inspan.core.errors import InspanError
-from inspan.core.messages import RouteResult
-from inspan.core.ranks import PLAINEST, DeviceFacts, LinkRoute, RouteAdvice
+from inspan.core.protocol.messages import RouteResult
+from inspan.core.protocol.ranks import PLAINEST, DeviceFacts, LinkRoute, RouteAdvice
 from inspan.core.settings import Settings
 from inspan.diagnosis.probe_messages import DECODE_BYTES
 from inspan.engine.ladder.link_tester import LinkTester

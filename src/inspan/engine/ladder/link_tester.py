@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from inspan.core.channel import wait
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
-from inspan.core.ranks import DeviceFacts, LinkRoute
+from inspan.core.ipc.channel import wait
+from inspan.core.protocol.ranks import DeviceFacts, LinkRoute
 from inspan.core.settings import Settings
 from inspan.diagnosis.probe_messages import (
     PROBE_MODULE,

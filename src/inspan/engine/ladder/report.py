@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from inspan.core.ranks import LinkRoute, Rank, TransportName
+from inspan.core.protocol.ranks import LinkRoute, Rank, TransportName
 from inspan.core.settings import Settings
 from inspan.diagnosis.probe_messages import DeviceTaken
 from inspan.engine.ladder.link_tester import LinkTester

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from inspan.core.errors import Cause, InspanError, bad_setting
-from inspan.core.ranks import DeviceFacts, LinkRoute, Rank, TransportName
+from inspan.core.protocol.ranks import DeviceFacts, LinkRoute, Rank, TransportName
 from inspan.core.settings import Settings
 
 _IPC_MODE = "HSA_ENABLE_IPC_MODE_LEGACY"

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from inspan.core.errors import Cause, Fault
-from inspan.core.ranks import LinkRoute
+from inspan.core.protocol.ranks import LinkRoute
 from inspan.diagnosis.catalogue import CATALOGUE
 from inspan.diagnosis.probe_messages import DECODE_BYTES, TIMED_BYTES
 

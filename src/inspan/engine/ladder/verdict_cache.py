@@ -14,7 +14,7 @@ import msgspec
 
 from inspan.core.cache import cache_folder, write_whole
 from inspan.core.errors import Cause, Fault
-from inspan.core.ranks import DeviceFacts, LinkRoute, Rank
+from inspan.core.protocol.ranks import DeviceFacts, LinkRoute, Rank
 from inspan.core.settings import Settings
 from inspan.core.version import __version__
 from inspan.diagnosis.machine import sysfs

@@ -2,7 +2,7 @@
 
 from torch import Tensor, int32
 
-from inspan.core.speculation import Lookup
+from inspan.core.model.speculation import Lookup
 from inspan.kernels.cpu.library import Library, address
 from inspan.kernels.sampling.lookup import TokenPages
 from inspan.kernels.step import SlotState, Step

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, float32
 
-from inspan.core.spec import Activation
+from inspan.core.model.spec import Activation
 from inspan.kernels import norm as rms
 from inspan.kernels.cpu.library import FORMATS, Library, address
 from inspan.kernels.norm import Norm

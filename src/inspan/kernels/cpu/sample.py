@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, float32, int32
 
-from inspan.core.step import NAN_TOKEN
+from inspan.core.protocol.step import NAN_TOKEN
 from inspan.kernels.cpu.library import Library, address
 from inspan.kernels.sampling.sample import Draws, Picks
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from inspan.core.spec import Activation
+from inspan.core.model.spec import Activation
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, tl
 
 _BLOCK = 1024

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from inspan.core.spec import Activation
+from inspan.core.model.spec import Activation
 from inspan.kernels import norm as rms
 from inspan.kernels.linear import activation as activations
 from inspan.kernels.linear.activation import activate, gate_with

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inspan.core.spec import Activation
+from inspan.core.model.spec import Activation
 from inspan.kernels.linear import activation as activations
 from inspan.kernels.linear.matmul import matmul
 from inspan.kernels.linear.tile_product import tile_product

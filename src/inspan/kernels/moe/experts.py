@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inspan.core.spec import Activation
+from inspan.core.model.spec import Activation
 from inspan.kernels.linear import product
 from inspan.kernels.linear.matvec import matvec
 from inspan.kernels.moe import expert_routing

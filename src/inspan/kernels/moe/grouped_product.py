@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inspan.core.spec import Activation
+from inspan.core.model.spec import Activation
 from inspan.kernels.linear.tile_product import tile_product
 from inspan.kernels.moe.expert_routing import Groups
 from inspan.kernels.packed import fp8_inputs, tile_sums

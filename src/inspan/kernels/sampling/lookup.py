@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from inspan.core.speculation import Lookup
+from inspan.core.model.speculation import Lookup
 from inspan.kernels.step import SlotState, Step, read_row
 from inspan.kernels.toolchain import jit, launch, target, tl
 

@@ -15,8 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from inspan.core.request import Sampling
-from inspan.core.step import NAN_TOKEN
+from inspan.core.protocol.request import Sampling
+from inspan.core.protocol.step import NAN_TOKEN
 from inspan.kernels.sampling import gumbel
 from inspan.kernels.sampling.gumbel import gumbel_noise, noise_key
 from inspan.kernels.toolchain import ceil_div, jit, launch, padded, target, tl

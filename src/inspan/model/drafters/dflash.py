@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from inspan.core.spec import AttentionSpec, ModelSpec
-from inspan.core.speculation import Convolution, Dflash, Selector
+from inspan.core.model.spec import AttentionSpec, ModelSpec
+from inspan.core.model.speculation import Convolution, Dflash, Selector
 from inspan.kernels.attention.paged_cache import AttentionLayout
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels

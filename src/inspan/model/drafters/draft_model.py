@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 
 from torch import Tensor
 
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.decoder import Decoder

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from inspan.core.spec import AttentionSpec
-from inspan.core.speculation import Eagle3
+from inspan.core.model.spec import AttentionSpec
+from inspan.core.model.speculation import Eagle3
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.attention import Attention

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.attention import Attention

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inspan.core.speculation import Dflash, Eagle3
+from inspan.core.model.speculation import Dflash, Eagle3
 from inspan.kernels.embed import Extras
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels

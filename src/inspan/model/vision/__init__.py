@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.model.vision.gemma3 import Gemma3Tower
 from inspan.model.vision.idefics3 import Idefics3Tower
 from inspan.model.vision.layers import Parts

@@ -8,7 +8,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from inspan.core.vision import VisionSpec
+from inspan.core.model.vision import VisionSpec
 from inspan.kernels.attention.image_attention import image_attention
 from inspan.kernels.toolchain import HAS_TRITON, target
 from inspan.kernels.triton_trial import why_triton_is_unusable

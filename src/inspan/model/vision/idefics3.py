@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.model.vision.layers import Parts
 from inspan.model.vision.siglip import Siglip
 from inspan.model.vision.tower import Tower

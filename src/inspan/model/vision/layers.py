@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inspan.core.vision import TowerActivation, VisionSpec
+from inspan.core.model.vision import TowerActivation, VisionSpec
 from inspan.model.weights import Weights
 
 Layer = Callable[[Tensor], Tensor]

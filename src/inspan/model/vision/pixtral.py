@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.model.vision.attention import grid_angles
 from inspan.model.vision.encoder import Encoder
 from inspan.model.vision.layers import ACTIVATIONS, Parts

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.model.vision.attention import grid_angles
 from inspan.model.vision.encoder import Encoder
 from inspan.model.vision.layers import ACTIVATIONS, Linear, Parts

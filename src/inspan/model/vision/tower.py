@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inspan.core.spec import ModelSpec
-from inspan.core.vision import Image
+from inspan.core.model.spec import ModelSpec
+from inspan.core.model.vision import Image
 from inspan.model.vision.attention import MOST_SCORES
 from inspan.model.vision.encoder import CHUNK
 from inspan.model.vision.layers import Parts

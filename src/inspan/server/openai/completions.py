@@ -7,7 +7,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from inspan.core.errors import RequestError
-from inspan.core.request import FinishReason, TokenLogprobs
+from inspan.core.protocol.request import FinishReason, TokenLogprobs
 from inspan.front.completion import Delta
 from inspan.front.params import Count
 from inspan.front.prompts import Job, Prompt

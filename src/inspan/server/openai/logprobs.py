@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import msgspec
 
 from inspan.core.abandon import stop_if_abandoned
-from inspan.core.request import TokenLogprobs
+from inspan.core.protocol.request import TokenLogprobs
 from inspan.front.completion import Delta
 from inspan.front.results import logprobs_by_token
 from inspan.text.detokenizer import Detokenizer

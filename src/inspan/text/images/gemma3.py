@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from PIL import Image
 
 from inspan.checkpoint.config import Config
-from inspan.core.vision import VisionSpec
+from inspan.core.model.vision import VisionSpec
 from inspan.families.common import require
 from inspan.text.images.recipe import Recipe
 from inspan.text.tokenizer import Tokenizer

@@ -7,7 +7,7 @@ from PIL import Image
 
 from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.files import damaged
-from inspan.core.vision import VisionSpec
+from inspan.core.model.vision import VisionSpec
 from inspan.text.images.recipe import Recipe
 from inspan.text.tokenizer import Tokenizer
 

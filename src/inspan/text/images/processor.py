@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Positive
 from inspan.core.errors import InspanError, bad_setting
-from inspan.core.vision import Colour, Image, VisionSpec
+from inspan.core.model.vision import Colour, Image, VisionSpec
 from inspan.families.common import require
 from inspan.text.images.decoding import MAX_PIXELS, decode, refusal
 from inspan.text.images.gemma3 import Gemma3Recipe

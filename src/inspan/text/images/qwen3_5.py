@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from PIL import Image
 
 from inspan.checkpoint.config import Config, Size
-from inspan.core.vision import VisionSpec
+from inspan.core.model.vision import VisionSpec
 from inspan.text.images.decoding import refusal
 from inspan.text.images.recipe import Recipe
 from inspan.text.tokenizer import Tokenizer

@@ -7,7 +7,7 @@ from PIL import Image
 
 from inspan.checkpoint.config import Config
 from inspan.checkpoint.files import damaged
-from inspan.core.vision import VisionSpec
+from inspan.core.model.vision import VisionSpec
 from inspan.text.tokenizer import Tokenizer
 
 

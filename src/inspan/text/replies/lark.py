@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from inspan.core.request import Constraint
+from inspan.core.protocol.request import Constraint
 from inspan.text.tokenizer import Tokenizer
 from inspan.text.tools import Tool
 

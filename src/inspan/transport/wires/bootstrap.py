@@ -7,9 +7,9 @@ import msgspec
 
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, InspanError
-from inspan.core.handshake import Invitation, SecretListener, dial
-from inspan.core.ranks import Placement, TransportName
-from inspan.core.rendezvous import Rendezvous
+from inspan.core.ipc.handshake import Invitation, SecretListener, dial
+from inspan.core.ipc.rendezvous import Rendezvous
+from inspan.core.protocol.ranks import Placement, TransportName
 from inspan.transport.wires.rdma import RdmaWire
 from inspan.transport.wires.shm import ShmWire
 from inspan.transport.wires.wire import TcpWire, Wire

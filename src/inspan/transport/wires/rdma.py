@@ -15,7 +15,7 @@ import struct
 from typing import Any
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.handshake import read_exactly
+from inspan.core.ipc.handshake import read_exactly
 from inspan.transport.wires import verbs
 from inspan.transport.wires.rdma_port import Port, fabric_setting, find_port, misconfigured
 from inspan.transport.wires.wire import doze, has_hung_up, peer_lost

@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from inspan.core.channel import Channel
-from inspan.core.process import run_child
-from inspan.core.ranks import TransportName
+from inspan.core.ipc.channel import Channel
+from inspan.core.ipc.process import run_child
+from inspan.core.protocol.ranks import TransportName
 from inspan.transport.wires.board import HEADER_WORDS, LENGTH_WORD, SLOT_WORDS
 from inspan.transport.wires.bootstrap import ARRIVAL_SECONDS, network_wire
 from inspan.transport.wires.wire import doze, exchange, nap_after

@@ -1,8 +1,8 @@
 """A short-lived process that tells the front what a model is, before its weights are fetched."""
 
-from inspan.core.channel import Channel
-from inspan.core.fallback import Survey
-from inspan.core.process import run_child
+from inspan.core.ipc.channel import Channel
+from inspan.core.ipc.process import run_child
+from inspan.core.model.fallback import Survey
 from inspan.diagnosis.startup import diagnosed
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.kernels.attention.paged_cache import HeadExtras
 from inspan.kernels.attention.rope import Rope
 from inspan.kernels.step import Step

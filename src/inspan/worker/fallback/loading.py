@@ -8,7 +8,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from inspan.checkpoint.files import damaged
-from inspan.core.messages import Load
+from inspan.core.protocol.messages import Load
 from inspan.worker.device import Device
 from inspan.worker.fallback.decoder import TransformersDecoder
 from inspan.worker.fallback.self_check import check_against_plain_pass

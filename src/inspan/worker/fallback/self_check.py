@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspan.core.fallback import refusal
-from inspan.core.pools import Pool, StepLimits
-from inspan.core.request import Sampling
-from inspan.core.step import Admission, Grant, StepPlan
+from inspan.core.model.fallback import refusal
+from inspan.core.protocol.pools import Pool, StepLimits
+from inspan.core.protocol.request import Sampling
+from inspan.core.protocol.step import Admission, Grant, StepPlan
 from inspan.kernels.toolchain import ceil_div
 from inspan.worker.device import Device
 from inspan.worker.fallback.decoder import TransformersDecoder

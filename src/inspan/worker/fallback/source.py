@@ -13,7 +13,7 @@ from transformers.models.auto import modeling_auto
 
 from inspan.checkpoint.config import Config
 from inspan.core.errors import InspanError
-from inspan.core.fallback import refusal
+from inspan.core.model.fallback import refusal
 from inspan.core.settings import Settings
 
 _DECODERS = (

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from inspan.core.errors import InspanError
-from inspan.core.fallback import FALLBACK, Surveyed, refusal
+from inspan.core.model.fallback import FALLBACK, Surveyed, refusal
+from inspan.core.model.spec import ModelSpec
 from inspan.core.settings import Settings
-from inspan.core.spec import ModelSpec
 from inspan.families.common import read_dtype
 from inspan.worker.fallback.hooks import body_of
 from inspan.worker.fallback.source import Source, refusing_failures

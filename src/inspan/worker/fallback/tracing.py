@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from inspan.core.fallback import refusal
+from inspan.core.model.fallback import refusal
 from inspan.families.common import MAX_HEAD_SIZE
 from inspan.worker.fallback.hooks import TRACING, run_body, use_attention
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 from msgspec.structs import replace
 
-from inspan.core.messages import Load
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
+from inspan.core.protocol.messages import Load
 from inspan.model.weights import WeightSource
 from inspan.worker.loading.checkpoint import CheckpointWeights
 from inspan.worker.loading.dummy import RandomWeights

@@ -11,8 +11,8 @@ from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.quantisation import MATRIX_TENSORS, find_matrix
 from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor, Tensors
 from inspan.core.errors import Cause, InspanError
-from inspan.core.quantisation import Scheme
-from inspan.core.spec import ModelSpec
+from inspan.core.model.quantisation import Scheme
+from inspan.core.model.spec import ModelSpec
 from inspan.families import FAMILIES
 from inspan.families.towers import TEXT_ONLY
 from inspan.kernels.packed.layout import Matrix, Packed

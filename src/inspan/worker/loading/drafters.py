@@ -10,9 +10,9 @@ from inspan.checkpoint.files import damaged
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.tensors import Tensors
 from inspan.core.errors import Cause, InspanError
-from inspan.core.messages import Load, Model
-from inspan.core.spec import ModelSpec
-from inspan.core.speculation import Dflash, DraftModel, Eagle3, Mtp
+from inspan.core.model.spec import ModelSpec
+from inspan.core.model.speculation import Dflash, DraftModel, Eagle3, Mtp
+from inspan.core.protocol.messages import Load, Model
 from inspan.families import FAMILIES, drafters
 from inspan.model.decoder import Decoder
 from inspan.model.drafters.base import Drafter

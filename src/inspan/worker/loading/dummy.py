@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from inspan.checkpoint.layouts import open_checkpoint
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.families import FAMILIES
 from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.kernels.toolchain import ceil_div

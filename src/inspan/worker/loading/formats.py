@@ -15,7 +15,7 @@ from torch import Tensor
 from inspan.checkpoint.files import damaged, unsupported_in
 from inspan.checkpoint.quantisation import StoredMatrix
 from inspan.checkpoint.tensors import StoredTensor, TiledHeads
-from inspan.core.quantisation import Rule
+from inspan.core.model.quantisation import Rule
 from inspan.kernels.packed.layout import UNIT, Packed, Packing, unpack_bits
 from inspan.kernels.toolchain import ceil_div
 from inspan.model.forms import Form

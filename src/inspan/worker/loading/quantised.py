@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from inspan.core.quantisation import Rule
+from inspan.core.model.quantisation import Rule
 from inspan.kernels.packed.layout import UNIT, Packed, Packing
 from inspan.kernels.toolchain import ceil_div
 from inspan.model.forms import Form

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from inspan.core.channel import Channel
-from inspan.core.process import run_child
-from inspan.core.rendezvous import Put
+from inspan.core.ipc.channel import Channel
+from inspan.core.ipc.process import run_child
+from inspan.core.ipc.rendezvous import Put
 from inspan.diagnosis.probe_messages import Describe, Probe, TakeDevice, Trial
 from inspan.diagnosis.startup import broken_torch
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from inspan.core.ranks import DeviceFacts
+from inspan.core.protocol.ranks import DeviceFacts
 from inspan.diagnosis.machine import sysfs
 from inspan.diagnosis.probe_messages import Gpu, TorchFacts
 

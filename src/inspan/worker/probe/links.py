@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from inspan.core.channel import Channel, ChannelClosed
 from inspan.core.errors import Cause, Fault, InspanError, as_fault
-from inspan.core.ranks import Placement, Rank
-from inspan.core.rendezvous import Rendezvous
+from inspan.core.ipc.channel import Channel, ChannelClosed
+from inspan.core.ipc.rendezvous import Rendezvous
+from inspan.core.protocol.ranks import Placement, Rank
 from inspan.diagnosis.probe_messages import DeviceTaken, Doing, Probe
 from inspan.diagnosis.recognise import first_line
 from inspan.diagnosis.startup import diagnosed

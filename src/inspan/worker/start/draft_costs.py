@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from inspan.core.pools import Capacity, Full
-from inspan.core.request import Sampling
-from inspan.core.speculation import DraftCosts, Speculation
-from inspan.core.step import Admission, Copy, StepPlan
+from inspan.core.model.speculation import DraftCosts, Speculation
+from inspan.core.protocol.pools import Capacity, Full
+from inspan.core.protocol.request import Sampling
+from inspan.core.protocol.step import Admission, Copy, StepPlan
 from inspan.kernels.toolchain import ceil_div
 from inspan.worker.device import Device
 from inspan.worker.step.runner import Runner

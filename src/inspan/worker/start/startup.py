@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 import torch
 from msgspec.structs import replace
 
-from inspan.core.channel import Channel
-from inspan.core.fallback import FALLBACK
-from inspan.core.heartbeat import Heartbeat
-from inspan.core.messages import Load, Loaded, Notice, Opened, Progress, WorkerInfo
-from inspan.core.pools import Capacity, Costs, Memory, StepLimits
-from inspan.core.rendezvous import Rendezvous
-from inspan.core.spec import ModelSpec
-from inspan.core.speculation import Speculation
-from inspan.core.step import StepPlan
+from inspan.core.ipc.channel import Channel
+from inspan.core.ipc.heartbeat import Heartbeat
+from inspan.core.ipc.rendezvous import Rendezvous
+from inspan.core.model.fallback import FALLBACK
+from inspan.core.model.spec import ModelSpec
+from inspan.core.model.speculation import Speculation
+from inspan.core.protocol.messages import Load, Loaded, Notice, Opened, Progress, WorkerInfo
+from inspan.core.protocol.pools import Capacity, Costs, Memory, StepLimits
+from inspan.core.protocol.step import StepPlan
 from inspan.kernels.suite import TRITON
 from inspan.kernels.toolchain import compiling_only
 from inspan.model.blocks import AnyDecoder

@@ -1,8 +1,8 @@
 """Made-up steps that reach every kernel and show how much memory the largest step takes."""
 
-from inspan.core.pools import StepLimits
-from inspan.core.request import Sampling
-from inspan.core.step import Admission, StepPlan
+from inspan.core.protocol.pools import StepLimits
+from inspan.core.protocol.request import Sampling
+from inspan.core.protocol.step import Admission, StepPlan
 from inspan.kernels.linear.product import TOKEN_TILES
 
 _MIDDLING = 512  # tokens, for which experts have a tile of their own

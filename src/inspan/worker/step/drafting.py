@@ -8,9 +8,9 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from inspan.core.pools import Full
-from inspan.core.speculation import Speculation
-from inspan.core.step import StepPlan
+from inspan.core.model.speculation import Speculation
+from inspan.core.protocol.pools import Full
+from inspan.core.protocol.step import StepPlan
 from inspan.kernels.sampling.lookup import TokenPages
 from inspan.kernels.step import Step
 from inspan.model.blocks import CacheFormat, CachingBlock, PoolSpec, TensorSpec

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from inspan.core.request import Sampling
-from inspan.core.step import Admission
+from inspan.core.protocol.request import Sampling
+from inspan.core.protocol.step import Admission
 from inspan.kernels.sampling.penalties import MOST_USES
 from inspan.kernels.sampling.token_mask import mask_words
 from inspan.kernels.suite import Kernels

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from inspan.core.pools import StepLimits
+from inspan.core.protocol.pools import StepLimits
 from inspan.kernels.step import Step
 from inspan.transport.segments import SegmentedGraph, borrowed
 from inspan.worker.step.rows import Bucket

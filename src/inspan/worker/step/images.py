@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inspan.core.spec import AttentionSpec, ModelSpec
-from inspan.core.step import Admission, StepPlan
-from inspan.core.vision import Image
+from inspan.core.model.spec import AttentionSpec, ModelSpec
+from inspan.core.model.vision import Image
+from inspan.core.protocol.step import Admission, StepPlan
 from inspan.worker.step.rows import Bucket, Ints, Rows
 from inspan.worker.step.transfer import upload
 

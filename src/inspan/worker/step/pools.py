@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inspan.core.pools import Keeps, Pool, StepLimits
-from inspan.core.step import Grant, StepPlan
+from inspan.core.protocol.pools import Keeps, Pool, StepLimits
+from inspan.core.protocol.step import Grant, StepPlan
 from inspan.kernels.step import Step
 from inspan.kernels.toolchain import ceil_div
 from inspan.model.blocks import CacheFormat, CachingBlock, PoolSpec

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from inspan.core.step import StepResult
+from inspan.core.protocol.step import StepResult
 from inspan.kernels.step import REJECTED
 from inspan.worker.step.rows import Rows
 from inspan.worker.step.scores import DrawScores, PromptScores

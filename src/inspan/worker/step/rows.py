@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from inspan.core.step import StepPlan
+from inspan.core.protocol.step import StepPlan
 
 Ints = NDArray[np.int32]
 

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from inspan.core.pools import StepLimits
-from inspan.core.speculation import NO_DRAFTS, Speculation
-from inspan.core.step import Masks, StepPlan, StepResult
-from inspan.core.vision import Image
+from inspan.core.model.speculation import NO_DRAFTS, Speculation
+from inspan.core.model.vision import Image
+from inspan.core.protocol.pools import StepLimits
+from inspan.core.protocol.step import Masks, StepPlan, StepResult
 from inspan.kernels.step import Step
 from inspan.model.blocks import AnyDecoder, CacheFormat
 from inspan.model.drafters.base import Drafter

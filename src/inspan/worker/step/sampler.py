@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from inspan.core.step import Admission, Masks
+from inspan.core.protocol.step import Admission, Masks
 from inspan.kernels.sampling.sample import SETTING_WORDS, Draws, Picks, setting_words
 from inspan.kernels.step import SlotState, Step
 from inspan.model.sharding import Shard

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inspan.core.request import TokenLogprobs
-from inspan.core.step import StepPlan
+from inspan.core.protocol.request import TokenLogprobs
+from inspan.core.protocol.step import StepPlan
 from inspan.worker.step.rows import Ints, Rows
 from inspan.worker.step.transfer import Download, upload
 

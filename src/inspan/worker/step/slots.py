@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from inspan.core.pools import StepLimits
-from inspan.core.spec import ModelSpec
-from inspan.core.step import StepPlan
+from inspan.core.model.spec import ModelSpec
+from inspan.core.protocol.pools import StepLimits
+from inspan.core.protocol.step import StepPlan
 from inspan.kernels.step import FROM_SLOT, SlotState, Step
 from inspan.worker.step.images import ImagePositions
 from inspan.worker.step.rows import Bucket, Ints, Rows

@@ -10,13 +10,13 @@ import torch
 from msgspec.structs import asdict, replace
 from torch import Tensor
 
-from inspan.core.channel import Channel
 from inspan.core.errors import Cause, InspanError, bad_setting
-from inspan.core.messages import Load, Notice, Progress
-from inspan.core.pools import Capacity, Full, Pool, StepLimits
-from inspan.core.process import run_child
-from inspan.core.request import Request, Sampling
-from inspan.core.step import StepPlan
+from inspan.core.ipc.channel import Channel
+from inspan.core.ipc.process import run_child
+from inspan.core.protocol.messages import Load, Notice, Progress
+from inspan.core.protocol.pools import Capacity, Full, Pool, StepLimits
+from inspan.core.protocol.request import Request, Sampling
+from inspan.core.protocol.step import StepPlan
 from inspan.diagnosis.startup import diagnosed
 from inspan.kernels import tiles
 from inspan.kernels.choice import tiles_file

@@ -5,6 +5,7 @@ import ctypes
 import faulthandler
 import json
 import os
+import resource
 import select
 import signal
 import socket
@@ -19,9 +20,9 @@ from typing import Any, Generic, NoReturn
 import msgspec
 import psutil
 
-from inspan.core.channel import Channel, ChannelClosed, Incoming, wait
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Fault, InspanError, as_fault
+from inspan.core.ipc.channel import Channel, ChannelClosed, Incoming, wait
 
 # A fresh interpreter rather than multiprocessing, which would run the user's script again.
 _BOOT = (
@@ -36,6 +37,7 @@ _STACKS_VARIABLE = "INSPAN_STACKS_FD"
 _DUMP_SIGNAL = signal.SIGURG  # ignored by default, so harmless before the handler is set
 _DUMP_POLLS = 10
 _REAP_SECONDS = 10.0
+_OPEN_FILES = 65535
 
 
 class Process:
@@ -171,3 +173,12 @@ def die_with_parent() -> None:
         way_to_parent.register(0, select.POLLRDHUP)
         if way_to_parent.poll(0):
             sys.exit(0)
+
+
+def allow_many_connections() -> None:
+    """Each takes a descriptor, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

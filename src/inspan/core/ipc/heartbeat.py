@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 import msgspec
 
-from inspan.core.channel import Channel
+from inspan.core.ipc.channel import Channel
 
 BEAT_SECONDS = 0.5
 Phase = Literal[

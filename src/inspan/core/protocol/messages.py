@@ -5,15 +5,15 @@ from typing import Literal
 import msgspec
 
 from inspan.core.errors import Fault
-from inspan.core.heartbeat import Phase, Pulse
-from inspan.core.pools import Capacity, Costs, StepLimits
-from inspan.core.ranks import DeviceFacts, LinkRoute, Placement, RouteAdvice, TransportName
-from inspan.core.rendezvous import Put
-from inspan.core.request import Output, Request
+from inspan.core.ipc.heartbeat import Phase, Pulse
+from inspan.core.ipc.rendezvous import Put
+from inspan.core.model.spec import ModelSpec
+from inspan.core.model.speculation import DraftCosts, Speculation
+from inspan.core.protocol.pools import Capacity, Costs, StepLimits
+from inspan.core.protocol.ranks import DeviceFacts, LinkRoute, Placement, RouteAdvice, TransportName
+from inspan.core.protocol.request import Output, Request
+from inspan.core.protocol.step import Masks, StepPlan, StepResult
 from inspan.core.settings import Dtype, Settings
-from inspan.core.spec import ModelSpec
-from inspan.core.speculation import DraftCosts, Speculation
-from inspan.core.step import Masks, StepPlan, StepResult
 
 
 class Start(msgspec.Struct, frozen=True, tag=True):

@@ -4,9 +4,9 @@ from typing import Literal
 
 import msgspec
 
-from inspan.core.quantisation import Scheme
+from inspan.core.model.quantisation import Scheme
+from inspan.core.model.vision import VisionSpec
 from inspan.core.settings import Dtype
-from inspan.core.vision import VisionSpec
 
 # The last makes g × sigmoid(1.702 g) × (u + 1) of a gate g ≤ 7 and its partner |u| ≤ 7.
 Activation = Literal["silu", "gelu_tanh", "relu", "clamped_silu"]

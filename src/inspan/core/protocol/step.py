@@ -2,8 +2,8 @@
 
 import msgspec
 
-from inspan.core.request import Sampling, TokenLogprobs
-from inspan.core.vision import Image
+from inspan.core.model.vision import Image
+from inspan.core.protocol.request import Sampling, TokenLogprobs
 
 NAN_TOKEN = -1  # sampled in place of a token when a row's logits are not numbers
 

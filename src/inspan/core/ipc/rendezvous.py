@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
-from inspan.core.channel import Channel
 from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, InspanError
+from inspan.core.ipc.channel import Channel
 
 
 class Put(msgspec.Struct, frozen=True, tag=True):

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from inspan.core.errors import Fault
-from inspan.core.vision import Image
+from inspan.core.model.vision import Image
 
 FinishReason = Literal["stop", "length"]
 

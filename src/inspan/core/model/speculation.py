@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from inspan.core.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec
 
 MOST_DRAFTS = 31
 Counts = NDArray[np.signedinteger[Any]]

@@ -3,8 +3,8 @@
 import msgspec
 
 from inspan.core.errors import Cause, InspanError
+from inspan.core.model.spec import ModelSpec
 from inspan.core.settings import Settings
-from inspan.core.spec import ModelSpec
 
 # The family in such a model's ModelSpec, which lists no layers: the worker finds them.
 FALLBACK = "transformers"

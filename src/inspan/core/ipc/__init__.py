@@ -1,0 +1,1 @@
+"""Starting processes, and the channels, heartbeats and handshakes between them."""

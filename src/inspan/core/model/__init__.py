@@ -1,0 +1,1 @@
+"""A model's structure, apart from any file format and from torch."""

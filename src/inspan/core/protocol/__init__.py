@@ -1,0 +1,1 @@
+"""What the front, the engine and the workers say to each other."""
