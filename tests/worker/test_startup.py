@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from inspan.core.pools import StepLimits
+from inspan.core.protocol.pools import StepLimits
 from inspan.worker.start import startup
 from tests.capacities import make_capacity
 
