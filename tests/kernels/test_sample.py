@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from inspan.core.protocol.request import Sampling
 from inspan.core.protocol.step import NAN_TOKEN
 from inspan.kernels.sampling import sample
 from tests.kernels.draws import (
@@ -46,6 +47,19 @@ def test_settings_that_leave_only_the_top_token(pick):
 @both
 def test_parts_of_a_vocabulary_give_the_token_of_the_whole(pick):
     assert_parts_agree_with_the_whole(pick, normal(96))
+
+
+@both
+def test_a_top_k_beyond_a_ranks_part_keeps_all_of_it(pick):
+    """A drafter guesses from each rank's part, with the request's settings for the whole."""
+    logits, slots = normal(1, 16), torch.zeros(1, dtype=torch.int32, device=DEVICE)
+
+    def token(top_k):
+        words = sample.setting_words(Sampling(temperature=9.0, top_k=top_k), vocab_size=32)
+        draws = sample.Draws(slots, slots, torch.tensor(words, device=DEVICE)[None])
+        return pick(logits, draws).tokens.item()
+
+    assert token(20) == token(0)
 
 
 @both

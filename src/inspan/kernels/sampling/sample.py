@@ -66,7 +66,7 @@ def _filtered(logits: Tensor, temperature: float, top_k: int, top_p: float, min_
     """The ids that pass. Equal logits pass or fail together."""
     top = float(logits.max())
     floor = top + temperature * math.log(min_p) if min_p else -math.inf
-    if top_k:
+    if 0 < top_k < len(logits):  # which may be one rank's part
         floor = max(floor, float(logits.topk(top_k).values[-1]))
     if top_p < 1:
         total = ((logits[logits >= floor] - top) / temperature).exp().sum()
