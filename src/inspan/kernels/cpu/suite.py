@@ -5,13 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from inspan.kernels.cpu.attention import Attention
-from inspan.kernels.cpu.delta_net import DeltaNet
+from inspan.kernels.cpu.bindings import DeltaNet, LookUp, NormAndAdd, RopeAndCache, Sample
 from inspan.kernels.cpu.library import Library
-from inspan.kernels.cpu.lookup import LookUp
-from inspan.kernels.cpu.post_norm import NormAndAdd
 from inspan.kernels.cpu.product import Product
-from inspan.kernels.cpu.rope import RopeAndCache
-from inspan.kernels.cpu.sample import Sample
 from inspan.kernels.moe import experts
 from inspan.kernels.suite import REFERENCE, Kernels
 

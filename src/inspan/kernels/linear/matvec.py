@@ -13,7 +13,7 @@ from inspan.core.model.spec import Activation
 from inspan.kernels import norm as rms
 from inspan.kernels.linear import activation as activations
 from inspan.kernels.linear.activation import activate, gate_with
-from inspan.kernels.linear.matmul import matmul
+from inspan.kernels.linear.blas import matmul
 from inspan.kernels.norm import Norm, gain_of
 from inspan.kernels.packed.layout import UNIT, Matrix
 from inspan.kernels.packed.planes import operand

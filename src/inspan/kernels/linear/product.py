@@ -13,7 +13,7 @@ from torch import Tensor
 
 from inspan.core.model.spec import Activation
 from inspan.kernels.linear import activation as activations
-from inspan.kernels.linear.matmul import matmul
+from inspan.kernels.linear.blas import matmul
 from inspan.kernels.linear.tile_product import tile_product
 from inspan.kernels.packed import fp8_inputs, tile_sums
 from inspan.kernels.packed.layout import Matrix, Packed

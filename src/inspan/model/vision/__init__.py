@@ -5,11 +5,10 @@ from collections.abc import Callable
 import torch
 
 from inspan.core.model.spec import ModelSpec
-from inspan.model.vision.gemma3 import Gemma3Tower
-from inspan.model.vision.idefics3 import Idefics3Tower
 from inspan.model.vision.layers import Parts
 from inspan.model.vision.pixtral import PixtralTower
 from inspan.model.vision.qwen3_5 import QwenTower
+from inspan.model.vision.siglip import Gemma3Tower, Idefics3Tower
 from inspan.model.vision.tower import Tower
 from inspan.model.weights import Weights
 
