@@ -196,7 +196,8 @@ class Runner:
         tokens = len(step.tokens)
         self._prepare(step)
         step.tapped = dict.fromkeys(self._taps)
-        incoming = None if self._shard.is_first else self._stream[:tokens]
+        # As the embedding does, the copy ends the layout's kernels before any that overlaps starts.
+        incoming = None if self._shard.is_first else self._stream[:tokens].clone()
         needs_all = scores or len(decoder.spec.layers) - 1 in self._taps or not sampler
         stream = decoder.run_layers(step, links, incoming, None if needs_all else step.draw_tokens)
         if not sampler:
