@@ -159,6 +159,7 @@ def test_a_chat_stays_text_and_moves_the_plots(page):
     assert reply.locator(".answer :is(p, pre)").all_inner_texts() == [MARKUP, MARKUP, "Done."]
     expect(page.locator(".question")).to_have_text(MARKUP)
     expect(page.locator(".plot").first).to_contain_text(re.compile(r"peak [\d,.]+ tokens/s"))
+    expect(page.locator(".plot").first).to_contain_text(re.compile(r"\d\.\d a step"))
 
     assert contents(exchange(page, "Again")) == [MARKUP, answer, "Again"]
     button(page, "Clear").click()

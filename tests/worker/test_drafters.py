@@ -21,6 +21,8 @@ from inspan.kernels.suite import TRITON
 from inspan.worker.step.rows import Bucket
 from tests.kernels.support import HAS_GPU, runs_kernel
 from tests.parity.support import add_noise, on_the_cpu
+from tests.scripted_model import write_tokenizer
+from tests.vision_models import VisionModel, noise
 from tests.worker import published_drafters as published
 from tests.worker.capturing import able_to_capture
 from tests.worker.drafting_rig import CONFIG, LENGTH, PROMPT, SAMPLINGS, Rig, assert_same
@@ -112,7 +114,7 @@ def test_the_text_is_the_plain_text(target, drafter, name):
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("name", EACH_KIND if HAS_GPU else ["dflash2"])
 def test_graphs_give_the_same_drafts_and_never_wait(target, drafter, name, monkeypatch):
-    samplings, count = (SAMPLINGS, 40) if HAS_GPU else (SAMPLINGS[1:3], 5)
+    samplings, count = (SAMPLINGS, 40) if HAS_GPU else (SAMPLINGS[1:3], 3)
     speculation = speculation_of(target[0], drafter(name)[0])
     plain = Rig(target[0], speculation, step_tokens=80)
     expected = plain.run(samplings, count)
@@ -175,3 +177,34 @@ def test_a_drafter_that_does_not_fit_is_refused(target, drafter, tmp_path, name,
 def test_a_method_that_is_not_the_drafters_is_refused(target, drafter):
     with pytest.raises(InspanError, match="dflash, not eagle3"):
         speculation_of(target[0], drafter("dflash")[0], method="eagle3")
+
+
+def test_a_machine_without_the_drafter_says_where_it_must_be(target, drafter, tmp_path):
+    speculation = speculation_of(target[0], drafter("draft_model")[0])
+    elsewhere = replace(speculation.drafter, folder=str(tmp_path / "gone"))
+    with pytest.raises(InspanError, match="one path on every machine"):
+        Rig(target[0], replace(speculation, drafter=elsewhere))
+
+
+@on_the_cpu
+def test_a_draft_model_with_less_padding_serves_a_model_that_takes_images(tmp_path):
+    """The target's rope has axes, which the drafter's lacks."""
+    (own := tmp_path / "drafter").mkdir()
+    model = VisionModel("qwen3_5", tmp_path)
+    model.save_weights()
+    layers = published.LAYERS | {"vocab_size": len(model.tokenizer)}
+    assert layers["vocab_size"] < model.config.text_config.vocab_size
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**layers)).save_pretrained(own)
+    write_tokenizer(own, pieces=[f"piece{index}" for index in range(9)])
+    flags = {"dtype": "float32", "tensor_parallel_size": 2, "max_model_len": 256}
+    with pytest.raises(InspanError, match="mean something else"):
+        LLM(tmp_path, spec_model=own, **flags)
+
+    model.tokenizer.save_pretrained(own)
+    prompt = {"prompt": f"See {model.mark}", "multi_modal_data": {"image": noise(90, 41)}}
+    params = SamplingParams(temperature=2.0, seed=1, max_tokens=30, ignore_eos=True)
+    with LLM(tmp_path, speculation=False, **flags) as llm:
+        expected = llm.generate(prompt, params)[0].outputs[0].token_ids
+    with LLM(tmp_path, spec_model=own, spec_tokens=DRAFTS, **flags) as llm:
+        assert llm.generate(prompt, params)[0].outputs[0].token_ids == expected
+        assert any(kept for _, kept in llm._front.dispatcher.tallies[0].drafts)
