@@ -7,7 +7,7 @@ import pytest
 
 from inspan.core.protocol.messages import Incident
 from inspan.core.settings import Settings
-from inspan.front.incidents import Incidents
+from inspan.front.replicas.incidents import Incidents
 from inspan.vllm_settings import VARIABLES
 from tests.public_surface import OF_A_RUNNING_SERVER, PINNED, ROOT, keys_in, pinned, surface
 

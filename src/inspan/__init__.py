@@ -7,9 +7,9 @@ from inspan.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from inspan.core.errors import InspanError, RequestError
-    from inspan.front.llm import LLM
-    from inspan.front.params import SamplingParams, StructuredOutputsParams
-    from inspan.front.results import CompletionOutput, Logprob, RequestOutput
+    from inspan.front.python_api.llm import LLM
+    from inspan.front.python_api.results import CompletionOutput, Logprob, RequestOutput
+    from inspan.front.requests.params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -24,12 +24,12 @@ __all__ = [
 
 # Imported on first use, so that the engine and the worker do not load the front.
 _MODULES = {
-    "LLM": "front.llm",
-    "SamplingParams": "front.params",
-    "StructuredOutputsParams": "front.params",
-    "CompletionOutput": "front.results",
-    "Logprob": "front.results",
-    "RequestOutput": "front.results",
+    "LLM": "front.python_api.llm",
+    "SamplingParams": "front.requests.params",
+    "StructuredOutputsParams": "front.requests.params",
+    "CompletionOutput": "front.python_api.results",
+    "Logprob": "front.python_api.results",
+    "RequestOutput": "front.python_api.results",
     "InspanError": "core.errors",
     "RequestError": "core.errors",
 }

@@ -12,7 +12,7 @@ import transformers
 from safetensors.numpy import load_file
 
 from inspan.core.settings import Settings
-from inspan.front.served_model import open_model
+from inspan.front.model.served_model import open_model
 from tests.parity.support import add_noise
 
 VOCAB = 512

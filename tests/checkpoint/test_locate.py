@@ -12,7 +12,7 @@ from inspan.checkpoint.locate import fetch_weights, locate
 from inspan.checkpoint.weight_files import INDEX_FILE
 from inspan.core.errors import InspanError
 from inspan.core.settings import Settings
-from inspan.front.served_model import open_model
+from inspan.front.model.served_model import open_model
 from tests.checkpoint.gguf_files import save_model
 from tests.checkpoint.mock_hub import COMMIT, REPO, mock_hub
 from tests.serving import free_port

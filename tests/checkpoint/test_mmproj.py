@@ -11,7 +11,7 @@ from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.locate import fetch_copy
 from inspan.core.settings import Settings
 from inspan.families import FAMILIES, read_spec
-from inspan.front.served_model import open_model
+from inspan.front.model.served_model import open_model
 from inspan.model.weights import Weights
 from inspan.worker.loading.checkpoint import CheckpointWeights
 from tests.checkpoint.gguf_files import byte_level_vocabulary, finish, interleaved

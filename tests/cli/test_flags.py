@@ -15,7 +15,7 @@ from inspan.cli.parser import Parser
 from inspan.cli.serve_flags import FLAGS
 from inspan.core.flags import flag_name
 from inspan.core.settings import Settings
-from inspan.front import llm
+from inspan.front.python_api import llm
 from inspan.server.options import ServerOptions
 from inspan.vllm_settings import NEEDLESS, RULES, UNSUPPORTED
 from inspan.vllm_settings.speculative import KEY_FLAGS

@@ -11,7 +11,7 @@ from inspan.core.errors import InspanError
 from inspan.core.settings import Settings
 from inspan.families import FAMILIES, read_spec
 from inspan.families.foreign_keys import unread_keys
-from inspan.front.served_model import open_model
+from inspan.front.model.served_model import open_model
 from tests.families.published import GEMMA_4B, MISTRAL, QWEN_9B, QWEN_35B_A3B
 
 QWEN2 = MISTRAL | {"model_type": "qwen2", "max_position_embeddings": 1010000}

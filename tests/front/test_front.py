@@ -11,10 +11,10 @@ from inspan.core.errors import Fault, InspanError
 from inspan.core.protocol.messages import Incident, Occupancy, Ready, Report, Submit
 from inspan.core.protocol.request import Output
 from inspan.core.settings import Settings
-from inspan.front import replica
 from inspan.front.front import Front
-from inspan.front.params import SamplingParams
-from inspan.front.prompts import Job, Prompt
+from inspan.front.replicas import replica
+from inspan.front.requests.params import SamplingParams
+from inspan.front.requests.prompts import Job, Prompt
 from tests.capacities import make_capacity
 from tests.serving import write_tiny_model
 

@@ -13,9 +13,9 @@ from inspan.cli.parser import Parser
 from inspan.core.model.speculation import Lookup, Mtp, Speculation
 from inspan.core.protocol.request import Output, Request, Sampling, TokenLogprobs
 from inspan.families import read_spec
-from inspan.front.completion import Generation
-from inspan.front.params import SamplingParams
-from inspan.front.prompts import Job
+from inspan.front.requests.completion import Generation
+from inspan.front.requests.params import SamplingParams
+from inspan.front.requests.prompts import Job
 from inspan.front.speculation import choose_speculation, describe_speculation
 from inspan.text.tokenizer import Tokenizer
 from tests.scripted_model import write_tokenizer

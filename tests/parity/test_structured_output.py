@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from inspan import LLM, RequestError, SamplingParams
 from inspan import StructuredOutputsParams as Form
-from inspan.front import params
+from inspan.front.requests import params
 from tests.parity.llama_like import saved_model
 from tests.parity.support import (
     DEVICE,
@@ -148,7 +148,7 @@ def test_the_constraint_starts_after_its_marker(llm, monkeypatch):
     assert len(thought) == len(tokens) == 12
     free.structured_outputs = Form(choice=["1", "2"])
     after = functools.partial(params.Form, starts_after=thought[3:7])  # as a chat gives it
-    monkeypatch.setattr("inspan.front.llm.Form", after)
+    monkeypatch.setattr("inspan.front.python_api.llm.Form", after)
     assert texts(llm, free)[0] in (thought[:7] + "1", thought[:7] + "2")
 
 

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from inspan.front.completion import Completion
+from inspan.front.requests.completion import Completion
 from tests.parity.images import assert_all_match, engine
 from tests.parity.support import scored, worker
 from tests.vision_models import VisionModel, noise

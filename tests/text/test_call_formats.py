@@ -12,7 +12,7 @@ import pytest
 from benchmarks.tool_formats import END_OF_TURN, TOOLS, fault, written_reply
 from inspan.core.protocol.request import Constraint, Sampling
 from inspan.engine.grammar.matcher import Grammar, Matcher
-from inspan.front.served_model import ServedModel
+from inspan.front.model.served_model import ServedModel
 from inspan.server.chat.formats import unknown_format_notice
 from inspan.server.options import ServerOptions
 from inspan.text.chat_template import ChatTemplate

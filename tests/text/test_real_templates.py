@@ -11,7 +11,7 @@ from packaging.version import Version
 from transformers import PreTrainedTokenizerFast
 
 from inspan import RequestError
-from inspan.front.served_model import ServedModel
+from inspan.front.model.served_model import ServedModel
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.conversation import tool_call
 from inspan.text.tokenizer import Tokenizer

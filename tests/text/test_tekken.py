@@ -12,8 +12,8 @@ from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from inspan.core.errors import InspanError
 from inspan.core.settings import Settings
 from inspan.engine.grammar.matcher import _vocabulary
-from inspan.front import overrides
-from inspan.front.served_model import ServedModel
+from inspan.front.model import overrides
+from inspan.front.model.served_model import ServedModel
 from inspan.text.replies.call_formats import MISTRAL
 from inspan.text.tokenizer import Tokenizer
 from inspan.text.tools import Tool

@@ -14,8 +14,8 @@ from inspan.core.protocol.pools import Capacity, Full, Pool, StepLimits
 from inspan.core.protocol.ranks import LinkRoute, Placement
 from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings
-from inspan.front import fallback
-from inspan.front.served_model import open_model
+from inspan.front.model import fallback
+from inspan.front.model.served_model import open_model
 from inspan.kernels.suite import REFERENCE
 from inspan.scheduler.scheduler import Scheduler
 from inspan.worker.device import Device

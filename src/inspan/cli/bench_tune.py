@@ -11,7 +11,7 @@ from inspan.core.settings import checked_settings
 from inspan.engine.launcher import LocalLauncher
 from inspan.engine.rank_group import RankGroup
 from inspan.front.display import StartupDisplay, tell
-from inspan.front.served_model import open_model
+from inspan.front.model.served_model import open_model
 
 _SILENCE_SECONDS = 600.0  # a first compile on a slow machine
 

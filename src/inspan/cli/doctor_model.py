@@ -15,7 +15,7 @@ from inspan.checkpoint.locate import (
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings
 from inspan.diagnosis.checks.notes import Notes, size
-from inspan.front.served_model import check_without_weights, open_model
+from inspan.front.model.served_model import check_without_weights, open_model
 
 
 def check_model(model: str, notes: Notes) -> int | None:

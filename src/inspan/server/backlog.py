@@ -8,11 +8,10 @@ from msgspec.structs import replace
 
 from inspan.core.errors import RequestError
 from inspan.core.limits import which_limit
-from inspan.front.admission import CheckedJob
-from inspan.front.completion import Generation
-from inspan.front.footprint import TOKEN_BYTES, footprint, token_bytes
 from inspan.front.front import Front
-from inspan.front.prompts import Job
+from inspan.front.requests.admission import TOKEN_BYTES, CheckedJob, footprint, token_bytes
+from inspan.front.requests.completion import Generation
+from inspan.front.requests.prompts import Job
 from inspan.server.errors import HttpError
 
 

@@ -6,7 +6,7 @@ import time
 from collections import deque
 
 from inspan.core.errors import Cause, InspanError, RequestError, as_fault
-from inspan.front.prompts import ContextExceeded
+from inspan.front.requests.prompts import ContextExceeded
 
 _UNAVAILABLE = (Cause.NOT_READY, Cause.SHUT_DOWN)
 _QUOTATION = re.compile(r"""(?<![\w`])['"\[{]|: |\n""")  # after which may come a client's text

@@ -9,9 +9,9 @@ from msgspec.structs import asdict, replace
 
 from inspan.core.errors import RequestError
 from inspan.core.protocol.request import FinishReason
-from inspan.front.completion import Delta
-from inspan.front.params import Count, Form
-from inspan.front.prompts import Priority, Prompt
+from inspan.front.requests.completion import Delta
+from inspan.front.requests.params import Count, Form
+from inspan.front.requests.prompts import Priority, Prompt
 from inspan.server.body import Body, Label, parse_body
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange

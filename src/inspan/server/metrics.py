@@ -9,8 +9,8 @@ from prometheus_client.utils import floatToGoString
 
 from inspan.core.errors import Cause
 from inspan.core.protocol.messages import Occupancy
-from inspan.front.replica import Replica
-from inspan.front.statistics import Histogram, Tally
+from inspan.front.replicas.replica import Replica
+from inspan.front.replicas.statistics import Histogram, Tally
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
 from inspan.server.service import Service

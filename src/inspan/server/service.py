@@ -6,7 +6,7 @@ from collections.abc import Sequence, Sized
 from inspan.core.errors import RequestError
 from inspan.core.limits import which_limit
 from inspan.front.front import Front
-from inspan.front.prompts import ContextExceeded, PromptTooLong
+from inspan.front.requests.prompts import ContextExceeded, PromptTooLong
 from inspan.server.access import Access
 from inspan.server.backlog import Backlog
 from inspan.server.errors import HttpError, RefusalLog

@@ -7,8 +7,8 @@ from msgspec.structs import asdict
 from inspan.core.errors import InspanError
 from inspan.core.protocol.pools import POOL_NAMES
 from inspan.core.version import __version__
-from inspan.front.replica import Replica
-from inspan.front.statistics import Tally
+from inspan.front.replicas.replica import Replica
+from inspan.front.replicas.statistics import Tally
 from inspan.server.endpoint import Route
 from inspan.server.errors import HttpError
 from inspan.server.exchange import Exchange

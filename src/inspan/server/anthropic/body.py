@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.front.params import Form, SamplingParams
-from inspan.front.prompts import Job
+from inspan.front.requests.params import Form, SamplingParams
+from inspan.front.requests.prompts import Job
 from inspan.server.anthropic.blocks import Blocks, InputMessage, chat_messages
 from inspan.server.body import Body, Label
 from inspan.server.chat.request import Chat, ToolChoice, pass_over_hosted_tool

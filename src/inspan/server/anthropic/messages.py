@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.front.completion import Completion, Delta, Generation
+from inspan.front.requests.completion import Completion, Delta, Generation
 from inspan.server.anthropic.blocks import sealed
 from inspan.server.anthropic.body import CountTokensBody, MessagesBody
 from inspan.server.chat.answer import Answer, Part, Step

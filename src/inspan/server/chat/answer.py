@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from inspan.front.completion import Delta
+from inspan.front.requests.completion import Delta
 from inspan.server.chat.turn import Turn
 from inspan.text.replies.scanner import Event
 

@@ -1,6 +1,6 @@
 """In which format the served model's replies are read."""
 
-from inspan.front.served_model import ServedModel
+from inspan.front.model.served_model import ServedModel
 from inspan.server.options import ServerOptions
 from inspan.text.habits import Habits
 from inspan.text.replies.call_formats import FORMATS, CallFormat

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from inspan.core.errors import RequestError
-from inspan.front.admission import check_limits
-from inspan.front.params import Form
-from inspan.front.prompts import Job
+from inspan.front.requests.admission import check_limits
+from inspan.front.requests.params import Form
+from inspan.front.requests.prompts import Job
 from inspan.server.chat.formats import dialect_of
 from inspan.server.chat.request import Chat, warn_once
 from inspan.server.exchange import Exchange

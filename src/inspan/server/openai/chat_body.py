@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.front.params import Count
+from inspan.front.requests.params import Count
 from inspan.server.chat.request import Chat
 from inspan.server.openai.generation_body import GenerationBody
 from inspan.server.openai.tool_choice import tool_choice

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from inspan.core.errors import RequestError
-from inspan.front.completion import Delta, Generation
+from inspan.front.requests.completion import Delta, Generation
 from inspan.server.chat.answer import Answer, Step
 from inspan.server.chat.turn import Turn
 from inspan.server.openai.chat_body import ChatBody

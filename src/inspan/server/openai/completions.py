@@ -8,9 +8,9 @@ from msgspec import UNSET, UnsetType
 
 from inspan.core.errors import RequestError
 from inspan.core.protocol.request import FinishReason, TokenLogprobs
-from inspan.front.completion import Delta
-from inspan.front.params import Count
-from inspan.front.prompts import Job, Prompt
+from inspan.front.requests.completion import Delta
+from inspan.front.requests.params import Count
+from inspan.front.requests.prompts import Job, Prompt
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
 from inspan.server.openai.generation_body import GenerationBody

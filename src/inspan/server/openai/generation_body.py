@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.front.prompts import Job
+from inspan.front.requests.prompts import Job
 from inspan.server.body import Label
 from inspan.server.openai.structured_fields import StructuredFields
 

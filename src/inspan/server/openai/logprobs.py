@@ -10,8 +10,8 @@ import msgspec
 
 from inspan.core.abandon import stop_if_abandoned
 from inspan.core.protocol.request import TokenLogprobs
-from inspan.front.completion import Delta
-from inspan.front.results import logprobs_by_token
+from inspan.front.python_api.results import logprobs_by_token
+from inspan.front.requests.completion import Delta
 from inspan.text.detokenizer import Detokenizer
 from inspan.text.tokenizer import Tokenizer
 

@@ -13,8 +13,8 @@ from msgspec.structs import asdict
 
 from inspan.core.abandon import in_thread
 from inspan.core.errors import RequestError
-from inspan.front.completion import Completion, Delta, Generation
-from inspan.front.prompts import Job
+from inspan.front.requests.completion import Completion, Delta, Generation
+from inspan.front.requests.prompts import Job
 from inspan.server.exchange import Exchange, data_event
 from inspan.server.openai.errors import END_OF_STREAM
 from inspan.server.openai.generation_body import GenerationBody

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from inspan.front.params import Form, SamplingParams, SharedSampling
-from inspan.front.prompts import Job, Priority
+from inspan.front.requests.params import Form, SamplingParams, SharedSampling
+from inspan.front.requests.prompts import Job, Priority
 from inspan.server.body import Body, Label
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.front.params import Form
+from inspan.front.requests.params import Form
 from inspan.server.openai.sampling_body import SamplingBody
 
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.front.params import Count, Form
-from inspan.front.prompts import Job
+from inspan.front.requests.params import Count, Form
+from inspan.front.requests.prompts import Job
 from inspan.server.chat.request import Chat
 from inspan.server.openai.responses.items import Item
 from inspan.server.openai.sampling_body import SamplingBody

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from inspan.front.completion import Completion, Delta
+from inspan.front.requests.completion import Completion, Delta
 from inspan.server.chat.answer import Answer, Part, Step
 from inspan.server.chat.turn import Turn
 from inspan.server.openai.logprobs import TokenNames, chat_logprobs

@@ -10,8 +10,8 @@ import msgspec
 
 from inspan.core.abandon import in_thread
 from inspan.core.errors import RequestError
-from inspan.front.completion import Delta, Generation
-from inspan.front.prompts import PromptTooLong
+from inspan.front.requests.completion import Delta, Generation
+from inspan.front.requests.prompts import PromptTooLong
 from inspan.server.chat.turn import Turn, prompt_text
 from inspan.server.errors import as_http_error
 from inspan.server.exchange import Exchange, named_event

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import random
 import time
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -18,15 +18,15 @@ from inspan.core.errors import Cause, InspanError, RequestError
 from inspan.core.protocol.messages import Report
 from inspan.core.protocol.pools import Capacity
 from inspan.core.protocol.request import Request
-from inspan.front.admission import CheckedJob
-from inspan.front.completion import Completion, Generation
-from inspan.front.params import SamplingParams
-from inspan.front.prefix_memory import PrefixMemory, block_hashes
-from inspan.front.recovery import GUILTY_STRIKES, SUSPECT_STRIKES
-from inspan.front.replica import Recovery, Replica
-from inspan.front.statistics import Tally
+from inspan.front.replicas.recovery import GUILTY_STRIKES, SUSPECT_STRIKES
+from inspan.front.replicas.replica import Recovery, Replica
+from inspan.front.replicas.statistics import Tally
+from inspan.front.requests.admission import CheckedJob
+from inspan.front.requests.completion import Completion, Generation
+from inspan.front.requests.params import SamplingParams
 from inspan.text.tokenizer import Tokenizer
 
+_BLOCK_TOKENS = 32
 _PROGRESS_TOKENS = 2  # the first comes with the prompt, so only the second shows that it decodes
 _TOKENS_AN_OPEN_REQUEST = 64  # cached tokens that make up for one more request on a replica
 
@@ -37,7 +37,7 @@ class _Lane:
 
     replica: Replica
     capacity: Capacity
-    prefixes: PrefixMemory
+    prefixes: "PrefixMemory"
     held: set[int] = field(default_factory=set)
     on_trial: Completion | None = None
 
@@ -238,3 +238,33 @@ def _no_longer_fits(length: int) -> InspanError:
         f"Since a restart, the cache is too small for this request's {length:,} tokens.",
         "Shorten the prompt, or free the device's memory and start the server again.",
     )
+
+
+def block_hashes(request: Request) -> list[int]:
+    """Each names all tokens up to its block's end. A collision only picks a worse replica."""
+    tokens = list(request.prompt)
+    for image in request.images:  # whose tokens are the same whatever it shows
+        tokens[image.start] = hash(image.digest)
+    hashes = [hash(request.cache_salt)]
+    for end in range(_BLOCK_TOKENS, len(tokens) + 1, _BLOCK_TOKENS):
+        hashes.append(hash((hashes[-1], *tokens[end - _BLOCK_TOKENS : end])))
+    return hashes[1:]
+
+
+class PrefixMemory:
+    """A guess at which prompt prefixes a replica still has in its cache."""
+
+    def __init__(self, cache_tokens: int) -> None:
+        self._most = cache_tokens // _BLOCK_TOKENS
+        self._blocks: OrderedDict[int, None] = OrderedDict()
+
+    def cached_tokens(self, hashes: list[int]) -> int:
+        missing = (index for index, block in enumerate(hashes) if block not in self._blocks)
+        return next(missing, len(hashes)) * _BLOCK_TOKENS
+
+    def remember(self, hashes: list[int]) -> None:
+        for block in reversed(hashes):  # as in the cache, a prefix is forgotten from its end
+            self._blocks[block] = None
+            self._blocks.move_to_end(block)
+        while len(self._blocks) > self._most:
+            self._blocks.popitem(last=False)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from inspan.core.errors import InspanError, RequestError
 from inspan.core.protocol.request import FinishReason, Output, Request, TokenLogprobs
-from inspan.front.params import stop_strings
-from inspan.front.prompts import Job
+from inspan.front.requests.params import stop_strings
+from inspan.front.requests.prompts import Job
 from inspan.text.detokenizer import Detokenizer
 from inspan.text.stop_strings import StopStrings
 from inspan.text.tokenizer import Tokenizer

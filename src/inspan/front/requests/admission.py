@@ -8,12 +8,16 @@ from inspan.core.errors import RequestError
 from inspan.core.limits import Limits, which_limit
 from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings
-from inspan.front.params import SamplingParams, size_of, stop_strings
-from inspan.front.pictures import PictureLoader
-from inspan.front.prompts import ContextExceeded, Job, Prompt, encode_prompt
-from inspan.front.served_model import ServedModel
+from inspan.front.model.served_model import ServedModel
+from inspan.front.requests.params import SamplingParams, size_of, stop_strings
+from inspan.front.requests.pictures import PictureLoader
+from inspan.front.requests.prompts import ContextExceeded, Job, Prompt, encode_prompt
 from inspan.text.content import Part
 
+TOKEN_BYTES = 40  # an integer, and its place in a list
+_KEYED_BYTES = 128  # the same in a dict or a set
+_LOGPROB_BYTES = 256  # a token and its score, as objects and then as JSON
+_BASE_BYTES = 4096
 _GREEDY_BELOW = 1e-5
 _MAX_BIAS = 100.0
 _MODELS_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -157,3 +161,21 @@ def check_limits(job: Job, limits: Limits) -> None:
             unit = limit.rpartition("_")[2]
             message = f"`{param}` has {size:,} {unit}, and may have {most:,}. {which_limit(limit)}"
             raise RequestError(message, param)
+
+
+def token_bytes(logprobs: int | None) -> int:
+    return TOKEN_BYTES + (0 if logprobs is None else _LOGPROB_BYTES * (logprobs + 1))
+
+
+def footprint(request: Request) -> int:
+    """About how much memory it takes while it is open, before it has made anything."""
+    sampling = request.sampling
+    keyed = (sampling.logit_bias, sampling.stop_tokens, sampling.allowed_tokens)
+    return (
+        _BASE_BYTES
+        + token_bytes(sampling.prompt_logprobs) * len(request.prompt)
+        + TOKEN_BYTES * len(request.output)
+        + _KEYED_BYTES * sum(map(len, keyed))
+        + sum(len(image.pixels) for image in request.images)
+        + (len(request.constraint.source) if request.constraint else 0)
+    )

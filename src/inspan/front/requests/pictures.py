@@ -12,9 +12,9 @@ from typing import Any
 from inspan.core.errors import RequestError
 from inspan.core.limits import which_limit
 from inspan.core.settings import Settings
-from inspan.front.image_urls import Fetcher, is_data_url, read_data_url, require_size
-from inspan.front.prompts import PromptTooLong, countable_tokens
-from inspan.front.served_model import ServedModel
+from inspan.front.model.served_model import ServedModel
+from inspan.front.requests.image_urls import Fetcher, is_data_url, read_data_url, require_size
+from inspan.front.requests.prompts import PromptTooLong, countable_tokens
 from inspan.text.content import Part
 from inspan.text.images import Picture
 

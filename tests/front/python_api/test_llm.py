@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from inspan import LLM, InspanError, RequestError, SamplingParams
-from inspan.front.replica import Replica
+from inspan.front.replicas.replica import Replica
 from tests.serving import MODEL, START_SECONDS, is_alive, wait_until, write_tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=5)

@@ -7,8 +7,8 @@ import pytest
 
 from inspan.core.errors import InspanError
 from inspan.core.settings import Settings
-from inspan.front import fallback
-from inspan.front.served_model import open_model
+from inspan.front.model import fallback
+from inspan.front.model.served_model import open_model
 
 
 def open_config(folder, changes=(), **settings):

@@ -10,13 +10,13 @@ import msgspec
 
 from inspan.core.errors import RequestError
 from inspan.core.settings import checked_settings
-from inspan.front.admission import CheckedJob
-from inspan.front.background import BackgroundFront
-from inspan.front.completion import Delta
 from inspan.front.display import progress_bars
-from inspan.front.params import Form, SamplingParams
-from inspan.front.prompts import Job, Priority, Prompt
-from inspan.front.results import RequestOutput, completion_output, prompt_logprobs
+from inspan.front.python_api.background import BackgroundFront
+from inspan.front.python_api.results import RequestOutput, completion_output, prompt_logprobs
+from inspan.front.requests.admission import CheckedJob
+from inspan.front.requests.completion import Delta
+from inspan.front.requests.params import Form, SamplingParams
+from inspan.front.requests.prompts import Job, Priority, Prompt
 from inspan.text.content import Part, images_in, plain_content
 from inspan.text.conversation import image_parts, plain_messages
 from inspan.text.tools import chat_tools

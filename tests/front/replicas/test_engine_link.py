@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from inspan.core.ipc.process import Child
-from inspan.front import engine_link
-from inspan.front.engine_link import EngineLink
+from inspan.front.replicas import engine_link
+from inspan.front.replicas.engine_link import EngineLink
 
 
 @pytest.mark.parametrize(

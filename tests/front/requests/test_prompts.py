@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from inspan.core.limits import Limits
-from inspan.front.prompts import PromptTooLong, encode_prompt
+from inspan.front.requests.prompts import PromptTooLong, encode_prompt
 
 CONTEXT = 1 << 18
 

@@ -10,11 +10,11 @@ from inspan.core.model.vision import Image
 from inspan.core.protocol.messages import Incident, Occupancy, Report
 from inspan.core.protocol.request import Output
 from inspan.core.settings import Settings
-from inspan.front.dispatch import Dispatcher
-from inspan.front.recovery import History, decide
-from inspan.front.replica import Recovery
+from inspan.front.replicas.dispatch import Dispatcher
+from inspan.front.replicas.recovery import History, decide
+from inspan.front.replicas.replica import Recovery
 from tests.capacities import make_capacity
-from tests.front.support import LENGTH, add
+from tests.front.replicas.support import LENGTH, add
 
 CAPACITY = make_capacity(64, 8, 64, 16, 100)
 INDICES = itertools.count()
@@ -126,7 +126,7 @@ def test_a_request_goes_to_the_replica_that_has_seen_its_image():
 
 def test_each_phase_of_a_request_is_timed(monkeypatch):
     clock, dispatcher = [100], Dispatcher()
-    for module in ("completion", "dispatch"):
+    for module in ("requests.completion", "replicas.dispatch"):
         stopped = SimpleNamespace(monotonic=lambda: clock[0])
         monkeypatch.setattr(f"inspan.front.{module}.time", stopped)
     replica = FakeReplica(dispatcher, {})

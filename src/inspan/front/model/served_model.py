@@ -31,8 +31,8 @@ from inspan.core.model.spec import ModelSpec
 from inspan.core.model.speculation import Mtp, Speculation
 from inspan.core.settings import Settings
 from inspan.families import FAMILIES
-from inspan.front import overrides
-from inspan.front.fallback import choose_spec
+from inspan.front.model import overrides
+from inspan.front.model.fallback import choose_spec
 from inspan.front.speculation import choose_speculation
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.conversation import plain_messages

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models
 from inspan import InspanError
 from inspan.checkpoint.config import GenerationDefaults
 from inspan.core.settings import Settings
-from inspan.front.served_model import open_model
+from inspan.front.model.served_model import open_model
 from tests.serving import write_tiny_model
 
 TEMPLATE = "{{ messages[0].content }}{{ eos_token }}"

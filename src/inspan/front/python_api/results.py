@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inspan.core.protocol.request import FinishReason, TokenLogprobs
-from inspan.front.completion import Delta
+from inspan.front.requests.completion import Delta
 from inspan.text.tokenizer import Tokenizer
 
 

@@ -1,7 +1,7 @@
 from inspan.core.protocol.request import Request, Sampling
-from inspan.front.admission import CheckedJob
-from inspan.front.params import SamplingParams
-from inspan.front.prompts import Job
+from inspan.front.requests.admission import CheckedJob
+from inspan.front.requests.params import SamplingParams
+from inspan.front.requests.prompts import Job
 
 LENGTH = 6
 

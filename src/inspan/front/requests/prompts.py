@@ -10,8 +10,8 @@ from inspan.core.abandon import stop_if_abandoned
 from inspan.core.errors import RequestError
 from inspan.core.limits import Limits, which_limit
 from inspan.core.model.vision import Image
-from inspan.front.params import Form, SamplingParams
-from inspan.front.served_model import ServedModel
+from inspan.front.model.served_model import ServedModel
+from inspan.front.requests.params import Form, SamplingParams
 from inspan.text.images import Picture
 from inspan.text.tokenizer import Tokenizer
 

@@ -21,9 +21,9 @@ from inspan.core.protocol.messages import (
 )
 from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings
-from inspan.front.engine_link import EngineLink
-from inspan.front.footprint import footprint
-from inspan.front.recovery import Decision, History, decide
+from inspan.front.replicas.engine_link import EngineLink
+from inspan.front.replicas.recovery import Decision, History, decide
+from inspan.front.requests.admission import footprint
 
 State = Literal["starting", "ready", "recovering", "failed"]
 _BATCH_BYTES = 32 << 20

@@ -16,12 +16,12 @@ from inspan.core.settings import Settings
 from inspan.engine.ladder import verdict_cache
 from inspan.engine.ladder.link_tester import LinkTester
 from inspan.engine.ladder.rungs import chains
-from inspan.front import replica
-from inspan.front.dispatch import Dispatcher
-from inspan.front.recovery import History, decide
+from inspan.front.replicas import replica
+from inspan.front.replicas.dispatch import Dispatcher
+from inspan.front.replicas.recovery import History, decide
 from tests.capacities import make_capacity
 from tests.engine.scripted_links import FAST, NVIDIA, R9700, SLOW, Rig
-from tests.front.support import LENGTH, add
+from tests.front.replicas.support import LENGTH, add
 
 CAPACITY = make_capacity(64, 8, 8192, 16, 100)
 MI300 = replace(R9700, gpus=("MI300X (gfx942)",) * 2)

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 
-from inspan.front.completion import Completion
+from inspan.front.requests.completion import Completion
 
 # vLLM's bounds, so that its dashboards' quantiles have the same resolution.
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5)

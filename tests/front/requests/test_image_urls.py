@@ -7,7 +7,7 @@ import pytest
 
 from inspan import InspanError, RequestError
 from inspan.core.limits import Limits
-from inspan.front.image_urls import Fetcher, is_data_url, read_data_url
+from inspan.front.requests.image_urls import Fetcher, is_data_url, read_data_url
 from tests.image_host import image_host
 from tests.serving import free_port
 

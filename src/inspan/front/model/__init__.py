@@ -1,0 +1,1 @@
+"""Finding and opening a model, all but its weights."""

@@ -1,0 +1,1 @@
+"""The engines, which of them has each request, and what follows a breakdown."""
