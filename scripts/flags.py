@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from pathlib import Path
 
-from inspan.cli.serve_flags import FLAGS
+from inspan.cli.serve.flags import FLAGS
 from inspan.core.flags import Flag, flag_name
 from inspan.vllm_settings.needless import NEEDLESS, SYNONYMS
 from inspan.vllm_settings.rule import Rule, Synonyms

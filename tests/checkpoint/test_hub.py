@@ -7,7 +7,7 @@ from huggingface_hub import constants
 
 from inspan.checkpoint.gguf.sets import pick
 from inspan.checkpoint.locate import fetch_copy
-from inspan.cli.doctor_model import check_model
+from inspan.cli.doctor.model import check_model
 from inspan.core.errors import InspanError
 from inspan.core.settings import Settings
 from inspan.diagnosis.checks.notes import Notes

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.quantisation import read_scheme
-from inspan.cli.doctor_model import check_model
+from inspan.cli.doctor.model import check_model
 from inspan.core.errors import InspanError
 from inspan.diagnosis.checks.notes import Notes
 from inspan.families import read_spec

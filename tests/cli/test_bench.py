@@ -7,10 +7,10 @@ import time
 import msgspec
 import pytest
 
-from inspan.cli.api_replies import Chunk, Usage
-from inspan.cli.bench_load import Measurement, Timeline
-from inspan.cli.bench_report import summarise
-from inspan.cli.bench_workload import Workload
+from inspan.cli.bench.load import Measurement, Timeline
+from inspan.cli.bench.report import summarise
+from inspan.cli.bench.workload import Workload
+from inspan.cli.client.replies import Chunk, Usage
 from inspan.cli.main import main
 from tests.cli.mock_api import (
     DONE,

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 import torch
 
-from inspan.cli.doctor_model import check_fit, check_model
+from inspan.cli.doctor.model import check_fit, check_model
 from inspan.diagnosis.checks.notes import Notes
 from tests.diagnosis.machines import GIB, SAMPLES, causes
 from tests.serving import INSPAN, START_SECONDS, environment, write_tiny_model

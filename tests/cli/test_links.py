@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from inspan.checkpoint.config import Config
-from inspan.cli.links_report import as_text, report_of
+from inspan.cli.links.report import as_text, report_of
 from inspan.cli.main import main
 from inspan.core.protocol.ranks import DeviceFacts, LinkRoute, Rank, RouteAdvice
 from inspan.core.settings import Settings

@@ -1,1 +1,1 @@
-"""One file per command."""
+"""The commands. Each is a module or a folder, with `add_arguments` and `run`."""

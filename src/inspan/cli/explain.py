@@ -4,7 +4,7 @@ import argparse
 import zlib
 
 from inspan.cli.findings_text import as_json, describe, quoted, wrapped
-from inspan.cli.output import print_result
+from inspan.cli.terminal import print_result
 from inspan.core.errors import bad_setting
 from inspan.diagnosis.logs.explain import Explanation, explain
 from inspan.diagnosis.logs.first_error import FirstError

@@ -6,7 +6,7 @@ import textwrap
 
 import msgspec
 
-from inspan.cli.terminal_text import one_line
+from inspan.cli.terminal import one_line
 from inspan.diagnosis.catalogue import CATALOGUE
 from inspan.diagnosis.finding import Finding, Quote
 

@@ -1,6 +1,6 @@
 import pytest
 
-from inspan.cli.event_stream import EventStream
+from inspan.cli.client.replies import EventStream
 
 STREAM = ": ping\n\nevent: message\ndata: é\n\ndata:a\ndata: b\n\ndata:\n\ndata: cut off\n"
 

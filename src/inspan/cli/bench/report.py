@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from inspan.cli.bench_load import Measurement, Timeline
-from inspan.cli.bench_workload import Workload
-from inspan.cli.terminal_text import one_line
+from inspan.cli.bench.load import Measurement, Timeline
+from inspan.cli.bench.workload import Workload
+from inspan.cli.terminal import one_line
 from inspan.core.errors import InspanError
 
 Report = dict[str, Any]

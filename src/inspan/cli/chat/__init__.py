@@ -2,8 +2,8 @@
 
 import argparse
 
-from inspan.cli import remote_flags
-from inspan.cli.output import discard_output
+from inspan.cli.client import remote_flags
+from inspan.cli.terminal import discard_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from inspan.cli.api_client import Server
-    from inspan.cli.chat_terminal import Chat, converse
+    from inspan.cli.chat.conversation import Chat, converse
+    from inspan.cli.client.api import Server
 
     if args.quick is not None and not args.quick.strip():
         raise remote_flags.bad_flag("--quick", args.quick, "Give the message to send.")

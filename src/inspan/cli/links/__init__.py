@@ -8,9 +8,9 @@ import msgspec
 
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.locate import locate_checkpoint
-from inspan.cli.links_report import as_text, report_of
-from inspan.cli.output import print_result
-from inspan.cli.serve_flags import device_list
+from inspan.cli.links.report import as_text, report_of
+from inspan.cli.serve.flags import device_list
+from inspan.cli.terminal import print_result
 from inspan.core.errors import bad_setting
 from inspan.core.settings import Settings, checked_settings
 from inspan.engine.cluster.attach import attach

@@ -5,9 +5,9 @@ import contextlib
 import io
 import sys
 
-from inspan.cli.api_client import ApiClient, Server
-from inspan.cli.api_replies import Chunk
-from inspan.cli.terminal_text import one_line, printable
+from inspan.cli.client.api import ApiClient, Server
+from inspan.cli.client.replies import Chunk
+from inspan.cli.terminal import one_line, printable
 from inspan.core.errors import InspanError
 
 

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from inspan.cli.doctor_links import TransportResult
+from inspan.cli.doctor.links import TransportResult
 from inspan.cli.findings_text import describe
-from inspan.cli.terminal_text import one_line, printable
+from inspan.cli.terminal import one_line, printable
 from inspan.diagnosis.checks.notes import Notes, size
 from inspan.diagnosis.examination import Examination
 from inspan.diagnosis.machine.cards import Card

@@ -10,15 +10,14 @@ import socket
 import sys
 from typing import Any
 
-from inspan.cli.log_relay import relay_stderr
 from inspan.cli.parser import Parser
-from inspan.cli.serve_flags import FLAGS, LOG_LEVELS, reader_of
+from inspan.cli.serve.flags import FLAGS, LOG_LEVELS, reader_of
+from inspan.cli.serve.log_relay import relay_stderr
 from inspan.core.errors import bad_setting
 from inspan.core.flags import checked_fields, flag_name
 from inspan.core.settings import Settings, checked_settings
-from inspan.server.listener import listen, listen_at_path
+from inspan.server.listener import listen, listen_at_path, tls_context
 from inspan.server.options import DEFAULT_HOST, DEFAULT_PORT, ServerOptions
-from inspan.server.tls import tls_context
 from inspan.vllm_settings import RULES, honoured_part
 
 _log = logging.getLogger("inspan")
@@ -64,7 +63,7 @@ def read_flags(args: argparse.Namespace) -> dict[str, Any]:
     if (model := given.pop("model_tag", None)) and given.setdefault("model", model) != model:
         raise bad_setting("Both MODEL and --model are given, and they differ.", "Leave one out.")
     if "config" in given:
-        from inspan.cli.config_file import read_config  # most starts need no YAML
+        from inspan.cli.serve.config_file import read_config  # most starts need no YAML
 
         parser = Parser(prog="inspan serve")
         add_arguments(parser)

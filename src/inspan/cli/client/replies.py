@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from inspan.cli.terminal_text import one_line
+from inspan.cli.terminal import one_line
 
 
 class Delta(msgspec.Struct, frozen=True):
@@ -66,3 +66,24 @@ def error_message(body: bytes) -> str:
         if isinstance(found, dict):
             found = found.get(key, found)
     return one_line(found if isinstance(found, str) else text)
+
+
+class EventStream:
+    """Server-sent events, from bytes that may be cut anywhere."""
+
+    def __init__(self) -> None:
+        self._unfinished_line = b""
+        self._data_lines: list[bytes] = []
+
+    def feed(self, received: bytes) -> list[bytes]:
+        """The data of each event that these bytes complete."""
+        *lines, self._unfinished_line = (self._unfinished_line + received).split(b"\n")
+        events = []
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data_lines.append(line[5:].strip())
+            elif self._data_lines and line in (b"", b"\r"):
+                if data := b"\n".join(self._data_lines):
+                    events.append(data)
+                self._data_lines.clear()
+        return events

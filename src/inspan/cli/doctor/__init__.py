@@ -9,11 +9,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from inspan.cli.doctor_links import try_transports
-from inspan.cli.doctor_model import check_fit, check_model
-from inspan.cli.doctor_report import Report
+from inspan.cli.doctor.links import try_transports
+from inspan.cli.doctor.model import check_fit, check_model
+from inspan.cli.doctor.report import Report
 from inspan.cli.findings_text import as_json
-from inspan.cli.output import print_result
+from inspan.cli.terminal import print_result
 from inspan.core.errors import Cause, InspanError, bad_setting
 from inspan.diagnosis.checks.code import check_versions
 from inspan.diagnosis.checks.notes import Notes

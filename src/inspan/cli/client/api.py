@@ -10,9 +10,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from inspan.cli.api_replies import Chunk, ModelList, error_message
-from inspan.cli.event_stream import EventStream
-from inspan.cli.terminal_text import one_line
+from inspan.cli.client.replies import Chunk, EventStream, ModelList, error_message
+from inspan.cli.terminal import one_line
 from inspan.core.errors import Cause, InspanError
 
 _CONNECT_SECONDS = 30.0

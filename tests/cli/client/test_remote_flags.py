@@ -1,6 +1,6 @@
 import pytest
 
-from inspan.cli.remote_flags import api_root
+from inspan.cli.client.remote_flags import api_root
 from inspan.core.errors import InspanError
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from inspan.cli.terminal_text import one_line
+from inspan.cli.terminal import one_line
 from inspan.core.model.spec import ModelSpec
 from inspan.core.settings import DTYPE_BYTES
 from inspan.diagnosis.probe_messages import DECODE_BYTES, TIMED_BYTES

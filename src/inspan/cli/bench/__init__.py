@@ -6,10 +6,10 @@ import math
 import secrets
 from typing import Any
 
-from inspan.cli import remote_flags
-from inspan.cli.bench_workload import Workload
-from inspan.cli.output import print_result
-from inspan.cli.remote_flags import bad_flag
+from inspan.cli.bench.workload import Workload
+from inspan.cli.client import remote_flags
+from inspan.cli.client.remote_flags import bad_flag
+from inspan.cli.terminal import print_result
 from inspan.server.options import DEFAULT_HOST, DEFAULT_PORT
 
 _ROUTES = {"openai": "/completions", "vllm": "/completions", "openai-chat": "/chat/completions"}
@@ -89,9 +89,9 @@ def run(args: argparse.Namespace) -> int:
     for name, value in types.items():
         raise bad_flag(f"Without --tune, {_flag(name)}", value, "The server's types are its own.")
 
-    from inspan.cli.api_client import Server
-    from inspan.cli.bench_load import run_load
-    from inspan.cli.bench_report import as_table, failure_error, summarise
+    from inspan.cli.bench.load import run_load
+    from inspan.cli.bench.report import as_table, failure_error, summarise
+    from inspan.cli.client.api import Server
 
     _check_ranges(args)
     percentiles = _percentiles(args.metric_percentiles)
@@ -110,7 +110,7 @@ def _flag(name: str) -> str:
 
 
 def _tune(args: argparse.Namespace, types: dict[str, str]) -> int:
-    from inspan.cli.bench_tune import tune_tiles
+    from inspan.cli.bench.tune import tune_tiles
 
     parser = argparse.ArgumentParser()
     add_arguments(parser)

@@ -12,9 +12,9 @@ from typing import Any
 
 import uvloop
 
-from inspan.cli.api_client import ApiClient, Server
-from inspan.cli.api_replies import Chunk, Usage
-from inspan.cli.bench_workload import Workload
+from inspan.cli.bench.workload import Workload
+from inspan.cli.client.api import ApiClient, Server
+from inspan.cli.client.replies import Chunk, Usage
 from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.ipc.process import allow_many_connections
 from inspan.front.display import progress_bars

@@ -12,7 +12,7 @@ import trustme
 from inspan import LLM, InspanError
 from inspan.cli import serve
 from inspan.cli.parser import Parser
-from inspan.cli.serve_flags import FLAGS
+from inspan.cli.serve.flags import FLAGS
 from inspan.core.flags import flag_name
 from inspan.core.settings import Settings
 from inspan.front.python_api import llm

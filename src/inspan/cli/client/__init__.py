@@ -1,0 +1,1 @@
+"""Calling a running server, for `chat` and `bench`."""
