@@ -16,7 +16,7 @@ from inspan.core.model.speculation import Speculation
 from inspan.core.protocol.request import Sampling
 from inspan.core.settings import checked_settings
 from inspan.families import read_spec
-from inspan.front.speculation import choose_speculation
+from inspan.front.model.speculation import choose_speculation
 from inspan.kernels.suite import TRITON
 from inspan.worker.step.rows import Bucket
 from tests.kernels.support import HAS_GPU, runs_kernel

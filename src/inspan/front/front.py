@@ -16,12 +16,12 @@ from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings, check_layout
 from inspan.front.display import StartupDisplay, tell
 from inspan.front.model.served_model import ServedModel, open_model
+from inspan.front.model.speculation import describe_speculation
 from inspan.front.replicas.dispatch import Dispatcher
 from inspan.front.replicas.incidents import Incidents
 from inspan.front.replicas.replica import Event, Recovery, Replica, State
 from inspan.front.requests.admission import Admission, CheckedJob
 from inspan.front.requests.completion import Generation
-from inspan.front.speculation import describe_speculation
 
 _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.05

@@ -33,7 +33,7 @@ from inspan.core.settings import Settings
 from inspan.families import FAMILIES
 from inspan.front.model import overrides
 from inspan.front.model.fallback import choose_spec
-from inspan.front.speculation import choose_speculation
+from inspan.front.model.speculation import choose_speculation
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.conversation import plain_messages
 from inspan.text.habits import Habits

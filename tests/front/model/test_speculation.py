@@ -13,14 +13,14 @@ from inspan.cli.parser import Parser
 from inspan.core.model.speculation import Lookup, Mtp, Speculation
 from inspan.core.protocol.request import Output, Request, Sampling, TokenLogprobs
 from inspan.families import read_spec
+from inspan.front.model.speculation import choose_speculation, describe_speculation
 from inspan.front.requests.completion import Generation
 from inspan.front.requests.params import SamplingParams
 from inspan.front.requests.prompts import Job
-from inspan.front.speculation import choose_speculation, describe_speculation
 from inspan.text.tokenizer import Tokenizer
 from tests.scripted_model import write_tokenizer
 
-SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
+SHAPES = Path(__file__).parents[3] / "benchmarks" / "shapes"
 SYNTHETIC = "-sc.rejection_sample_method synthetic -sc.synthetic_acceptance_length"
 PLAIN, HEADED = "qwen3-0.6b", "qwen3.5-27b"
 

@@ -15,7 +15,7 @@ from inspan.core.model.speculation import (
     Speculation,
 )
 from inspan.core.settings import Settings, SpeculativeConfig
-from inspan.front.drafters import open_drafter
+from inspan.front.model.drafters import open_drafter
 from inspan.text.tokenizer import Tokenizer
 
 _LOOKUP_DRAFTS, _DRAFTER_DRAFTS = 7, 4
