@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from safetensors.numpy import load_file
 
 from inspan.checkpoint.ggml import BLOCKS, TYPE_NAMES
+from inspan.checkpoint.gguf.sets import pick
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.locate import locate_checkpoint
 from inspan.core.errors import InspanError
@@ -238,3 +239,7 @@ def test_a_damaged_file_is_refused(write, damage, words):
 def test_a_flag_for_another_layout_is_refused(write, settings):
     with pytest.raises(InspanError, match="bad-setting"):
         opened(write(), **settings)
+
+
+def test_a_file_with_only_an_mtp_head_is_no_model():
+    assert pick(["mtp-Qwen-Q8_0.gguf", "Qwen-Q8_0.gguf"], "Q8_0", "repo") == "Qwen-Q8_0.gguf"

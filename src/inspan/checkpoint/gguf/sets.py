@@ -33,13 +33,13 @@ def parts(name: str) -> list[str]:
 
 
 def models_among(names: Iterable[str]) -> list[str]:
-    """The first file of each model. Vision towers and importance matrices are GGUF files too."""
+    """The first file of each model. Towers, MTP heads and importance matrices are GGUF too."""
     return sorted(
         {
             parts(name)[0]
             for name in names
             if name.lower().endswith(".gguf")
-            and not re.search(r"mmproj|^imatrix|imatrix\.gguf$|^\.", PurePosixPath(name).name)
+            and not re.search(r"mmproj|^mtp-|^imatrix|imatrix\.gguf$|^\.", PurePosixPath(name).name)
         }
     )
 

@@ -41,9 +41,9 @@ class Admission:
             t for t in eos_tokens if isinstance(t, int) and 0 <= t < model.spec.vocab_size
         )
 
-    async def load_pictures(self, prompts: Sequence[list[Part]]) -> None:
+    async def load_pictures(self, prompts: Sequence[list[Part]], owner: int = 0) -> None:
         """Each prompt's image parts get their pictures, for `encode`."""
-        await self._pictures.load(self._model, self._context(), prompts)
+        await self._pictures.load(self._model, self._context(), prompts, owner)
 
     def encode(self, text: str, add_special_tokens: bool, images: Sequence[Part] = ()) -> Prompt:
         pictures, limits = [part["image"] for part in images], self._settings.request_limits

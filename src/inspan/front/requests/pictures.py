@@ -59,7 +59,9 @@ class PictureLoader:
         self._fetching = asyncio.Semaphore(fetchers)  # a small body can name large files
         self._recent = _Recent()
 
-    async def load(self, model: ServedModel, context: int, prompts: Sequence[list[Part]]) -> None:
+    async def load(
+        self, model: ServedModel, context: int, prompts: Sequence[list[Part]], owner: int
+    ) -> None:
         """Put its picture in each image part of each prompt."""
         if not any(prompts):
             return
@@ -67,10 +69,10 @@ class PictureLoader:
         fetches = any(_is_remote(part["image"]) for parts in prompts for part in parts)
         async with self._fetching if fetches else contextlib.nullcontext():
             await self._fetch(prompts)
-            await self._prepare_all(model, context, prompts)
+            await self._prepare_all(model, context, prompts, owner)
 
     async def _prepare_all(
-        self, model: ServedModel, context: int, prompts: Sequence[list[Part]]
+        self, model: ServedModel, context: int, prompts: Sequence[list[Part]], owner: int
     ) -> None:
         held = 0
         async with self._turns:
@@ -79,7 +81,7 @@ class PictureLoader:
                 for number, part in enumerate(parts, 1):
                     with _blaming(number):
                         part["image"] = picture = await asyncio.wrap_future(
-                            self._threads.submit(self._prepare, model, part["image"])
+                            self._threads.submit(self._prepare, model, part["image"], owner)
                         )
                     tokens += picture.tokens
                     held += _size(picture)
@@ -112,14 +114,15 @@ class PictureLoader:
                     if fetched > self._limits.body_bytes:
                         raise _too_many(self._limits.body_bytes, "to fetch", "body_bytes")
 
-    def _prepare(self, model: ServedModel, source: Any) -> Picture:
+    def _prepare(self, model: ServedModel, source: Any, owner: int) -> Picture:
         assert model.images
         if isinstance(source, str):
             source = read_data_url(source)
         if not isinstance(source, bytes):
             return model.images.prepare(source, self._limits.image_pixels)
         require_size(len(source), self._limits)
-        key = hashlib.sha256(source).digest()
+        # A quick answer would tell one API key that another has sent this image.
+        key = b"%d:" % owner + hashlib.sha256(source).digest()
         picture = self._recent.get(key) or model.images.prepare(source, self._limits.image_pixels)
         self._recent.add(key, picture, _size(picture))
         return picture

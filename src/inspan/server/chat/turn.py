@@ -108,7 +108,7 @@ async def open_turns(
 ) -> list[Turn]:
     chats = await exchange.prepare(make_chats)
     images = [service.images_of(chat.messages) for chat in chats]
-    await service.front.admission.load_pictures(images)
+    await service.front.admission.load_pictures(images, exchange.owner)
     return await exchange.prepare(lambda: _turns(service, chats, n), any(images))
 
 

@@ -38,7 +38,7 @@ async def load_history(
     goes_on = bool(body.previous_response_id)
     given, loaded = await exchange.prepare(read, goes_on)
     images = service.images_of(loaded)
-    await service.front.admission.load_pictures([images])
+    await service.front.admission.load_pictures([images], exchange.owner)
     return History(given, loaded, goes_on or bool(images))
 
 
