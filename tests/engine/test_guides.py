@@ -64,7 +64,7 @@ class Rig:
         self.jobs, self.steps, self.deadlines = deque(), deque(), []
         self._orders, self._replies, self._masks = [], [], {}
         self._worker = Worker(capacity)
-        self.crew = SimpleNamespace(
+        self.group = SimpleNamespace(
             send_to_all=self._launch, channels=[SimpleNamespace(send=self._sample)]
         )
         pool = SimpleNamespace(submit=self.jobs.append)

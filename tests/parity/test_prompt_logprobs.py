@@ -48,7 +48,9 @@ def check_traffic(llm, model, dtype="float32"):
     llm.generate([TOKENS], scored(1))
     results = llm.generate([TOKENS], scored(2, prompt_logprobs=TOP))
     prompts = [TOKENS[row : row + length] for row, length in enumerate([1, 2, 60, 17, 151, 190])]
-    params = [scored(40, prompt_logprobs=None if row == 2 else TOP) for row in range(len(prompts))]
+    # Greedy text would loop, and its drafts would end some rows before the cache fills.
+    asked = [None if row == 2 else TOP for row in range(len(prompts))]
+    params = [scored(50, prompt_logprobs=top, temperature=1.0, seed=3) for top in asked]
     results += llm.generate(prompts, params)
     assert preemptions(llm) > 0
     assert_matches_in(dtype, model, results)

@@ -74,6 +74,8 @@ def check_traffic(llm, model):
     params = [sampled(form, n=2, **filters[i % 5]) for i, (form, _) in enumerate(FORMS)]
     free = sampled(None, max_tokens=40, ignore_eos=True)
     prompts = [[row + 3] * 28 for row in range(len(FORMS) + 1)]
+    for form, _ in FORMS:  # a new grammar is tried first, so they would arrive one by one
+        llm.generate("a", sampled(form, max_tokens=1))
     results = llm.generate(prompts, [free, *params])
     assert preemptions(llm) > 0 or DEVICE != "cpu"  # a GPU may end some before the rest compile
     assert results[0].outputs[0].token_ids == llm.generate(prompts[0], free)[0].outputs[0].token_ids
