@@ -15,7 +15,7 @@ from servers import Server, serving
 TOKENS = 200
 FILE = Path(__file__).with_name("smoke.py").read_text()
 PROMPTS = {
-    "Rewriting a file": f"Write this file again, with no changes.\n\n```python\n{FILE}```",
+    "Rewriting a file": f"```python\n{FILE}```\n\nRewrite this with `MODEL` renamed to `NAME`.",
     "Free prose": "Write a long story about a lighthouse keeper who finds a map.",
 }
 
@@ -38,7 +38,7 @@ def tokens_per_second(server: Server, prompt: str, seed: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     given, flags = parser.parse_known_args()
     with serving(given.model, ["--no-speculation"]) as plain, serving(given.model, flags) as ours:
