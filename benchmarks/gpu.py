@@ -9,6 +9,7 @@ import argparse
 import importlib.util
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -36,7 +37,20 @@ class Model(NamedTuple):
     as_gguf: bool = False
 
 
+def drafting(drafts: int, tokens_a_step: int, **drafter: str) -> str:
+    """Flags that fix the acceptance, since random weights have none worth measuring."""
+    config = drafter | {
+        "num_speculative_tokens": drafts,
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_length": tokens_a_step,
+    }
+    return f"speculative_config={shlex.quote(json.dumps(config))} {FEW_STREAMS}"
+
+
 MAIN_WORKLOADS = "--only single batch64 prefill8k"
+FEW_STREAMS = "--only single streams8"
+MTP = drafting(3, 3, method="mtp")
+DFLASH = drafting(7, 5, method="dflash", model=str(HERE / "shapes/qwen3.5-27b-dflash2"))
 MODELS = {
     "llama-3.1-8b": Model("llama-3.1-8b", beside_vllm=True),
     "llama-3.1-8b-fp8": Model("llama-3.1-8b", f"quantization=fp8 {MAIN_WORKLOADS}", True),
@@ -49,6 +63,11 @@ MODELS = {
     "gemma-3-4b": Model("gemma-3-4b", "max_model_len=65536 --only single"),
     "devstral-small-2": Model("devstral-small-2", "--only single"),
     "qwq-32b": Model("qwq-32b", "--only single"),
+    "qwen3.5-27b": Model("qwen3.5-27b", f"{FEW_STREAMS} prompt64 prompt512"),
+    "qwen3.5-27b-mtp": Model("qwen3.5-27b", MTP),
+    "qwen3.5-27b-dflash2": Model("qwen3.5-27b", DFLASH),
+    "qwen3.5-27b-awq": Model("qwen3.5-27b-awq", FEW_STREAMS),
+    "qwen3.5-27b-awq-mtp": Model("qwen3.5-27b-awq", MTP),
 }
 
 
@@ -61,7 +80,7 @@ def measure(name: str, engine: str, warm_start: bool) -> dict[str, float]:
         env = os.environ | {variable: f"{caches}/{variable}" for variable in CACHE_VARIABLES}
 
         def run(*flags: str) -> dict[str, float]:
-            command = [sys.executable, HERE / "offline.py", path, *model.flags.split(), *flags]
+            command = [sys.executable, HERE / "offline.py", path, *shlex.split(model.flags), *flags]
             output = subprocess.check_output(command, env=env, text=True, timeout=RUN_SECONDS)
             return json.loads([line for line in output.splitlines() if line.startswith("{")][-1])
 
