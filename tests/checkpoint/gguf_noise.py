@@ -42,6 +42,9 @@ HYBRID = {
 METADATA = {
     "qwen35": HYBRID,
     "qwen35moe": HYBRID | SPARSE | {"expert_shared_feed_forward_length": HIDDEN},
+    "qwen3next": HYBRID
+    | SPARSE
+    | {"expert_shared_feed_forward_length": HIDDEN, "block_count": 2, "nextn_predict_layers": 0},
     "gpt-oss": SPARSE
     | {
         "attention.sliding_window": 16,
@@ -151,6 +154,11 @@ def _layers(architecture):
         return [NORMS | matrices | biases | {"attn_sinks.weight": (4,)}] * 2
     dense = {f"ffn_{product}.weight": SQUARE for product in PRODUCTS}
     rest = NORMS | (dense if architecture == "qwen35" else ROUTED | SHARED)
+    if architecture == "qwen3next":
+        gates = ("ssm_beta.weight", "ssm_alpha.weight")
+        delta_net = {name: shape for name, shape in DELTA_NET.items() if name not in gates}
+        delta_net["ssm_ba.weight"] = (2 * VALUE_HEADS, HIDDEN)
+        return [rest | delta_net, rest | GATED_ATTENTION]
     return [rest | DELTA_NET, rest | GATED_ATTENTION, rest | GATED_ATTENTION | DRAFTING]
 
 

@@ -45,6 +45,23 @@ QWEN_35B_A3B = PUBLISHED | {
     "num_key_value_heads": 2,
     "shared_expert_intermediate_size": 512,
 }
+QWEN3_NEXT = {
+    "model_type": "qwen3_next",
+    "full_attention_interval": 4,
+    "head_dim": 256,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 512,
+    "num_attention_heads": 16,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 2,
+    "partial_rotary_factor": 0.25,
+    "rope_scaling": None,
+    "rope_theta": 10000000,
+    "shared_expert_intermediate_size": 512,
+    "vocab_size": 151936,
+}
 GEMMA_4B = {
     "model_type": "gemma3",
     "torch_dtype": "bfloat16",

@@ -9,7 +9,7 @@ from inspan.checkpoint.config import Config
 from inspan.core.errors import InspanError
 from inspan.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, GatedMlpSpec, RopeSpec
 from inspan.families import qwen3_5, read_spec
-from tests.families.published import FOUR_LAYERS, QWEN_9B, QWEN_35B_A3B
+from tests.families.published import FOUR_LAYERS, QWEN3_NEXT, QWEN_9B, QWEN_35B_A3B
 
 
 def spec_of(values):
@@ -34,6 +34,16 @@ def test_published_configs(text, kv_heads, feed_forward):
     assert (spec.max_length, spec.dtype, spec.tied_embeddings) == (262144, "bfloat16", False)
     assert spec.vision
     assert spec_of(text).layers == spec.layers
+
+
+def test_qwen3_next_has_a_head_that_its_config_does_not_mention():
+    spec = spec_of(QWEN3_NEXT)
+    net = DeltaNetSpec(16, 32, 128, 128, 4, fused_inputs=True, fused_gates=True)
+    assert [layer.mixer == net for layer in spec.layers] == [True, True, True, False] * 12
+    assert spec.mtp_layer == spec.layers[3]
+    assert (spec.mtp_layer.mixer.rope.theta, spec.mtp_layer.mixer.rope.share) == (1e7, 0.25)
+    with pytest.raises(InspanError, match="layers without experts"):
+        spec_of(QWEN3_NEXT | {"decoder_sparse_step": 2})
 
 
 def test_a_sparse_config_gets_transformers_defaults():

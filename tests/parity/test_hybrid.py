@@ -1,4 +1,4 @@
-"""Qwen3.5, with seeded random weights that transformers saved, through the whole engine."""
+"""Qwen3.5 and Qwen3-Next, with random weights that transformers saved, through the whole engine."""
 
 import random
 
@@ -62,6 +62,9 @@ MODELS = {
     "fused_experts_with_images": lambda: transformers.Qwen3_5MoeForConditionalGeneration(
         transformers.Qwen3_5MoeConfig(text_config=EXPERTS, **WITH_IMAGES)
     ),
+    "next_with_experts": lambda: transformers.Qwen3NextForCausalLM(
+        transformers.Qwen3NextConfig(**EXPERTS | {"rope_parameters": {"rope_theta": 1e4}})
+    ),
 }
 
 
@@ -109,6 +112,7 @@ def run_traffic(llm):
         ("dense_with_images", 2, 1),
         ("experts", 1, 2),
         ("fused_experts_with_images", 2, 1),
+        ("next_with_experts", 2, 2),
     ],
 )
 def test_on_the_cpu(name, tp, pp, tmp_path, capfd):
@@ -130,6 +134,7 @@ def test_on_the_cpu(name, tp, pp, tmp_path, capfd):
         ("dense", "float32", {}),
         ("dense", "bfloat16", REAL_HEADS),
         ("experts", "float32", {}),  # in 16 bits, rounding turns a near tie into another expert
+        ("next_with_experts", "float32", {}),
     ],
 )
 def test_on_the_gpu(name, dtype, changes, tmp_path):

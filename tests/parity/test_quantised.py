@@ -43,6 +43,21 @@ CONFIGS = {
         num_attention_heads=4,
         **SIZES,
     ),
+    # A rank's rows of the fused projection start inside a block of scales.
+    "qwen3_next": lambda: transformers.Qwen3NextConfig(
+        layer_types=["linear_attention", "full_attention"],
+        linear_num_key_heads=3,
+        linear_num_value_heads=6,
+        linear_key_head_dim=16,
+        linear_value_head_dim=32,
+        moe_intermediate_size=128,
+        shared_expert_intermediate_size=128,
+        num_experts=4,
+        num_experts_per_tok=ACTIVE,
+        num_attention_heads=4,
+        head_dim=64,
+        **SIZES,
+    ),
     "gpt_oss": lambda: transformers.GptOssConfig(
         intermediate_size=288,
         num_local_experts=4,
@@ -118,6 +133,7 @@ def with_fp8_inputs(model, fixed_scale):
         ("qwen2", "mixed", 2),
         ("qwen3_moe", "AWQ", 1),
         ("qwen3_moe", "GPTQ act-order", 2),
+        ("qwen3_next", "fp8 block", 2),
         ("gpt_oss", "MXFP4", 2),
     ],
 )

@@ -31,9 +31,14 @@ BOTH = replace(HEAD, lookup=Lookup(3, 4))
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
+    return save_with_head(
+        transformers.Qwen3_5TextConfig(**CONFIG), tmp_path_factory.mktemp("model")
+    )
+
+
+def save_with_head(config, folder):
     torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("model")
-    model = transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**CONFIG)).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
     add_noise(model, is_gain=lambda name: "linear_attn.norm" in name)
     model.save_pretrained(folder)
     model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
@@ -68,9 +73,19 @@ def test_in_graphs_too_and_no_step_waits_for_the_device(saved, monkeypatch):
 
 
 @pytest.mark.parametrize("step_tokens", [7, 64])
-@torch.inference_mode()
 def test_the_head_gives_the_logits_of_transformers(saved, step_tokens):
-    folder, model, head = saved
+    assert_head_matches(*saved, step_tokens, axes=[3])
+
+
+def test_so_does_the_head_of_qwen3_next_which_its_config_does_not_mention(tmp_path):
+    sizes = {key: value for key, value in CONFIG.items() if not key.startswith(("mtp", "rope"))}
+    sizes |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    config = transformers.Qwen3NextConfig(**sizes, num_experts=4, num_experts_per_tok=2)
+    assert_head_matches(*save_with_head(config, tmp_path), step_tokens=24, axes=[])
+
+
+@torch.inference_mode()
+def assert_head_matches(folder, model, head, step_tokens, axes):
     rig = Rig(folder, HEAD, step_tokens=step_tokens)
     seen = rig.watch()
     ((tokens, _),) = rig.run(SAMPLINGS[2:3])
@@ -81,7 +96,7 @@ def test_the_head_gives_the_logits_of_transformers(saved, step_tokens):
         if index % HEAD.drafts == 0:
             inputs, hidden = text[:, 1 : position + 1], states[:, : position + 1]
         inputs = torch.cat([inputs, torch.tensor([[token]])], dim=1)
-        places = torch.arange(position + 1).expand(3, 1, -1)
+        places = torch.arange(position + 1).expand(*axes, 1, -1)
         out = head.forward_layer(0, hidden, places, None, input_ids=inputs)
         torch.testing.assert_close(logits, model.lm_head(out[0, -1]), atol=1e-3, rtol=0)
         hidden = torch.cat([hidden, out[:, -1:]], dim=1)

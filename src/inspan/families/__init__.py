@@ -18,6 +18,7 @@ from inspan.families import (
     qwen3_5,
     qwen3_5_moe,
     qwen3_moe,
+    qwen3_next,
 )
 from inspan.families.common import Family, unsupported
 
@@ -36,6 +37,7 @@ FAMILIES: dict[str, Family] = {
         opt.FAMILY,
         mixtral.FAMILY,
         qwen3_moe.FAMILY,
+        qwen3_next.FAMILY,
         qwen3_5.FAMILY,
         qwen3_5.WITH_IMAGES,
         qwen3_5_moe.FAMILY,

@@ -9,13 +9,15 @@ from inspan.core.model.spec import DeltaNetSpec, ModelSpec
 from inspan.core.protocol.pools import State
 from inspan.kernels.delta.recurrent_state import LayerState, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
+from inspan.kernels.packed.layout import Matrix
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.blocks import CacheFormat, CachingBlock, PoolSpec, TensorSpec
 from inspan.model.linear import ColumnParallel, RowParallel
 from inspan.model.norms import load_norm
 from inspan.model.residual import Residual
-from inspan.model.weights import Weights
+from inspan.model.sharding import Cut
+from inspan.model.weights import Weights, planes_of
 
 
 class DeltaNet(CachingBlock):
@@ -34,14 +36,25 @@ class DeltaNet(CachingBlock):
             "key": keys.within(whole, keys.whole),
             "value": values.within(whole, 2 * keys.whole),
         }
-        inputs = {f"delta_{name}": cut for name, cut in channels.items()}
-        inputs |= {"output_gate": values, "write_gate": value_heads, "decay_gate": value_heads}
+        inputs = {f"delta_{name}": cut for name, cut in channels.items()} | {"output_gate": values}
+        gates = {"write_gate": value_heads, "decay_gate": value_heads}
+        per_key = spec.value_heads // spec.key_heads
+        fused: dict[str, list[int]] = {}  # the rows that a key head has of each projection
+        if spec.fused_inputs:
+            fused["delta_inputs"] = [spec.key_size] * 2 + [per_key * spec.value_size] * 2
+            inputs = {"delta_inputs": key_heads.times(sum(fused["delta_inputs"]))}
+        if spec.fused_gates:
+            fused["delta_gates"] = [per_key] * 2
+            gates = {"delta_gates": value_heads.times(2)}
+        matrices = weights.matrices(inputs | gates, hidden)
+        if fused and key_heads.size and weights.device.type != "meta":
+            _sort_by_projection(matrices, inputs | gates, fused)
         filters = {f"{name}_filter": cut for name, cut in channels.items()}
         exact = replace(weights, dtype=torch.float32)
 
         self._kernels = kernels
         self._norm = load_norm(model, weights, "mixer_norm")
-        self._input = ColumnParallel.load(kernels, weights, inputs, hidden, False)
+        self._input = ColumnParallel(kernels, *matrices)
         self._output = RowParallel(kernels, weights, "delta_output", values, hidden, False)
         self._weights = DeltaWeights(
             key_heads.size,
@@ -70,3 +83,19 @@ class DeltaNet(CachingBlock):
         else:
             mixed = stream.settled()[:, :0]
         self._output(mixed, stream)
+
+
+def _sort_by_projection(
+    matrices: list[Matrix], parts: dict[str, Cut], fused: dict[str, list[int]]
+) -> None:
+    """In place, from one key head after another. A packed row takes its scales along."""
+    remaining = iter(parts.items())
+    for matrix in matrices:
+        start = 0
+        while start < len(matrix):
+            part, rows = next(remaining)
+            if sizes := fused.get(part):
+                for plane in planes_of(matrix[start : start + rows.size]):
+                    projections = torch.unflatten(plane, 0, (-1, sum(sizes))).split(sizes, 1)
+                    plane.copy_(torch.cat([one.flatten(0, 1) for one in projections]))
+            start += rows.size

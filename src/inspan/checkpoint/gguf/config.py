@@ -17,6 +17,7 @@ _MODEL_TYPES = {
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "qwen3moe": "qwen3_moe",
+    "qwen3next": "qwen3_next",
     "qwen35": "qwen3_5_text",
     "qwen35moe": "qwen3_5_moe_text",
     "gemma3": "gemma3_text",
@@ -87,6 +88,8 @@ def model_config(header: Header) -> Config:
             "shared_expert_intermediate_size": get("expert_shared_feed_forward_length", Size, None),
             "norm_topk_prob": True,
         }
+    if architecture == "qwen3next":
+        values["fused_qkvz"] = "blk.0.ssm_in.weight" in header.tensors
     if architecture in _PECULIAR:
         values |= _PECULIAR[architecture](get, values)
     return Config(metadata.path, values)
@@ -127,11 +130,14 @@ def _gpt_oss(get: _Get, common: dict[str, Any]) -> dict[str, Any]:
 
 
 def _qwen35(get: _Get, common: dict[str, Any]) -> dict[str, Any]:
+    axes = {"mrope_section": get("rope.dimension_sections", list[int])[:3]}
+    return _delta_nets(get, common) | {"rope_parameters": common["rope_parameters"] | axes}
+
+
+def _delta_nets(get: _Get, common: dict[str, Any]) -> dict[str, Any]:
     value_heads = get("ssm.time_step_rank", Size)
     listed = get("attention.recurrent_layers", list[bool], [])[: common["num_hidden_layers"]]
-    axes = {"mrope_section": get("rope.dimension_sections", list[int])[:3]}
     return {
-        "rope_parameters": common["rope_parameters"] | axes,
         "linear_num_key_heads": get("ssm.group_count", Size),
         "linear_num_value_heads": value_heads,
         "linear_key_head_dim": get("ssm.state_size", Size),
@@ -146,6 +152,7 @@ _PECULIAR = {
     "mistral3": _mistral3,
     "gemma3": _gemma3,
     "gpt-oss": _gpt_oss,
+    "qwen3next": _delta_nets,
     "qwen35": _qwen35,
     "qwen35moe": _qwen35,
 }

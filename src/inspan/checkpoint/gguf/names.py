@@ -50,6 +50,14 @@ _DELTA_NET = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
+_HYBRID_WITH_EXPERTS = {
+    **_DELTA_NET,
+    **_EXPERTS,
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+    "ffn_up_shexp": "mlp.shared_expert.up_proj",
+    "ffn_down_shexp": "mlp.shared_expert.down_proj",
+}
 _MTP_HEAD = {
     "nextn.eh_proj": "mtp.fc",
     "nextn.enorm": "mtp.pre_fc_norm_embedding",
@@ -65,14 +73,9 @@ _BY_MODEL_TYPE = {
     },
     "qwen3_moe": _EXPERTS,
     "qwen3_5_text": _DELTA_NET,
-    "qwen3_5_moe_text": {
-        **_DELTA_NET,
-        **_EXPERTS,
-        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-        "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
-        "ffn_up_shexp": "mlp.shared_expert.up_proj",
-        "ffn_down_shexp": "mlp.shared_expert.down_proj",
-    },
+    "qwen3_5_moe_text": _HYBRID_WITH_EXPERTS,
+    "qwen3_next": _HYBRID_WITH_EXPERTS
+    | {"ssm_in": "linear_attn.in_proj_qkvz", "ssm_ba": "linear_attn.in_proj_ba"},
     "gpt_oss": _EXPERTS | {"ffn_gate_inp": "mlp.router", "attn_sinks": "self_attn.sinks"},
     "gemma3_text": {
         "ffn_norm": "pre_feedforward_layernorm",
@@ -80,7 +83,7 @@ _BY_MODEL_TYPE = {
     },
 }
 _INTERLEAVED_TYPES = ("llama", "mixtral", "ministral3")
-_PLUS_ONE_TYPES = ("gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
+_PLUS_ONE_TYPES = ("gemma3_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 _MOST_EXPERTS = 1024
 
 
@@ -181,7 +184,7 @@ def _as_converted(part: str, tensor: StoredTensor, config: Config) -> StoredTens
 def _tiled_heads(part: str, config: Config) -> TiledHeads | None:
     key_heads = config.get("linear_num_key_heads", Size)
     per_key = config.get("linear_num_value_heads", Size) // key_heads
-    if per_key < 2 or part == "ssm_norm":
+    if per_key < 2 or part == "ssm_norm" or config.get("model_type", str) == "qwen3_next":
         return None
     is_wide = part in ("attn_qkv", "attn_gate", "ssm_conv1d", "ssm_out")
     return TiledHeads(

@@ -58,6 +58,9 @@ class DeltaNetSpec(msgspec.Struct, frozen=True, tag=True):
     key_size: int
     value_size: int
     taps: int  # of the convolution
+    # Projections that are stored as one matrix, with all the rows of each key head together.
+    fused_inputs: bool = False  # queries, keys, values and the output's gate
+    fused_gates: bool = False  # those of writing and of decay
 
 
 class GatedMlpSpec(msgspec.Struct, frozen=True, tag=True):
