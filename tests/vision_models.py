@@ -62,6 +62,14 @@ QWEN = {
     "vision_start_token_id": ID("<|vision_start|>"),
     "vision_end_token_id": ID("<|vision_end|>"),
 }
+# Three taps, of which the last feeds the last layer of a first stage.
+QWEN_VL = QWEN | {
+    "vision_config": QWEN["vision_config"] | {"depth": 4, "deepstack_visual_indexes": [0, 1, 3]}
+}
+QWEN_VL_TEXT = TEXT | {
+    "num_hidden_layers": 5,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [12, 10, 10]},
+}
 CONFIGS = {
     "gemma3": lambda: transformers.Gemma3Config(
         text_config=TEXT | {"sliding_window": 24, "sliding_window_pattern": 2},
@@ -83,6 +91,12 @@ CONFIGS = {
     ),
     "qwen3_5": lambda: transformers.Qwen3_5Config(text_config=QWEN_TEXT, **QWEN),
     "qwen3_5_moe": lambda: transformers.Qwen3_5MoeConfig(text_config=QWEN_TEXT | EXPERTS, **QWEN),
+    "qwen3_vl": lambda: transformers.Qwen3VLConfig(text_config=QWEN_VL_TEXT, **QWEN_VL),
+    "qwen3_vl_moe": lambda: transformers.Qwen3VLMoeConfig(
+        text_config=QWEN_VL_TEXT
+        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+        **QWEN_VL,
+    ),
 }
 TOWERS = ["gemma3", "idefics3", "mistral3", "qwen3_5"]
 
@@ -134,7 +148,7 @@ class VisionModel:
 
     def _adds_one(self, name):
         in_text = "language_model" in name and "linear_attn" not in name
-        return "soft_emb" in name or (in_text and self.family.startswith(("gemma", "qwen")))
+        return "soft_emb" in name or (in_text and self.family.startswith(("gemma", "qwen3_5")))
 
     def our_processor(self, **overrides):
         spec = read_spec(Config.of_model(self.folder))

@@ -1,5 +1,7 @@
 """Models that take images, through the whole engine, against transformers."""
 
+from itertools import product
+
 import PIL.Image
 import PIL.ImageDraw
 import pytest
@@ -45,7 +47,7 @@ def run_traffic(llm, model):
     assert same.num_cached_tokens > places[-1]
     assert changed.prompt_token_ids == first.prompt_token_ids
     assert changed.num_cached_tokens <= second_start
-    if "qwen" not in model.family:  # a recurrent state is kept only at a few places
+    if "qwen3_5" not in model.family:  # a recurrent state is kept only at a few places
         assert changed.num_cached_tokens > second_start - PAGE
     assert (_best_scores(first) - _best_scores(changed)).abs().max() > 10 * TOLERANCES["float32"]
 
@@ -70,6 +72,8 @@ def _best_scores(result):
         ("mistral3", layout(pp=2)),
         ("qwen3_5", layout(tp=2, pp=2)),
         ("qwen3_5_moe", layout()),
+        ("qwen3_vl", layout()),
+        ("qwen3_vl_moe", layout(tp=2, pp=2)),
     ],
     ids=layout_name,
 )
@@ -84,8 +88,9 @@ def test_on_the_cpu(family, ranks, tmp_path, capfd):
 
 @pytest.mark.gpu
 @needs_gpu
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("family", TOWERS)
+@pytest.mark.parametrize(
+    "family, dtype", [*product(TOWERS, ["float32", "bfloat16"]), ("qwen3_vl", "float32")]
+)
 def test_on_the_gpu(family, dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # it convolves in 19 bits
     model = VisionModel(family, tmp_path)

@@ -19,6 +19,7 @@ from inspan.families import (
     qwen3_5_moe,
     qwen3_moe,
     qwen3_next,
+    qwen3_vl,
 )
 from inspan.families.common import Family, unsupported
 
@@ -38,6 +39,8 @@ FAMILIES: dict[str, Family] = {
         mixtral.FAMILY,
         qwen3_moe.FAMILY,
         qwen3_next.FAMILY,
+        qwen3_vl.FAMILY,
+        qwen3_vl.WITH_EXPERTS,
         qwen3_5.FAMILY,
         qwen3_5.WITH_IMAGES,
         qwen3_5_moe.FAMILY,

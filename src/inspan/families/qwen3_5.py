@@ -14,7 +14,7 @@ from inspan.families import qwen3, qwen_vision
 from inspan.families.common import Family, mixed_layers, require, unsupported
 from inspan.families.dense import dense_decoder
 from inspan.families.text_part import text_config
-from inspan.families.towers import tower_tensors
+from inspan.families.towers import TEXT_ONLY, tower_config, tower_tensors
 
 _DELTA_NET = "model.layers.{layer}.linear_attn"
 WEIGHT_NAMES = {
@@ -92,7 +92,10 @@ def _read_delta_net(config: Config) -> DeltaNetSpec:
 def read_with_images(read_text: Callable[[Config], ModelSpec], config: Config) -> ModelSpec:
     spec = read_text(text_config(config))
     tied = config.get("tie_word_embeddings", bool, spec.tied_embeddings)
-    return replace(spec, tied_embeddings=tied, vision=qwen_vision.read_vision(config))
+    vision = qwen_vision.read_vision(config)
+    if vision and tower_config(config).get("deepstack_visual_indexes", list[int], []):
+        raise unsupported("a tower that feeds several layers of this family", TEXT_ONLY)
+    return replace(spec, tied_embeddings=tied, vision=vision)
 
 
 def arrange(tensors: Tensors) -> Tensors:

@@ -41,11 +41,13 @@ def arrange(tensors: Tensors) -> Tensors:
     arranged = {}
     for name, tensor in qwen3_5.arrange(tensors).items():
         experts, _, last = name.rpartition(".")
-        if last not in _FUSED or len(tensor.shape) != 3:
+        fused = last.removesuffix("_scale_inv")  # fp8's scales lie in stacks too
+        if fused not in _FUSED or len(tensor.shape) != 3:
             arranged[name] = tensor
             continue
+        kind = last.replace(fused, "weight")
         for index in range(tensor.shape[0]):
-            names = [f"{experts}.{index}.{part}.weight" for part in _FUSED[last]]
+            names = [f"{experts}.{index}.{part}.{kind}" for part in _FUSED[fused]]
             arranged.update(zip(names, tensor.at(index).split(len(names)), strict=True))
     return arranged
 

@@ -1,11 +1,10 @@
-"""Qwen3.5's tower, which takes an image whole, at about its own size."""
+"""The tower of Qwen3-VL and Qwen3.5, which takes an image whole, at about its own size."""
 
 import math
 
 from inspan.checkpoint.config import Config, Size
 from inspan.core.model.vision import VisionSpec
-from inspan.families.common import unsupported
-from inspan.families.towers import TEXT_ONLY, read_tower, read_tower_theta, tower_config
+from inspan.families.towers import read_tower, read_tower_theta, tower_config
 
 _LAYER = "vision.blocks.{layer}"
 WEIGHT_NAMES = {
@@ -34,8 +33,6 @@ def read_vision(config: Config) -> VisionSpec | None:
     if not config.has("vision_config"):
         return None
     tower = tower_config(config, **_DEFAULTS)
-    if tower.get("deepstack_visual_indexes", list[int], []):
-        raise unsupported("a tower that feeds several layers of the decoder", TEXT_ONLY)
     return read_tower(
         tower.changed(
             num_hidden_layers=tower.get("depth", Size, 27),

@@ -94,10 +94,12 @@ class Decoder:
 
         In a pipeline, a later stage takes the stream as `incoming`.
         """
+        deepstack: list[Tensor] = []
         if incoming is None:
             incoming = self.embed(step.tokens, step.positions, links)
             if step.image_features:
-                incoming[step.image_features[0]] = step.image_features[1]
+                in_images, features = step.image_features
+                incoming[in_images], *deepstack = features.split(self.spec.hidden_size, 1)
         stream = Residual(incoming, links)
         last_caching: object = self.caching[-1]
         for index, layer in self._layers.items():
@@ -105,6 +107,8 @@ class Decoder:
                 if block is last_caching:  # past its cache, the other tokens matter to nobody
                     stream.keep = keep
                 block(stream, step)
+            if index < len(deepstack):
+                stream.settled()[in_images] += deepstack[index]
             if index in step.tapped:
                 step.tapped[index] = stream.settled().clone()
             self._after_layer()

@@ -28,6 +28,13 @@ class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
     projector_activation: TowerActivation = "gelu"
     projector_bias: bool = False
     marks: tuple[int, ...] = ()  # the tokens around an image, where config.json names them
+    # What the nth of these layers makes is added to the stream after the decoder's nth layer.
+    deepstack: tuple[int, ...] = ()
+
+    @property
+    def features_per_token(self) -> int:
+        """Side by side, each as wide as the decoder's stream. The first is the embedding."""
+        return 1 + len(self.deepstack)
 
     @property
     def token_size(self) -> int:

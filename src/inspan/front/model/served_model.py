@@ -208,3 +208,10 @@ def _check_fit(settings: Settings, spec: ModelSpec) -> None:
             f"and the model has {len(spec.layers)} layers.",
             "Give each stage at least one layer.",
         )
+    fed = len(spec.vision.deepstack) if spec.vision else 0
+    if fed > 1 and settings.pipeline_parallel_size > (most := (len(spec.layers) - 1) // (fed - 1)):
+        raise bad_setting(
+            f"--pipeline-parallel-size is {settings.pipeline_parallel_size}, and the first stage "
+            f"must hold the {fed} layers that take an image's features.",
+            f"Lower it to {most}, or pass --language-model-only.",
+        )

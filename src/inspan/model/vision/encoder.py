@@ -1,5 +1,7 @@
 """The vision transformer that every tower has."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from inspan.model.vision.attention import attend, rotated
@@ -18,15 +20,23 @@ class Encoder:
             for layer in range(parts.spec.layers)
         ]
 
-    def __call__(self, grid: Tensor, angles: Tensor | None = None) -> Tensor:
-        """`grid` is [rows, columns, hidden]. One in float32 is overwritten."""
+    def __call__(
+        self,
+        grid: Tensor,
+        angles: Tensor | None = None,
+        tap: Callable[[int, Tensor], None] = lambda layer, grid: None,
+    ) -> Tensor:
+        """`grid` is [rows, columns, hidden]. One in float32 is overwritten.
+
+        `tap` sees it after each layer.
+        """
         spec = self._parts.spec
         stream = grid.float().flatten(0, 1)  # real towers' streams come near float16's limit
         shape = (len(stream), 3 * spec.heads, spec.hidden_size // spec.heads)
         heads = stream.new_empty(shape, dtype=self._parts.dtype)
         queries, keys, values = heads.chunk(3, 1)
         chunks = [slice(start, start + CHUNK) for start in range(0, len(stream), CHUNK)]
-        for block in self._blocks:
+        for layer, block in enumerate(self._blocks):
             for chunk in chunks:
                 heads[chunk] = block.project(stream[chunk]).view(-1, *shape[1:])
                 if angles is not None:
@@ -35,6 +45,7 @@ class Encoder:
             for chunk in chunks:
                 block.add(stream[chunk], attend(queries[chunk], keys, values).flatten(1))
                 self._parts.on_progress()
+            tap(layer, stream.view(grid.shape))
         return stream.view(grid.shape)
 
 

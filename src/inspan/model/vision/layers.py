@@ -58,8 +58,8 @@ class Parts:
         table = self.weights.stacked({"vision_positions": side**2}, self.spec.hidden_size)
         return table.view(side, side, -1)
 
-    def layer_norm(self, part: str) -> Layer:
-        size, eps, dtype = self.spec.hidden_size, self.spec.norm_eps, self.dtype
+    def layer_norm(self, part: str, patches: int = 1) -> Layer:
+        size, eps, dtype = patches * self.spec.hidden_size, self.spec.norm_eps, self.dtype
         gain = self.weights.stacked({part: size}).float()
         bias = self.weights.stacked({part: size}, kind="bias").float()
         return lambda x: functional.layer_norm(x.float(), [size], gain, bias, eps).to(dtype)

@@ -18,7 +18,7 @@ from inspan.model.vision.layers import Parts
 class Tower(ABC):
     def __init__(self, model: ModelSpec, parts: Parts, threads: int) -> None:
         self._spec = parts.spec
-        self._output_size = model.hidden_size
+        self._output_size = model.hidden_size * parts.spec.features_per_token
         self._dtype = parts.dtype
         self._device = parts.weights.device
         self._threads = threads
@@ -29,7 +29,7 @@ class Tower(ABC):
 
     @abstractmethod
     def _features(self, patches: Tensor) -> Tensor:
-        """From [rows, columns, 3 × patch size²] to [tokens, the decoder's hidden size]."""
+        """From [rows, columns, 3 × patch size²] to [tokens, each one's features]."""
 
     def __call__(self, image: Image) -> Tensor:
         """The embeddings of the image's tokens, row after row. It never waits for the device."""
@@ -50,6 +50,8 @@ class Tower(ABC):
         patches = tokens * spec.merge**2
         chunk = min(patches, CHUNK)
         of_patch = 3 * spec.patch_size**2 * (6 + value) + spec.hidden_size * (8 + 4 * value)
+        if spec.deepstack:  # a norm of the whole stream, while the heads are held
+            of_patch += 8 * spec.hidden_size
         of_chunk_row = 3 * spec.width * value + 24 * spec.hidden_size
         scores = 12 * min(chunk * patches, MOST_SCORES)
         features = 3 * tokens * self._output_size * value

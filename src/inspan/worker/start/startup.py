@@ -185,6 +185,7 @@ class Startup:
         assert self._spec.vision
         largest = min(self._spec.vision.most_tokens, limits.max_model_len)
         values = 2 * (largest + limits.max_num_batched_tokens) * self._spec.hidden_size
+        values *= self._spec.vision.features_per_token
         features = values * self._device.activation_dtype.itemsize
         return tower.working_bytes(limits.max_model_len) + features
 
