@@ -2,7 +2,7 @@ import math
 
 from torch import bfloat16, float16, float32
 
-from inspan.kernels.moe import experts
+from inspan.kernels.moe import expert_routing, experts
 from inspan.kernels.moe.expert_routing import Routing
 from tests.kernels.support import assert_close, cases, gpu_only, ints, normal, runs_kernel
 
@@ -50,6 +50,36 @@ def test_biases_clamps_and_a_shared_expert(tokens):
     )
     shared = normal(tokens, 32)
     expected = experts.reference(x, logits, layer, None, None, shared)
+    assert_close(experts.mix_experts(x, logits, layer, None, None, shared), expected)
+
+
+@runs_kernel
+@cases(
+    "count, routing, biased",
+    [
+        (12, Routing(3, True, 0, 12, sigmoid=True, groups=3, active_groups=2, scale=2.5), True),
+        (20, Routing(4, False, 5, 10, groups=5, active_groups=2, scale=16.0), False),
+        (7, Routing(2, True, 0, 7, sigmoid=True), True),
+        gpu_only(256, Routing(8, True, 0, 256, True, None, 8, 4, 2.5), True),
+    ],
+)
+def test_sigmoids_groups_and_score_biases(count, routing, biased):
+    logits = normal(7, count)
+    routing = routing._replace(score_bias=normal(count, scale=0.3) - 2 if biased else None)
+    logits[-1] = math.nan
+    ours = expert_routing.choose_experts(logits, routing, None)
+    expected = expert_routing.reference(logits[:-1], routing)
+    assert ours.experts[:-1].tolist() == expected.experts.tolist()
+    assert_close(ours.shares[:-1], expected.shares)
+    taken = [expert for expert in ours.experts[-1].tolist() if expert >= 0]
+    assert len(set(taken)) == len(taken)  # an expert has room for each token only once
+
+
+@runs_kernel
+def test_a_shared_expert_without_a_gate():
+    x, logits, layer = random_layer(1, 3, 32, 24, Routing(2, True, 0, 3), float32)
+    layer, shared = layer._replace(shared_gated=False), normal(1, 32)
+    expected = experts.reference(x, logits, layer, None, None) + shared
     assert_close(experts.mix_experts(x, logits, layer, None, None, shared), expected)
 
 

@@ -1,5 +1,9 @@
 """The feed-forward block that sends each token to a few of many experts."""
 
+from dataclasses import replace
+
+import torch
+
 from inspan.core.model.spec import ExpertsSpec, ModelSpec
 from inspan.kernels.moe.expert_routing import Routing
 from inspan.kernels.moe.experts import Experts
@@ -22,19 +26,36 @@ class MoE:
         self._kernels = kernels
         self._leads = weights.shard.leads
         self._norm = load_norm(model, weights, "feed_forward_norm")
-        scores = {"router": spec.count} | ({"shared_router": 1} if spec.shared_width else {})
-        self._router = weights.stacked(scores, hidden)
-        self._router_bias = weights.stacked(scores, kind="bias") if spec.bias else None
+        has_gate = spec.shared_width and spec.shared_gated
+        scores = {"router": spec.count} | ({"shared_router": 1} if has_gate else {})
+        # Trained score biases differ from each other by less than 16 bits can tell.
+        exact = replace(weights, dtype=torch.float32)
+        self._widens = spec.sigmoid
+        router = exact if self._widens else weights
+        self._router = router.stacked(scores, hidden)
+        self._router_bias = router.stacked(scores, kind="bias") if spec.bias else None
+        routing = Routing(
+            spec.active,
+            spec.renormalise,
+            held.start,
+            held.size,
+            spec.sigmoid,
+            exact.stacked({"score_bias": spec.count}) if spec.score_bias else None,
+            spec.groups,
+            spec.active_groups,
+            spec.scale,
+        )
 
         gate_up, down = {"expert_gate": width, "expert_up": width}, {"expert_down": hidden}
         adds_bias = spec.bias and width.start == 0 < width.stop  # once for each expert
         self._experts = Experts(
             weights.by_expert(held, gate_up, hidden),
             weights.by_expert(held, down, width),
-            Routing(spec.active, spec.renormalise, held.start, held.size),
+            routing,
             weights.biases_by_expert(held, gate_up) if spec.bias else None,
             weights.biases_by_expert(held, down) if adds_bias else None,
             spec.activation,
+            spec.shared_gated,
         )
         self._shared = None
         if spec.shared_width:
@@ -49,7 +70,7 @@ class MoE:
         kernels = self._kernels
         x = stream.normed(self._norm, kernels)
         project = kernels.fused_product if len(x) <= kernels.fused_rows else kernels.product
-        logits = project(x, self._router, self._router_bias)
+        logits = project(x.float() if self._widens else x, self._router, self._router_bias)
         shared = None
         if self._shared:
             gate_up, down = self._shared

@@ -67,7 +67,16 @@ def launch_experts():
         TRITON.mix_experts(halves(tokens, 2048), halves(tokens, 128), layer, ints(tokens), None)
 
 
+def launch_grouped_routing():
+    routing = Routing(8, True, 0, 8, True, torch.empty(256), 8, 4, 2.5)
+    layer = Experts(halves(8, 4096, 7168), halves(8, 7168, 2048), routing, shared_gated=False)
+    x = halves(1, 7168)
+    logits = TRITON.fused_product(x.float(), torch.empty(256, 7168), None)
+    TRITON.mix_experts(x, logits, layer, ints(1), x, x)
+
+
 CASES = {
+    "grouped routing": launch_grouped_routing,
     "any all-reduce": launch_all_reduce,
     "Llama 8B, bfloat16": launch_llama_8b,
     "Qwen3 30B experts": launch_experts,

@@ -76,7 +76,7 @@ class PlainMlpSpec(msgspec.Struct, frozen=True, tag=True):
 
 
 class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
-    """A softmax over `count` gated feed-forwards picks the `active` likeliest for each token."""
+    """A router scores `count` gated feed-forwards, and each token takes the `active` best."""
 
     count: int
     active: int
@@ -84,7 +84,15 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
     renormalise: bool
     bias: bool = False  # on the router, and on each expert's products
     activation: Activation = "silu"
-    shared_width: int = 0  # of one more, which every token takes times the sigmoid of a gate
+    shared_width: int = 0  # of one more, which every token takes
+    shared_gated: bool = True  # whether that one counts times the sigmoid of a gate
+    sigmoid: bool = False  # scores are sigmoids of float32 logits, in place of a softmax
+    score_bias: bool = False  # learned; it moves the choice of experts, and not their shares
+    # A token keeps to the best `active_groups` of `groups` equal runs of experts. A group scores
+    # as its best expert, or with `score_bias` as the sum of its best two.
+    groups: int = 1
+    active_groups: int = 1
+    scale: float = 1.0  # of the shares
 
 
 class LayerSpec(msgspec.Struct, frozen=True):

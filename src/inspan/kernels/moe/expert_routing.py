@@ -5,6 +5,7 @@ A pair is one token with one of its experts, numbered token × active + choice.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,11 @@ class Routing(NamedTuple):
     renormalise: bool  # whether their shares are scaled to add up to one
     first: int  # the experts that this rank holds
     held: int
+    sigmoid: bool = False  # these are as in `ExpertsSpec`
+    score_bias: Tensor | None = None  # [experts], in float32
+    groups: int = 1
+    active_groups: int = 1
+    scale: float = 1.0
 
 
 class Pairs(NamedTuple):
@@ -33,9 +39,19 @@ class Groups(NamedTuple):
 
 
 def reference(logits: Tensor, routing: Routing) -> Pairs:
-    shares, experts = logits.float().softmax(dim=1).topk(routing.active, dim=1)
+    odds = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(dim=1)
+    merits = odds if routing.score_bias is None else odds + routing.score_bias
+    if routing.groups > 1:
+        grouped = merits.unflatten(1, (routing.groups, -1))
+        totals = grouped.topk(1 if routing.score_bias is None else 2).values.sum(2)
+        losers = totals.argsort(dim=1, descending=True, stable=True)[:, routing.active_groups :]
+        merits = grouped.scatter(1, losers[..., None].expand(-1, -1, grouped.shape[2]), -math.inf)
+    experts = merits.flatten(1).topk(routing.active).indices
+    shares = odds.gather(1, experts)
     if routing.renormalise:
-        shares /= shares.sum(dim=1, keepdim=True)
+        shares /= shares.sum(dim=1, keepdim=True) + 1e-20  # sigmoids may all be zero
+    if routing.scale != 1:
+        shares *= routing.scale
     experts = experts.int() - routing.first
     return Pairs(experts.masked_fill_((experts < 0) | (experts >= routing.held), -1), shares)
 
@@ -48,11 +64,16 @@ def choose_experts(logits: Tensor, routing: Routing, slots: Tensor | None) -> Pa
     launch(
         _choose_experts,
         (tokens,),
-        *(logits, slots, *pairs, routing.first, routing.held),
+        *(logits, routing.score_bias, slots, *pairs, routing.first, routing.held),
         STRIDE=logits.stride(0),
         COUNT=count,
         ACTIVE=routing.active,
         RENORMALISE=routing.renormalise,
+        SIGMOID=routing.sigmoid,
+        GROUPS=routing.groups,
+        ACTIVE_GROUPS=routing.active_groups,
+        SCALE=routing.scale,
+        TILE_GROUPS=padded(routing.groups),
         TILE_COUNT=padded(count),
         TILE_ACTIVE=padded(routing.active),
         num_warps=1,
@@ -75,6 +96,7 @@ def group_by_expert(pairs: Pairs, held: int) -> Groups:
 @jit("first", "held")
 def _choose_experts(
     logits: tl.tensor,
+    score_bias: tl.tensor,
     slots: tl.tensor,
     experts: tl.tensor,
     shares: tl.tensor,
@@ -84,6 +106,11 @@ def _choose_experts(
     COUNT: tl.constexpr,
     ACTIVE: tl.constexpr,
     RENORMALISE: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,
+    ACTIVE_GROUPS: tl.constexpr,
+    SCALE: tl.constexpr,
+    TILE_GROUPS: tl.constexpr,
     TILE_COUNT: tl.constexpr,
     TILE_ACTIVE: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -94,23 +121,77 @@ def _choose_experts(
         held = tl.where(tl.load(slots + token) >= 0, held, 0)
     await_inputs(OVERLAP)
     scores = tl.load(logits + token * STRIDE + candidates, candidates < COUNT, other=float("-inf"))
-    odds = tl.exp(scores.to(tl.float32) - tl.max(scores).to(tl.float32))
-    total = tl.sum(odds)
+    if SIGMOID:
+        odds = tl.sigmoid(scores.to(tl.float32))
+        total = 1.0
+    else:
+        odds = tl.exp(scores.to(tl.float32) - tl.max(scores).to(tl.float32))
+        total = tl.sum(odds)
     chosen = tl.full((TILE_ACTIVE,), -1, tl.int32)
     chosen_odds = tl.zeros((TILE_ACTIVE,), tl.float32)
-    for choice in tl.static_range(ACTIVE):
-        best = tl.max(odds)
-        expert = tl.min(tl.where(odds == best, candidates, COUNT))  # COUNT, held by none, for NaN
-        chosen = tl.where(choices == choice, expert - first, chosen)
-        chosen_odds = tl.where(choices == choice, best, chosen_odds)
-        odds = tl.where(candidates == expert, -1.0, odds)
+    if score_bias is None and GROUPS == 1:
+        for choice in tl.static_range(ACTIVE):
+            best = tl.max(odds)
+            expert = tl.min(tl.where(odds == best, candidates, COUNT))  # held by none, for NaN
+            chosen = tl.where(choices == choice, expert - first, chosen)
+            chosen_odds = tl.where(choices == choice, best, chosen_odds)
+            odds = tl.where(candidates == expert, -1.0, odds)
+    else:
+        merits = odds / total
+        if score_bias is not None:
+            merits += tl.load(score_bias + candidates, candidates < COUNT, other=float("-inf"))
+        if GROUPS > 1:
+            merits = _in_best_groups(
+                merits,
+                candidates,
+                COUNT // GROUPS,
+                ACTIVE_GROUPS,
+                score_bias is not None,
+                GROUPS,
+                TILE_GROUPS,
+            )
+        for choice in tl.static_range(ACTIVE):
+            # In a row of NaNs the best may be one that is ruled out, and none must be taken twice.
+            is_best = (merits == tl.max(merits)) & (merits > float("-inf"))
+            expert = tl.min(tl.where(is_best, candidates, COUNT))
+            own_odds = tl.sum(tl.where(candidates == expert, odds, 0.0))
+            chosen = tl.where(choices == choice, expert - first, chosen)
+            chosen_odds = tl.where(choices == choice, own_odds, chosen_odds)
+            merits = tl.where(candidates == expert, float("-inf"), merits)
     if RENORMALISE:
         total = tl.sum(chosen_odds)
+        if SIGMOID:
+            total += 1e-20
+    if SCALE != 1:
+        chosen_odds *= SCALE
     pairs = token * ACTIVE + choices
     tl.store(
         experts + pairs, tl.where((chosen >= 0) & (chosen < held), chosen, -1), choices < ACTIVE
     )
     tl.store(shares + pairs, chosen_odds / total, choices < ACTIVE)
+
+
+@jit()
+def _in_best_groups(
+    merits: tl.tensor,
+    candidates: tl.tensor,
+    SIZE: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    BY_TWO: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """The merits, with minus infinity outside the ACTIVE best groups of SIZE."""
+    groups = tl.arange(0, TILE)
+    is_member = (candidates[None, :] // SIZE == groups[:, None]) & (groups[:, None] < GROUPS)
+    own = tl.where(is_member, merits[None, :], float("-inf"))
+    totals = tl.max(own, 1)
+    if BY_TWO:
+        best = tl.min(tl.where(own == totals[:, None], candidates[None, :], SIZE * GROUPS), 1)
+        totals += tl.max(tl.where(candidates[None, :] == best[:, None], float("-inf"), own), 1)
+    is_tied = (totals[None, :] == totals[:, None]) & (groups[None, :] < groups[:, None])
+    places = tl.sum(((totals[None, :] > totals[:, None]) | is_tied).to(tl.int32), 1)
+    return tl.max(tl.where(places[:, None] < ACTIVE, own, float("-inf")), 0)
 
 
 @jit("tokens", "pair_count")

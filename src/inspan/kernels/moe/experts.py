@@ -28,6 +28,7 @@ class Experts(NamedTuple):
     gate_up_bias: Tensor | None = None  # [held, 2 × width]
     down_bias: Tensor | None = None
     activation: Activation = "silu"
+    shared_gated: bool = True  # whether a shared expert has a gate, which is the last logit
 
 
 def reference(
@@ -42,12 +43,14 @@ def reference(
     """The held experts' part of each token's output, added to `add_to` if there is one.
 
     `slots` is the step's, if it may have padding tokens. Their output means nothing.
-    `shared` is the output of an expert that every token takes, and the last logit is its gate.
+    `shared` is the output of an expert that every token takes.
     """
     out = torch.zeros_like(x, dtype=torch.float32)
-    if shared is not None:
+    if shared is not None and experts.shared_gated:
         out += shared * logits[:, -1:].sigmoid()
         logits = logits[:, :-1]
+    elif shared is not None:
+        out += shared
     chosen, shares = expert_routing.reference(logits, experts.routing)
     for expert in chosen[chosen >= 0].unique().tolist():
         tokens, choices = (chosen == expert).nonzero(as_tuple=True)
@@ -69,7 +72,7 @@ def mix_experts(
     shared: Tensor | None = None,
 ) -> Tensor:
     routing, (tokens, hidden) = experts.routing, x.shape
-    count = logits.shape[1] - (shared is not None)
+    count = logits.shape[1] - (shared is not None and experts.shared_gated)
     pairs = choose_experts(logits[:, :count], routing, slots)
     project: Callable[..., Tensor]
     if tokens == 1:
@@ -90,6 +93,7 @@ def mix_experts(
         WIDTH=hidden,
         COUNT=count,
         ACTIVE=routing.active,
+        SHARED_GATED=experts.shared_gated,
         ADD=add_to is not None,
         BLOCK=_SUM_BLOCK,
         num_warps=target().warps(_SUM_BLOCK // 8),
@@ -108,6 +112,7 @@ def _sum_pairs(
     WIDTH: tl.constexpr,
     COUNT: tl.constexpr,
     ACTIVE: tl.constexpr,
+    SHARED_GATED: tl.constexpr,
     ADD: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -120,7 +125,9 @@ def _sum_pairs(
     if ADD:
         total += tl.load(out + token * WIDTH + columns, inside, other=0.0)
     if shared is not None:
-        gate = tl.sigmoid(tl.load(logits + token * (COUNT + 1) + COUNT).to(tl.float32))
+        gate = 1.0
+        if SHARED_GATED:
+            gate = tl.sigmoid(tl.load(logits + token * (COUNT + 1) + COUNT).to(tl.float32))
         total += tl.load(shared + token * WIDTH + columns, inside, other=0.0) * gate
     for choice in tl.static_range(ACTIVE):
         pair = token * ACTIVE + choice
