@@ -60,6 +60,7 @@ MODELS = {
     "llama-3.1-8b-q4_k_m": Model("llama-3.1-8b", MAIN_WORKLOADS, as_gguf=True),
     "qwen3.5-9b": Model("qwen3.5-9b", MAIN_WORKLOADS),
     "gpt-oss-20b": Model("gpt-oss-20b", MAIN_WORKLOADS),
+    "glm-4.5-air-awq": Model("glm-4.5-air-awq", "max_model_len=16384 --only single"),
     "gemma-3-4b": Model("gemma-3-4b", "max_model_len=65536 --only single"),
     "devstral-small-2": Model("devstral-small-2", "--only single"),
     "qwq-32b": Model("qwq-32b", "--only single"),

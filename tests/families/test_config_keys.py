@@ -31,7 +31,10 @@ def start(tmp_path):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_every_key_that_transformers_declares_is_read_or_harmless(model_type):
-    config = Config(Path("config.json"), transformers.AutoConfig.for_model(model_type).to_dict())
+    # GLM's defaults give heads of 42, and half of that cannot be turned in pairs.
+    head = {"head_dim": 128} if model_type == "glm4_moe" else {}
+    values = transformers.AutoConfig.for_model(model_type, **head).to_dict()
+    config = Config(Path("config.json"), values)
     read_spec(config.changed(vision_config=None))
     assert unread_keys(config) == []
 

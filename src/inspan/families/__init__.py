@@ -4,6 +4,7 @@ from inspan.checkpoint.config import Config
 from inspan.core.model.spec import ModelSpec
 from inspan.families import (
     gemma3,
+    glm4_moe,
     gpt2,
     gpt_oss,
     idefics3,
@@ -46,6 +47,7 @@ FAMILIES: dict[str, Family] = {
         qwen3_5_moe.FAMILY,
         qwen3_5_moe.WITH_IMAGES,
         gpt_oss.FAMILY,
+        glm4_moe.FAMILY,
         idefics3.FAMILY,
     )
 }
