@@ -9,6 +9,7 @@ from inspan.families import (
     gpt_oss,
     idefics3,
     llama,
+    minimax_m2,
     ministral3,
     mistral,
     mistral3,
@@ -48,6 +49,7 @@ FAMILIES: dict[str, Family] = {
         qwen3_5_moe.WITH_IMAGES,
         gpt_oss.FAMILY,
         glm4_moe.FAMILY,
+        minimax_m2.FAMILY,
         idefics3.FAMILY,
     )
 }

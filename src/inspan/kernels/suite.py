@@ -9,7 +9,7 @@ from torch import Tensor
 
 from inspan.core.model.spec import Activation
 from inspan.core.model.speculation import Lookup
-from inspan.kernels import embed, norm, post_norm, step
+from inspan.kernels import embed, joint_norm, norm, post_norm, step
 from inspan.kernels.attention import paged, paged_cache, rope
 from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, LayerCache, WorkLists
 from inspan.kernels.delta import net, recurrent_state
@@ -61,6 +61,7 @@ class Kernels:
     embed: Callable[[Tensor, Matrix, torch.dtype, int, embed.Extras], Tensor]
     add_norm: Callable[[Tensor, Tensor | None, Norm], Tensor]
     norm_and_add: Callable[[Tensor, Tensor, Norm], None]
+    joint_norm: Callable[[Tensor, joint_norm.JointNorm, joint_norm.OverRanks | None], None]
     product: Product
     fused_product: FusedProduct
     mix_experts: Callable[
@@ -87,6 +88,7 @@ REFERENCE = Kernels(
     embed=embed.reference,
     add_norm=norm.reference,
     norm_and_add=post_norm.reference,
+    joint_norm=joint_norm.reference,
     product=product.reference,
     fused_product=matvec.reference,
     mix_experts=experts.reference,
@@ -110,6 +112,7 @@ TRITON = Kernels(
     embed=embed.embed,
     add_norm=norm.add_norm,
     norm_and_add=post_norm.norm_and_add,
+    joint_norm=joint_norm.joint_norm,
     product=product.product,
     fused_product=matvec.matvec,
     mix_experts=experts.mix_experts,

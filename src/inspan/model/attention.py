@@ -10,7 +10,7 @@ from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.blocks import CacheFormat, CachingBlock, PoolSpec, TensorSpec
 from inspan.model.linear import ColumnParallel, RowParallel
-from inspan.model.norms import load_norm, load_post_norm
+from inspan.model.norms import load_joint_norm, load_norm, load_post_norm
 from inspan.model.residual import Residual
 from inspan.model.rotary import position_tables
 from inspan.model.weights import Weights
@@ -99,6 +99,7 @@ class Attention(PagedAttention):
         rope = Rope(
             tables.angles, query_norm, key_norm, tables.query_scales, tables.axes, spec.output_gate
         )
+        self._joint_norm = load_joint_norm(model, spec, weights) if spec.joint_qk_norm else None
         self._sinks = weights.stacked({"sinks": heads}).float() if spec.sinks else None
         scales = weights.cache_scale("key") or 1.0, weights.cache_scale("value") or 1.0
         super().__init__(
@@ -106,19 +107,27 @@ class Attention(PagedAttention):
         )
 
     def __call__(self, stream: Residual, step: Step) -> None:
-        mixed = self._attend(stream, step) if self._kv_heads else stream.settled()[:, :0]
+        qkv = self._projected(stream)
+        mixed = self._attend(qkv, step) if self._kv_heads else qkv
         self._output(mixed, stream)
 
     def cache_only(self, stream: Residual, step: Step) -> None:
         """Store the tokens' keys and values, and leave the stream as it is."""
+        qkv = self._projected(stream)
         if self._kv_heads:
-            qkv, layout = self._qkv(stream, self._norm), step.layouts[self.layout_key]
+            layout = step.layouts[self.layout_key]
             self._kernels.rope_and_cache(
                 qkv, layout.rope_positions, layout.slot_mapping, self._rope, self._cache
             )
 
-    def _attend(self, stream: Residual, step: Step) -> Tensor:
-        qkv = self._qkv(stream, self._norm)
+    def _projected(self, stream: Residual) -> Tensor:
+        qkv = self._qkv(stream, self._norm) if self._kv_heads else stream.settled()[:, :0]
+        if self._joint_norm:  # a rank without heads joins the sum too
+            over_ranks = stream.over_ranks if stream.links else None
+            self._kernels.joint_norm(qkv, self._joint_norm, over_ranks)
+        return qkv
+
+    def _attend(self, qkv: Tensor, step: Step) -> Tensor:
         positions = step.layouts[self.layout_key].rope_positions
         gates = split_heads(qkv, self._rope, self._cache)[1] if self._rope.gated else None
         return self.attend(qkv, positions, step, HeadExtras(gates, self._sinks)).flatten(1)

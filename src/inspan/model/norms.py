@@ -1,6 +1,9 @@
 """Loading a norm of the model's kind."""
 
-from inspan.core.model.spec import ModelSpec
+from dataclasses import replace
+
+from inspan.core.model.spec import AttentionSpec, ModelSpec
+from inspan.kernels.joint_norm import JointNorm
 from inspan.kernels.norm import Norm
 from inspan.model.weights import Weights
 
@@ -9,6 +12,18 @@ def load_norm(model: ModelSpec, weights: Weights, part: str, size: int | None = 
     rows = {part: size or model.hidden_size}
     bias = weights.stacked(rows, kind="bias") if model.norm == "layer" else None
     return Norm(weights.stacked(rows), model.norm_eps, model.norm == "rms_plus_one", bias)
+
+
+def load_joint_norm(model: ModelSpec, spec: AttentionSpec, weights: Weights) -> JointNorm:
+    shard = weights.shard
+    queries, keys = (heads.times(spec.head_size) for heads in shard.heads(spec))
+    # Neighbouring ranks may hold the same KV head, and then the first of them counts it.
+    earlier = replace(shard, rank=shard.rank - 1)
+    counts_keys = shard.leads or earlier.heads(spec)[1].start * spec.head_size != keys.start
+    gains = weights.stacked({"query_norm": queries, "key_norm": keys})
+    return JointNorm(
+        gains, queries.size, 1 / queries.whole, counts_keys / keys.whole, model.norm_eps
+    )
 
 
 def load_post_norm(model: ModelSpec, weights: Weights, part: str) -> Norm | None:

@@ -48,6 +48,7 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     output_gate: bool = False  # each head's query is followed by a sigmoid gate for its output
     sinks: bool = False  # each head has a learned score that takes weight and adds no value
     inputs: int = 0  # if a drafter gives it something wider than the stream
+    joint_qk_norm: bool = False  # one norm over all heads' queries, and one over their keys
 
 
 class DeltaNetSpec(msgspec.Struct, frozen=True, tag=True):
