@@ -40,6 +40,17 @@ HYBRID = {
     "ssm.inner_size": VALUES,
 }
 METADATA = {
+    "glm4moe": SPARSE
+    | {
+        "block_count": 3,
+        "nextn_predict_layers": 1,
+        "leading_dense_block_count": 1,
+        "rope.dimension_count": 32,
+        "expert_shared_count": 1,
+        "expert_gating_func": 2,
+        "expert_weights_scale": 2.5,
+        "expert_weights_norm": True,
+    },
     "qwen35": HYBRID,
     "qwen35moe": HYBRID | SPARSE | {"expert_shared_feed_forward_length": HIDDEN},
     "qwen3next": HYBRID
@@ -100,6 +111,7 @@ def write_noise(architecture, path, fused=False):
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in (COMMON | METADATA[architecture]).items():
         add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+        add[bool] = writer.add_bool
         add.get(type(value), writer.add_array)(f"{architecture}.{key}", value)
     add_byte_vocabulary(writer)
     shapes = dict.fromkeys(["token_embd.weight", "output.weight"], (VOCAB, HIDDEN))
@@ -153,6 +165,12 @@ def _layers(architecture):
         biases = {name.replace("weight", "bias"): shape[:-1] for name, shape in matrices.items()}
         return [NORMS | matrices | biases | {"attn_sinks.weight": (4,)}] * 2
     dense = {f"ffn_{product}.weight": SQUARE for product in PRODUCTS}
+    if architecture == "glm4moe":
+        biases = {f"attn_{part}.bias": ATTENTION[f"attn_{part}.weight"][:1] for part in "qkv"}
+        mixer = NORMS | GATED_ATTENTION | ATTENTION | biases
+        shared = {name: shape for name, shape in SHARED.items() if "inp" not in name}
+        sparse = mixer | ROUTED | shared | {"exp_probs_b.bias": (EXPERTS,)}
+        return [mixer | dense, sparse, sparse | DRAFTING]
     rest = NORMS | (dense if architecture == "qwen35" else ROUTED | SHARED)
     if architecture == "qwen3next":
         gates = ("ssm_beta.weight", "ssm_alpha.weight")

@@ -20,6 +20,7 @@ from tests.parity.support import scored
         ("qwen35", "Q8_0", 1, 1e-3),
         ("qwen35moe", "Q4_K_M", 2, 1e-3),
         ("qwen3next", "Q4_K_M", 1, 1e-3),
+        ("glm4moe", "Q4_K_M", 1, 1e-3),
         ("gpt-oss", "MXFP4_MOE", 1, 2e-2),  # llama.cpp rounds the ends of YaRN's ramp
     ],
 )

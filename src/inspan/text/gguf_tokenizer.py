@@ -46,6 +46,7 @@ _SPLITTINGS = {
     ),
     "qwen35": bpe.Splitting((_QWEN35,), normalizer=normalizers.NFC()),
     "gpt-4o": bpe.Splitting((_O200K,), whole_words=True),
+    "glm4": bpe.Splitting((_LLAMA3,), whole_words=True),
     "smaug-bpe": bpe.Splitting((_LLAMA3,)),
     "smollm": bpe.Splitting((r"\p{N}", _GPT2)),
     "gpt-2": bpe.Splitting((_GPT2,)),

@@ -22,6 +22,7 @@ _MODEL_TYPES = {
     "qwen35moe": "qwen3_5_moe_text",
     "gemma3": "gemma3_text",
     "gpt-oss": "gpt_oss",
+    "glm4moe": "glm4_moe",
 }
 # A file names one end token. A chat's turn often ends with another, known only by its spelling.
 END_TOKENS = frozenset({
@@ -75,6 +76,7 @@ def model_config(header: Header) -> Config:
         "rope_parameters": rope,
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "attention_bias": any(map(_ATTENTION_BIAS.fullmatch, header.tensors)),
+        "use_qk_norm": "blk.0.attn_q_norm.weight" in header.tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in header.tensors,
         "eos_token_id": _end_tokens(metadata),
         "is_causal": get("attention.causal", bool, True),
@@ -118,6 +120,20 @@ def _gemma3(get: _Get, common: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _glm4_moe(get: _Get, common: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "n_routed_experts": get("expert_count", Size),
+        "n_shared_experts": get("expert_shared_count", int, 0),
+        "n_group": get("expert_group_count", int, 0) or 1,
+        "topk_group": get("expert_group_used_count", int, 0) or 1,
+        "scoring_func": "sigmoid" if get("expert_gating_func", int, 0) in (0, 2) else "another",
+        "norm_topk_prob": get("expert_weights_norm", bool, False),
+        "routed_scaling_factor": get("expert_weights_scale", float, 0.0) or 1.0,
+        "first_k_dense_replace": get("leading_dense_block_count", int, 0),
+        "num_nextn_predict_layers": common["mtp_num_hidden_layers"],
+    }
+
+
 def _gpt_oss(get: _Get, common: dict[str, Any]) -> dict[str, Any]:
     return {
         "dtype": "bfloat16"
@@ -151,6 +167,7 @@ def _delta_nets(get: _Get, common: dict[str, Any]) -> dict[str, Any]:
 _PECULIAR = {
     "mistral3": _mistral3,
     "gemma3": _gemma3,
+    "glm4moe": _glm4_moe,
     "gpt-oss": _gpt_oss,
     "qwen3next": _delta_nets,
     "qwen35": _qwen35,

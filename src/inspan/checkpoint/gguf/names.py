@@ -64,7 +64,18 @@ _MTP_HEAD = {
     "nextn.hnorm": "mtp.pre_fc_norm_hidden",
     "nextn.shared_head_norm": "mtp.norm",
 }
+_MTP_HEADS = {
+    "glm4_moe": {
+        **{f"nextn.{part}": f"mtp.layers.0.{part}" for part in ("eh_proj", "enorm", "hnorm")},
+        "nextn.shared_head_norm": "mtp.layers.0.shared_head.norm",
+    }
+}
 _BY_MODEL_TYPE = {
+    "glm4_moe": {
+        **_EXPERTS,
+        **{f"ffn_{p}_shexp": f"mlp.shared_experts.{p}_proj" for p in ("gate", "up", "down")},
+        "exp_probs_b": "mlp.gate.e_score_correction_bias",
+    },
     "mixtral": {
         "ffn_gate_inp": "block_sparse_moe.gate",
         "ffn_gate_exps": "block_sparse_moe.experts.{expert}.w1",
@@ -89,13 +100,14 @@ _MOST_EXPERTS = 1024
 
 def renamed_tensors(header: Header, config: Config) -> Tensors:
     in_layers = _IN_LAYERS | _BY_MODEL_TYPE.get(config.get("model_type", str), {})
+    mtp_head = _MTP_HEADS.get(config.get("model_type", str), _MTP_HEAD)
     layers = config.get("num_hidden_layers", Size)
     drafting_layers = config.get("mtp_num_hidden_layers", int, 0)
     renamed: Tensors = {}
     for name, layer, part, kind, tensor in _parts(header, config):
         known, prefix = (in_layers, f"model.layers.{layer}.") if layer else (_OUTSIDE_LAYERS, "")
         if layer and 0 <= (depth := int(layer) - layers) < drafting_layers:
-            known, prefix = (_MTP_HEAD, "") if "nextn" in part else (known, "mtp.layers.0.")
+            known, prefix = (mtp_head, "") if "nextn" in part else (known, "mtp.layers.0.")
             if depth or part not in known:  # one layer drafts, with the model's own vocabulary
                 continue
         if part not in known:
@@ -119,7 +131,7 @@ def _parts(header: Header, config: Config) -> Iterator[tuple[str, str, str, str,
             continue
         found = _NAME.fullmatch(name)
         layer, part, kind = found.groups("") if found else ("", "", "")
-        kind = "weight" if part in ("ssm_a", "ssm_dt") else kind
+        kind = "weight" if part in ("ssm_a", "ssm_dt", "exp_probs_b") else kind
         is_delta_net = f"blk.{layer}.ssm_out.weight" in header.tensors
         start, rows = 0, _fused_rows(part, is_delta_net, config)
         if rows and sum(rows.values()) != tensor.shape[0]:
