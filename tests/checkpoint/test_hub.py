@@ -63,7 +63,7 @@ def test_only_the_named_model_is_downloaded_and_then_works_offline(
     assert str(path).endswith(f"{COMMIT}/{files[0]}")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert opened(name).folder == path
-    assert check_model(name, Notes()) > 1e6
+    assert check_model(name, Notes()).weights > 1e6
 
 
 @pytest.mark.parametrize(
@@ -131,9 +131,11 @@ def test_another_machine_fetches_the_same_files(hub, kind, within):
     assert opened(own.parent).folder == own
 
 
-def test_doctor_downloads_nothing(hub):
+def test_doctor_downloads_nothing(hub, repositories):
     sent, notes = hub("gguf"), Notes()
-    assert check_model(f"{REPO}:Q8_0", notes) is None
+    facts = check_model(f"{REPO}:Q8_0", notes)
+    assert facts.runs == "native"
+    assert facts.weights == sum(len(repositories["gguf"][name]) for name in SPLIT)
     assert (sent, notes.findings, len(notes.unchecked)) == ([], [], 1)
     check_model(f"{REPO}:Q2_K", notes)
     assert "no GGUF model called Q2_K" in str(notes.findings)

@@ -4,9 +4,10 @@ import subprocess
 import pytest
 import torch
 
-from inspan.cli.doctor.model import check_fit, check_model
+from inspan.cli.doctor.model import ModelFacts, check_fit, check_model
 from inspan.diagnosis.checks.notes import Notes
 from tests.diagnosis.machines import GIB, SAMPLES, causes
+from tests.loading.writers import save
 from tests.serving import INSPAN, START_SECONDS, environment, write_tiny_model
 
 TOKEN = "hf_" + "a1B2" * 8
@@ -35,7 +36,11 @@ def probes_of(report):
 def test_a_healthy_machine_with_no_gpu_has_no_finding_and_is_left_as_it_was(tmp_path):
     home, page = tmp_path / "home", tmp_path / "report.md"
     home.mkdir()
+    model = tmp_path / "model"
+    model.mkdir()
+    save(write_tiny_model(model), {"lm_head.weight": torch.zeros(4, 4)})
     result = run(
+        model,
         *("--json", "--library", SAMPLES / "compressed.bin", "--report", page),
         HOME=str(home),
         TMPDIR=str(home),
@@ -46,6 +51,9 @@ def test_a_healthy_machine_with_no_gpu_has_no_finding_and_is_left_as_it_was(tmp_
     )
     report = json.loads(result.stdout)
     assert (result.returncode, report["findings"]) == (0, [])
+    assert report["model"]["runs"] == "native"
+    assert report["model"]["weights"] == (model / "model.safetensors").stat().st_size
+    assert report["model"]["fits"] is (None if report["nodes"][0]["cards"] else True)
     assert report["libraries"][-1]["targets"] == ["gfx1030", "gfx1100", "gfx1201"]
     assert probes_of(report) == {"tensor": "passed", "matrix product": "passed"}
     assert any("transports" in what for what in report["unchecked"])
@@ -91,8 +99,26 @@ def test_a_models_damaged_file_is_named(tmp_path):
 @pytest.mark.parametrize(("weights", "faults", "advice"), [(20, 0, 0), (40, 0, 1), (50, 1, 0)])
 def test_weights_against_two_cards(weights, faults, advice):
     notes = Notes()
-    check_fit(weights * GIB, [24 * GIB] * 2, notes)
+    assert check_fit(weights * GIB, [24 * GIB] * 2, [8 * GIB], notes) == (not faults)
     assert (len(notes.findings), len(notes.advice)) == (faults, advice)
+
+
+def test_weights_against_a_host_without_cards():
+    notes = Notes()
+    assert check_fit(20 * GIB, [], [23 * GIB], notes)
+    assert check_fit(20 * GIB, [], [], notes) is None
+    assert not notes.findings
+    assert check_fit(25 * GIB, [], [23 * GIB], notes) is False
+    assert causes(notes.findings) == ["host-out-of-memory"]
+
+
+def test_how_a_model_runs_is_told_from_its_config_alone(tmp_path):
+    write_tiny_model(tmp_path)
+    assert check_model(str(tmp_path), Notes()) == ModelFacts("native")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "bitsandbytes"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert check_model(str(tmp_path), Notes()) == ModelFacts(None)
 
 
 @pytest.mark.gpu

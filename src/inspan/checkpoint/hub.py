@@ -74,6 +74,21 @@ class Snapshot:
         response: HTTPResponse = urlopen(request, timeout=_ANSWER_SECONDS)
         return response
 
+    def size(self, names: Iterable[str]) -> int | None:
+        """The bytes of these files together, if the hub tells them."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        def ask(name: str) -> int | None:
+            url = hf_hub_url(self.repo, name, revision=self.folder.name)
+            return get_hf_file_metadata(url, timeout=_ANSWER_SECONDS).size
+
+        try:
+            with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+                sizes = list(pool.map(ask, names))
+        except Exception:  # the client's errors differ between its versions
+            return None
+        return None if None in sizes else sum(filter(None, sizes))
+
     def lacks(self, what: str) -> InspanError:
         fix = f"To use it as it is, serve the folder {self.folder}."
         return InspanError(Cause.MODEL_NOT_FOUND, f"The cached copy has no {what}.", fix)

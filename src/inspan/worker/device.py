@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
 
 from inspan.core.errors import Cause, InspanError
+from inspan.core.host_memory import host_memory
 from inspan.core.model.spec import ModelSpec
 from inspan.core.protocol.ranks import Placement
 from inspan.core.settings import DTYPE_NAMES, Dtype, KvCacheDtype, Settings
@@ -22,7 +22,6 @@ from inspan.kernels.choice import choose_kernels, has_fast_bfloat16
 from inspan.kernels.suite import Kernels
 from inspan.worker.probe.facts import torch_facts
 
-_CGROUP = Path("/sys/fs/cgroup")
 _LEAST_HOST_RESERVE = 2 << 30
 _HOST_RESERVE_SHARE = 1 / 16  # of main memory, that an integrated GPU leaves free
 
@@ -64,7 +63,7 @@ class Device:
 
     def memory(self) -> Bytes:
         if not self.is_gpu:
-            return Bytes(*_host_memory())
+            return Bytes(*host_memory())
         free, total = torch.cuda.mem_get_info(self.torch_device)
         if not self.uses_host_memory:
             return Bytes(free, total)
@@ -123,14 +122,3 @@ def _gpu_dtype(asked: str, spec: ModelSpec, card: str, notify: Callable[[str], N
     if dtype != spec.dtype:
         notify(f"Running the {spec.dtype} checkpoint in {dtype}; --dtype overrides this.")
     return dtype
-
-
-def _host_memory() -> tuple[int, int]:
-    """The machine's memory, or a container's share of it."""
-    host = psutil.virtual_memory()
-    try:
-        limit = int((_CGROUP / "memory.max").read_text())
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-    except (OSError, ValueError):  # no cgroup, or a limit of "max"
-        return host.available, host.total
-    return min(host.available, limit - int(usage["anon"])), min(host.total, limit)

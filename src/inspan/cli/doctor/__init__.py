@@ -6,15 +6,17 @@ import os
 import socket
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from inspan.cli.doctor.links import try_transports
-from inspan.cli.doctor.model import check_fit, check_model
+from inspan.cli.doctor.model import ModelFacts, check_fit, check_model
 from inspan.cli.doctor.report import Report
 from inspan.cli.findings_text import as_json
 from inspan.cli.terminal import print_result
 from inspan.core.errors import Cause, InspanError, bad_setting
+from inspan.core.host_memory import host_memory
 from inspan.diagnosis.checks.code import check_versions
 from inspan.diagnosis.checks.notes import Notes
 from inspan.diagnosis.examination import Examination, examine
@@ -23,7 +25,12 @@ from inspan.diagnosis.probing import scratch_caches
 from inspan.front.display import tell
 
 _NODE_SECONDS = 600.0  # each probe there has a deadline of its own
-_Visit = tuple[Examination, int | None]  # with the size of the model's weights
+
+
+class _Visit(NamedTuple):
+    node: Examination
+    memory: int  # the host's
+    model: ModelFacts | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,18 +62,17 @@ def run(args: argparse.Namespace) -> int:
     visit = functools.partial(_visit, model, libraries, not args.no_probes)
     notes = Notes()
     visits = _visit_cluster(visit, notes) if on_ray else {socket.gethostname(): visit()}
-    nodes = {host: node for host, (node, _) in visits.items()}
+    nodes = {host: visited.node for host, visited in visits.items()}
     for host, node in nodes.items():
         _gather(node.notes, notes, host if on_ray else None)
     check_versions({host: node.machine for host, node in nodes.items()}, notes)
-    memories = [gpu.memory for node in nodes.values() for gpu in node.gpus]
-    check_fit(max((weights or 0 for _, weights in visits.values()), default=0), memories, notes)
+    facts = _judge_model(list(visits.values()), notes) if model is not None else None
     with tempfile.TemporaryDirectory(prefix="inspan-doctor-") as scratch:
         if not on_ray:  # other nodes would make the folder again, and keep it
             os.environ.update(scratch_caches(scratch))
         transports = try_transports(list(nodes.values()), on_ray, notes, tell)
 
-    report = Report(nodes, transports, notes)
+    report = Report(nodes, transports, notes, facts)
     print_result(as_json(report.as_data()) if args.json else report.as_text())
     if args.report:
         _write(args.report, report.as_markdown())
@@ -75,7 +81,19 @@ def run(args: argparse.Namespace) -> int:
 
 def _visit(model: str | None, libraries: list[str], probe: bool) -> _Visit:
     node = examine(libraries, probe, tell)
-    return node, check_model(model, node.notes) if model is not None else None
+    facts = check_model(model, node.notes) if model is not None else None
+    return _Visit(node, host_memory()[1], facts)
+
+
+def _judge_model(visits: list[_Visit], notes: Notes) -> ModelFacts:
+    """Nodes that lack the model have said so, and the one that knows most speaks for all."""
+    known = [visit.model for visit in visits if visit.model and visit.model.runs]
+    if not known:
+        return ModelFacts()
+    facts = max(known, key=lambda facts: facts.weights or 0)
+    gpus = [gpu.memory for visit in visits for gpu in visit.node.gpus]
+    hosts = [visit.memory for visit in visits if not visit.node.machine.cards]
+    return replace(facts, fits=check_fit(facts.weights, gpus, hosts, notes))
 
 
 def _visit_cluster(visit: "functools.partial[_Visit]", notes: Notes) -> dict[str, _Visit]:

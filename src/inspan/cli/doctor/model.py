@@ -3,6 +3,10 @@
 import contextlib
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
 
 from inspan.checkpoint import hub
 from inspan.checkpoint.layouts import open_checkpoint
@@ -10,41 +14,83 @@ from inspan.checkpoint.locate import (
     is_complete,
     is_from_hub,
     locate_checkpoint,
+    snapshot_of,
     split_name,
 )
 from inspan.core.errors import Cause, InspanError
+from inspan.core.model.fallback import FALLBACK
+from inspan.core.model.spec import ModelSpec
 from inspan.core.settings import Settings
 from inspan.diagnosis.checks.notes import Notes, size
-from inspan.front.model.served_model import check_without_weights, open_model
+from inspan.front.model.served_model import check_without_weights, open_model, spec_of_config
+
+Runs = Literal["native", "transformers"] | None
 
 
-def check_model(model: str, notes: Notes) -> int | None:
-    """The size of its weight files, if they are here and sound."""
-    try:
-        if local := _complete_copy(model):
-            checkpoint = open_checkpoint(open_model(Settings(model=local), lambda _: None).folder)
-            weights = [name for name in checkpoint.files() if not name.endswith(".json")]
-            return sum((checkpoint.folder / name).stat().st_size for name in weights)
-        with _throwaway_hub_cache():
-            settings = Settings(model=model)
-            check_without_weights(settings, locate_checkpoint(settings))
-        notes.unchecked.append(f"The weights of {model}, which are not downloaded yet.")
-    except InspanError as error:
-        notes.fault(Cause(error.cause), error.seen, error.fix)
-    return None
+class ModelFacts(msgspec.Struct, frozen=True):
+    runs: Runs = None
+    weights: int | None = None  # the bytes of its files
+    fits: bool | None = None
 
 
-def check_fit(weights: int, memories: list[int], notes: Notes) -> None:
-    """`memories` are those of every GPU that was found."""
-    if not memories or weights <= max(memories):
-        return
-    if weights > sum(memories):
-        seen = f"The weights take {size(weights)}, and the GPUs have {size(sum(memories))} in all."
-        notes.fault(Cause.GPU_OUT_OF_MEMORY, seen, "Use a smaller or quantised model.")
-    else:
-        seen = f"The weights take {size(weights)}, and the largest GPU has {size(max(memories))}."
-        fix = f"Pass --tensor-parallel-size {weights // max(memories) + 1} or more."
-        notes.advise(Cause.GPU_OUT_OF_MEMORY, seen, fix)
+def check_model(model: str, notes: Notes) -> ModelFacts:
+    local = _complete_copy(model)
+    settings = Settings(model=local or model)
+    with _throwaway_hub_cache():
+        try:
+            if local:
+                served = open_model(settings, lambda _: None)
+                return ModelFacts(_runs(served.spec), _size_here(served.folder))
+            path = locate_checkpoint(settings)
+            spec = check_without_weights(settings, path)
+            notes.unchecked.append(f"The weights of {model}, which are not downloaded yet.")
+            return ModelFacts(_runs(spec), _size_on_hub(model, path))
+        except InspanError as error:
+            notes.fault(Cause(error.cause), error.seen, error.fix)
+            if error.cause == Cause.MODEL_UNSUPPORTED or isinstance(error, hub.HubError):
+                return ModelFacts()
+        with contextlib.suppress(InspanError):  # the fault may lie in a file other than the config
+            path = locate_checkpoint(settings)
+            return ModelFacts(_runs(spec_of_config(settings, path)))
+    return ModelFacts()
+
+
+def check_fit(weights: int | None, gpus: list[int], hosts: list[int], notes: Notes) -> bool | None:
+    """Against the memory of every GPU that was found, or else of the hosts that have no card."""
+    memories = gpus or hosts
+    if not (weights and memories):
+        unknown = "the cards' memory" if weights else "the size of its weights"
+        notes.unchecked.append(f"Whether the model fits: {unknown} is unknown.")
+        return None
+    cause, kind = (Cause.GPU_OUT_OF_MEMORY, "GPU") if gpus else (Cause.HOST_OUT_OF_MEMORY, "host")
+    taken, total, largest = f"The weights take {size(weights)}", sum(memories), max(memories)
+    if weights >= total:
+        seen = f"{taken}, and there is {size(total)} of {kind} memory in all."
+        notes.fault(cause, seen, "Use a smaller or quantised model.")
+    elif weights >= largest:
+        seen = f"{taken}, and the largest {kind} has {size(largest)}."
+        notes.advise(cause, seen, f"Pass --tensor-parallel-size {weights // largest + 1} or more.")
+    return weights < total
+
+
+def _runs(spec: ModelSpec | None) -> Runs:
+    if spec is None:
+        return None
+    return "transformers" if spec.family == FALLBACK else "native"
+
+
+def _weight_files(path: Path) -> list[Path]:
+    checkpoint = open_checkpoint(path)
+    return [checkpoint.folder / name for name in checkpoint.files() if not name.endswith(".json")]
+
+
+def _size_here(path: Path) -> int:
+    return sum(file.stat().st_size for file in _weight_files(path))
+
+
+def _size_on_hub(model: str, path: Path) -> int | None:
+    snapshot = snapshot_of(model, path)
+    return snapshot.size(str(file.relative_to(snapshot.folder)) for file in _weight_files(path))
 
 
 def _complete_copy(model: str) -> str | None:

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from inspan.cli.doctor.links import TransportResult
+from inspan.cli.doctor.model import ModelFacts
 from inspan.cli.findings_text import describe
 from inspan.cli.terminal import one_line, printable
 from inspan.diagnosis.checks.notes import Notes, size
@@ -27,10 +28,12 @@ class Report:
     nodes: dict[str, Examination]  # by host
     transports: list[TransportResult]
     notes: Notes  # of them all
+    model: ModelFacts | None
 
     def as_data(self) -> dict[str, Any]:
         return {
             "version": _FORMAT,
+            "model": self.model,
             **msgspec.structs.asdict(self.notes),
             "libraries": [
                 {"host": host, **msgspec.to_builtins(library)}
@@ -80,6 +83,8 @@ class Report:
 
     def _conclusions(self) -> str:
         notes, parts = self.notes, []
+        if self.model and self.model.runs:
+            parts.append(_model(self.model))
         if self.transports:
             results = [f"{t.name} {'passed' if t.passed else 'failed'}" for t in self.transports]
             parts.append(f"Transports: {', '.join(results)}.")
@@ -109,6 +114,14 @@ def _facts(node: Examination) -> dict[str, str]:
         "probes": "\n".join(f"{name}: {count} {how}" for (name, how), count in probes.items()),
     }
     return {name: text for name, text in facts.items() if text}
+
+
+def _model(model: ModelFacts) -> str:
+    how = "on built-in layers" if model.runs == "native" else "through transformers"
+    if model.weights is None or model.fits is None:
+        return f"The model runs {how}."
+    fit = "fit" if model.fits else "do not fit"
+    return f"The model runs {how}, and its {size(model.weights)} of weights {fit} in memory."
 
 
 def _card(card: Card) -> str:

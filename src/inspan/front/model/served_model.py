@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from inspan.checkpoint.config import GenerationDefaults
+from inspan.checkpoint.config import Config, GenerationDefaults
 from inspan.checkpoint.gguf import GgufCheckpoint
 from inspan.checkpoint.gguf.remote import fetch_tower, without_weights
 from inspan.checkpoint.gguf.sets import is_gguf, towers_near
@@ -112,16 +112,34 @@ def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel
         return _open(settings, cached_checkpoint(settings, error, notify), notify)
 
 
-def check_without_weights(settings: Settings, path: Path) -> None:
-    """Whatever a start can refuse before the download."""
+def check_without_weights(settings: Settings, path: Path) -> ModelSpec | None:
+    """Whatever a start can refuse before the download. None if a GGUF's header does not come."""
     settings = replace(settings, load_format="dummy")
     if not _is_gguf_to_fetch(settings, path):
-        _open(settings, path, lambda _: None)
-        return
+        return _open(settings, path, lambda _: None).spec
     with without_weights(snapshot_of(settings.model, path), path) as stand_in:
-        if stand_in:
-            _open(settings, stand_in, lambda _: None)
-            open_checkpoint(stand_in).tensors()
+        if not stand_in:
+            return None
+        spec = _open(settings, stand_in, lambda _: None).spec
+        open_checkpoint(stand_in).tensors()
+        return spec
+
+
+def spec_of_config(settings: Settings, path: Path) -> ModelSpec:
+    """With no look at the tokenizer or the weights."""
+    return _read_config(settings, path, open_checkpoint(path), lambda _: None)[1]
+
+
+def _read_config(
+    settings: Settings, path: Path, checkpoint: Checkpoint, notify: Callable[[str], None]
+) -> tuple[Config, ModelSpec]:
+    config = overrides.model_config(settings, checkpoint, notify).overridden(settings.hf_overrides)
+    if not settings.max_images:
+        config = config.changed(vision_config=None)
+    spec = choose_spec(settings, path, config, notify)
+    if scheme := read_scheme(config, settings.quantization, is_gguf(path)):
+        spec = replace(spec, quantisation=scheme)
+    return config, spec
 
 
 def _is_gguf_to_fetch(settings: Settings, path: Path) -> bool:
@@ -131,12 +149,7 @@ def _is_gguf_to_fetch(settings: Settings, path: Path) -> bool:
 def _open(settings: Settings, path: Path, notify: Callable[[str], None]) -> ServedModel:
     """Whatever can be refused is refused before the weights are downloaded."""
     checkpoint = open_checkpoint(path)
-    config = overrides.model_config(settings, checkpoint, notify).overridden(settings.hf_overrides)
-    if not settings.max_images:
-        config = config.changed(vision_config=None)
-    spec = choose_spec(settings, path, config, notify)
-    if scheme := read_scheme(config, settings.quantization, is_gguf(path)):
-        spec = replace(spec, quantisation=scheme)
+    config, spec = _read_config(settings, path, checkpoint, notify)
     _check_fit(settings, spec)
     generation = checkpoint.generation_config()
     defaults = overrides.generation_defaults(settings, config, generation, notify)
@@ -150,7 +163,7 @@ def _open(settings: Settings, path: Path, notify: Callable[[str], None]) -> Serv
         require_load_format(settings, path)
         tensors = checkpoint.tensors()  # which names a damaged file
         if spec.family != FALLBACK:
-            check_matrices(scheme, FAMILIES[spec.family].arrange(tensors))
+            check_matrices(spec.quantisation, FAMILIES[spec.family].arrange(tensors))
     files = [checkpoint.folder / name for name in checkpoint.files(settings.load_format != "dummy")]
     if tokenizer:
         files.append(tokenizer.path / TOKENIZER_FILE if tokenizer.path.is_dir() else tokenizer.path)
