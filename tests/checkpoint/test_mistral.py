@@ -128,5 +128,7 @@ def test_what_would_run_wrongly_is_refused(tmp_path, change, words):
 def test_doctor_weighs_the_files_that_would_be_read(both):
     (both / "config.json").unlink()
     notes = Notes()
-    assert check_model(str(both), notes).weights == (both / "consolidated.safetensors").stat().st_size
+    assert (
+        check_model(str(both), notes).weights == (both / "consolidated.safetensors").stat().st_size
+    )
     assert not notes.findings

@@ -120,10 +120,10 @@ def test_a_quantisers_own_file_is_read_before_the_weights(start, tmp_path):
         finally:
             (tmp_path / name).unlink()
 
-    with pytest.raises(InspanError, match=r"model-unsupported.*NVFP4"):
-        beside("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4", "group_size": 16}})
+    with pytest.raises(InspanError, match=r"model-unsupported.*W4A8_AWQ"):
+        beside("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}})
     fp8 = beside("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}})
-    assert fp8.method == "fp8" and fp8.rules[0].static_inputs
+    assert fp8.rules[0].format == "fp8" and fp8.rules[0].static_inputs
     assert beside("hf_quant_config.json", {"quantization": {"kv_cache_quant_algo": "FP8"}}) is None
     assert beside("quantize_config.json", {"bits": 8, "group_size": 32}).rules[0].bits == 8
     assert beside("quant_config.json", {"w_bit": 4, "q_group_size": 64}).method == "awq"

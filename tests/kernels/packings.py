@@ -18,6 +18,7 @@ FORMS = {
     "Q6_K": (Packing(6, 256, zero=32, group=16), float16, {"steps": int8}),
     "IQ4_XS": (Packing(4, 256, "iq4"), float16, {"steps": int8}),
     "MXFP4": (Packing(4, 32, "fp4"), uint8, {}),
+    "NVFP4": (Packing(4, 0, "fp4", group=16), float32, {"steps": uint8}),
     "AWQ": (Packing(4, 128), bfloat16, {"zeros": uint8}),
     "GPTQ8": (Packing(8, 0), float16, {"zeros": uint8}),
     "mixed": (Packing(8, 64, zero=128, group=16), float32, {"floors": float32, "steps": int16}),
@@ -54,6 +55,8 @@ def random_packed(name, *shape, device="cpu"):
         matrix.zeros.random_(2**matrix.packing.bits)
     if (steps := matrix.steps) is not None:
         steps.view(uint8).random_(64 if steps.dtype == int16 else 256)
+        if matrix.packing.has_fp8_steps:
+            steps.random_(127)  # neither NaN nor below zero
     floats = [plane for plane in (matrix.scales, matrix.floors) if plane is not None]
     for plane in floats:
         plane.random_(126, 129) if plane.dtype == uint8 else plane.uniform_(-1, 1)

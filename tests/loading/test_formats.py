@@ -1,5 +1,6 @@
 """Every safetensors format gives exactly its values, whichever part of it a rank takes."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from inspan.model.weights import bytes_of
 from inspan.worker.loading import files, packing
 from inspan.worker.loading.pickled import read_pickled
 from tests.loading.support import noise, saved, scheme_of, values_of, weights_of
-from tests.loading.writers import FORMATS, mixed
+from tests.loading.writers import FORMATS, auto_round_config, gptq_format, mixed
 from tests.parity.support import DEVICE
 
 pytestmark = pytest.mark.gpu  # they run on the CPU too
@@ -150,6 +151,8 @@ def test_neighbours_that_agree_share_a_matrix(names, counts, tmp_path):
         (["W4A16", "W8A16", "W4A16 zeros", "W4A16"], 8),
         (["W4A16 act-order", "W4A16 act-order", "W4A16", "W4A16"], 4),
         (["compressed fp8 tensor", "compressed fp8 block"] * 2, 8),
+        (["compressed NVFP4"] * 4, 4),
+        (["compressed NVFP4", "compressed MXFP4"] * 2, None),
         (["W4A16 act-order", "W4A16"] * 2, None),
         (["W4A16", "compressed fp8 channel"] * 2, None),
     ],
@@ -167,7 +170,8 @@ def test_experts_in_different_formats(names, bits, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["W4A16", "W4A16 zeros", "W8A16", *(n for n in FORMATS if n.startswith("compressed"))]
+    "name",
+    ["W4A16", "W4A16 zeros", "W8A16", *(n for n in FORMATS if re.match("compressed .*8", n))],
 )
 def test_as_compressed_tensors_unpacks_it(name, tmp_path):
     library = pytest.importorskip("compressed_tensors")
@@ -180,6 +184,25 @@ def test_as_compressed_tensors_unpacks_it(name, tmp_path):
     compressor = library.compressors.BaseCompressor.get_value_from_registry(config["format"])
     exact = stored | {"weight_scale": stored["weight_scale"].float()}
     assert_loads_as(compressor.decompress(exact, scheme)["weight"], tmp_path, config, stored)
+
+
+@pytest.mark.parametrize("name", ["compressed NVFP4", "compressed MXFP4"])
+def test_fp4_as_compressed_tensors_unpacks_it(name, tmp_path):
+    library = pytest.importorskip("compressed_tensors")
+    config, write = FORMATS[name]
+    stored, _ = write(noise(64, 128))
+    weights = config["config_groups"]["group_0"]["weights"]
+    scheme = library.quantization.QuantizationScheme(targets=["Linear"], weights=weights)
+    compressor = library.compressors.BaseCompressor.get_value_from_registry(config["format"])
+    expected = compressor.decompress(stored, scheme)["weight"]  # in bfloat16
+    actual = values_of(loaded(tmp_path, config, stored).matrix("a", 64, 128), 128)
+    torch.testing.assert_close(actual, expected.float(), atol=0, rtol=2**-7)
+
+
+def test_auto_round_with_other_bits_for_one_module(tmp_path):
+    stored, values = gptq_format(8, 32, symmetric=False, version="gptq_v2")[1](noise(32, 128))
+    own = {"a": {"bits": 8, "group_size": 32, "sym": False}, "b": {"bits": 16}}
+    assert_loads_as(values, tmp_path, auto_round_config("auto_round", extra_config=own), stored)
 
 
 def test_awq_as_compressed_tensors_unpacks_it(tmp_path):

@@ -11,7 +11,13 @@ from inspan.core.errors import InspanError
 from inspan.model.weights import Weights
 from inspan.worker.loading.checkpoint import CheckpointWeights
 from tests.loading.support import noise, saved, scheme_of, weights_of
-from tests.loading.writers import FORMATS, compressed_config
+from tests.loading.writers import (
+    FORMATS,
+    QUARK_FP8,
+    compressed_config,
+    modelopt_mixed,
+    quark_config,
+)
 
 
 def changed(name, **changes):
@@ -34,8 +40,18 @@ def changed(name, **changes):
         (changed("fp8 block", weight_block_size=[128]), "bad 'weight_block_size'"),
         (changed("W4A16", sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (changed("W4A16", transform_config={"config_groups": {}}), "transform_config"),
-        (compressed_config("int-quantized", {"num_bits": 8}), "8-bit int .* 'int-quantized'"),
-        (compressed_config("nvfp4-pack-quantized", {"type": "float", "num_bits": 4}), "nvfp4"),
+        (compressed_config("int-quantized", {"num_bits": 4}), "4-bit int .* 'int-quantized'"),
+        (compressed_config("int-quantized", {"symmetric": False}), "asymmetric int8"),
+        (changed("ModelOpt NVFP4", group_size=32), "NVFP4 in groups of 32"),
+        (changed("ModelOpt NVFP4", quant_algo="NVFP4_AWQ"), "NVFP4_AWQ"),
+        (changed("ModelOpt NVFP4", quant_algo="MIXED_PRECISION"), "no 'quantized_layers'"),
+        (changed("Quark MXFP4", algo_config=[{"name": "rotation"}]), "algorithm 'rotation'"),
+        (changed("Quark fp8", export={"weight_format": "fake_quantized"}), "fake_quantized"),
+        (quark_config({"dtype": "uint4", "qscheme": "per_group"}), "uint4 weights"),
+        (quark_config([QUARK_FP8, QUARK_FP8]), "several stages"),
+        (changed("AutoRound", packing_format="auto_round:mlx"), "'auto_round:mlx' packing"),
+        (changed("AutoRound", extra_config={"a": {"bits": 2}}), "AutoRound with 2 bits"),
+        (changed("AutoRound", rotation_config={"block_size": 32}), "rotation_config"),
     ],
 )
 def test_schemes(config, words):
@@ -51,6 +67,7 @@ def test_the_older_key_of_compressed_tensors():
 def test_the_flag_must_agree_with_the_checkpoint():
     assert scheme_of(FORMATS["AWQ"][0], "awq").method == "awq"
     assert not scheme_of(FORMATS["compressed fp8 block"][0], "fp8").while_loading
+    assert scheme_of(FORMATS["ModelOpt NVFP4"][0], "modelopt").method == "modelopt"
     with pytest.raises(InspanError, match=r"bad-setting.*is fp8.*quantised with gptq"):
         scheme_of(FORMATS["GPTQ"][0], "fp8")
     with pytest.raises(InspanError, match=r"bad-setting.*is awq.*not quantised"):
@@ -69,6 +86,8 @@ def test_the_flag_must_agree_with_the_checkpoint():
         ("fp8 block", "weight_scale_inv", torch.t, r"a.weight_scale_inv as F32 \[2, 1\]"),
         ("fp8 tensor", "input_scale", None, "no tensor a.input_scale"),
         ("fp8 tensor", "weight", lambda t: t.to(torch.float8_e5m2), "a.weight .* type F8_E5M2"),
+        ("ModelOpt NVFP4", "weight_scale_2", None, "no tensor a.weight_scale_2"),
+        ("compressed NVFP4", "weight_scale", torch.Tensor.half, "a.weight_scale as F16"),
         ("MXFP4", "weight_blocks", lambda t: t[..., :8], r"a.weight_blocks as U8 \[32, 8, 8\]"),
     ],
 )
@@ -133,3 +152,16 @@ def test_a_missing_tensor(module, fix):
 def test_modelopts_fp8_is_fp8_with_static_inputs():
     own = scheme_of({"quant_method": "modelopt", "quant_algo": "FP8"})
     assert own.rules == scheme_of(FORMATS["fp8 tensor"][0]).rules
+
+
+def test_modelopts_list_gives_each_module_its_rule():
+    scheme = scheme_of(modelopt_mixed(layers=2)[0])
+    assert scheme.rule_for("model.layers.1.self_attn.q_proj").format == "fp8"
+    assert scheme.rule_for("model.layers.1.mlp.experts.7.up_proj").format == "nvfp4"
+    assert scheme.rule_for("model.layers.11.self_attn.q_proj") is None
+
+
+def test_gpt_oss_with_its_experts_under_other_names():
+    values = {"model_type": "gpt_oss", "quantization_config": FORMATS["Quark MXFP4"][0]}
+    with pytest.raises(InspanError, match="gpt-oss's experts as quark"):
+        read_scheme(Config(Path("config.json"), values))

@@ -82,6 +82,51 @@ def mxfp4(weight):
     return stored, (FP4[sizes] * blocks.sign() * exponents.exp2()).flatten(-2)
 
 
+def flat_mxfp4(weight, name):
+    stored, values = mxfp4(weight)
+    planes = {name: stored["weight_blocks"].flatten(1), "weight_scale": stored["weight_scales"]}
+    return planes, values
+
+
+def nvfp4(weight, divides):
+    """The global scale of compressed-tensors `divides`. ModelOpt's multiplies."""
+    groups = weight.unflatten(-1, (-1, 16))
+    divisor = 6 * 448 / weight.abs().max()
+    whole = (1 / divisor.double()).float()
+    steps = (groups.abs().amax(-1, keepdim=True) / 6 / whole).to(torch.float8_e4m3fn)
+    scales = steps.float() * whole
+    sizes = torch.bucketize(groups.abs() / scales, (FP4[1:] + FP4[:-1]) / 2)
+    codes = (sizes + 8 * (groups < 0)).byte().flatten(1)
+    pairs = codes[:, ::2] | codes[:, 1::2] << 4
+    if divides:
+        stored = {"weight_packed": pairs, "weight_global_scale": divisor[None]}
+    else:
+        stored = {"weight": pairs, "weight_scale_2": whole}
+    stored["input_global_scale" if divides else "input_scale"] = torch.ones(1)
+    values = (FP4[sizes] * groups.sign() * scales).flatten(1)
+    return stored | {"weight_scale": steps[..., 0]}, values
+
+
+def int8(weight):
+    codes, scales, _, _, values = integers(weight, 8, -1, symmetric=True)
+    return {"weight": (codes - 128).to(torch.int8), "weight_scale": scales}, values
+
+
+def compressed_fp4_config(kind, strategy, group):
+    weights = {"type": "float", "num_bits": 4, "strategy": strategy, "group_size": group}
+    return compressed_config(f"{kind}-pack-quantized", weights)
+
+
+def quark_config(weight, inputs=None):
+    layers = {"weight": weight, "input_tensors": inputs}
+    return {"quant_method": "quark", "global_quant_config": layers, "exclude": ["lm_head"]}
+
+
+def auto_round_config(packing, **changes):
+    config = {"quant_method": "auto-round", "bits": 4, "group_size": 64, "sym": True}
+    return config | {"packing_format": packing} | changes
+
+
 def awq_format(group):
     config = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "gemm"}
     return config | {"zero_point": True}, partial(awq, group=group)
@@ -120,6 +165,8 @@ def fp8_format(tile, scale_name, input_name=None):
     return config, partial(fp8, tile=tile, scale_name=scale_name, input_name=input_name)
 
 
+QUARK_FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
+QUARK_FP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
 # Each name's quantization_config and writer.
 FORMATS = {
     "fp8 tensor": fp8_format((0, 0), "weight_scale", "input_scale"),
@@ -139,6 +186,28 @@ FORMATS = {
     "W4A16 act-order": packed_format(4, 64, act_order=True),
     "W8A16": packed_format(8, -1),
     "MXFP4": ({"quant_method": "mxfp4"}, mxfp4),
+    "compressed int8": (
+        compressed_config("int-quantized", {"num_bits": 8, "strategy": "channel"}, {"num_bits": 8}),
+        int8,
+    ),
+    "compressed MXFP4": (
+        compressed_fp4_config("mxfp4", "group", 32),
+        partial(flat_mxfp4, name="weight_packed"),
+    ),
+    "compressed NVFP4": (
+        compressed_fp4_config("nvfp4", "tensor_group", 16),
+        partial(nvfp4, divides=True),
+    ),
+    "ModelOpt NVFP4": (
+        {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+        partial(nvfp4, divides=False),
+    ),
+    "Quark fp8": (
+        quark_config(QUARK_FP8, QUARK_FP8),
+        partial(fp8, tile=(0, 0), scale_name="weight_scale", input_name="input_scale"),
+    ),
+    "Quark MXFP4": (quark_config(QUARK_FP4), partial(flat_mxfp4, name="weight")),
+    "AutoRound": (auto_round_config("auto_round:auto_gptq"), gptq_format(4, 64)[1]),
 }
 
 
@@ -151,6 +220,21 @@ def mixed(**formats_by_module):
         groups[module] = config["config_groups"]["group_0"] | own
     config = {"quant_method": "compressed-tensors", "format": "mixed-precision"}
     return config | {"config_groups": groups}, writers
+
+
+def modelopt_mixed(layers):
+    """Attention in fp8 and the rest in NVFP4, listed by module as ModelOpt lists them."""
+    fp8_parts = [f"self_attn.{part}_proj" for part in "qkvo"]
+    algorithms = dict.fromkeys(fp8_parts, "FP8") | {"mlp.experts": "W4A16_NVFP4"}
+    listed = {
+        f"model.layers.{layer}.{part}": {"quant_algo": algorithm}
+        for layer in range(layers)
+        for part, algorithm in algorithms.items()
+    }
+    writers = {part.removeprefix("self_attn."): FORMATS["fp8 tensor"][1] for part in fp8_parts}
+    writers |= dict.fromkeys(("gate_proj", "up_proj", "down_proj"), FORMATS["ModelOpt NVFP4"][1])
+    config = {"producer": {"name": "modelopt"}, "quant_algo": "MIXED_PRECISION"}
+    return config | {"quantized_layers": listed}, writers
 
 
 def save(folder, tensors):

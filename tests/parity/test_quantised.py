@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from inspan import LLM
-from tests.loading.writers import FORMATS, fp8, mixed, quantise
+from tests.loading.writers import FORMATS, fp8, mixed, modelopt_mixed, quantise
 from tests.parity.llama_like import COMMON, run_traffic
 from tests.parity.support import (
     DEVICE,
@@ -75,6 +75,7 @@ SCHEMES = FORMATS | {
         up_proj="W8A16",
         down_proj="W4A16 act-order",
     ),
+    "ModelOpt mixed": modelopt_mixed(SIZES["num_hidden_layers"]),
     "while loading": (None, lambda weight: fp8(weight, (1, 0), "weight_scale")),
 }
 WORST_WITH_FP8_INPUTS = 0.6  # a card with fp8 products rounds their inputs, by up to 1 part in 16
@@ -134,6 +135,7 @@ def with_fp8_inputs(model, fixed_scale):
         ("qwen3_moe", "AWQ", 1),
         ("qwen3_moe", "GPTQ act-order", 2),
         ("qwen3_next", "fp8 block", 2),
+        ("qwen3_moe", "ModelOpt mixed", 1),
         ("gpt_oss", "MXFP4", 2),
     ],
 )
@@ -164,6 +166,7 @@ def test_one_stream_on_the_cpu_in_16_bits(tmp_path):
         ("qwen2", "fp8 block", "float32"),
         ("qwen3_moe", "fp8 block", "bfloat16"),
         ("qwen3_moe", "GPTQ act-order", "bfloat16"),
+        ("llama", "ModelOpt NVFP4", "bfloat16"),
         ("gpt_oss", "MXFP4", "bfloat16"),
     ],
 )

@@ -30,7 +30,9 @@ _Format = Literal["auto", "hf", "mistral"]
 _LoadFormat = Literal["auto", "safetensors", "pt", "mistral", "gguf", "dummy"]
 _Transport = Literal["auto", "nccl", "gloo", "shm", "rdma", "tcp"]
 _MediaLimits = dict[Literal["image", "video", "audio"], Annotated[int, Meta(ge=0)]]
-Quantization = Literal["fp8", "awq", "gptq", "compressed-tensors", "mxfp4", "gguf"]
+Quantization = Literal[
+    "fp8", "awq", "gptq", "compressed-tensors", "mxfp4", "gguf", "modelopt", "quark", "auto-round"
+]
 KvCacheDtype = Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"]
 Method = Literal["mtp", "ngram", "suffix", "draft_model", "dflash", "eagle3"]
 _MatchLength = Annotated[int, Meta(ge=1, le=256)]

@@ -57,6 +57,6 @@ def common_form(forms: Sequence[Form]) -> Form | None:
             order=None,
             input_scale=first.input_scale if is_static else None,
         )
-    if any(form.packing.levels == "fp8" or form.zeros for form in forms):
+    if any(f.packing.levels == "fp8" or f.packing.has_fp8_steps or f.zeros for f in forms):
         return None
     return Form(Packing(8, block, zero=128, group=16), scales, floors=True, steps=torch.int16)

@@ -94,6 +94,8 @@ SYNONYMS = [
     Synonyms("quantization", ("awq_marlin", "auto_awq"), "awq", _ONE_KERNEL),
     Synonyms("quantization", ("gptq_marlin", "auto_gptq"), "gptq", _ONE_KERNEL),
     Synonyms("quantization", ("gpt_oss_mxfp4",), "mxfp4", _ONE_KERNEL),
+    Synonyms("quantization", ("modelopt_fp4", "modelopt_mixed"), "modelopt", _ONE_KERNEL),
+    Synonyms("quantization", ("inc",), "auto-round", _ONE_KERNEL),
     Synonyms("quantization", ("moe_wna16", "None", "none"), None, "The checkpoint names its own."),
     Synonyms("kv_cache_dtype", ("float16", "bfloat16"), "auto", "The cache has the model's dtype."),
 ]

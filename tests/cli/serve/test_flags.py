@@ -183,7 +183,7 @@ def test_the_servers_own_flags():
         ("m --api-key sesameé", "HTTP header"),
         ("m --mamba-ssm-cache-dtype float16", "--mamba-ssm-cache-dtype float16 is not supported"),
         ("m --load-format tensorizer", "--load-format cannot be 'tensorizer'"),
-        ("m -q bitsandbytes", "Use one of: awq, compressed-tensors, fp8"),
+        ("m -q bitsandbytes", "Use one of: auto-round, awq, compressed-tensors"),
         ("m --limit-mm-per-prompt 2", "such as image=2"),
         ("m --limit-mm-per-prompt image=-1", ">= 0"),
         ("m --limit-mm-per-prompt images=1", "'images'"),

@@ -50,6 +50,7 @@ CASES = {
     "packed, shared scales": launch_shared_scales,
     "packed, the loop of Q4_K": lambda: launch_product("Q4_K", 4),
     "packed, several tokens": launch_several_tokens,
+    "NVFP4": lambda: launch_product("NVFP4", 4),
     "fp8 weights": launch_fp8,
     "MXFP4 experts": launch_experts,
 }

@@ -2,17 +2,28 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.quantisation.values import (
     checked_bits,
     checked_group,
+    fp4_rule,
     listed_modules,
     module_pattern,
     unsupported,
 )
-from inspan.core.model.quantisation import Rule, Scheme
+from inspan.core.model.quantisation import Format, Rule, Scheme
 
 _NAME = "compressed-tensors"
+_FORMATS: dict[tuple[str, int, str], Format] = {
+    ("float", 8, "float-quantized"): "fp8",
+    ("float", 8, "naive-quantized"): "fp8",
+    ("int", 8, "int-quantized"): "int8",
+    ("int", 8, "naive-quantized"): "int8",
+    ("float", 4, "mxfp4-pack-quantized"): "mxfp4",
+    ("float", 4, "nvfp4-pack-quantized"): "nvfp4",
+}
 
 
 def read_compressed_tensors(config: Config) -> Scheme:
@@ -28,28 +39,35 @@ def read_compressed_tensors(config: Config) -> Scheme:
 
 
 def _rule(group: Config, config: Config) -> Rule:
-    weights = Config(config.path, group.get("weights", dict))
-    inputs = group.section("input_activations")
-    kind, bits = weights.get("type", str, "int"), weights.get("num_bits", int, 8)
-    layout = group.get("format", str, config.get("format", str, "pack-quantized"))
-    is_fp8 = (kind, bits) == ("float", 8) and layout in ("float-quantized", "naive-quantized")
-    if not is_fp8 and (kind, layout) != ("int", "pack-quantized"):
-        raise unsupported(f"{_NAME} with {bits}-bit {kind} weights in the format {layout!r}")
-    symmetric = weights.get("symmetric", bool, True)
-    if is_fp8 and not symmetric:
-        raise unsupported(f"{_NAME} with asymmetric fp8 weights")
-    rows, columns = _group_shape(weights, is_fp8)
     listed = group.get("targets", list[str], ["Linear"])
     targets = ["embed_tokens" if target == "Embedding" else target for target in listed]
+    patterns = () if "Linear" in targets else tuple(module_pattern(config, t) for t in targets)
+    layout = group.get("format", str, config.get("format", str, "pack-quantized"))
+    return replace(_storage(group, layout), targets=patterns)
+
+
+def _storage(group: Config, layout: str) -> Rule:
+    weights = Config(group.path, group.get("weights", dict))
+    kind, bits = weights.get("type", str, "int"), weights.get("num_bits", int, 8)
+    is_packed = (kind, layout) == ("int", "pack-quantized")
+    stored: Format | None = "packed" if is_packed else _FORMATS.get((kind, bits, layout))
+    if stored is None:
+        raise unsupported(f"{_NAME} with {bits}-bit {kind} weights in the format {layout!r}")
+    symmetric = weights.get("symmetric", bool, True)
+    if stored != "packed" and not symmetric:
+        raise unsupported(f"{_NAME} with asymmetric {stored} weights")
+    if stored in ("mxfp4", "nvfp4"):
+        return fp4_rule(stored, weights.get("group_size", int))
+    inputs, is_fp8 = group.section("input_activations"), stored == "fp8"
+    rows, columns = _group_shape(weights, is_fp8)
     return Rule(
-        "fp8" if is_fp8 else "packed",
+        stored,
         checked_bits(bits, _NAME),
         checked_group(columns, _NAME),
         rows,
         symmetric,
         static_inputs=bool(is_fp8 and inputs and not inputs.get("dynamic", bool | str, False)),
         act_order=weights.get("actorder", bool | str, False) in (True, "group", "dynamic"),
-        targets=() if "Linear" in targets else tuple(module_pattern(config, t) for t in targets),
     )
 
 

@@ -12,17 +12,25 @@ from inspan.core.errors import Cause, InspanError
 from inspan.core.model.quantisation import Rule, Scheme
 
 _WORD_BITS = 32
-# For each format: the name, type and number of dimensions of the tensor of codes.
+_BYTES_OF_PAIRS = [("weight", "U8", 2), ("weight_packed", "U8", 2)]
+# For each format: the names, types and numbers of dimensions that its tensor of codes may have.
 _CODES = {
-    "fp8": ("weight", "F8_E4M3", 2),
-    "awq": ("qweight", "I32", 2),
-    "gptq": ("qweight", "I32", 2),
-    "gptq_v2": ("qweight", "I32", 2),
-    "packed": ("weight_packed", "I32", 2),
-    "mxfp4": ("weight_blocks", "U8", 3),
+    "fp8": [("weight", "F8_E4M3", 2)],
+    "int8": [("weight", "I8", 2)],
+    "awq": [("qweight", "I32", 2)],
+    "gptq": [("qweight", "I32", 2)],
+    "gptq_v2": [("qweight", "I32", 2)],
+    "packed": [("weight_packed", "I32", 2)],
+    "mxfp4": [("weight_blocks", "U8", 3), *_BYTES_OF_PAIRS],
+    "nvfp4": _BYTES_OF_PAIRS,
 }
-_CODE_NAMES = tuple(dict.fromkeys(name for name, _, _ in _CODES.values()))
-MATRIX_TENSORS = (*_CODE_NAMES, "scales", "qzeros", "weight_scales", "weight_scale_inv")
+_CODE_NAMES = tuple(dict.fromkeys(name for own in _CODES.values() for name, _, _ in own))
+_GLOBAL_SCALES = ["weight_scale_2", "weight_global_scale"]  # a factor, and a divisor
+MATRIX_TENSORS = (
+    *_CODE_NAMES,
+    *_GLOBAL_SCALES,
+    *("scales", "qzeros", "weight_scales", "weight_scale_inv"),
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,8 @@ class StoredMatrix:
     zeros: StoredTensor | None = None
     groups: StoredTensor | None = None  # each column's
     input_scale: StoredTensor | None = None
+    global_scale: StoredTensor | None = None  # NVFP4's, beside those of its groups
+    divides: bool = False  # by `global_scale`
 
 
 def check_matrices(scheme: Scheme | None, tensors: Tensors) -> None:
@@ -52,14 +62,17 @@ def find_matrix(scheme: Scheme | None, tensors: Tensors, module: str) -> StoredM
         return None
     if codes.dtype in BLOCKS:
         return StoredMatrix(None, codes.shape, codes)
-    rules = scheme.rules if scheme and not scheme.while_loading else ()
+    stored = (last, codes.dtype, len(codes.shape))
+    known = scheme.rules if scheme and not scheme.while_loading and codes.size else ()
+    rules = [rule for rule in known if stored in _CODES[rule.format]]
+    if len(rules) > 1:
+        rules.sort(key=lambda rule: (not rule.names(module), bool(rule.targets)))
     problems = []
-    for rule in sorted(rules, key=lambda rule: (not rule.names(module), bool(rule.targets))):
-        if _CODES[rule.format] == (last, codes.dtype, len(codes.shape)) and codes.size:
-            try:
-                return _Module(tensors, module, codes).matrix(rule)
-            except InspanError as problem:
-                problems.append(problem)
+    for rule in rules:
+        try:
+            return _Module(tensors, module, codes).matrix(rule)
+        except InspanError as problem:
+            problems.append(problem)
     if problems:
         raise problems[0]
     raise InspanError(
@@ -77,8 +90,10 @@ class _Module:
     codes: StoredTensor
 
     def matrix(self, rule: Rule) -> StoredMatrix:
-        if rule.format == "fp8":
-            return self._fp8(rule)
+        if rule.format in ("fp8", "int8"):
+            return self._bytes(rule)
+        if rule.format in ("mxfp4", "nvfp4") and len(self.codes.shape) == 2:
+            return self._fp4(rule)
         if rule.format == "mxfp4":
             rows, blocks, _ = self.codes.shape
             self._tensor(["weight_blocks"], "U8", (rows, blocks, 16))
@@ -86,12 +101,26 @@ class _Module:
             return StoredMatrix(rule, (rows, blocks * rule.group), self.codes, scales)
         return self._packed(rule) if rule.format == "packed" else self._transposed(rule)
 
-    def _fp8(self, rule: Rule) -> StoredMatrix:
+    def _fp4(self, rule: Rule) -> StoredMatrix:
+        rows, columns = shape = self.codes.shape[0], 2 * self.codes.shape[1]
+        if columns % rule.group:
+            problem = f"gives {self.name} {columns} columns, in groups of {rule.group}"
+            raise damaged(self.codes.path, problem)
+        kind = "U8" if rule.format == "mxfp4" else "F8_E4M3"
+        scales = self._tensor(["weight_scale"], kind, (rows, columns // rule.group))
+        if rule.format == "mxfp4":
+            return StoredMatrix(rule, shape, self.codes, scales)
+        whole = self._tensor(_GLOBAL_SCALES, None, (), (1,))
+        divides = f"{self.name}.{_GLOBAL_SCALES[0]}" not in self.tensors
+        return StoredMatrix(rule, shape, self.codes, scales, global_scale=whole, divides=divides)
+
+    def _bytes(self, rule: Rule) -> StoredMatrix:
         scales, rule = self._scales(["weight_scale", "weight_scale_inv"], rule, self.codes.shape)
         inputs = None
         if rule.static_inputs:
             inputs = self._tensor(["input_scale", "activation_scale"], None, (), (1,), (1, 1))
-        return StoredMatrix(rule, self.codes.shape, self.codes, scales, input_scale=inputs)
+        groups = self._groups("weight_g_idx", rule, self.codes.shape[1])
+        return StoredMatrix(rule, self.codes.shape, self.codes, scales, None, groups, inputs)
 
     def _packed(self, rule: Rule) -> StoredMatrix:
         each = _WORD_BITS // rule.bits

@@ -6,7 +6,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Size
+from inspan.checkpoint.quantisation.auto_round import read_auto_round
 from inspan.checkpoint.quantisation.compressed_tensors import read_compressed_tensors
+from inspan.checkpoint.quantisation.modelopt import read_modelopt
+from inspan.checkpoint.quantisation.quark import read_quark
 from inspan.checkpoint.quantisation.values import (
     checked_bits,
     checked_group,
@@ -14,8 +17,10 @@ from inspan.checkpoint.quantisation.values import (
     module_pattern,
     unsupported,
 )
-from inspan.core.errors import bad_setting
+from inspan.core.errors import Cause, InspanError, bad_setting
 from inspan.core.model.quantisation import Rule, Scheme
+
+_RENAME_GPT_OSS_EXPERTS = ("modelopt", "quark", "auto-round")
 
 
 def read_scheme(config: Config, asked: str | None = None, is_gguf: bool = False) -> Scheme | None:
@@ -50,11 +55,21 @@ def _stored_scheme(config: Config) -> Scheme | None:
     section = next(filter(None, (owner.section(key) for owner, key in _places(config))), None)
     if section is None:
         return None
-    method = section.get("quant_method", str, "").lower().replace("_", "-")
+    producer = section.section("producer")  # ModelOpt's older configs name no method
+    method = section.get("quant_method", str, producer.get("name", str, "") if producer else "")
+    method = method.lower().replace("_", "-")
     if method not in _READERS:
         name = repr(method) if method else "of a config without a quant_method"
         raise unsupported(f"the quantisation scheme {name}")
-    return _READERS[method](section)
+    scheme = _READERS[method](section)
+    if (
+        scheme
+        and method in _RENAME_GPT_OSS_EXPERTS
+        and config.get("model_type", str, "") == "gpt_oss"
+    ):
+        seen = f"Inspan does not read gpt-oss's experts as {method} stores them."
+        raise InspanError(Cause.MODEL_UNSUPPORTED, seen, "Use OpenAI's checkpoint, or a GGUF file.")
+    return scheme
 
 
 def _skipped(config: Config) -> tuple[str, ...]:
@@ -113,17 +128,6 @@ def _gptq_rule(config: Config) -> Rule:
     )
 
 
-def _read_modelopt(config: Config) -> Scheme | None:
-    config = config.section("quantization") or config
-    algorithm = config.get("quant_algo", str, "").upper()
-    if not algorithm:  # only the cache is quantised
-        return None
-    if algorithm not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
-        raise unsupported(f"ModelOpt's {algorithm}")
-    rule = Rule("fp8", 8, static_inputs=algorithm == "FP8")
-    return Scheme("fp8", (rule,), listed_modules(config, "exclude_modules", "ignore"))
-
-
 def _read_mxfp4(config: Config) -> Scheme:
     rule = Rule("mxfp4", 4, 32, targets=(module_pattern(config, "experts"),))
     return Scheme("mxfp4", (rule,), _skipped(config))
@@ -135,5 +139,7 @@ _READERS: dict[str, Callable[[Config], Scheme | None]] = {
     "gptq": _read_gptq,
     "compressed-tensors": read_compressed_tensors,
     "mxfp4": _read_mxfp4,
-    "modelopt": _read_modelopt,
+    "modelopt": read_modelopt,
+    "quark": read_quark,
+    "auto-round": read_auto_round,
 }

@@ -5,11 +5,13 @@ from typing import Literal
 
 import msgspec
 
+Format = Literal["fp8", "int8", "awq", "gptq", "gptq_v2", "packed", "mxfp4", "nvfp4"]
+
 
 class Rule(msgspec.Struct, frozen=True):
     """How some matrices are stored. "packed" is the integer format of compressed-tensors."""
 
-    format: Literal["fp8", "awq", "gptq", "gptq_v2", "packed", "mxfp4"]
+    format: Format
     bits: Literal[4, 8]
     group: int = 0  # the columns that share a scale, or 0 for all of a row
     group_rows: int = 1  # and the rows

@@ -29,7 +29,9 @@ void find_factors(const Packed *restrict m, int64_t first, int64_t count,
                 floor = permuted(scales_from(m->scale_format, m->floors, block, total), own_block);
             if (m->zeros)
                 zero = permuted(floats(integers(m->zeros + block, 1, m->zeros + total)), own_block);
-            if (m->steps) {
+            if (m->has_fp8_steps) {
+                scale *= scales_from(FLOAT8_E4M3, m->steps, row * groups + group, m->rows * groups);
+            } else if (m->steps) {
                 const char *all = m->steps, *end = all + m->rows * groups * size;
                 Bits steps = integers(all + (row * groups + group) * size, size, end);
                 if (m->floors) floor *= floats(steps >> 4 * (int)size);

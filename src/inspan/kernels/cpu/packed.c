@@ -123,7 +123,7 @@ INLINE Quad read(bool stores, const Packed *m, int64_t first, int64_t count, con
     case kind: return can_have_two && two_groups ? READ(kind, true) : READ(kind, false)
     switch (m->is_fp8 ? FP8 : m->levels ? TABLE : m->bits) {
         AS(2, true); AS(3, true); AS(4, true); AS(5, true); AS(6, true); AS(8, true);
-        AS(TABLE, false); AS(FP8, false);
+        AS(TABLE, true); AS(FP8, false);
     }
     __builtin_unreachable();
 }

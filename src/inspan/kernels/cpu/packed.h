@@ -11,7 +11,7 @@ typedef struct {  // as in product.py
     const uint8_t *zeros;
     const void *steps;
     const float *levels;  // of 4-bit codes that are not whole numbers
-    int64_t rows, columns, bits, is_fp8, zero, group, block, step_bytes;
+    int64_t rows, columns, bits, is_fp8, zero, group, block, step_bytes, has_fp8_steps;
     int64_t scale_format;  // a Format, or -1 for the exponents of powers of two
 } Packed;
 

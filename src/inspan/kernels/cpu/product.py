@@ -78,6 +78,7 @@ def _describe(matrix: Packed) -> "ctypes.Array[ctypes.c_int64]":
         *(*matrix.shape, packing.bits, packing.levels == "fp8"),
         *(packing.zero, packing.group, packing.block),
         0 if steps is None else steps.element_size(),
+        packing.has_fp8_steps,
         -1 if scale_type == torch.uint8 else FORMATS[scale_type],
     ]
     return (ctypes.c_int64 * len(fields))(*fields)

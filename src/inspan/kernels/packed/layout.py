@@ -41,6 +41,11 @@ class Packing(NamedTuple):
     def high_bits(self) -> int:
         return self.bits - self.low_bits
 
+    @property
+    def has_fp8_steps(self) -> bool:
+        """As NVFP4 does. They are e4m3, in uint8."""
+        return self.levels == "fp4" and self.group == 16
+
 
 @dataclass(frozen=True, eq=False)
 class Packed:
@@ -56,7 +61,7 @@ class Packed:
     high: Tensor | None = None  # uint8 [rows, columns × high bits / 8]
     floors: Tensor | None = None  # as `scales`
     zeros: Tensor | None = None  # uint8 [rows, blocks]
-    steps: Tensor | None = None  # [rows, groups]: int8, or with `floors` uint8 or int16
+    steps: Tensor | None = None  # [rows, groups]: int8, e4m3, or with `floors` uint8 or int16
     # int32 [columns]: the input that each column multiplies, or -1 for none. Absent, its own.
     order: Tensor | None = None
     input_scale: float | None = None  # fp8's fixed scale for inputs; absent, each token's own
@@ -122,6 +127,8 @@ def unpacked(matrix: Packed) -> Tensor:
             half = 4 * steps.element_size()
             floor = floor * spread(steps >> half, packing.group)
             steps = steps & (1 << half) - 1
+        elif packing.has_fp8_steps:
+            steps = steps.view(torch.float8_e4m3fn)
         scale = scale * spread(steps, packing.group)
     zero = packing.zero if matrix.zeros is None else spread(matrix.zeros)
     values = scale * (_levels(matrix) - zero)

@@ -103,7 +103,11 @@ def factors(planes: tl.tuple, loaded: tl.tuple, PACKING: tl.constexpr) -> tl.tup
             HALF: tl.constexpr = step.dtype.primitive_bitwidth // 2
             offset *= (steps >> HALF).to(tl.float32)
             steps &= (1 << HALF) - 1
-        multiplier *= steps.to(tl.float32)
+        if PACKING.levels == "fp4":  # e4m3's bits go where float32 has them, then the biases
+            bits = (steps << 24 >> 4) & (0x07F00000 - 2**31)
+            multiplier *= bits.to(tl.float32, bitcast=True) * 2.0**120
+        else:
+            multiplier *= steps.to(tl.float32)
     zeros = zero.to(tl.float32) if planes[4] is not None else PACKING.zero
     if planes[3] is None:
         offset = multiplier * zeros

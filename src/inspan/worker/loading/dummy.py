@@ -24,6 +24,7 @@ from inspan.worker.loading.quantised import Quantised, Read, form_of_rule, with_
 _SPREAD = 0.02  # of the values, in any format
 _LEVEL_SPREADS = {"fp8": 0.85, "fp4": 2.9, "iq4": 67.0}
 _STEPS = (8, 16)  # a range that every type of step holds
+_FP8_STEPS = (0x50, 0x58)  # the same, in e4m3
 _INPUT_SCALE = 0.125
 
 
@@ -106,7 +107,10 @@ def _random_matrix(form: Form, rows: int, columns: int, generator: torch.Generat
         codes.bitwise_and_(0x9F).bitwise_or_(0x20)  # from an eighth to two, with either sign
     scale = _SPREAD / _LEVEL_SPREADS.get(packing.levels, levels / math.sqrt(12))
     steps = None
-    if form.steps:
+    if packing.has_fp8_steps:
+        scale /= sum(_STEPS) / 2
+        steps = between(*_FP8_STEPS, columns // packing.group)
+    elif form.steps:
         scale /= sum(_STEPS) / 2
         steps = between(*_STEPS, columns // packing.group, form.steps)
         if form.floors:

@@ -17,6 +17,7 @@ TYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.uint8,
+    "I8": torch.uint8,
     "U8": torch.uint8,
     "I32": torch.int32,
     "I64": torch.int64,

@@ -48,6 +48,11 @@ def stored_quantised(files: Files, matrix: StoredMatrix, module: str) -> Quantis
         inputs = read_scale(files, matrix.input_scale, f"{module}'s input scale")
     assert matrix.scales
     form = form_of_rule(rule, TYPES[matrix.scales.dtype], inputs)
+    if matrix.global_scale:
+        scale = read_scale(files, matrix.global_scale, f"{module}'s global scale")
+        scale = 1 / scale if matrix.divides else scale
+        reader = partial(_nvfp4, files, matrix, scale, with_byte_codes(form))
+        return Quantised(form, reader, interleaved_head=head)
     layout = _by_input if rule.format in ("awq", "gptq", "gptq_v2") else _by_output
     reader = partial(layout, files, matrix, rule, with_byte_codes(form))
     groups = _groups(files, matrix.groups, rule.group, module) if matrix.groups else None
@@ -121,14 +126,16 @@ def _with_tiled_columns(files: Files, stored: StoredTensor, tiled: TiledHeads) -
 def _by_output(
     files: Files, matrix: StoredMatrix, rule: Rule, packing: Packing, device: torch.device
 ) -> Read:
-    """fp8, MXFP4 and compressed-tensors, which store a row for each output."""
+    """fp8, int8, MXFP4 and compressed-tensors, which store a row for each output."""
     assert matrix.scales
     scales = files.read(matrix.scales, device)
     zeros = _fields(files.read(matrix.zeros, device), rule) if matrix.zeros else None
-    each = {"fp8": 1, "mxfp4": rule.group}.get(rule.format, 32 // rule.bits)
+    each = matrix.shape[1] // matrix.codes.shape[1]
 
     def read(rows: Cut, columns: Cut) -> Packed:
         data = files.read(matrix.codes, device, rows, _runs(columns, each)).flatten(1)
+        if rule.format == "int8":
+            data ^= 0x80  # which adds its zero of 128
         is_fp8, blocks = rule.format == "fp8", _blocks(columns, rule)
         own = torch.arange(rows.start, rows.stop, device=device) // rule.group_rows
         return Packed(
@@ -137,6 +144,21 @@ def _by_output(
             scales[own, blocks],
             zeros=None if zeros is None else zeros[own, blocks],
         )
+
+    return read
+
+
+def _nvfp4(
+    files: Files, matrix: StoredMatrix, scale: float, packing: Packing, device: torch.device
+) -> Read:
+    """Each row takes a copy of the global scale, so that matrices with different ones can join."""
+
+    def read(rows: Cut, columns: Cut) -> Packed:
+        assert matrix.scales
+        codes = files.read(matrix.codes, device, rows, _runs(columns, 2))
+        steps = files.read(matrix.scales, device, rows, _runs(columns, packing.group))
+        scales = torch.full((rows.size, 1), scale, dtype=torch.float32, device=device)
+        return Packed(packing, unpack_bits(codes, 4), scales, steps=steps)
 
     return read
 

@@ -9,7 +9,7 @@ from inspan.checkpoint.files import damaged
 # What exporters save needlessly, scales for what stays in 16 bits, and a head that only drafts.
 _NEEDLESS = re.compile(
     r".*(inv_freq|(cos|sin)_cached|_zero_point|_extra_state|\.(attn|attention)\.(masked_)?bias"
-    r"|\.(q|k|v|kv|prob|input|activation|output|weight)_scale|\.weight_shape|g_idx"
+    r"|\.(q|k|v|kv|prob|input|activation|output|weight|input_global)_scale|\.weight_shape|g_idx"
     r"|\.qscale_(act|weight))|mtp\..*"
 )
 _LAYER = re.compile(r"(?!vision\.).*?\.\d+\.")

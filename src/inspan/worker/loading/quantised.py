@@ -42,7 +42,7 @@ class Quantised:
         if self.groups is not None:
             block, order = _by_group(self.groups[columns.start : columns.stop], self.form.packing)
         else:
-            before = columns.start % UNIT if block else 0
+            before = columns.start % UNIT if block or self.form.steps else 0
             after = -(before + columns.size) % UNIT
             block = block and _even_part(math.gcd(block, columns.start - before))
             if before or after:
@@ -55,6 +55,8 @@ def form_of_rule(rule: Rule, scales: torch.dtype, input_scale: float | None = No
         return Form(Packing(8, rule.group, "fp8"), torch.float32, input_scale=input_scale)
     if rule.format == "mxfp4":
         return Form(Packing(4, rule.group, "fp4"), torch.uint8)
+    if rule.format == "nvfp4":
+        return Form(Packing(4, 0, "fp4", group=16), torch.float32, steps=torch.uint8)
     zero = 1 << rule.bits - 1 if rule.symmetric else 0
     return Form(Packing(rule.bits, rule.group, zero=zero), scales, zeros=not rule.symmetric)
 
