@@ -62,6 +62,8 @@ MODELS = {
     "gpt-oss-20b": Model("gpt-oss-20b", MAIN_WORKLOADS),
     "glm-4.5-air-awq": Model("glm-4.5-air-awq", "max_model_len=16384 --only single"),
     "gemma-3-4b": Model("gemma-3-4b", "max_model_len=65536 --only single"),
+    "gemma-4-31b": Model("gemma-4-31b", "max_model_len=8192 --only single"),
+    "gemma-4-26b-a4b": Model("gemma-4-26b-a4b", "max_model_len=65536 --only single"),
     "devstral-small-2": Model("devstral-small-2", "--only single"),
     "qwq-32b": Model("qwq-32b", "--only single"),
     "qwen3.5-27b": Model("qwen3.5-27b", f"{FEW_STREAMS} prompt64 prompt512"),

@@ -12,7 +12,7 @@ from inspan.core.settings import Settings
 from inspan.families import FAMILIES, read_spec
 from inspan.families.foreign_keys import unread_keys
 from inspan.front.model.served_model import open_model
-from tests.families.published import GEMMA_4B, MISTRAL, QWEN_9B, QWEN_35B_A3B
+from tests.families.published import GEMMA_4_26B, GEMMA_4B, MISTRAL, QWEN_9B, QWEN_35B_A3B
 
 QWEN2 = MISTRAL | {"model_type": "qwen2", "max_position_embeddings": 1010000}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
@@ -57,6 +57,19 @@ def test_dual_chunk_attention_is_served_only_where_it_is_ordinary_attention(star
     assert spec.max_length == 253952 and "253,952" in note
     with pytest.raises(InspanError, match="at most 253952"):
         start(values, max_model_len=300000)
+
+
+def test_gemma_4_says_that_it_serves_only_text(start):
+    spec, (note,) = start(GEMMA_4_26B)
+    assert note.startswith("Only text is served")
+    assert start(GEMMA_4_26B, language_model_only=True) == (spec, [])
+
+
+def test_stages_cannot_part_a_layer_from_the_cache_that_it_borrows(start):
+    values = {"model_type": "gemma4_text", "num_hidden_layers": 42, "num_kv_shared_layers": 18}
+    assert start(values, pipeline_parallel_size=2)[0].layers[41].mixer.lender == 23
+    with pytest.raises(InspanError, match="Layer 28 of this model reads the cache of layer 22"):
+        start(values, pipeline_parallel_size=3)
 
 
 def test_unknown_keys_are_named(start):

@@ -10,9 +10,10 @@ from inspan.core.errors import InspanError
 from inspan.core.model.spec import QueryScale, RopeSpec
 from inspan.families import read_spec
 from inspan.families.text_part import text_tensors
-from tests.families.published import GEMMA_4B, MISTRAL
+from tests.families.published import GEMMA_4_26B, GEMMA_4B, MISTRAL
 
 GEMMA = {"model_type": "gemma3_text"}
+GEMMA_4 = {"model_type": "gemma4_text"}
 YARN = {
     "type": "yarn",
     "factor": 48.0,
@@ -44,6 +45,9 @@ def spec_of(folder, values):
     "values",
     [
         GEMMA_4B,
+        GEMMA_4_26B,
+        {"model_type": "gemma4_text", "num_kv_shared_layers": 9, "num_global_key_value_heads": 1},
+        {"model_type": "gemma4_unified_text", "num_hidden_layers": 8},
         GEMMA,
         GEMMA | {"rope_theta": 5e5, "rope_local_base_freq": 2e4, "sliding_window_pattern": 3},
         MISTRAL,
@@ -105,6 +109,12 @@ def test_the_text_part_is_found_under_either_prefix(prefix):
     [
         (GEMMA | {"final_logit_softcapping": 30.0}, "soft-capped"),
         (GEMMA | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        (GEMMA_4 | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        (GEMMA_4 | {"per_layer_config": {"0": {"skip": ["mlp"]}}}, "sets skip"),
+        (GEMMA_4 | {"per_layer_config": {"30": {"head_dim": 64}}}, "no layer"),
+        (GEMMA_4 | {"num_kv_shared_layers": 26}, "cache layer 5 could share"),
+        (GEMMA_4 | {"global_head_dim": 1024}, "up to 512"),
+        (GEMMA_4 | {"vocab_size_per_layer_input": 9}, "leaves tokens out"),
         (GEMMA | {"layer_types": ["full_attention"]}, "1 layer_types for 26"),
         (MISTRAL | {"layer_types": ["full_attention", "sliding_attention"]}, "sliding"),
         (QWEN3_MOE | {"use_sliding_window": True}, "use_sliding_window"),

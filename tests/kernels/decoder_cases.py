@@ -8,7 +8,11 @@ from msgspec.structs import replace
 
 from inspan.core.model.spec import (
     AttentionSpec,
+    BorrowedAttentionSpec,
+    ExpertsBesideMlpSpec,
+    ExpertsSpec,
     GatedMlpSpec,
+    LayerInputSpec,
     LayerSpec,
     ModelSpec,
     PlainMlpSpec,
@@ -25,6 +29,7 @@ PAGE_SIZE, HEAD_SIZE, VOCAB, WINDOW = 16, 32, 20, 20
 PAGE_TABLE = np.array([[9, 2, 7, 0, 4], [1, 8, 3, 6, 5]], np.int32)
 # Rows of (slot, start, count): a prompt, a mixed step, two decoding rows, and one alone.
 STEPS = [[(1, 0, 66)], [(1, 66, 1), (0, 0, 5)], [(0, 5, 1), (1, 67, 1)], [(1, 68, 1)]]
+SHORT_STEPS = [[(1, 0, 3)], [(1, 3, 1)]]  # for a style whose many norms are slow in the interpreter
 
 
 class RandomSource(WeightSource):
@@ -55,6 +60,17 @@ def like_gemma(spec):
     )
 
 
+def like_gemma_4(spec):
+    """Every expert is active, so that rounding breaks no near tie."""
+    mixer = replace(spec.layers[0].mixer, value_norm=True, keys_as_values=True)
+    mlp = GatedMlpSpec(spec.hidden_size, activation="gelu_tanh")
+    after = (LayerInputSpec(16, VOCAB, "gelu_tanh"),)
+    experts = ExpertsSpec(2, 2, 16, True, activation="gelu_tanh")
+    first = LayerSpec(mixer, ExpertsBesideMlpSpec(mlp, experts), after)
+    later = [LayerSpec(BorrowedAttentionSpec(0, mixer), mlp, after)] * (len(spec.layers) - 1)
+    return replace(spec, layers=(first, *later), post_norms=True, logit_cap=3.0)
+
+
 def like_opt(spec):
     mixer = AttentionSpec(2, 1, HEAD_SIZE, None, qkv_bias=True, output_bias=True)
     layers = [
@@ -72,7 +88,7 @@ def with_gates_and_sinks(spec):
     return replace(spec, layers=tuple(layers))
 
 
-every_style = cases("style", [like_llama, like_gemma, like_opt, with_gates_and_sinks])
+every_style = cases("style", [like_llama, like_gemma, like_gemma_4, like_opt, with_gates_and_sinks])
 
 
 def logits_of_all_steps(kernels, dtype, hidden_size, layers, style=like_llama):
@@ -87,7 +103,7 @@ def logits_of_all_steps(kernels, dtype, hidden_size, layers, style=like_llama):
         shape = (2, PAGE_TABLE.size, 1, PAGE_SIZE, HEAD_SIZE)
         block.bind(list(torch.full(shape, math.nan, dtype=dtype, device=DEVICE)))
     logits = []
-    for rows in STEPS:
+    for rows in SHORT_STEPS if style is like_gemma_4 else STEPS:
         step = make_step(rows, DEVICE)
         step.tokens = step.positions * 7 % VOCAB
         for key, block in {block.layout_key: block for block in decoder.caching}.items():

@@ -33,6 +33,8 @@ LLAMA_8B = Shape(32, 8, 128, 16, bfloat16)
         Shape(3, 3, 96, 1, float16),
         Shape(4, 2, 128, 32, float16),
         Shape(2, 1, 256, 64, float16),
+        Shape(2, 1, 512, 16, float16),
+        gpu_only(Shape(16, 2, 512, 16, bfloat16)),
         gpu_only(LLAMA_8B),
         gpu_only(Shape(28, 4, 128, 32, bfloat16)),
         gpu_only(Shape(14, 2, 64, 16, bfloat16)),

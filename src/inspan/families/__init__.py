@@ -4,6 +4,7 @@ from inspan.checkpoint.config import Config
 from inspan.core.model.spec import ModelSpec
 from inspan.families import (
     gemma3,
+    gemma4,
     glm4_moe,
     gpt2,
     gpt_oss,
@@ -36,6 +37,7 @@ FAMILIES: dict[str, Family] = {
         mistral3.FAMILY,
         gemma3.FAMILY,
         gemma3.WITH_IMAGES,
+        *gemma4.FAMILIES,
         gpt2.FAMILY,
         opt.FAMILY,
         mixtral.FAMILY,

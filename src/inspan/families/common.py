@@ -28,15 +28,17 @@ class Family:
     weight_names: Mapping[str, str]
     arrange: Callable[[Tensors], Tensors] = dict  # from the files' tensors to those that are named
     mtp_names: Mapping[str, str] | None = None  # of a head that drafts tokens
+    own_keys: tuple[str, ...] = ()  # config keys that it honours, and that other families refuse
+    spare_prefixes: Callable[[ModelSpec], tuple[str, ...]] = lambda _: ()  # of tensors never used
 
 
 def unsupported(feature: str, fix: str = "Use a model without it.") -> InspanError:
     return InspanError(Cause.MODEL_UNSUPPORTED, f"Inspan does not run {feature}.", fix)
 
 
-def check_head_size(head_size: int) -> None:
-    if head_size % 2 or not 0 < head_size <= MAX_HEAD_SIZE:
-        raise unsupported(f"heads of size {head_size}, only even sizes up to {MAX_HEAD_SIZE}")
+def check_head_size(head_size: int, most: int = MAX_HEAD_SIZE) -> None:
+    if head_size % 2 or not 0 < head_size <= most:
+        raise unsupported(f"heads of size {head_size}, only even sizes up to {most}")
 
 
 def read_dtype(config: Config) -> Dtype:
@@ -69,13 +71,17 @@ def read_experts(config: Config, width: int, renormalise: bool) -> ExpertsSpec:
 def mixed_layers(
     config: Config, full: LayerSpec, other: LayerSpec, other_type: str, period: int
 ) -> tuple[LayerSpec, ...]:
+    types = read_layer_types(config, other_type, period)
+    return tuple(other if kind == other_type else full for kind in types)
+
+
+def read_layer_types(config: Config, other_type: str, period: int) -> list[str]:
     """As `layer_types` lists them. Without that, the last of each period has full attention."""
     count = config.get("num_hidden_layers", Size)
     usual = [other_type if (index + 1) % period else "full_attention" for index in range(count)]
-    types = config.get("layer_types", list[str], usual)
+    types: list[str] = config.get("layer_types", list[str], usual)
     if len(types) != count:
         raise damaged(config.path, f"has {len(types)} layer_types for {count} layers")
-    by_type = {"full_attention": full, other_type: other}
-    if unknown := sorted(set(types) - by_type.keys()):
+    if unknown := sorted(set(types) - {"full_attention", other_type}):
         raise damaged(config.path, f"has {unknown[0]!r} in layer_types, which this family lacks")
-    return tuple(by_type[kind] for kind in types)
+    return types

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, Size
 from inspan.core.model.spec import ModelSpec
+from inspan.families import FAMILIES
 from inspan.families.common import unsupported
 
 # transformers or vLLM honours these in classes that do not declare them. Each maps to the value
@@ -30,6 +31,7 @@ _HARMLESS = re.compile(
     |max_window_layers|use_sliding_window|chunk_size_feed_forward|max_sequence_length
     |(cache|attn)_implementation|experts_per_token|initial_context_length|language_model_only
     |vision_feature_layer|spatial_merge_size|projector_hidden_act|multimodal_projector_bias
+    |audio_config|vision_soft_tokens_per_image
     |mm_tokens_per_image|scale_factor|pixel_shuffle_factor|vocab_size|hidden_size
     |do_sample|temperature|top_[kp]|(max|min)_length|num_beams|repetition_penalty""",
     re.VERBOSE,
@@ -38,9 +40,11 @@ _DUAL_CHUNKS = "dual_chunk_attention_config"
 
 
 def refuse_foreign_keys(config: Config) -> None:
+    family = FAMILIES.get(config.get("model_type", str, ""))
+    own_keys = family.own_keys if family else ()
     for part in _parts(config):
         for key, neutral in _HONOURED_ELSEWHERE.items():
-            if part.get(key, Any, neutral) != neutral:
+            if key not in own_keys and part.get(key, Any, neutral) != neutral:
                 fix = (
                     f"Use another model. To run it without, set {key} to null with --hf-overrides."
                 )

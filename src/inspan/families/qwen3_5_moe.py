@@ -37,9 +37,13 @@ def read_spec(config: Config) -> ModelSpec:
 
 
 def arrange(tensors: Tensors) -> Tensors:
-    """Qwen's 16-bit files hold each layer's experts in two tensors, and other files apart."""
+    return experts_apart(qwen3_5.arrange(tensors))
+
+
+def experts_apart(tensors: Tensors) -> Tensors:
+    """The makers' files hold each layer's experts in two tensors, and other files apart."""
     arranged = {}
-    for name, tensor in qwen3_5.arrange(tensors).items():
+    for name, tensor in tensors.items():
         experts, _, last = name.rpartition(".")
         fused = last.removesuffix("_scale_inv")  # fp8's scales lie in stacks too
         if fused not in _FUSED or len(tensor.shape) != 3:

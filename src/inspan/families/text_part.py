@@ -11,6 +11,7 @@ _PREFIXES = {
     "model.text_model.": "model.",
     "language_model.lm_head.": "lm_head.",
     **{own: own for own in ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")},
+    **{own: own for own in ("model.embed_tokens_per_layer.", "model.per_layer_")},
 }
 
 

@@ -1,11 +1,12 @@
-"""The attention block."""
+"""The attention blocks."""
 
 from torch import Tensor
 
-from inspan.core.model.spec import AttentionSpec, ModelSpec
+from inspan.core.model.spec import AttentionSpec, BorrowedAttentionSpec, ModelSpec
 from inspan.core.protocol.pools import Full, Window
 from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, LayerCache
 from inspan.kernels.attention.rope import Rope, split_heads
+from inspan.kernels.norm import Norm
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
 from inspan.model.blocks import CacheFormat, CachingBlock, PoolSpec, TensorSpec
@@ -72,6 +73,14 @@ class PagedAttention(CachingBlock):
         queries = kernels.rope_and_cache(qkv, positions, layout.slot_mapping, self._rope, cache)
         return kernels.attention(queries, cache, layout, extras)
 
+    def lend(self, queries: Tensor, norm: Norm | None, step: Step) -> Tensor:
+        """As `attend`, for a later block's queries, once the step's keys are in the cache."""
+        kernels, layout, cache = self._kernels, step.layouts[self.layout_key], self._cache
+        rope = self._rope._replace(query_norm=norm, queries_only=True)
+        positions = layout.rope_positions
+        queries = kernels.rope_and_cache(queries, positions, layout.slot_mapping, rope, cache)
+        return kernels.attention(queries, cache, layout, HeadExtras())
+
 
 class Attention(PagedAttention):
     def __init__(
@@ -84,7 +93,8 @@ class Attention(PagedAttention):
         heads, kv_heads = weights.shard.heads(spec)
         queries, keys = heads.times(spec.head_size), kv_heads.times(spec.head_size)
         self._norm = load_norm(model, weights, "mixer_norm")
-        parts = {"query": queries.times(1 + spec.output_gate), "key": keys, "value": keys}
+        value = "key_as_value" if spec.keys_as_values else "value"
+        parts = {"query": queries.times(1 + spec.output_gate), "key": keys, value: keys}
         self._qkv = ColumnParallel.load(
             kernels, weights, parts, spec.inputs or hidden, spec.qkv_bias
         )
@@ -98,7 +108,7 @@ class Attention(PagedAttention):
         )
         rope = Rope(
             tables.angles, query_norm, key_norm, tables.query_scales, tables.axes, spec.output_gate
-        )
+        )._replace(norms_values=spec.value_norm)
         self._joint_norm = load_joint_norm(model, spec, weights) if spec.joint_qk_norm else None
         self._sinks = weights.stacked({"sinks": heads}).float() if spec.sinks else None
         scales = weights.cache_scale("key") or 1.0, weights.cache_scale("value") or 1.0
@@ -131,3 +141,36 @@ class Attention(PagedAttention):
         positions = step.layouts[self.layout_key].rope_positions
         gates = split_heads(qkv, self._rope, self._cache)[1] if self._rope.gated else None
         return self.attend(qkv, positions, step, HeadExtras(gates, self._sinks)).flatten(1)
+
+
+class BorrowedAttention:
+    """It caches nothing. The decoder gives it its lender, which must be on the same stage."""
+
+    lender: PagedAttention
+
+    def __init__(
+        self, model: ModelSpec, spec: BorrowedAttentionSpec, kernels: Kernels, weights: Weights
+    ) -> None:
+        hidden, like = model.hidden_size, spec.attention
+        queries = weights.shard.heads(like)[0].times(like.head_size)
+        self.lending_layer = spec.lender
+        self._has_heads = bool(queries.size)
+        self._norm = load_norm(model, weights, "mixer_norm")
+        self._query = ColumnParallel.load(
+            kernels, weights, {"query": queries}, hidden, like.qkv_bias
+        )
+        self._query_norm = (
+            load_norm(model, weights, "query_norm", like.head_size) if like.qk_norm else None
+        )
+        post_norm = load_post_norm(model, weights, "mixer_post_norm")
+        self._output = RowParallel(
+            kernels, weights, "attention_output", queries, hidden, like.output_bias, post_norm
+        )
+
+    def __call__(self, stream: Residual, step: Step) -> None:
+        if self._has_heads:
+            queries = self._query(stream, self._norm)
+            mixed = self.lender.lend(queries, self._query_norm, step).flatten(1)
+        else:
+            mixed = stream.settled()[:, :0]
+        self._output(mixed, stream)

@@ -11,23 +11,29 @@ from torch import Tensor
 
 from inspan.core.model.spec import (
     AttentionSpec,
+    BorrowedAttentionSpec,
     DeltaNetSpec,
+    ExpertsBesideMlpSpec,
     ExpertsSpec,
     GatedMlpSpec,
+    LayerInputSpec,
     ModelSpec,
     PlainMlpSpec,
+    StreamScaleSpec,
 )
 from inspan.kernels.embed import Extras
 from inspan.kernels.norm import Norm
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
-from inspan.model.attention import Attention
+from inspan.model.attention import Attention, BorrowedAttention, PagedAttention
 from inspan.model.blocks import Block, CachingBlock
 from inspan.model.delta_net import DeltaNet
+from inspan.model.experts_beside_mlp import ExpertsBesideMlp
+from inspan.model.layer_inputs import LayerEmbeddings, LayerInput
 from inspan.model.linear import ColumnParallel
 from inspan.model.mlp import Mlp
 from inspan.model.moe import MoE
-from inspan.model.norms import load_norm
+from inspan.model.norms import StreamScale, load_norm
 from inspan.model.residual import Residual
 from inspan.model.sharding import Cut
 from inspan.model.weights import Weights
@@ -35,10 +41,14 @@ from inspan.transport.links import Collectives
 
 BLOCKS: dict[type, Callable[[ModelSpec, Any, Kernels, Weights], Block]] = {
     AttentionSpec: Attention,
+    BorrowedAttentionSpec: BorrowedAttention,
     DeltaNetSpec: DeltaNet,
     GatedMlpSpec: Mlp,
     PlainMlpSpec: Mlp,
     ExpertsSpec: MoE,
+    ExpertsBesideMlpSpec: ExpertsBesideMlp,
+    LayerInputSpec: LayerInput,
+    StreamScaleSpec: StreamScale,
 }
 
 
@@ -59,7 +69,8 @@ class Decoder:
         self.activation_dtype = activation_dtype
         self._after_layer = after_layer
         self._vocabulary = shard.vocabulary(spec.vocab_size)
-        if shard.is_first or (shard.is_last and spec.tied_embeddings):
+        self._layer_embeddings = LayerEmbeddings.if_any(spec, kernels, weights)
+        if shard.is_first or (shard.is_last and spec.tied_embeddings) or self._layer_embeddings:
             self._embedding = weights.matrix("embedding", self._vocabulary, spec.hidden_size)
         # Models were trained with the scale rounded, which in bfloat16 moves it by up to 0.4%.
         self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=weights.dtype).item()
@@ -76,8 +87,14 @@ class Decoder:
             ]
             for index in shard.layers(len(spec.layers))
         }
-        blocks = (block for layer in self._layers.values() for block in layer)
+        blocks = [block for layer in self._layers.values() for block in layer]
         self.caching: list[CachingBlock] = [one for one in blocks if isinstance(one, CachingBlock)]
+        for block in blocks:
+            if isinstance(block, BorrowedAttention):
+                lender = self._layers[block.lending_layer][0]
+                assert isinstance(lender, PagedAttention)
+                block.lender = lender
+        *_, self._last_mixer = (layer[0] for layer in self._layers.values())
 
         if shard.is_last:
             self.final_norm = load_norm(spec, weights, "final_norm")
@@ -95,16 +112,20 @@ class Decoder:
         In a pipeline, a later stage takes the stream as `incoming`.
         """
         deepstack: list[Tensor] = []
+        embedded = None
         if incoming is None:
-            incoming = self.embed(step.tokens, step.positions, links)
+            incoming = embedded = self.embed(step.tokens, step.positions, links)
             if step.image_features:
                 in_images, features = step.image_features
                 incoming[in_images], *deepstack = features.split(self.spec.hidden_size, 1)
         stream = Residual(incoming, links)
-        last_caching: object = self.caching[-1]
+        if self._layer_embeddings:
+            if embedded is None:
+                embedded = self.embed(step.tokens, step.positions, links)
+            stream.layer_inputs = self._layer_embeddings(step.tokens, embedded)
         for index, layer in self._layers.items():
             for block in layer:
-                if block is last_caching:  # past its cache, the other tokens matter to nobody
+                if block is self._last_mixer:  # past it, the other tokens matter to nobody
                     stream.keep = keep
                 block(stream, step)
             if index < len(deepstack):
@@ -117,6 +138,8 @@ class Decoder:
     def logits(self, stream: Residual, norm: Norm | None = None) -> Tensor:
         """Of this rank's share of the vocabulary. A drafter may bring a final norm of its own."""
         logits = self._head(stream, norm or self.final_norm)
+        if cap := self.spec.logit_cap:
+            logits.copy_(logits.float().div_(cap).tanh_().mul_(cap))
         if (beyond := self._vocabulary.stop - self.spec.vocab_size) > 0:
             logits[:, -beyond:] = -math.inf
         return logits

@@ -92,6 +92,8 @@ class RowParallel:
         if (keep := stream.keep) is not None:
             x, stream.total = x.index_select(0, keep), stream.total.index_select(0, keep)
             stream.keep = None
+            if stream.layer_inputs is not None:
+                stream.layer_inputs = stream.layer_inputs.index_select(0, keep)
         kernels, weight, bias = self._kernels, self._weight, self._bias
         is_fused = len(x) <= kernels.fused_rows
         # Ranks must agree on who adds the residual, though their kernels may differ.

@@ -1,10 +1,13 @@
-"""Loading a norm of the model's kind."""
+"""Loading a norm of the model's kind, and the block that only scales."""
 
 from dataclasses import replace
 
-from inspan.core.model.spec import AttentionSpec, ModelSpec
+from inspan.core.model.spec import AttentionSpec, ModelSpec, StreamScaleSpec
 from inspan.kernels.joint_norm import JointNorm
 from inspan.kernels.norm import Norm
+from inspan.kernels.step import Step
+from inspan.kernels.suite import Kernels
+from inspan.model.residual import Residual
 from inspan.model.weights import Weights
 
 
@@ -28,3 +31,13 @@ def load_joint_norm(model: ModelSpec, spec: AttentionSpec, weights: Weights) -> 
 
 def load_post_norm(model: ModelSpec, weights: Weights, part: str) -> Norm | None:
     return load_norm(model, weights, part) if model.post_norms else None
+
+
+class StreamScale:
+    def __init__(
+        self, model: ModelSpec, spec: StreamScaleSpec, kernels: Kernels, weights: Weights
+    ) -> None:
+        self._scale = weights.stacked({"stream_scale": 1})
+
+    def __call__(self, stream: Residual, step: Step) -> None:
+        stream.settled().mul_(self._scale)

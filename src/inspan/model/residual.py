@@ -21,6 +21,7 @@ class Residual:
     pending: Tensor | None = None
     keep: Tensor | None = None  # the only tokens that the next addition goes on with
     given: Tensor | None = None  # what the next block reads, in place of the stream's norm
+    layer_inputs: Tensor | None = None  # [tokens, the stage's layers, size]: see layer_inputs.py
 
     def normed(self, norm: Norm, kernels: Kernels) -> Tensor:
         pending, self.pending = self.pending, None

@@ -34,6 +34,7 @@ def rotary_table(rope: RopeSpec | None, width: int, length: int, device: torch.d
     frequencies = 1.0 / rope.theta ** (torch.arange(0, width, 2).float() / width)
     stretch = _stretched_share(rope, frequencies)
     frequencies = frequencies / rope.factor * stretch + frequencies * (1 - stretch)
+    frequencies[int(rope.moving * width // 2) :] = 0
     angles = torch.outer(torch.arange(length, device=device).float(), frequencies.to(device))
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude)
 

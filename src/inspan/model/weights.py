@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 
     @property
     def is_vocabulary(self) -> bool:
-        return self.part in ("embedding", "head")
+        return self.part in ("embedding", "layer_embedding", "head")
 
     def module(self, names: Mapping[str, str]) -> str:
         """In a family's spelling."""

@@ -17,6 +17,11 @@ def launch_attention(head_size, dtype, like="llama", fp8=None, pages=4, drafts=0
     cache = LayerCache(*torch.empty(2, pages, 8, 16, head_size, dtype=fp8 or dtype, device="meta"))
     norm = Norm(torch.empty(head_size, dtype=dtype), 1e-6, True) if is_gemma or is_qwen else None
     rope = Rope(torch.empty(4, head_size), norm, norm, torch.empty(4) if is_gemma else None)
+    if like == "gemma4":
+        norm = Norm(torch.empty(head_size, dtype=dtype), 1e-6)
+        rope = Rope(rope.table, norm, norm, torch.empty(4), norms_values=True)
+        only_queries = rope._replace(queries_only=True), cache
+        TRITON.rope_and_cache(halves(4, 8 * head_size).to(dtype), ints(4), ints(4), *only_queries)
     if is_qwen:
         rope = rope._replace(table=torch.empty(4, 64), axes=ints(32), gated=True)
     qkv = torch.empty(4, (32 * (1 + is_qwen) + 2 * 8) * head_size, dtype=dtype)
@@ -38,6 +43,7 @@ CASES = {
     "drafts, Gemma, over 2 GiB": partial(
         launch_attention, 256, bfloat16, "gemma", pages=1 << 17, drafts=3
     ),
+    "head 512, Gemma 4": partial(launch_attention, 512, bfloat16, "gemma4", pages=1 << 17),
     "head 128, float32": partial(launch_attention, 128, float32),
     "head 256, float32": partial(launch_attention, 256, float32),
     "sinks, fp8 e4m3": partial(launch_attention, 128, bfloat16, "gpt-oss", float8_e4m3fn),

@@ -24,6 +24,7 @@ class RopeSpec(msgspec.Struct, frozen=True):
     round_ramp: bool = True
     amplitude: float = 1.0
     share: float = 1.0  # the leading part of each head that turns
+    moving: float = 1.0  # the share of its pairs, the fastest, whose angles are not always zero
     axis_pairs: tuple[int, ...] = ()  # how many pairs follow time, height and width, interleaved
 
 
@@ -49,6 +50,15 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     sinks: bool = False  # each head has a learned score that takes weight and adds no value
     inputs: int = 0  # if a drafter gives it something wider than the stream
     joint_qk_norm: bool = False  # one norm over all heads' queries, and one over their keys
+    value_norm: bool = False  # with `qk_norm`: values get an RMS norm too, which has no gain
+    keys_as_values: bool = False  # values come from the keys' matrix, before its norm and rope
+
+
+class BorrowedAttentionSpec(msgspec.Struct, frozen=True, tag=True):
+    """Queries of its own, over the keys and values that an earlier layer has cached."""
+
+    lender: int
+    attention: AttentionSpec  # the lender's
 
 
 class DeltaNetSpec(msgspec.Struct, frozen=True, tag=True):
@@ -96,13 +106,33 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
     scale: float = 1.0  # of the shares
 
 
+class ExpertsBesideMlpSpec(msgspec.Struct, frozen=True, tag=True):
+    """Both read the stream, each between norms of its own. Each expert has a learned scale."""
+
+    mlp: GatedMlpSpec
+    experts: ExpertsSpec
+
+
+class LayerInputSpec(msgspec.Struct, frozen=True, tag=True):
+    """Each token has an embedding for this layer alone, which the stream gates and then gains."""
+
+    size: int
+    vocab_size: int
+    activation: Activation
+
+
+class StreamScaleSpec(msgspec.Struct, frozen=True, tag=True):
+    """The stream is multiplied by one learned number."""
+
+
 class LayerSpec(msgspec.Struct, frozen=True):
-    mixer: AttentionSpec | DeltaNetSpec
-    feed_forward: GatedMlpSpec | PlainMlpSpec | ExpertsSpec
+    mixer: AttentionSpec | BorrowedAttentionSpec | DeltaNetSpec
+    feed_forward: GatedMlpSpec | PlainMlpSpec | ExpertsSpec | ExpertsBesideMlpSpec
+    after: tuple[LayerInputSpec | StreamScaleSpec, ...] = ()
 
     @property
     def blocks(self) -> tuple[msgspec.Struct, ...]:
-        return self.mixer, self.feed_forward
+        return self.mixer, self.feed_forward, *self.after
 
 
 class ModelSpec(msgspec.Struct, frozen=True):
@@ -117,6 +147,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
     post_norms: bool = False  # whether each block's output has a norm too
     embedding_scale: float = 1.0
+    logit_cap: float = 0.0  # if any, a logit x becomes cap × tanh(x / cap)
     first_learned_position: int | None = None  # position 0's row, if positions have a table
     quantisation: Scheme | None = None
     vision: VisionSpec | None = None

@@ -45,6 +45,9 @@ def _find_spec(
                 notify("--trust-remote-code is not needed. A built-in family runs no remote code.")
             if path.is_dir() and (unread := unread_keys(config)):
                 notify(f"Like transformers, Inspan ignores the config's {', '.join(unread)}.")
+            has_tower = config.has("vision_config") or config.has("audio_config")
+            if has_tower and settings.max_images and not spec.vision:
+                notify("Only text is served: Inspan does not run this model's towers.")
             return spec
     try:
         _check_settings(settings, path, config)

@@ -27,7 +27,7 @@ from inspan.checkpoint.quantisation import check_matrices, read_scheme
 from inspan.checkpoint.stamps import stamp_files
 from inspan.core.errors import RequestError, bad_setting
 from inspan.core.model.fallback import FALLBACK
-from inspan.core.model.spec import ModelSpec
+from inspan.core.model.spec import BorrowedAttentionSpec, ModelSpec
 from inspan.core.model.speculation import Mtp, Speculation
 from inspan.core.settings import Settings
 from inspan.families import FAMILIES
@@ -228,3 +228,16 @@ def _check_fit(settings: Settings, spec: ModelSpec) -> None:
             f"must hold the {fed} layers that take an image's features.",
             f"Lower it to {most}, or pass --language-model-only.",
         )
+    _check_borrowed_caches(spec, settings.pipeline_parallel_size)
+
+
+def _check_borrowed_caches(spec: ModelSpec, stages: int) -> None:
+    count = len(spec.layers)
+    for index, layer in enumerate(spec.layers):
+        lender = layer.mixer.lender if isinstance(layer.mixer, BorrowedAttentionSpec) else index
+        if lender * stages // count != index * stages // count:  # as `Shard.layers` deals them
+            raise bad_setting(
+                f"Layer {index} of this model reads the cache of layer {lender}, "
+                f"and --pipeline-parallel-size {stages} puts them on different stages.",
+                "Use fewer stages, or --tensor-parallel-size.",
+            )

@@ -37,6 +37,8 @@ def _candidates(head_bytes: int, from_fp8: bool) -> list[Tile]:
 def tile_for(head_bytes: int, from_fp8: bool) -> Tile:
     if target().rdna:
         return Tile(16, 128, 1)  # the keys of one page, which need one address between them
+    if head_bytes > 1024 or (head_bytes > 512 and from_fp8):
+        return Tile(16, 256, 1)
     if from_fp8 and target().hopper:
         return Tile(64 if head_bytes <= 256 else 32, 128, 3)
     if head_bytes > 256:

@@ -43,6 +43,8 @@ def _candidates(head_size: int, value_bytes: int) -> list[Tile]:
 def tile_for(head_size: int, value_bytes: int) -> Tile:
     if value_bytes == 4:
         return Tile(32 if head_size <= 128 else 16, 16, 256, 1)
+    if head_size > 256:
+        return Tile(32, 32, 256, 2) if target().hopper else Tile(16, 16, 256, 1)
     if target().hopper and head_size > 128:
         return Tile(128, 64, 256, 3 if value_bytes == 1 else 2)
     if target().hopper:

@@ -25,12 +25,20 @@ class Rope(NamedTuple):
     query_scales: Tensor | None = None  # [positions] in float32
     axes: Tensor | None = None  # [width / 2] in int32: which of a token's positions a pair follows
     gated: bool = False  # whether each query is followed by a gate, which is left alone
+    norms_values: bool = False  # as it does the keys, but without a gain
+    queries_only: bool = False  # whether no keys and values follow them, so that nothing is cached
+
+
+def written_shape(rope: Rope, cache: LayerCache) -> tuple[int, int, int]:
+    """The KV heads that each token brings, the size of a page, and that of a head."""
+    _, kv_heads, page_size, head_size = cache.keys.shape
+    return 0 if rope.queries_only else kv_heads, page_size, head_size
 
 
 def split_heads(qkv: Tensor, rope: Rope, cache: LayerCache) -> tuple[Tensor, Tensor | None]:
     """Views of the queries and of their gates, each [tokens, heads, head size]."""
-    _, kv_heads, _, head_size = cache.keys.shape
-    heads = qkv.view(len(qkv), -1, head_size)[:, : -2 * kv_heads]
+    kv_heads, _, head_size = written_shape(rope, cache)
+    heads = qkv.view(len(qkv), -1, head_size)[:, : -2 * kv_heads or None]
     return (heads[:, ::2], heads[:, 1::2]) if rope.gated else (heads, None)
 
 
@@ -44,7 +52,6 @@ def reference(
     """
     _, kv_heads, page_size, head_size = cache.keys.shape
     queries, _ = split_heads(qkv, rope, cache)
-    keys, values = qkv.view(len(qkv), -1, head_size)[:, -2 * kv_heads :].chunk(2, dim=1)
     if positions.dim() == 1:
         angles = rope.table[positions]
     else:
@@ -65,10 +72,14 @@ def reference(
             part = fp8.as_bytes(part)
         part[pages, :, offsets] = x[real].to(part.dtype)
 
-    real = slot_mapping >= 0
-    pages, offsets = slot_mapping[real] // page_size, slot_mapping[real] % page_size
-    write(cache.keys, rotate(keys, rope.key_norm), cache.key_scale)
-    write(cache.values, values, cache.value_scale)
+    if not rope.queries_only:
+        keys, values = qkv.view(len(qkv), -1, head_size)[:, -2 * kv_heads :].chunk(2, dim=1)
+        if rope.norms_values and rope.key_norm:
+            values = rms.reference(values, None, Norm(values.new_ones(1), rope.key_norm.eps))
+        real = slot_mapping >= 0
+        pages, offsets = slot_mapping[real] // page_size, slot_mapping[real] % page_size
+        write(cache.keys, rotate(keys, rope.key_norm), cache.key_scale)
+        write(cache.values, values, cache.value_scale)
     queries = rotate(queries, rope.query_norm)
     if rope.query_scales is not None:
         queries *= rope.query_scales[positions, None, None]
@@ -78,7 +89,7 @@ def reference(
 def rope_and_cache(
     qkv: Tensor, positions: Tensor, slot_mapping: Tensor, rope: Rope, cache: LayerCache
 ) -> Tensor:
-    _, kv_heads, page_size, head_size = cache.keys.shape
+    kv_heads, page_size, head_size = written_shape(rope, cache)
     queries, _ = split_heads(qkv, rope, cache)
     all_heads = queries.shape[1] + 2 * kv_heads
     query_gain, eps, plus_one = rope.query_norm[:3] if rope.query_norm else (None, 0.0, False)
@@ -96,6 +107,7 @@ def rope_and_cache(
         PAIRS=rope.table.shape[1] // 2,
         GATED=rope.gated,
         PLUS_ONE=plus_one,
+        NORMS_VALUES=rope.norms_values,
         HEADS=queries.shape[1],
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
@@ -125,6 +137,7 @@ def _rope_and_cache(
     PAIRS: tl.constexpr,
     GATED: tl.constexpr,
     PLUS_ONE: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -171,6 +184,8 @@ def _rope_and_cache(
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
     if query_gain is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_SIZE + eps)
+        if NORMS_VALUES:
+            raw_low, raw_high = low * scale, high * scale
         low *= scale * gain_of(low_gain, PLUS_ONE)
         high *= scale * gain_of(high_gain, PLUS_ONE)
     new_low = low * cos - high * sin

@@ -6,7 +6,7 @@ from torch import Tensor, float32, int32
 from inspan.core.model.speculation import Lookup
 from inspan.core.protocol.step import NAN_TOKEN
 from inspan.kernels.attention.paged_cache import LayerCache
-from inspan.kernels.attention.rope import Rope
+from inspan.kernels.attention.rope import Rope, written_shape
 from inspan.kernels.cpu.library import FORMATS, Library, address
 from inspan.kernels.delta.recurrent_state import LayerState, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
@@ -18,12 +18,12 @@ from inspan.kernels.step import SlotState, Step
 
 class RopeAndCache:
     def __init__(self, library: Library) -> None:
-        self._run = library.function("rope_and_cache", pointers=11, integers=10, floats=4)
+        self._run = library.function("rope_and_cache", pointers=11, integers=11, floats=4)
 
     def __call__(
         self, qkv: Tensor, positions: Tensor, slot_mapping: Tensor, rope: Rope, cache: LayerCache
     ) -> Tensor:
-        _, kv_heads, page_size, head_size = cache.keys.shape
+        kv_heads, page_size, head_size = written_shape(rope, cache)
         tokens, width = qkv.shape
         query_stride, stored = (1 + rope.gated) * head_size, cache.keys.dtype
         heads = (width - 2 * kv_heads * head_size) // query_stride
@@ -50,6 +50,7 @@ class RopeAndCache:
             rope.table.shape[1] // 2,
             1 if rope.axes is None else positions.numel() // tokens,
             query_stride,
+            rope.norms_values,
             FORMATS[gains],
             FORMATS[stored],
             norm.eps if norm else 0.0,

@@ -10,7 +10,7 @@ typedef struct {
     const int32_t *axes;
     const void *query_gain, *key_gain;
     void *keys, *values;
-    int64_t heads, kv_heads, head_size, page_size, pairs, axis_count, query_stride;
+    int64_t heads, kv_heads, head_size, page_size, pairs, axis_count, query_stride, norms_values;
     Format gain_format, format;
     float eps, gain_offset, key_factor, value_factor;
 } Rotation;
@@ -61,8 +61,9 @@ static void rotate_token(const void *job, int64_t token) {
         int64_t page = place / r->page_size, offset = place % r->page_size;
         int64_t cell = (page * r->kv_heads + head) * r->page_size + offset;
         rotate(r, key, r->key_gain, angles, r->key_factor, key);
-        if (r->value_factor != 1)
-            for (int64_t i = 0; i < size; i++) value[i] *= r->value_factor;
+        float scale = r->value_factor * (r->norms_values ? inverse_rms(value, size, 0, r->eps) : 1);
+        if (scale != 1)
+            for (int64_t i = 0; i < size; i++) value[i] *= scale;
         narrow(r->format, r->keys, cell * size, key, size);
         narrow(r->format, r->values, cell * size, value, size);
     }
@@ -73,11 +74,12 @@ bool rope_and_cache(float *qkv, float *queries, const int32_t *positions, const 
                     const void *query_gain, const void *key_gain, void *keys, void *values,
                     int64_t tokens, int64_t heads, int64_t kv_heads, int64_t head_size,
                     int64_t page_size, int64_t pairs, int64_t axis_count, int64_t query_stride,
-                    int64_t gain_format, int64_t format, float eps, float gain_offset,
-                    float key_factor, float value_factor) {
+                    int64_t norms_values, int64_t gain_format, int64_t format, float eps,
+                    float gain_offset, float key_factor, float value_factor) {
     Rotation r = {qkv, queries, positions, slot_mapping, table, query_scales, axes, query_gain, key_gain,
                   keys, values, heads, kv_heads, head_size, page_size, pairs, axis_count,
-                  query_stride, gain_format, format, eps, gain_offset, key_factor, value_factor};
+                  query_stride, norms_values, gain_format, format, eps, gain_offset, key_factor,
+                  value_factor};
     for_each(rotate_token, &r, tokens, tokens >= 8);
     return true;
 }

@@ -29,6 +29,7 @@ class Experts(NamedTuple):
     down_bias: Tensor | None = None
     activation: Activation = "silu"
     shared_gated: bool = True  # whether a shared expert has a gate, which is the last logit
+    scales: Tensor | None = None  # [held]: what each one's output is multiplied by
 
 
 def reference(
@@ -52,6 +53,8 @@ def reference(
     elif shared is not None:
         out += shared
     chosen, shares = expert_routing.reference(logits, experts.routing)
+    if experts.scales is not None:
+        shares = shares * experts.scales[chosen]
     for expert in chosen[chosen >= 0].unique().tolist():
         tokens, choices = (chosen == expert).nonzero(as_tuple=True)
         first, second = (
@@ -89,7 +92,7 @@ def mix_experts(
     launch(
         _sum_pairs,
         (tokens, ceil_div(hidden, _SUM_BLOCK)),
-        *(outputs, *pairs, shared, logits, out),
+        *(outputs, *pairs, experts.scales, shared, logits, out),
         WIDTH=hidden,
         COUNT=count,
         ACTIVE=routing.active,
@@ -106,6 +109,7 @@ def _sum_pairs(
     outputs: tl.tensor,
     experts: tl.tensor,
     shares: tl.tensor,
+    scales: tl.tensor,
     shared: tl.tensor,
     logits: tl.tensor,
     out: tl.tensor,
@@ -132,5 +136,7 @@ def _sum_pairs(
     for choice in tl.static_range(ACTIVE):
         pair = token * ACTIVE + choice
         values = tl.load(outputs + pair * WIDTH + columns, inside, other=0.0).to(tl.float32)
+        if scales is not None:
+            values *= tl.load(scales + tl.maximum(tl.load(experts + pair), 0)).to(tl.float32)
         total += tl.where(tl.load(experts + pair) >= 0, values * tl.load(shares + pair), 0.0)
     tl.store(out + token * WIDTH + columns, total, inside)

@@ -55,6 +55,8 @@ class CheckpointWeights(WeightSource):
     ) -> "CheckpointWeights":
         family = FAMILIES[spec.family]
         tensors = family.arrange(open_checkpoint(path).tensors(read_pickled))
+        spare = family.spare_prefixes(spec)
+        tensors = {name: one for name, one in tensors.items() if not name.startswith(spare)}
         if spec.tied_embeddings:  # a writer that drops duplicates may have kept either name
             embedding, head = (f"{family.weight_names[part]}.weight" for part in _VOCABULARY)
             if head in tensors:
@@ -106,7 +108,7 @@ class CheckpointWeights(WeightSource):
             source = rounded_to_fp8(self._files, self._plain(piece))
         form = source.form_of(piece.cuts[1]) if source else None
         # A row that is looked up would keep its stored order and padding.
-        return None if form and form.order and piece.part == "embedding" else form
+        return None if form and form.order and piece.part.endswith("embedding") else form
 
     def fill(self, destination: Matrix, piece: Piece) -> None:
         source = self._quantised(piece) or self._plain(piece)
