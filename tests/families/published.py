@@ -111,6 +111,13 @@ MISTRAL = {
 }
 MINIMAX_M2 = {
     "attn_type_list": [1] * 62,
+    "quantization_config": {
+        "activation_scheme": "dynamic",
+        "fmt": "float8_e4m3fn",
+        "quant_method": "fp8",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": ["gate", "e_score_correction_bias", "lm_head"],
+    },
     "head_dim": 128,
     "hidden_act": "silu",
     "hidden_size": 3072,

@@ -8,8 +8,10 @@ import transformers
 
 from inspan.checkpoint.config import Config
 from inspan.core.errors import InspanError
+from inspan.core.settings import Settings
 from inspan.families import read_spec
 from inspan.families.foreign_keys import unread_keys
+from inspan.front.model.served_model import open_model
 from tests.families.published import MINIMAX_M2
 from tests.parity.dense_families import engine, run_traffic
 from tests.parity.routed_models import MINIMAX, quantised, saved_model
@@ -62,6 +64,9 @@ def test_the_published_config(tmp_path):
     assert unread_keys(config) == [] and spec.layers[0].mixer.rope.share == 0.5
     transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
     assert read_spec(Config.of_model(tmp_path)) == spec
+    settings = Settings(model=str(tmp_path), load_format="dummy", skip_tokenizer_init=True)
+    served = open_model(settings, print).spec
+    assert (served.dtype, served.quantisation.method) == ("bfloat16", "fp8")
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,12 @@ _IDLE = [
 
 
 def read_spec(config: Config) -> ModelSpec:
-    config = config.with_defaults(num_key_value_heads=8, head_dim=128, rope_theta=5e6)
+    config = config.with_defaults(
+        num_key_value_heads=8,
+        head_dim=128,
+        rope_theta=5e6,
+        torch_dtype="bfloat16",  # the first published configs name no type
+    )
     require(config, use_qk_norm=True, use_routing_bias=True)
     for key, value in _FIXED.items():
         if (found := config.get(key, type(value), value)) != value:

@@ -77,7 +77,7 @@ def _skipped(config: Config) -> tuple[str, ...]:
 
 
 def _read_fp8(config: Config) -> Scheme:
-    if (kind := config.get("fmt", str, "e4m3")) != "e4m3":
+    if (kind := config.get("fmt", str, "e4m3")) not in ("e4m3", "float8_e4m3fn"):
         raise unsupported(f"fp8 weights of the kind {kind!r}")
     inputs = config.get("activation_scheme", str, "dynamic").lower()
     if inputs not in ("static", "dynamic"):
