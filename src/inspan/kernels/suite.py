@@ -15,6 +15,7 @@ from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, La
 from inspan.kernels.delta import net, recurrent_state
 from inspan.kernels.delta.recurrent_state import LayerState, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
+from inspan.kernels.latent import attend, store
 from inspan.kernels.linear import matvec, product
 from inspan.kernels.moe import experts
 from inspan.kernels.norm import Norm
@@ -69,6 +70,9 @@ class Kernels:
     ]
     rope_and_cache: Callable[[Tensor, Tensor, Tensor, rope.Rope, LayerCache], Tensor]
     attention: Callable[[Tensor, LayerCache, AttentionLayout, HeadExtras], Tensor]
+    plan_latents: Callable[[Step, int, torch.dtype, int], WorkLists | None]
+    store_latents: Callable[[Tensor, Tensor, AttentionLayout, store.LatentRope, Tensor], Tensor]
+    latent_attention: Callable[[Tensor, Tensor, Tensor, AttentionLayout, float], Tensor]
     delta_net: Callable[[Tensor, DeltaWeights, LayerState, StateLayout], Tensor]
     apply_penalties: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], None]
     apply_masks: Callable[[Tensor, Tensor, Tensor, Tensor], None]
@@ -94,6 +98,9 @@ REFERENCE = Kernels(
     mix_experts=experts.reference,
     rope_and_cache=rope.reference,
     attention=paged.reference,
+    plan_latents=paged.plan_reference,
+    store_latents=store.reference,
+    latent_attention=attend.reference,
     delta_net=net.reference,
     apply_penalties=penalties.reference,
     apply_masks=token_mask.reference,
@@ -118,6 +125,9 @@ TRITON = Kernels(
     mix_experts=experts.mix_experts,
     rope_and_cache=rope.rope_and_cache,
     attention=paged.paged_attention,
+    plan_latents=attend.plan_latents,
+    store_latents=store.store_latents,
+    latent_attention=attend.latent_attention,
     delta_net=net.delta_net,
     apply_penalties=penalties.apply_penalties,
     apply_masks=token_mask.apply_masks,

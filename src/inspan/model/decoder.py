@@ -16,6 +16,7 @@ from inspan.core.model.spec import (
     ExpertsBesideMlpSpec,
     ExpertsSpec,
     GatedMlpSpec,
+    LatentAttentionSpec,
     LayerInputSpec,
     ModelSpec,
     PlainMlpSpec,
@@ -29,6 +30,7 @@ from inspan.model.attention import Attention, BorrowedAttention, PagedAttention
 from inspan.model.blocks import Block, CachingBlock
 from inspan.model.delta_net import DeltaNet
 from inspan.model.experts_beside_mlp import ExpertsBesideMlp
+from inspan.model.latent_attention import LatentAttention
 from inspan.model.layer_inputs import LayerEmbeddings, LayerInput
 from inspan.model.linear import ColumnParallel
 from inspan.model.mlp import Mlp
@@ -42,6 +44,7 @@ from inspan.transport.links import Collectives
 BLOCKS: dict[type, Callable[[ModelSpec, Any, Kernels, Weights], Block]] = {
     AttentionSpec: Attention,
     BorrowedAttentionSpec: BorrowedAttention,
+    LatentAttentionSpec: LatentAttention,
     DeltaNetSpec: DeltaNet,
     GatedMlpSpec: Mlp,
     PlainMlpSpec: Mlp,

@@ -61,6 +61,21 @@ class BorrowedAttentionSpec(msgspec.Struct, frozen=True, tag=True):
     attention: AttentionSpec  # the lender's
 
 
+class LatentAttentionSpec(msgspec.Struct, frozen=True, tag=True):
+    """Every head's key and value come from one latent, which is cached with one rotary key."""
+
+    heads: int
+    latent_size: int
+    query_rank: int  # of the queries' own latent, if they have one
+    plain_size: int  # the part of a head's query and key that does not turn
+    rotary_size: int
+    value_size: int
+    rope: RopeSpec
+    interleaved: bool  # whether neighbours turn together, or the two halves
+    score_scale: float
+    norm_eps: float = 1e-6  # of the latents' norms
+
+
 class DeltaNetSpec(msgspec.Struct, frozen=True, tag=True):
     """A short convolution, then the gated delta rule: a state of fixed size in place of a cache."""
 
@@ -126,7 +141,7 @@ class StreamScaleSpec(msgspec.Struct, frozen=True, tag=True):
 
 
 class LayerSpec(msgspec.Struct, frozen=True):
-    mixer: AttentionSpec | BorrowedAttentionSpec | DeltaNetSpec
+    mixer: AttentionSpec | BorrowedAttentionSpec | LatentAttentionSpec | DeltaNetSpec
     feed_forward: GatedMlpSpec | PlainMlpSpec | ExpertsSpec | ExpertsBesideMlpSpec
     after: tuple[LayerInputSpec | StreamScaleSpec, ...] = ()
 

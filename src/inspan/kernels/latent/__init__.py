@@ -1,0 +1,1 @@
+"""Latent attention: all heads read one vector a token, which is both their key and their value."""

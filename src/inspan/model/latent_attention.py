@@ -1,0 +1,101 @@
+"""The latent attention block.
+
+A head's key and value are linear in a token's latent. So the key's matrix is applied to the query
+and the value's to the result, and attention reads the cached latents as they are.
+"""
+
+import torch
+from torch import Tensor
+
+from inspan.core.model.spec import LatentAttentionSpec, ModelSpec
+from inspan.core.protocol.pools import Full
+from inspan.kernels.attention.paged_cache import AttentionLayout
+from inspan.kernels.latent.store import LatentRope
+from inspan.kernels.norm import Norm
+from inspan.kernels.step import Step
+from inspan.kernels.suite import Kernels
+from inspan.model.blocks import CacheFormat, CachingBlock, PoolSpec, TensorSpec
+from inspan.model.linear import ColumnParallel, RowParallel
+from inspan.model.norms import load_norm
+from inspan.model.residual import Residual
+from inspan.model.rotary import rotary_table
+from inspan.model.sharding import share
+from inspan.model.weights import Parts, Weights
+
+
+class LatentAttention(CachingBlock):
+    """Ranks split the heads, and each caches the whole latent."""
+
+    def __init__(
+        self, model: ModelSpec, spec: LatentAttentionSpec, kernels: Kernels, weights: Weights
+    ) -> None:
+        hidden, shard = model.hidden_size, weights.shard
+        heads = share(spec.heads, shard.rank, shard.ranks)
+        self.layout_key = LatentAttention, heads.size
+        self._spec, self._kernels, self._heads = spec, kernels, heads.size
+        self._key_size = spec.latent_size + spec.rotary_size
+        if spec not in weights.shared:
+            length = model.max_length
+            weights.shared[spec] = rotary_table(spec.rope, spec.rotary_size, length, weights.device)
+
+        def norm(part: str, size: int) -> Norm:
+            return load_norm(model, weights, part, size)._replace(eps=spec.norm_eps)
+
+        self._norm = load_norm(model, weights, "mixer_norm")
+        queries = heads.times(spec.plain_size + spec.rotary_size)
+        first: Parts = {"query_down": spec.query_rank} if spec.query_rank else {"query": queries}
+        parts = {**first, "latent_down": self._key_size}
+        self._down = ColumnParallel.load(kernels, weights, parts, hidden, bias=False)
+        if spec.query_rank:
+            self._query_norm = norm("query_norm", spec.query_rank)
+            matrix = weights.matrix("query_up", queries, spec.query_rank)
+            self._query_up = ColumnParallel(kernels, matrix)
+        latent_norm = norm("latent_norm", spec.latent_size)
+        self._rope = LatentRope(weights.shared[spec], spec.interleaved, latent_norm)
+        # Unpacked if it is stored quantised, since the keys' part is used transposed.
+        rows = spec.plain_size + spec.value_size
+        up = weights.stacked({"latent_up": heads.times(rows)}, spec.latent_size)
+        up = up.view(heads.size, rows, spec.latent_size)
+        self._key_up, self._value_up = up[:, : spec.plain_size], up[:, spec.plain_size :].mT
+        values = heads.times(spec.value_size)
+        self._output = RowParallel(kernels, weights, "attention_output", values, hidden, bias=False)
+
+    def pool(self, form: CacheFormat) -> PoolSpec:
+        page = form.page_size, self._key_size if self._heads else 0
+        return PoolSpec(Full(), (TensorSpec(page, form.dtype),))
+
+    def bind(self, tensors: list[Tensor]) -> None:
+        (self._cache,) = tensors
+
+    def lay_out(self, step: Step, page_table: Tensor, form: CacheFormat) -> AttentionLayout:
+        mapping = self._kernels.map_slots(step, page_table, form.page_size)
+        layout = AttentionLayout(step.rows, page_table, mapping, step.positions)
+        if self._heads:
+            layout.work_lists = self._kernels.plan_latents(
+                step, self._heads, form.activation_dtype, form.processors
+            )
+        return layout
+
+    def __call__(self, stream: Residual, step: Step) -> None:
+        mixed = self._attend(stream, step) if self._heads else stream.settled()[:, :0]
+        self._output(mixed, stream)
+
+    def _attend(self, stream: Residual, step: Step) -> Tensor:
+        spec, kernels, layout = self._spec, self._kernels, step.layouts[self.layout_key]
+        down = self._down(stream, self._norm)
+        queries, keys = down[:, : -self._key_size], down[:, -self._key_size :]
+        if spec.query_rank:
+            # By way of one dimension, or a single row would keep the stride of `down`.
+            packed = queries.flatten().view(queries.shape)
+            queries = self._query_up(Residual(packed), self._query_norm)
+        queries = queries.view(len(down), self._heads, -1)
+        plain, rotary = queries[..., : spec.plain_size], queries[..., spec.plain_size :]
+        absorbed = _by_head(plain, self._key_up)
+        rotary = kernels.store_latents(rotary, keys, layout, self._rope, self._cache)
+        latents = kernels.latent_attention(absorbed, rotary, self._cache, layout, spec.score_scale)
+        return _by_head(latents, self._value_up).flatten(1)
+
+
+def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
+    """[tokens, heads, inputs] times [heads, inputs, outputs]."""
+    return torch.bmm(x.transpose(0, 1), matrices.to(x.dtype)).transpose(0, 1)
