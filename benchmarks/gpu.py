@@ -65,6 +65,7 @@ MODELS = {
     "gemma-4-31b": Model("gemma-4-31b", "max_model_len=8192 --only single"),
     "gemma-4-26b-a4b": Model("gemma-4-26b-a4b", "max_model_len=65536 --only single"),
     "devstral-small-2": Model("devstral-small-2", "--only single"),
+    "deepseek-v2-lite": Model("deepseek-v2-lite", f"max_model_len=16384 {MAIN_WORKLOADS}"),
     "qwq-32b": Model("qwq-32b", "--only single"),
     "qwen3.5-27b": Model("qwen3.5-27b", f"{FEW_STREAMS} prompt64 prompt512"),
     "qwen3.5-27b-mtp": Model("qwen3.5-27b", MTP),

@@ -29,7 +29,8 @@ def start(tmp_path):
     return start
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+# transformers has no class for the first, and the second's defaults are no whole model.
+@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"kimi_k2", "deepseek_v2"}))
 def test_every_key_that_transformers_declares_is_read_or_harmless(model_type):
     # GLM's defaults give heads of 42, and half of that cannot be turned in pairs.
     head = {"head_dim": 128} if model_type == "glm4_moe" else {}

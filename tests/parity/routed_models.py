@@ -5,9 +5,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpModel
 
+from inspan.core.model.speculation import Mtp, Speculation
+from inspan.core.protocol.request import Sampling
 from tests.loading.writers import FORMATS, quantise
 from tests.parity.dense_families import SHAPE
 from tests.parity.support import DEVICE, add_noise
+from tests.worker.drafting_rig import PROMPT, Rig
 
 GLM = SHAPE | {
     "num_key_value_heads": 2,
@@ -72,6 +75,24 @@ def add_mtp_head(model, folder):
     own = {f"model.layers.{last + 1}.{name}": tensor.clone() for name, tensor in own.items()}
     save_file(load_file(folder / "model.safetensors") | own, folder / "model.safetensors")
     return head
+
+
+@torch.inference_mode()
+def assert_head_matches(folder, model, head):
+    rig = Rig(folder, Speculation(3, is_fixed=True, drafter=Mtp()), step_tokens=16)
+    seen = rig.watch()
+    ((tokens, _),) = rig.run([Sampling()], count=6)
+    text = torch.tensor([PROMPT + tokens])
+    states = model.model(text).last_hidden_state
+    assert len(seen) >= 6
+    for index, (position, (token,), (logits,)) in enumerate(seen[:6]):
+        if index % 3 == 0:
+            inputs, hidden = text[:, 1 : position + 1], states[:, : position + 1]
+        inputs = torch.cat([inputs, torch.tensor([[token]])], dim=1)
+        places = torch.arange(position + 1)[None]
+        out = head.forward_layer(0, hidden, places, None, input_ids=inputs)
+        torch.testing.assert_close(logits, model.lm_head(out[0, -1]), atol=1e-3, rtol=0)
+        hidden = torch.cat([hidden, out[:, -1:]], dim=1)
 
 
 def quantised(original, folder, scheme):

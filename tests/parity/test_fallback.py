@@ -36,7 +36,7 @@ def test_remote_code_is_served_with_the_flag(tmp_path, capfd, monkeypatch):
 )
 def test_on_the_gpu(name, dtype, tmp_path):
     model = saved_model(tmp_path, name, **BUILT_IN[name]).to(DEVICE)
-    with engine(tmp_path, dtype) as llm:
+    with engine(tmp_path, dtype, model_impl="transformers") as llm:
         assert (worker(llm).kernels, worker(llm).graphs) == ("triton", 0)
         results = run_traffic(llm)
     assert_matches_in(dtype, model, results)

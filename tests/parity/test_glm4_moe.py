@@ -3,19 +3,22 @@
 import copy
 
 import pytest
-import torch
 
 from inspan.checkpoint.config import Config
 from inspan.core.errors import InspanError
-from inspan.core.model.speculation import Mtp, Speculation
-from inspan.core.protocol.request import Sampling
 from inspan.families import read_spec
 from inspan.kernels.suite import REFERENCE
 from inspan.model.moe import MoE
 from inspan.model.weights import Weights
 from inspan.worker.loading.checkpoint import CheckpointWeights
 from tests.parity.dense_families import engine, run_traffic
-from tests.parity.routed_models import GLM, add_mtp_head, quantised, saved_model
+from tests.parity.routed_models import (
+    GLM,
+    add_mtp_head,
+    assert_head_matches,
+    quantised,
+    saved_model,
+)
 from tests.parity.support import (
     DEVICE,
     TOLERANCES,
@@ -26,7 +29,6 @@ from tests.parity.support import (
     scored,
     worker,
 )
-from tests.worker.drafting_rig import PROMPT, Rig
 
 
 @pytest.fixture(scope="module")
@@ -63,23 +65,8 @@ def test_on_the_gpu(saved):
     assert_matches(copy.deepcopy(saved[1]).to(DEVICE), results, TOLERANCES["float32"])
 
 
-@torch.inference_mode()
 def test_the_head_gives_the_logits_of_transformers(saved):
-    folder, model, head = saved
-    rig = Rig(folder, Speculation(3, is_fixed=True, drafter=Mtp()), step_tokens=16)
-    seen = rig.watch()
-    ((tokens, _),) = rig.run([Sampling()], count=6)
-    text = torch.tensor([PROMPT + tokens])
-    states = model.model(text).last_hidden_state
-    assert len(seen) >= 6
-    for index, (position, (token,), (logits,)) in enumerate(seen[:6]):
-        if index % 3 == 0:
-            inputs, hidden = text[:, 1 : position + 1], states[:, : position + 1]
-        inputs = torch.cat([inputs, torch.tensor([[token]])], dim=1)
-        places = torch.arange(position + 1)[None]
-        out = head.forward_layer(0, hidden, places, None, input_ids=inputs)
-        torch.testing.assert_close(logits, model.lm_head(out[0, -1]), atol=1e-3, rtol=0)
-        hidden = torch.cat([hidden, out[:, -1:]], dim=1)
+    assert_head_matches(*saved)
 
 
 def test_score_biases_are_not_rounded_to_16_bits(saved):

@@ -3,9 +3,12 @@
 from inspan.checkpoint.config import Config
 from inspan.core.model.spec import ModelSpec
 from inspan.families import (
+    deepseek_v2,
+    deepseek_v3,
     gemma3,
     gemma4,
     glm4_moe,
+    glm4_moe_lite,
     gpt2,
     gpt_oss,
     idefics3,
@@ -52,6 +55,10 @@ FAMILIES: dict[str, Family] = {
         gpt_oss.FAMILY,
         glm4_moe.FAMILY,
         minimax_m2.FAMILY,
+        deepseek_v2.FAMILY,
+        deepseek_v3.FAMILY,
+        deepseek_v3.KIMI_K2,
+        glm4_moe_lite.FAMILY,
         idefics3.FAMILY,
     )
 }
@@ -66,8 +73,6 @@ def read_spec(config: Config) -> ModelSpec:
     classes = {known.architecture for known in (family, whole) if known}
     if family is None or (architectures and classes.isdisjoint(architectures)):
         name = f"{architectures[0]} (model_type {model_type!r})" if architectures else model_type
-        raise unsupported(
-            f"the architecture {name}",
-            f"Use one of: {', '.join(known.architecture for known in FAMILIES.values())}.",
-        )
+        served = dict.fromkeys(known.architecture for known in FAMILIES.values())
+        raise unsupported(f"the architecture {name}", f"Use one of: {', '.join(served)}.")
     return family.read_spec(config)

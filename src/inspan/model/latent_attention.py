@@ -80,20 +80,29 @@ class LatentAttention(CachingBlock):
         mixed = self._attend(stream, step) if self._heads else stream.settled()[:, :0]
         self._output(mixed, stream)
 
+    def cache_only(self, stream: Residual, step: Step) -> None:
+        """Store the tokens' latents, and leave the stream as it is."""
+        if self._heads:
+            self._store(stream, step.layouts[self.layout_key])
+
     def _attend(self, stream: Residual, step: Step) -> Tensor:
-        spec, kernels, layout = self._spec, self._kernels, step.layouts[self.layout_key]
+        layout, scale = step.layouts[self.layout_key], self._spec.score_scale
+        absorbed, rotary = self._store(stream, layout)
+        latents = self._kernels.latent_attention(absorbed, rotary, self._cache, layout, scale)
+        return _by_head(latents, self._value_up).flatten(1)
+
+    def _store(self, stream: Residual, layout: AttentionLayout) -> tuple[Tensor, Tensor]:
+        """Returns the queries' two parts."""
         down = self._down(stream, self._norm)
         queries, keys = down[:, : -self._key_size], down[:, -self._key_size :]
-        if spec.query_rank:
+        if self._spec.query_rank:
             # By way of one dimension, or a single row would keep the stride of `down`.
             packed = queries.flatten().view(queries.shape)
             queries = self._query_up(Residual(packed), self._query_norm)
-        queries = queries.view(len(down), self._heads, -1)
-        plain, rotary = queries[..., : spec.plain_size], queries[..., spec.plain_size :]
+        sizes = [self._spec.plain_size, self._spec.rotary_size]
+        plain, rotary = torch.split(queries.view(len(down), self._heads, -1), sizes, dim=2)
         absorbed = _by_head(plain, self._key_up)
-        rotary = kernels.store_latents(rotary, keys, layout, self._rope, self._cache)
-        latents = kernels.latent_attention(absorbed, rotary, self._cache, layout, spec.score_scale)
-        return _by_head(latents, self._value_up).flatten(1)
+        return absorbed, self._kernels.store_latents(rotary, keys, layout, self._rope, self._cache)
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from inspan.kernels.suite import Kernels
 from inspan.model.attention import Attention
 from inspan.model.decoder import BLOCKS, Decoder
 from inspan.model.drafters.base import Drafter, Pick, Seen
+from inspan.model.latent_attention import LatentAttention
 from inspan.model.linear import project
 from inspan.model.norms import load_norm
 from inspan.model.residual import Residual
@@ -38,7 +39,7 @@ class MtpHead(Drafter):
         ]
         self._final_norm = load_norm(spec, weights, "final_norm")
         attention = self._blocks[0]
-        assert isinstance(attention, Attention)
+        assert isinstance(attention, Attention | LatentAttention)
         self._attention, self.caching = attention, [attention]
 
     def open_slots(self, count: int) -> None:
