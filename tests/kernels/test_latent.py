@@ -1,4 +1,4 @@
-"""Latent attention's kernels and their references, each against dense attention in float64."""
+"""Latent attention against dense attention in float64, and its cache write."""
 
 import math
 
@@ -39,7 +39,7 @@ def unwritten(size, dtype):
 )
 def test_attention(heads, latent, rotary, dtype, fp8, holds_queries, monkeypatch):
     if holds_queries:  # as on Hopper
-        monkeypatch.setattr(attend, "tile_for", lambda *_: attend.Tile(32, 64, 0, 256, 2))
+        monkeypatch.setattr(attend, "tile_for", lambda *_: attend.Tile(32, 64, 0, 256, 5))
     step = make_step(ROWS, DEVICE, padding=1, decoding=3)
     layout, size, tokens = layout_of(step), latent + rotary, len(step.tokens)
     absorbed = normal(heads, tokens, latent, dtype=dtype).transpose(0, 1)
@@ -56,9 +56,11 @@ def test_attention(heads, latent, rotary, dtype, fp8, holds_queries, monkeypatch
             expected.append(weights @ seen[:, :latent])
     layout.work_lists = TRITON.plan_latents(step, heads, dtype, 2)
     assert layout.work_lists.merges[0, 2] > 1
-    for kernels in (REFERENCE, TRITON):
-        out = kernels.latent_attention(absorbed, turned, cache.to(fp8 or dtype), layout, scale)
-        assert_close(out[: len(expected)], torch.stack(expected))
+    cache, expected = cache.to(fp8 or dtype), torch.stack(expected)
+    out = attend.latent_attention(absorbed, turned, cache, layout, scale)
+    assert_close(out[: len(expected)], expected)
+    out = attend.reference(absorbed.double(), turned.double(), cache, layout, scale)
+    torch.testing.assert_close(out[: len(expected)], expected)
 
 
 @runs_kernel

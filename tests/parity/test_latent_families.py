@@ -117,4 +117,4 @@ def test_on_the_gpu(family, dtype, tmp_path):
         assert worker(llm).kernels == "triton"
         assert worker(llm).graphs
         results = run_traffic(llm)
-    assert_matches_in(dtype, model.to(DEVICE), results, worst=0.3, wrong_by=0.25)
+    assert_matches_in(dtype, model.to(DEVICE), results)

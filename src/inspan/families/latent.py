@@ -29,7 +29,8 @@ _DEFAULTS = {
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
 }
-_IDLE = ("qk_head_dim", "aux_loss_alpha", "seq_aux", "ep_size")  # implied, or for training
+# Implied, for training, or naming the code that a built-in family stands for.
+_IDLE = ("qk_head_dim", "aux_loss_alpha", "seq_aux", "ep_size", "auto_map")
 _MOST = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}  # that the kernels' tiles have room for
 
 

@@ -33,11 +33,9 @@ class Tile(NamedTuple):
 
 def tile_for(rows: int, value_bytes: int) -> Tile:
     """A latent has 512 values, so beside 16 queries 64 KB hold very few keys."""
-    if value_bytes == 4:
-        return Tile(16, 16, 64, 256, 1)
-    if target().hopper:
-        return Tile(16, 32, 0, 128, 2) if rows <= 16 else Tile(32, 64, 0, 256, 2)
-    return Tile(16, 32, 64, 256, 1)
+    if target().hopper and value_bytes == 2:
+        return Tile(16, 32, 0, 128, 5) if rows <= 16 else Tile(32, 64, 0, 256, 5)
+    return Tile(16, 16, 64, 256, 1)
 
 
 def reference(
@@ -127,10 +125,18 @@ def latent_attention(
 
 @jit()
 def _load(
-    vectors: tl.tensor, real: tl.tensor, dims: tl.tensor, SIZE: tl.constexpr, DTYPE: tl.constexpr
+    vectors: tl.tensor,
+    first: tl.tensor,
+    COUNT: tl.constexpr,
+    SIZE: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    inside = real[:, None] & (dims < SIZE)[None, :]
-    values = tl.load(vectors[:, None] + dims[None, :], inside, other=0.0)
+    """Rows are never masked, which spills registers on RDNA. Spare ones repeat the last."""
+    dims = first + tl.arange(0, COUNT)
+    if SIZE % COUNT == 0:
+        values = tl.load(vectors[:, None] + dims[None, :])
+    else:
+        values = tl.load(vectors[:, None] + dims[None, :], (dims < SIZE)[None, :], other=0.0)
     if values.dtype.primitive_bitwidth == 8:
         values = widen(values)
     return values.to(DTYPE)
@@ -164,49 +170,53 @@ def _attend_to_latents(
 ) -> None:
     """The `items` are pieces of decoding tokens if there are `partials`, else parts of prompts."""
     DTYPE: tl.constexpr = absorbed.dtype.element_ty
+    SIZE: tl.constexpr = LATENT + ROTARY
     item = tl.program_id(1)
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     if partials is not None:
         piece = items + item * COLUMNS
         first, slot = tl.load(piece).to(tl.int64), tl.load(piece + 1).to(tl.int64)
         begin, end, was_cut = tl.load(piece + 2), tl.load(piece + 3), tl.load(piece + 4)
-        real, ends = rows < HEADS, tl.zeros_like(rows) + end
+        real, rows = rows < HEADS, tl.minimum(rows, HEADS - 1)
+        ends = tl.zeros_like(rows) + end
     else:
         first, count, slot, position = read_row(items, item)
-        real = rows < count * HEADS
+        real, rows = rows < count * HEADS, tl.minimum(rows, count * HEADS - 1)
         ends = position + rows // HEADS + 1
         begin, end, was_cut = 0, tl.max(tl.where(real, ends, 0)), 0
     await_inputs(OVERLAP)
     if end == 0:
         return
 
-    dims, turned_dims = tl.arange(0, TILE_DIMS), tl.arange(0, TILE_ROTARY)
-    cells = first * HEADS + rows
+    cells, page_row = first * HEADS + rows, page_table + slot * table_stride
     vectors = (first + rows // HEADS) * token_stride + (rows % HEADS).to(tl.int64) * head_stride
     queries = absorbed + vectors * LATENT
-    turned = _load(rotary + cells * ROTARY, real, turned_dims, ROTARY, DTYPE)
+    turned = _load(rotary + cells * ROTARY, 0, TILE_ROTARY, ROTARY, DTYPE)
     if CHUNK == 0:
-        query = _load(queries, real, dims, LATENT, DTYPE)
+        query = _load(queries, 0, TILE_DIMS, LATENT, DTYPE)
     weighted = tl.zeros((TILE_ROWS, TILE_DIMS), tl.float32)
     top = tl.full((TILE_ROWS,), float("-inf"), tl.float32)
     total = tl.zeros((TILE_ROWS,), tl.float32)
     for start in range(begin, end, TILE_KEYS):
         positions = start + tl.arange(0, TILE_KEYS)
-        held = positions < end
-        pages = tl.load(page_table + slot * table_stride + positions // PAGE_SIZE, held, other=0)
-        keys = cache + (pages.to(tl.int64) * PAGE_SIZE + positions % PAGE_SIZE) * (LATENT + ROTARY)
-        turned_keys = _load(keys + LATENT, held, turned_dims, ROTARY, DTYPE)
+        read = tl.minimum(positions, end - 1)
+        if PAGE_SIZE % TILE_KEYS == 0:  # one wide address, as RDNA has no registers for one a key
+            place = tl.load(page_row + start // PAGE_SIZE).to(tl.int64) * PAGE_SIZE
+            keys = cache + place * SIZE + read % PAGE_SIZE * SIZE
+        else:
+            pages = tl.load(page_row + read // PAGE_SIZE)
+            keys = cache + (pages.to(tl.int64) * PAGE_SIZE + read % PAGE_SIZE) * SIZE
+        turned_keys = _load(keys + LATENT, 0, TILE_ROTARY, ROTARY, DTYPE)
         scores = tl.dot(turned, tl.trans(turned_keys), input_precision="ieee")
         if CHUNK == 0:
-            latents = _load(keys, held, dims, LATENT, DTYPE)
+            latents = _load(keys, 0, TILE_DIMS, LATENT, DTYPE)
             scores = tl.dot(query, tl.trans(latents), scores, input_precision="ieee")
         else:
             for done in tl.range(0, LATENT, CHUNK, loop_unroll_factor=1):
-                some = done + tl.arange(0, CHUNK)
-                of_keys = tl.trans(_load(keys, held, some, LATENT, DTYPE))
-                of_queries = _load(queries, real, some, LATENT, DTYPE)
+                of_keys = tl.trans(_load(keys, done, CHUNK, LATENT, DTYPE))
+                of_queries = _load(queries, done, CHUNK, LATENT, DTYPE)
                 scores = tl.dot(of_queries, of_keys, scores, input_precision="ieee")
-            latents = _load(keys, held, dims, LATENT, DTYPE)
+            latents = _load(keys, 0, TILE_DIMS, LATENT, DTYPE)
         scores = tl.where(positions[None, :] < ends[:, None], scores * SCALE, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
@@ -215,6 +225,7 @@ def _attend_to_latents(
         )
         top, total = new_top, total * fade + tl.sum(weights, 1)
 
+    dims = tl.arange(0, TILE_DIMS)
     result, inside = weighted / total[:, None], real[:, None] & (dims < LATENT)[None, :]
     if was_cut == 0:
         tl.store(out + cells[:, None] * LATENT + dims[None, :], result, inside)
