@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import torch
 
 from inspan.checkpoint.config import Config
 from inspan.core.errors import InspanError
