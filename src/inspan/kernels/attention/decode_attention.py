@@ -89,7 +89,7 @@ def decode_attention(
         num_stages=tile.stages,
     )
     launch(
-        _merge_pieces,
+        merge_pieces,
         (heads, len(work.merges) // bundle),
         *(partials, log_totals, extras.sinks, work.merges, out),
         TILE_PIECES=32,
@@ -198,7 +198,7 @@ def _read_merge(merges: tl.tensor, index: tl.tensor, BUNDLE: tl.constexpr) -> tl
 
 
 @jit()
-def _merge_pieces(
+def merge_pieces(
     partials: tl.tensor,
     log_totals: tl.tensor,
     sinks: tl.tensor,

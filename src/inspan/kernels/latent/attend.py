@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from inspan.kernels import fp8
-from inspan.kernels.attention.decode_attention import _merge_pieces
+from inspan.kernels.attention.decode_attention import merge_pieces
 from inspan.kernels.attention.paged_cache import AttentionLayout, WorkLists
 from inspan.kernels.attention.pieces import cut_budget, plan_pieces
 from inspan.kernels.fp8 import widen
@@ -109,7 +109,7 @@ def latent_attention(
         log_totals = out.new_empty(len(work.pieces), heads, dtype=torch.float32)
         attend(work.pieces, heads, partials, log_totals)
         launch(
-            _merge_pieces,
+            merge_pieces,
             (heads, len(work.merges)),
             *(partials, log_totals, None, work.merges, out),
             HEADS=heads,
