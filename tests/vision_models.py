@@ -79,6 +79,25 @@ CONFIGS = {
         eoi_token_index=ID("<end_of_image>"),
         image_token_index=ID("<image_soft_token>"),
     ),
+    "gemma4": lambda: transformers.Gemma4Config(
+        text_config=TEXT
+        | {
+            "sliding_window": 24,
+            "global_head_dim": 64,
+            "use_bidirectional_attention": "vision",
+            "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": 320,
+            # The full layer comes first too, or what it makes of an image would reach no output.
+            "num_hidden_layers": 3,
+            "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+        },
+        vision_config=BLOCKS
+        | {"num_key_value_heads": 2, "head_dim": 24, "position_embedding_size": 210}
+        | {"use_clipped_linears": True, "standardize": True},
+        boi_token_id=ID("<start_of_image>"),
+        eoi_token_id=ID("<end_of_image>"),
+        image_token_id=ID("<image_soft_token>"),
+    ),
     "idefics3": lambda: transformers.Idefics3Config(
         text_config=TEXT | {"model_type": "llama"},
         vision_config=BLOCKS | {"image_size": 34},  # two pixels more than its patches cover
@@ -97,6 +116,12 @@ CONFIGS = {
         | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
         **QWEN_VL,
     ),
+}
+MARKS = {
+    "gemma3": "<start_of_image>",
+    "gemma4": "<image_soft_token>",
+    "idefics3": "<image>",
+    "mistral3": "[IMG]",
 }
 TOWERS = ["gemma3", "idefics3", "mistral3", "qwen3_5"]
 
@@ -130,9 +155,7 @@ class VisionModel:
         self.pixels = _image_processor(family)
         for part in (self.config, self.tokenizer, self.pixels):
             part.save_pretrained(folder)
-        self.mark = {"gemma3": "<start_of_image>", "idefics3": "<image>", "mistral3": "[IMG]"}.get(
-            family, "<|vision_start|><|image_pad|><|vision_end|>"
-        )
+        self.mark = MARKS.get(family, "<|vision_start|><|image_pad|><|vision_end|>")
 
     def save_weights(self):
         torch.manual_seed(0)
@@ -143,12 +166,17 @@ class VisionModel:
                 parameter.data = parameter.data / 4
             if "position_embedding" in name or "pos_embed" in name:
                 parameter.data = parameter.data * 4
+        for name, buffer in model.named_buffers():  # Gemma 4's
+            if name.endswith(("_min", "_max")):
+                buffer.copy_((1 + torch.rand(())).bfloat16() * (-1 if name.endswith("n") else 1))
+            elif ".std_" in name:
+                buffer.copy_(torch.randn(buffer.shape).bfloat16())
         model.save_pretrained(self.folder)
         return model
 
     def _adds_one(self, name):
         in_text = "language_model" in name and "linear_attn" not in name
-        return "soft_emb" in name or (in_text and self.family.startswith(("gemma", "qwen3_5")))
+        return "soft_emb" in name or (in_text and self.family.startswith(("gemma3", "qwen3_5")))
 
     def our_processor(self, **overrides):
         spec = read_spec(Config.of_model(self.folder))
@@ -168,8 +196,12 @@ class VisionModel:
         return {key: value for key, value in inputs.items() if key != "attention_mask"}
 
     def _inputs_by_hand(self, text, images):
-        """The whole processors of these two need torchvision, so only their pixels' parts run."""
-        if self.family == "mistral3":
+        """The whole processors of these need torchvision, so only their pixels' parts run."""
+        if self.family == "gemma4":
+            inputs = self.pixels(images, return_tensors="pt")
+            placeholder, counts = self.mark, inputs.pop("num_soft_tokens_per_image").tolist()
+            written = [f"<start_of_image>{placeholder * n}<end_of_image>" for n in counts]
+        elif self.family == "mistral3":
             inputs = self.pixels(images, patch_size=8, return_tensors="pt")
             placeholder, grids = "[IMG]", inputs["image_sizes"] // 8
             written = [
@@ -190,6 +222,8 @@ class VisionModel:
 def _image_processor(family):
     if family == "gemma3":
         return transformers.Gemma3ImageProcessorPil(size={"height": 48, "width": 48})
+    if family == "gemma4":
+        return transformers.Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70)
     if family == "idefics3":
         sizes = {"size": {"longest_edge": 67}, "max_image_size": {"longest_edge": 34}}
         return transformers.Idefics3ImageProcessorPil(**sizes)

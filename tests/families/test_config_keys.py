@@ -60,10 +60,11 @@ def test_dual_chunk_attention_is_served_only_where_it_is_ordinary_attention(star
         start(values, max_model_len=300000)
 
 
-def test_gemma_4_says_that_it_serves_only_text(start):
-    spec, (note,) = start(GEMMA_4_26B)
+def test_unified_gemma_4_says_that_it_serves_only_text(start):
+    unified = GEMMA_4_26B | {"model_type": "gemma4_unified", "architectures": None}
+    spec, (note,) = start(unified)
     assert note.startswith("Only text is served")
-    assert start(GEMMA_4_26B, language_model_only=True) == (spec, [])
+    assert start(unified, language_model_only=True) == (spec, [])
 
 
 def test_stages_cannot_part_a_layer_from_the_cache_that_it_borrows(start):
@@ -71,6 +72,8 @@ def test_stages_cannot_part_a_layer_from_the_cache_that_it_borrows(start):
     assert start(values, pipeline_parallel_size=2)[0].layers[41].mixer.lender == 23
     with pytest.raises(InspanError, match="Layer 28 of this model reads the cache of layer 22"):
         start(values, pipeline_parallel_size=3)
+    with pytest.raises(InspanError, match="only the first stage has them"):
+        start(GEMMA_4_26B | {"text_config": values}, pipeline_parallel_size=2)
 
 
 def test_unknown_keys_are_named(start):

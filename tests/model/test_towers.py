@@ -22,6 +22,7 @@ from tests.parity.support import DEVICE, needs_gpu
 from tests.vision_models import QWEN_TEXT, TEXT, TOWERS, VisionModel, noise
 
 PICTURE = noise(90, 41)
+OF_TEXT = ("input_ids", "token_type_ids", "mm_token_type_ids")
 SHARES = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.08}  # of the largest feature
 # The published towers, each as sparse as its config.json may be, on a small text model.
 PUBLISHED = {
@@ -61,7 +62,7 @@ def saved(tmp_path_factory):
     def with_features(family):
         model = VisionModel(family, tmp_path_factory.mktemp(family))
         inputs = model.inputs(model.mark, [PICTURE])
-        of_image = {key: value for key, value in inputs.items() if not key.endswith("_ids")}
+        of_image = {key: value for key, value in inputs.items() if key not in OF_TEXT}
         features = model.save_weights().model.get_image_features(**of_image).pooler_output
         return model, torch.cat(list(features)).flatten(0, -2)
 
@@ -81,7 +82,7 @@ def assert_near(actual, expected):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", TOWERS)
+@pytest.mark.parametrize("family", [*TOWERS, "gemma4"])
 @pytest.mark.parametrize(
     "stored, dtype",
     [(torch.bfloat16, torch.float32), (torch.bfloat16,) * 2, (torch.float16,) * 2],
@@ -171,7 +172,7 @@ def dummy_tower(spec, dtype, **options):
     return load_tower(spec, weights, dtype, **options)
 
 
-@pytest.mark.parametrize("family", TOWERS)
+@pytest.mark.parametrize("family", [*TOWERS, "gemma4"])
 def test_dummy_weights_on_borrowed_cores(saved, family):
     spec = read_spec(Config.of_model(saved(family)[0].folder))
     before, seen = torch.get_num_threads(), set()

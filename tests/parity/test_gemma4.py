@@ -5,8 +5,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from inspan import LLM
 from tests.loading.writers import FORMATS, quantise
 from tests.parity.dense_families import GATED, WINDOW, engine, run_traffic
+from tests.parity.images import assert_all_match
 from tests.parity.support import (
     DEVICE,
     TOLERANCES,
@@ -20,6 +22,7 @@ from tests.parity.support import (
     scored,
     worker,
 )
+from tests.vision_models import VisionModel, noise
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 DENSE = GATED | {
@@ -51,6 +54,7 @@ def saved_model(values, folder, name="Gemma4ForCausalLM"):
     torch.manual_seed(0)
     if name == "Gemma4ForConditionalGeneration":
         tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+        tower |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
         values = {"text_config": values, "vision_config": tower}
     model_class = getattr(transformers, name)
     model = model_class(model_class.config_class(**values))
@@ -98,6 +102,22 @@ def test_quantised(tmp_path):
     with engine(packed, "float32") as llm:
         results = llm.generate([list(range(3, 90)), [7]], scored(6))
     assert_matches(model, results, TOLERANCES["float32"])
+
+
+@on_the_cpu
+def test_images(tmp_path):
+    """Wide, tall, a line of either kind, and then the first from the prefix cache."""
+    model = VisionModel("gemma4", tmp_path)
+    reference = model.save_weights()
+    two = f"First:\n{model.mark} and second: {model.mark} How do these two differ?"
+    prompts = [(two, [noise(90, 41), noise(37, 75, 1)]), (two, [noise(900, 3), noise(2, 150, 2)])]
+    requests = [{"prompt": text, "multi_modal_data": {"image": own}} for text, own in prompts]
+    params = scored(4, logit_bias={model.config.image_token_id: -100})
+    limits = {"max_num_batched_tokens": 80, "max_num_seqs": 4, "num_gpu_blocks_override": 40}
+    with LLM(tmp_path, dtype="float32", **limits) as llm:
+        results = llm.generate(requests, params) + llm.generate(requests[:1], params)
+    assert results[2].num_cached_tokens > 140
+    assert_all_match(model, reference, list(zip([*prompts, prompts[0]], results, strict=True)))
 
 
 def store_experts_apart(path):

@@ -1,4 +1,4 @@
-"""Gemma 4's text models: dense, with experts, or small, with borrowed caches and layer inputs."""
+"""Gemma 4: dense, with experts, or small, with borrowed caches and layer inputs."""
 
 from typing import Annotated, Any
 
@@ -20,7 +20,7 @@ from inspan.core.model.spec import (
     RopeSpec,
     StreamScaleSpec,
 )
-from inspan.families import gemma3
+from inspan.families import gemma3, gemma4_vision
 from inspan.families.common import (
     Family,
     check_head_size,
@@ -52,6 +52,7 @@ _IN_A_LAYER = {
 }
 WEIGHT_NAMES = {
     **gemma3.WEIGHT_NAMES,
+    **gemma4_vision.WEIGHT_NAMES,
     **{part: "model.layers.{layer}." + name for part, name in _IN_A_LAYER.items()},
     "layer_embedding": "model.embed_tokens_per_layer",
     "layer_projection": "model.per_layer_model_projection",
@@ -168,6 +169,7 @@ def _read_attention(config: Config, kind: str, max_length: int) -> AttentionSpec
         window=0 if is_full else window,
         query_scale=QueryScale(head_size**0.5),  # scores are not scaled at all
         value_norm=True,
+        always_causal=is_full,
         keys_as_values=config.get("attention_k_eq_v", bool, False) and is_full,
     )
 
@@ -203,7 +205,8 @@ def _read_last_blocks(config: Config) -> tuple[LayerInputSpec | StreamScaleSpec,
     if vocab_size < config.get("vocab_size", Size):
         raise unsupported("a vocab_size_per_layer_input that leaves tokens out")
     activation = read_activation(config, "hidden_activation")
-    return LayerInputSpec(size, vocab_size, activation), StreamScaleSpec()
+    image_row = config.get("pad_token_id", _Count, 0)
+    return LayerInputSpec(size, vocab_size, activation, image_row), StreamScaleSpec()
 
 
 def _read_text_part(config: Config) -> ModelSpec:
@@ -211,11 +214,19 @@ def _read_text_part(config: Config) -> ModelSpec:
     return read_spec(text_config(config).changed(tie_word_embeddings=tied))
 
 
+def _read_with_images(config: Config) -> ModelSpec:
+    spec = _read_text_part(config)
+    if not config.has("vision_config"):
+        return spec
+    two_way = text_config(config).has("use_bidirectional_attention")
+    return replace(spec, vision=gemma4_vision.read_vision(config, two_way))
+
+
 def _arrange(tensors: Tensors) -> Tensors:
     return {
         f"{name}.weight" if name.endswith(_BARE_NAMES) else name: tensor
         for name, tensor in experts_apart(text_tensors(tensors)).items()
-    }
+    } | gemma4_vision.tower_tensors(tensors)
 
 
 def _spare_prefixes(spec: ModelSpec) -> tuple[str, ...]:
@@ -238,7 +249,7 @@ FAMILIES = [
     )
     for kind in (
         ("gemma4_text", "Gemma4ForCausalLM", read_spec),
-        ("gemma4", "Gemma4ForConditionalGeneration", _read_text_part),
+        ("gemma4", "Gemma4ForConditionalGeneration", _read_with_images),
         ("gemma4_unified_text", "Gemma4UnifiedForCausalLM", read_spec),
         ("gemma4_unified", "Gemma4UnifiedForConditionalGeneration", _read_text_part),
     )

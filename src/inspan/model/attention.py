@@ -29,8 +29,11 @@ class PagedAttention(CachingBlock):
         rope: Rope,
         fp8_scales: tuple[float, float] = (1.0, 1.0),
         heads: int = 0,  # of this rank's queries, if known
+        always_causal: bool = False,
     ) -> None:
-        self.layout_key = PagedAttention, heads, kv_heads, head_size, window, rope.axes is None
+        shape = heads, kv_heads, head_size, window
+        self.layout_key = PagedAttention, shape, rope.axes is None, always_causal
+        self._always_causal = always_causal
         self._heads = heads
         self._kv_heads = kv_heads
         self._head_size = head_size
@@ -53,7 +56,7 @@ class PagedAttention(CachingBlock):
         layout = AttentionLayout(step.rows, page_table, mapping, positions, self._window)
         if step.rope_shifts is not None and self._rope.axes is not None:
             layout.rope_positions = positions[:, None] + step.rope_shifts
-        if step.lookahead is not None:
+        if step.lookahead is not None and not self._always_causal:
             layout.visible_ends = positions + step.lookahead + 1
         if self._kv_heads:
             layout.work_lists = kernels.plan_attention(
@@ -113,7 +116,14 @@ class Attention(PagedAttention):
         self._sinks = weights.stacked({"sinks": heads}).float() if spec.sinks else None
         scales = weights.cache_scale("key") or 1.0, weights.cache_scale("value") or 1.0
         super().__init__(
-            kernels, kv_heads.size, spec.head_size, spec.window, rope, scales, heads.size
+            kernels,
+            kv_heads.size,
+            spec.head_size,
+            spec.window,
+            rope,
+            scales,
+            heads.size,
+            spec.always_causal,
         )
 
     def __call__(self, stream: Residual, step: Step) -> None:

@@ -125,7 +125,7 @@ class Decoder:
         if self._layer_embeddings:
             if embedded is None:
                 embedded = self.embed(step.tokens, step.positions, links)
-            stream.layer_inputs = self._layer_embeddings(step.tokens, embedded)
+            stream.layer_inputs = self._layer_embeddings(step, embedded)
         for index, layer in self._layers.items():
             for block in layer:
                 if block is self._last_mixer:  # past it, the other tokens matter to nobody

@@ -27,6 +27,7 @@ class LayerEmbeddings:
         own = Cut(len(model.layers), layers.start, layers.stop).times(spec.size)
         self._kernels = kernels
         self._size = spec.size
+        self._image_row = spec.image_row
         self._table = weights.matrix("layer_embedding", spec.vocab_size, own)
         self._extras = Extras(torch.tensor(spec.size**0.5, dtype=weights.dtype).item())
         self._projection = weights.matrix("layer_projection", own, hidden)
@@ -40,8 +41,10 @@ class LayerEmbeddings:
         spec = next((one for one in model.layers[0].after if isinstance(one, LayerInputSpec)), None)
         return cls(model, spec, kernels, weights) if spec else None
 
-    def __call__(self, tokens: Tensor, embedded: Tensor) -> Tensor:
-        kernels = self._kernels
+    def __call__(self, step: Step, embedded: Tensor) -> Tensor:
+        kernels, tokens = self._kernels, step.tokens
+        if step.image_features:
+            tokens = tokens.index_fill(0, step.image_features[0].long(), self._image_row)
         rows = kernels.embed(tokens, self._table, embedded.dtype, 0, self._extras)
         projected = project(kernels, embedded, self._projection)
         kernels.norm_and_add(rows.view(-1, self._size), projected.view(-1, self._size), self._norm)

@@ -52,6 +52,7 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     joint_qk_norm: bool = False  # one norm over all heads' queries, and one over their keys
     value_norm: bool = False  # with `qk_norm`: values get an RMS norm too, which has no gain
     keys_as_values: bool = False  # values come from the keys' matrix, before its norm and rope
+    always_causal: bool = False  # even among the tokens of a two-way image
 
 
 class BorrowedAttentionSpec(msgspec.Struct, frozen=True, tag=True):
@@ -134,6 +135,7 @@ class LayerInputSpec(msgspec.Struct, frozen=True, tag=True):
     size: int
     vocab_size: int
     activation: Activation
+    image_row: int = 0  # of the table, for every token of an image
 
 
 class StreamScaleSpec(msgspec.Struct, frozen=True, tag=True):

@@ -6,12 +6,13 @@ import msgspec
 
 TowerActivation = Literal["gelu", "gelu_tanh", "silu"]
 Colour = tuple[float, float, float]
+CLIP_BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 
 
 class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
     """An encoder over square patches, and a projector that makes a token of each block of them."""
 
-    kind: Literal["gemma3", "idefics3", "pixtral", "qwen3_5"]
+    kind: Literal["gemma3", "gemma4", "idefics3", "pixtral", "qwen3_5"]
     layers: int
     hidden_size: int
     heads: int
@@ -30,6 +31,9 @@ class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
     marks: tuple[int, ...] = ()  # the tokens around an image, where config.json names them
     # What the nth of these layers makes is added to the stream after the decoder's nth layer.
     deepstack: tuple[int, ...] = ()
+    clipped: bool = False  # whether each product of a block has learned CLIP_BOUNDS
+    standardised: bool = False  # whether pooled patches lose a learned mean, and are scaled
+    two_way: bool = False  # for a kind whose config decides `is_two_way`
 
     @property
     def features_per_token(self) -> int:
@@ -44,7 +48,7 @@ class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_two_way(self) -> bool:
         """Whether an image's tokens all see each other, so that no step may end among them."""
-        return self.kind == "gemma3"
+        return self.two_way or self.kind == "gemma3"
 
 
 class Image(msgspec.Struct, frozen=True, kw_only=True):

@@ -27,7 +27,7 @@ from inspan.checkpoint.quantisation import check_matrices, read_scheme
 from inspan.checkpoint.stamps import stamp_files
 from inspan.core.errors import RequestError, bad_setting
 from inspan.core.model.fallback import FALLBACK
-from inspan.core.model.spec import BorrowedAttentionSpec, ModelSpec
+from inspan.core.model.spec import BorrowedAttentionSpec, LayerInputSpec, ModelSpec
 from inspan.core.model.speculation import Mtp, Speculation
 from inspan.core.settings import Settings
 from inspan.families import FAMILIES
@@ -229,6 +229,13 @@ def _check_fit(settings: Settings, spec: ModelSpec) -> None:
             f"Lower it to {most}, or pass --language-model-only.",
         )
     _check_borrowed_caches(spec, settings.pipeline_parallel_size)
+    has_inputs = any(isinstance(one, LayerInputSpec) for each in spec.layers for one in each.after)
+    if has_inputs and spec.vision and settings.pipeline_parallel_size > 1:
+        raise bad_setting(
+            "Every layer of this model reads an image's features, and with "
+            "--pipeline-parallel-size only the first stage has them.",
+            "Use --tensor-parallel-size, or pass --language-model-only.",
+        )
 
 
 def _check_borrowed_caches(spec: ModelSpec, stages: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from inspan.core.model.spec import ModelSpec
+from inspan.model.vision.gemma4 import Gemma4Tower
 from inspan.model.vision.layers import Parts
 from inspan.model.vision.pixtral import PixtralTower
 from inspan.model.vision.qwen3_5 import QwenTower
@@ -16,6 +17,7 @@ __all__ = ["Tower", "load_tower"]
 
 _TOWERS: dict[str, Callable[[ModelSpec, Parts, int], Tower]] = {
     "gemma3": Gemma3Tower,
+    "gemma4": Gemma4Tower,
     "idefics3": Idefics3Tower,
     "pixtral": PixtralTower,
     "qwen3_5": QwenTower,

@@ -1,6 +1,7 @@
 """The vision transformer that every tower has."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 from torch import Tensor
 
@@ -10,15 +11,26 @@ from inspan.model.vision.layers import ACTIVATIONS, Parts
 CHUNK = 4096  # patches at a time, so that only the stream and the heads grow with the image
 
 
+class Block(Protocol):
+    def project(self, stream: Tensor) -> Tensor:
+        """Each patch's queries, keys and values."""
+
+    def add(self, stream: Tensor, attended: Tensor) -> None: ...
+
+
 class Encoder:
     """Blocks have biases and layer norms, or if `llama_like`, gates and RMS norms instead."""
 
-    def __init__(self, parts: Parts, llama_like: bool = False, joined_qkv: bool = False) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        llama_like: bool = False,
+        joined_qkv: bool = False,
+        make_block: Callable[[Parts], Block] | None = None,
+    ) -> None:
         self._parts = parts
-        self._blocks = [
-            _Block(parts.of_layer(layer), llama_like, joined_qkv)
-            for layer in range(parts.spec.layers)
-        ]
+        make_block = make_block or (lambda own: _Block(own, llama_like, joined_qkv))
+        self._blocks = [make_block(parts.of_layer(layer)) for layer in range(parts.spec.layers)]
 
     def __call__(
         self,

@@ -15,6 +15,7 @@ from inspan.core.model.vision import Colour, Image, VisionSpec
 from inspan.families.common import require
 from inspan.text.images.decoding import MAX_PIXELS, decode, refusal
 from inspan.text.images.gemma3 import Gemma3Recipe
+from inspan.text.images.gemma4 import Gemma4Recipe
 from inspan.text.images.idefics3 import Idefics3Recipe
 from inspan.text.images.pixtral import PixtralRecipe
 from inspan.text.images.qwen3_5 import QwenRecipe
@@ -23,6 +24,7 @@ from inspan.text.tokenizer import Tokenizer
 
 _RECIPES: dict[str, type[Recipe]] = {
     "gemma3": Gemma3Recipe,
+    "gemma4": Gemma4Recipe,
     "idefics3": Idefics3Recipe,
     "pixtral": PixtralRecipe,
     "qwen3_5": QwenRecipe,
