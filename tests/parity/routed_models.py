@@ -31,6 +31,7 @@ MINIMAX = SHAPE | {
     "num_key_value_heads": 2,
     "head_dim": 64,
     "rotary_dim": 32,
+    "partial_rotary_factor": 0.5,  # the same, for releases of transformers that ignore rotary_dim
     "intermediate_size": 128,
     "num_local_experts": 5,
     "num_experts_per_tok": 2,

@@ -174,8 +174,9 @@ def test_a_bad_grammar_is_refused_by_name(llm, form, problem):
 
 @on_the_cpu
 def test_a_long_chain_of_rules_does_not_overflow_the_stack(llm):
-    rules = "".join(f'r{i}: "a" r{i + 1}\n' for i in range(15000))
-    form = Form(grammar=f'start: r0\n{rules}r15000: "b"')
+    """3,000 overflow a usual one. Many more would come near the limit on compiling."""
+    rules = "".join(f'r{i}: "a" r{i + 1}\n' for i in range(4000))
+    form = Form(grammar=f'start: r0\n{rules}r4000: "b"')
     assert texts(llm, sampled(form, max_tokens=3)) == ["aaa"]
 
 
@@ -192,8 +193,8 @@ def test_a_grammar_that_fails_on_the_way_fails_alone(llm):
 
 @on_the_cpu
 def test_a_grammar_that_compiles_slowly_holds_up_nobody(llm):
-    fields = {f"p{i}": {"type": "string", "pattern": f"^a{i}[a-z]+$"} for i in range(3000)}
-    slow = Form(json={"properties": fields, "required": list(fields), "type": "object"})
+    patterns = [{"pattern": f"a.{{{n}}}b"} for n in range(30)]
+    slow = Form(json={"type": "string", "allOf": patterns, "maxLength": 200})
     quick = sampled(Form(choice=["a"]))
     texts(llm, quick)
     with ThreadPoolExecutor() as pool:
@@ -201,7 +202,8 @@ def test_a_grammar_that_compiles_slowly_holds_up_nobody(llm):
         wait_until(lambda: llm._front.open_requests, "the slow request")
         assert texts(llm, quick) == ["a"] and texts(llm, sampled(None, max_tokens=1))
         assert not waiting.done()
-        assert waiting.result()[0].startswith("{")
+        with pytest.raises(RequestError, match="to compile"):
+            waiting.result()
 
 
 @on_the_cpu

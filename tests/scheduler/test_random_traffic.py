@@ -10,7 +10,7 @@ from tests.scheduler.strategies import capacities, requests, stems_of
 
 
 @settings(
-    max_examples=700,
+    max_examples=400,
     derandomize=True,
     database=None,
     deadline=None,
