@@ -63,7 +63,7 @@ MODELS = {
     "glm-4.5-air-awq": Model("glm-4.5-air-awq", "max_model_len=16384 --only single"),
     "gemma-3-4b": Model("gemma-3-4b", "max_model_len=65536 --only single"),
     "gemma-4-31b": Model("gemma-4-31b", "max_model_len=8192 --only single"),
-    "gemma-4-26b-a4b": Model("gemma-4-26b-a4b", "max_model_len=65536 --only single"),
+    "gemma-4-26b-a4b": Model("gemma-4-26b-a4b", "--only single"),
     "devstral-small-2": Model("devstral-small-2", "--only single"),
     "deepseek-v2-lite": Model("deepseek-v2-lite", f"max_model_len=16384 {MAIN_WORKLOADS}"),
     "qwq-32b": Model("qwq-32b", "--only single"),
