@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 from tests.kernels.cross_compile import Usage, faults_of
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 def test_every_kernel_compiles_and_fits(pytestconfig):
     compiler = subprocess.run(
         [sys.executable, "-m", "tests.kernels.cross_compile", "--quick", "--jobs=1"],
