@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+import signal
 import sys
 
 from inspan.cli.client.api import ApiClient, Server
@@ -26,6 +27,8 @@ class Chat:
         reply = _Reply()
         try:
             asyncio.run(self._stream([*self._history, question], reply))
+        except asyncio.CancelledError:
+            raise KeyboardInterrupt from None
         finally:
             reply.close()
             if reply.text:
@@ -36,6 +39,10 @@ class Chat:
             return await client.first_model()
 
     async def _stream(self, messages: list[dict[str, str]], reply: "_Reply") -> None:
+        # asyncio.run's own handler sleeps through a Ctrl-C that comes just before the loop waits.
+        task = asyncio.current_task()
+        assert task
+        task.get_loop().add_signal_handler(signal.SIGINT, task.cancel)
         async with ApiClient(self._server) as client:
             body = {"model": self.model, "messages": messages}
             await client.stream("/chat/completions", body, reply.show)
