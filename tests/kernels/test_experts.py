@@ -84,6 +84,20 @@ def test_a_shared_expert_without_a_gate():
 
 
 @runs_kernel
+@cases("tokens", [1, 5])
+def test_experts_without_a_gate_matrix(tokens):
+    x, logits, layer = random_layer(tokens, 2, 32, 24, Routing(1, True, 0, 2), float32)
+    up = layer.gate_up[:, :24].contiguous()
+    layer, chosen = (
+        layer._replace(gate_up=up, activation="squared_relu", gated=False),
+        logits.argmax(1),
+    )
+    expected = (layer.down[chosen] @ (up[chosen] @ x[:, :, None]).relu().square())[:, :, 0]
+    for mix in (experts.reference, experts.mix_experts):
+        assert_close(mix(x, logits, layer, None, None), expected)
+
+
+@runs_kernel
 def test_padding_and_nan_rows_disturb_no_other():
     x, logits, layer = random_layer(3, 4, 32, 32, Routing(2, True, 0, 4), float32)
     expected = experts.reference(x[:1], logits[:1], layer, None, None)

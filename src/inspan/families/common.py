@@ -14,6 +14,7 @@ MAX_HEAD_SIZE = 256
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "relu": "relu",
+    "relu2": "squared_relu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",

@@ -46,21 +46,29 @@ class MoE:
             spec.scale,
         )
 
-        gate_up, down = {"expert_gate": width, "expert_up": width}, {"expert_down": hidden}
+        inner, firsts = spec.latent_size or hidden, ["up"] if spec.plain else ["gate", "up"]
+        gate_up, down = {f"expert_{part}": width for part in firsts}, {"expert_down": inner}
         adds_bias = spec.bias and width.start == 0 < width.stop  # once for each expert
         self._experts = Experts(
-            weights.by_expert(held, gate_up, hidden),
+            weights.by_expert(held, gate_up, inner),
             weights.by_expert(held, down, width),
             routing,
             weights.biases_by_expert(held, gate_up) if spec.bias else None,
             weights.biases_by_expert(held, down) if adds_bias else None,
             spec.activation,
             spec.shared_gated,
+            gated=not spec.plain,
         )
+        self._latent = None
+        if spec.latent_size:
+            self._latent = (
+                weights.matrix("into_latent", inner, hidden),
+                weights.matrix("out_of_latent", hidden, inner),
+            )
         self._shared = None
         if spec.shared_width:
             width = weights.shard.width(spec.shared_width)
-            parts = {"shared_gate": width, "shared_up": width}
+            parts = {f"shared_{part}": width for part in firsts}
             self._shared = (
                 ColumnParallel.load(kernels, weights, parts, hidden, bias=False),
                 weights.matrix("shared_down", hidden, width),
@@ -68,13 +76,23 @@ class MoE:
 
     def __call__(self, stream: Residual, step: Step) -> None:
         kernels = self._kernels
+        stream.narrow()
         x = stream.normed(self._norm, kernels)
         project = kernels.fused_product if len(x) <= kernels.fused_rows else kernels.product
         logits = project(x.float() if self._widens else x, self._router, self._router_bias)
         shared = None
         if self._shared:
             gate_up, down = self._shared
-            shared = project(gate_up(stream, self._norm, gated=True), down, None)
+            inner = gate_up(stream, self._norm, self._experts.gated, self._experts.activation)
+            shared = project(inner, down, None)
         add_to = stream.total if self._leads else None
-        own = kernels.mix_experts(x, logits, self._experts, step.slots, add_to, shared)
+        if self._latent:
+            into, out_of = self._latent
+            x = project(x, into, None)
+            mixed = kernels.mix_experts(x, logits, self._experts, step.slots, None, None)
+            own = project(mixed, out_of, None)
+            for term in (shared, add_to):
+                own = own if term is None else own.add_(term)
+        else:
+            own = kernels.mix_experts(x, logits, self._experts, step.slots, add_to, shared)
         stream.total = stream.over_ranks(own)

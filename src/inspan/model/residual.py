@@ -33,5 +33,10 @@ class Residual:
             self.total += pending.sum(0) if pending.ndim == 3 else pending
         return self.total
 
+    def narrow(self) -> None:
+        """Go on with the tokens in `keep` now, for a block that reads no others."""
+        if self.keep is not None:
+            self.total, self.keep = self.settled().index_select(0, self.keep), None
+
     def over_ranks(self, own: Tensor) -> Tensor:
         return self.links.all_reduce(own) if self.links else own

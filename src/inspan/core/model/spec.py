@@ -9,7 +9,7 @@ from inspan.core.model.vision import VisionSpec
 from inspan.core.settings import Dtype
 
 # The last makes g × sigmoid(1.702 g) × (u + 1) of a gate g ≤ 7 and its partner |u| ≤ 7.
-Activation = Literal["silu", "gelu_tanh", "relu", "clamped_silu"]
+Activation = Literal["silu", "gelu_tanh", "relu", "squared_relu", "clamped_silu"]
 
 
 class RopeSpec(msgspec.Struct, frozen=True):
@@ -90,6 +90,17 @@ class DeltaNetSpec(msgspec.Struct, frozen=True, tag=True):
     fused_gates: bool = False  # those of writing and of decay
 
 
+class MambaSpec(msgspec.Struct, frozen=True, tag=True):
+    """Mamba-2: a short convolution, then a state of fixed size that decays and is added to."""
+
+    groups: int  # the heads of one share their keys and queries, and a norm
+    heads: int
+    state_size: int  # of a key or a query
+    head_size: int
+    taps: int  # of the convolution
+    filter_bias: bool
+
+
 class GatedMlpSpec(msgspec.Struct, frozen=True, tag=True):
     width: int
     bias: bool = False
@@ -103,7 +114,7 @@ class PlainMlpSpec(msgspec.Struct, frozen=True, tag=True):
 
 
 class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
-    """A router scores `count` gated feed-forwards, and each token takes the `active` best."""
+    """A router scores `count` feed-forwards, and each token takes the `active` best."""
 
     count: int
     active: int
@@ -120,6 +131,8 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
     groups: int = 1
     active_groups: int = 1
     scale: float = 1.0  # of the shares
+    plain: bool = False  # no expert has a gate matrix, the shared one included
+    latent_size: int = 0  # if any, the chosen ones work in a projection of the stream to this size
 
 
 class ExpertsBesideMlpSpec(msgspec.Struct, frozen=True, tag=True):
@@ -142,14 +155,26 @@ class StreamScaleSpec(msgspec.Struct, frozen=True, tag=True):
     """The stream is multiplied by one learned number."""
 
 
+class NoBlock(msgspec.Struct, frozen=True, tag=True):
+    """In place of the mixer or the feed-forward, where a layer has only the other."""
+
+
 class LayerSpec(msgspec.Struct, frozen=True):
-    mixer: AttentionSpec | BorrowedAttentionSpec | LatentAttentionSpec | DeltaNetSpec
-    feed_forward: GatedMlpSpec | PlainMlpSpec | ExpertsSpec | ExpertsBesideMlpSpec
+    mixer: (
+        AttentionSpec
+        | BorrowedAttentionSpec
+        | LatentAttentionSpec
+        | DeltaNetSpec
+        | MambaSpec
+        | NoBlock
+    )
+    feed_forward: GatedMlpSpec | PlainMlpSpec | ExpertsSpec | ExpertsBesideMlpSpec | NoBlock
     after: tuple[LayerInputSpec | StreamScaleSpec, ...] = ()
 
     @property
     def blocks(self) -> tuple[msgspec.Struct, ...]:
-        return self.mixer, self.feed_forward, *self.after
+        blocks = self.mixer, self.feed_forward, *self.after
+        return tuple(block for block in blocks if not isinstance(block, NoBlock))
 
 
 class ModelSpec(msgspec.Struct, frozen=True):

@@ -15,7 +15,8 @@
 #define BLOCK 16      // the outputs of one task
 #define PASS_ROWS 96  // the rows of one task: few enough to stay in a core's cache
 
-typedef enum { NONE, SILU, GELU_TANH, RELU, CLAMPED_SILU } Activation;  // as in product.py
+// As in product.py.
+typedef enum { NONE, SILU, GELU_TANH, RELU, CLAMPED_SILU, SQUARED_RELU } Activation;
 
 typedef struct {
     const float *x;
@@ -176,6 +177,7 @@ INLINE Floats biased(const Product *p, const float *sums, int64_t output, int64_
 
 INLINE Floats activate(Activation function, Floats x) {
     if (function == RELU) return choose(x < 0, splat(0), x);
+    if (function == SQUARED_RELU) return choose(x < 0, splat(0), x * x);
     if (function == CLAMPED_SILU) {
         x = choose(x > 7, splat(7), x);
         return x / (1 + exponential(-1.702f * x));

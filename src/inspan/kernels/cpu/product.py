@@ -12,7 +12,8 @@ from inspan.kernels.cpu.library import FORMATS, Library, address
 from inspan.kernels.norm import Norm
 from inspan.kernels.packed.layout import LEVELS, Matrix, Packed, ordered
 
-_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3, "clamped_silu": 4}  # as in product.c
+# As in product.c.
+_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3, "clamped_silu": 4, "squared_relu": 5}
 _LEVELS = {name: torch.tensor(levels, dtype=float32) for name, levels in LEVELS.items()}
 
 

@@ -16,6 +16,7 @@ _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": torch.nn.functional.silu,
     "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
     "relu": torch.relu,
+    "squared_relu": lambda x: x.relu().square(),
     "clamped_silu": lambda x: (low := x.clamp(max=7)) * torch.sigmoid(1.702 * low),
 }
 
@@ -60,6 +61,8 @@ def activate_rows(
 def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
     if FUNCTION == "relu":
         result = tl.where(x < 0.0, 0.0, x)  # which keeps a NaN
+    elif FUNCTION == "squared_relu":
+        result = tl.where(x < 0.0, 0.0, x * x)
     elif FUNCTION == "gelu_tanh":  # (1 + tanh(y)) / 2 is the sigmoid of 2y
         result = x / (1.0 + tl.exp(-x * (1.5957691216 + 0.0713548163 * x * x)))
     elif FUNCTION == "clamped_silu":

@@ -1,4 +1,4 @@
-"""A mixture of gated feed-forward experts: two grouped products, then each token's sum."""
+"""A mixture of feed-forward experts: two grouped products, then each token's sum."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ class Experts(NamedTuple):
     activation: Activation = "silu"
     shared_gated: bool = True  # whether a shared expert has a gate, which is the last logit
     scales: Tensor | None = None  # [held]: what each one's output is multiplied by
+    gated: bool = True  # if not, `gate_up` has only the rows of `up`
 
 
 def reference(
@@ -61,7 +62,7 @@ def reference(
             (weight[expert], None if bias is None else bias[expert])
             for weight, bias in zip(experts[:2], experts[3:5], strict=True)
         )
-        inner = project(x[tokens], *first, gated=True, activation=experts.activation)
+        inner = project(x[tokens], *first, gated=experts.gated, activation=experts.activation)
         out.index_add_(0, tokens, project(inner, *second) * shares[tokens, choices, None])
     return out.to(x.dtype) if add_to is None else add_to.add_(out)
 
@@ -85,7 +86,7 @@ def mix_experts(
         average = pairs.experts.numel() // count
         project = partial(grouped_product, experts=pairs.experts, groups=groups, average=average)
     inner = project(
-        x, experts.gate_up, experts.gate_up_bias, gated=True, activation=experts.activation
+        x, experts.gate_up, experts.gate_up_bias, gated=experts.gated, activation=experts.activation
     )
     outputs = project(inner, experts.down, experts.down_bias)
     out = torch.empty_like(x) if add_to is None else add_to
