@@ -15,6 +15,7 @@ from inspan.core.errors import Cause
 from inspan.core.limits import Limits
 from inspan.core.settings import Settings
 from inspan.server.app import _PROTOCOLS, create_app
+from inspan.server.catalog import Catalog
 from inspan.server.options import ServerOptions
 from inspan.vllm_settings import RULES, VARIABLES
 
@@ -48,7 +49,8 @@ def flags_of(command):
 
 def routes():
     front = SimpleNamespace(settings=Settings(model="m"))
-    app = create_app(front, ServerOptions(model_names=("m",), allowed_origins=["*"]), False)
+    options = ServerOptions(model_names=("m",), allowed_origins=["*"])
+    app = create_app(Catalog([front], [options], False))
     while not hasattr(app, "routes"):
         app = getattr(app, "app", None) or inspect.getclosurevars(app).nonlocals["app"]
     return {

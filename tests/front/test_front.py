@@ -69,14 +69,7 @@ def run(model, monkeypatch, tmp_path):
         )
         with contextlib.closing(Front(settings)) as front:
             if starts:
-                starting = asyncio.create_task(front.start())
-                for engine in engines(front):
-                    engine.get_ready()
-                while not starting.done():
-                    await asyncio.sleep(0.01)
-                    for engine in engines(front):
-                        engine.step()
-                starting.result()
+                await bring_up(front, front.start())
             await scenario(front)
 
     return lambda scenario, replicas=1, starts=True: asyncio.run(
@@ -91,6 +84,18 @@ def engines(front):
 async def until(condition):
     while not condition():
         await asyncio.sleep(0.01)
+
+
+async def bring_up(front, work):
+    starting = asyncio.create_task(work)
+    await until(lambda: front.replicas)
+    for engine in engines(front):
+        engine.get_ready()
+    while not starting.done():
+        await asyncio.sleep(0.01)
+        for engine in engines(front):
+            engine.step()
+    starting.result()
 
 
 def ask(front):
@@ -127,6 +132,42 @@ def test_a_restart_with_a_shorter_context_shortens_a_reply_and_does_not_lose_it(
                 await generation.whole()
 
     run(scenario)
+
+
+def test_requests_outlast_a_sleep_and_go_on_from_their_tokens(run):
+    async def scenario(front):
+        (before,) = engines(front)
+        with ask(front):
+            before.step(Output(before.requests[-1].id, [5]))
+            await front.sleep()
+            with ask(front):
+                pass  # its client has left
+            with ask(front):
+                assert (front.state, front.is_busy, front.open_requests) == ("sleeping", False, 2)
+                await front.require_health(1)
+                await bring_up(front, front.wake())
+                (after,) = engines(front)
+                assert [one.output for one in after.requests if len(one.prompt) > 1] == [[5], []]
+                assert front.state == "ready"
+
+    run(scenario)
+
+
+def test_a_wake_that_fails_tells_the_open_requests_and_can_be_tried_again(run):
+    async def scenario(front):
+        await front.sleep()
+        with ask(front) as generation:
+            waking = asyncio.create_task(front.wake())
+            await until(lambda: front.replicas)
+            engines(front)[0].say(LAST_WORDS)
+            for ending in (waking, generation.whole()):
+                with pytest.raises(InspanError, match="gpu-faulty"):
+                    await ending
+        assert front.state == "sleeping"
+        await bring_up(front, front.wake())
+        assert (front.state, len(front.replicas)) == ("ready", 2)
+
+    run(scenario, replicas=2)
 
 
 def test_scaling_down_ends_a_broken_replica_before_a_sound_one(run):

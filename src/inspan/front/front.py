@@ -1,17 +1,17 @@
-"""The replicas' life: starting, scaling, health, and the end."""
+"""The replicas' life: starting, scaling, sleeping, health, and the end."""
 
 import asyncio
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar
 
 from msgspec.structs import replace
 
-from inspan.core.errors import Cause, Fault, InspanError
+from inspan.core.errors import Cause, Fault, InspanError, as_fault
 from inspan.core.protocol.messages import Model, Notice, Progress, Ready, Report
-from inspan.core.protocol.pools import Capacity
+from inspan.core.protocol.pools import Capacity, Full, Pool
 from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings, check_layout
 from inspan.front.display import StartupDisplay, tell
@@ -23,6 +23,7 @@ from inspan.front.replicas.replica import Event, Recovery, Replica, State
 from inspan.front.requests.admission import Admission, CheckedJob
 from inspan.front.requests.completion import Generation
 
+FrontState = State | Literal["sleeping", "waking", "stopping"]
 _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.05
 _SOUNDEST_FIRST: tuple[State, ...] = ("ready", "recovering", "starting", "failed")
@@ -31,39 +32,51 @@ _SOUNDEST_FIRST: tuple[State, ...] = ("ready", "recovering", "starting", "failed
 class Front:
     """Lives on one event loop. `admission` checks requests, and `dispatcher` runs them.
 
-    `model`, `admission` and `capacity` exist once `start` has returned.
+    `model`, `admission` and `capacity` exist once `start` has returned. One that is made `asleep`
+    only finds its model then, and loads it at `wake`.
     """
 
     model: ServedModel
     admission: Admission
     capacity: Capacity  # that of the replica with the shortest context
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, asleep: bool = False) -> None:
         self.settings = settings
         self.incidents = Incidents(settings)
         self.dispatcher = Dispatcher(settings.seed)
         self.failure: asyncio.Future[InspanError] = asyncio.get_running_loop().create_future()
         self.replicas: list[Replica] = []
         self.is_scaling = False
+        self.is_asleep = self.dispatcher.defers = asleep  # until `wake` has returned
+        self.on_change: Callable[[], None] = lambda: None  # in what is open, or at a failure
+        self._is_waking = False
         self._has_started = False
         self._is_draining = False
         self._starts: dict[Replica, asyncio.Future[Fault | None]] = {}
         self._display = StartupDisplay()
-        self._add_replicas(settings)  # their imports overlap with finding the model
+        if not asleep:
+            self._add_replicas(settings)  # their imports overlap with finding the model
 
     @property
-    def state(self) -> State | Literal["stopping"]:
+    def state(self) -> FrontState:
         if self._is_draining:
             return "stopping"
         if self.failure.done():
             return "failed"
         if not self._has_started:
             return "starting"
+        if self.is_asleep:
+            return "waking" if self._is_waking else "sleeping"
         return "ready" if self._ready_replicas() else "recovering"
 
     @property
     def open_requests(self) -> int:
         return len(self.dispatcher)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any open request is not deferred."""
+        return len(self.dispatcher) > len(self.dispatcher.deferred)
 
     async def start(self) -> None:
         """Returns once every replica has made a real token."""
@@ -75,19 +88,59 @@ class Front:
             self.admission = Admission(
                 self.model, self.settings, lambda: self.capacity.max_model_len
             )
-            await self._load(self.replicas)
-            await self._unless_failed(asyncio.gather(*map(self._first_token, self.replicas)))
+            if self.is_asleep:
+                self.capacity = _asked_capacity(self.settings, self.model)
+            else:
+                await self._bring_up()
         finally:
             self._display.close()
         self._has_started = True
+
+    async def sleep(self, level: int = 1) -> None:
+        """Returns once the devices are free. At level 1 the weights may wait in host memory.
+
+        Open requests and new ones are deferred until `wake`, and then go on from their tokens.
+        A front that has failed is as good as new afterwards. Calls to this and to `wake` must
+        not overlap.
+        """
+        self._require_no_scaling()
+        self.is_asleep = self.dispatcher.defers = True
+        await self._end_replicas(self.replicas)
+        self.dispatcher.defer_unplaced()
+        if self.failure.done() and self.failure.result().cause != Cause.SHUT_DOWN:
+            self.failure = asyncio.get_running_loop().create_future()
+
+    async def wake(self) -> None:
+        """Returns once every replica has made a token. A fault leaves it asleep, and is raised.
+
+        Open requests then fail with that fault.
+        """
+        if self.failure.done():
+            self.require_ready()
+        if not self.is_asleep:
+            return
+        self._is_waking, self._display = True, StartupDisplay()
+        try:
+            self._add_replicas(self.settings)
+            await self._bring_up()
+        except Exception as error:
+            self._fail(fault := as_fault(error, "Waking the model"))
+            await self.sleep(level=2)
+            raise fault from None
+        finally:
+            self._is_waking = False
+            self._display.close()
+        self.is_asleep = False
+        self.dispatcher.stop_deferring()
 
     async def scale(self, count: int) -> None:
         """Add replicas, or end some, whose requests go on elsewhere from their tokens."""
         self.require_ready()
         settings = replace(self.settings, data_parallel_size=count)
         check_layout(settings)
-        if self.is_scaling:
-            raise InspanError(Cause.NOT_READY, "A scaling is under way.", "Wait for it to end.")
+        self._require_no_scaling()
+        if self.is_asleep:
+            raise InspanError(Cause.NOT_READY, "The model is asleep.", "Wake it first.")
         self.is_scaling = True
         try:
             await self._end_replicas([r for r in self.replicas if r.state == "failed"])
@@ -101,6 +154,7 @@ class Front:
                 raise
             ranked = sorted(self.replicas, key=lambda r: _SOUNDEST_FIRST.index(r.state))
             await self._end_replicas(ranked[count:])
+            self.settings = settings
         finally:
             self.is_scaling = False
 
@@ -128,8 +182,10 @@ class Front:
             )
 
     async def require_health(self, seconds: float) -> None:
-        """Raises unless some replica ends a step within the time."""
+        """Raises unless some replica ends a step within the time, or it has been put to sleep."""
         self.require_ready()
+        if self.is_asleep:
+            return
         probes = [self._probe(replica) for replica in self._ready_replicas()]
         try:
             for probe in asyncio.as_completed(probes, timeout=seconds):
@@ -142,13 +198,32 @@ class Front:
                 "If this lasts, the workers are restarted. See /status.",
             ) from None
         self.require_ready()
-        raise InspanError(Cause.NOT_READY, "The workers are restarting.", "See /status for why.")
+        if not self.is_asleep:
+            raise InspanError(
+                Cause.NOT_READY, "The workers are restarting.", "See /status for why."
+            )
 
-    def generate(
-        self, jobs: Sequence[CheckedJob], streams: bool
-    ) -> AbstractContextManager[Generation]:
+    @contextlib.contextmanager
+    def generate(self, jobs: Sequence[CheckedJob], streams: bool) -> Iterator[Generation]:
         self.require_ready()
-        return self.dispatcher.generate(jobs, self.model.tokenizer, streams)
+        try:
+            with self.dispatcher.generate(jobs, self.model.tokenizer, streams) as generation:
+                self.on_change()
+                yield generation
+        finally:
+            self.on_change()
+
+    @property
+    def _is_coming_up(self) -> bool:
+        return self._is_waking or not self._has_started
+
+    def _require_no_scaling(self) -> None:
+        if self.is_scaling:
+            raise InspanError(Cause.NOT_READY, "A scaling is under way.", "Wait for it to end.")
+
+    async def _bring_up(self) -> None:
+        await self._load(self.replicas)
+        await self._unless_failed(asyncio.gather(*map(self._first_token, self.replicas)))
 
     def _probe(self, replica: Replica) -> asyncio.Future[bool]:
         """The least work that makes a token. It draws no seed, so it changes no later text."""
@@ -203,7 +278,9 @@ class Front:
     def _on_message(self, replica: Replica, message: Event) -> None:
         if isinstance(message, Report):
             self.dispatcher.deliver(replica, message)
-        elif isinstance(message, Progress) and replica.index == 0 and not self._has_started:
+            if message.outputs and not self.is_busy:  # however slowly the client reads
+                self.on_change()
+        elif isinstance(message, Progress) and replica.index == 0 and self._is_coming_up:
             self._display.progress(message)
         elif isinstance(message, Notice):
             tell(message.text)
@@ -227,7 +304,7 @@ class Front:
 
     def _on_fault(self, replica: Replica, fault: Fault) -> None:
         self.dispatcher.close_lane(replica)
-        if not self._has_started or all(other.state == "failed" for other in self.replicas):
+        if self._is_coming_up or all(other.state == "failed" for other in self.replicas):
             self._fail(fault.error())
         elif self._starts[replica].done():
             tell(f"Going on without replica {replica.index}. {fault.error()}")
@@ -240,6 +317,13 @@ class Front:
             self.dispatcher.fail_all(error)
             for replica in self.replicas:
                 replica.hang_up()
+            self.on_change()
+
+
+def _asked_capacity(settings: Settings, model: ServedModel) -> Capacity:
+    """Enough to check requests by, until a replica says what fits."""
+    length = settings.max_model_len or model.spec.max_length
+    return Capacity(length, settings.max_num_seqs, 0, settings.block_size, pools=(Pool(Full(), 0),))
 
 
 def _in_daemon_thread(work: Callable[[], _Result]) -> asyncio.Future[_Result]:

@@ -12,11 +12,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from inspan.front.front import Front
 from inspan.server import inference, invocations, metrics, page, scaling, status, tokenizing
 from inspan.server.access import LOOPBACK_ORIGIN
 from inspan.server.anthropic import errors as anthropic_errors
 from inspan.server.anthropic import messages
+from inspan.server.catalog import Catalog
 from inspan.server.endpoint import Endpoint, ErrorSender, Route
 from inspan.server.errors import HttpError
 from inspan.server.middleware import with_request_ids, with_request_log, with_root_path
@@ -24,9 +24,7 @@ from inspan.server.openai import chat, completions, models
 from inspan.server.openai import errors as openai_errors
 from inspan.server.openai.responses import routes as responses
 from inspan.server.openapi import describe_api, redoc
-from inspan.server.options import ServerOptions
 from inspan.server.page import chat_routes
-from inspan.server.service import Service
 
 # Each protocol's routes, with its way of reporting an error.
 _PROTOCOLS: list[tuple[list[Route], ErrorSender]] = [
@@ -38,24 +36,23 @@ _PROTOCOLS: list[tuple[list[Route], ErrorSender]] = [
 ]
 
 
-def create_app(front: Front, options: ServerOptions, is_on_loopback: bool) -> ASGIApp:
-    service = Service(front, options, is_on_loopback)
-    api = _with_pages(front, options)
+def create_app(catalog: Catalog) -> ASGIApp:
+    options, api = catalog.options, _with_pages(catalog)
     api.router.routes[:0] = [
-        routing.Route(route.path, Endpoint(service, route, send_error), methods=[route.method])
+        routing.Route(route.path, Endpoint(catalog, route, send_error), methods=[route.method])
         for routes, send_error in [*_PROTOCOLS, (chat_routes.ROUTES, openai_errors.send_error)]
         for route in routes
     ]
     api.router.routes += page.routes(options.root_path)
     app: ASGIApp = CORSMiddleware(
         api,
-        allow_origins=service.access.readers,
+        allow_origins=catalog.access.readers,
         allow_origin_regex=LOOPBACK_ORIGIN,
         allow_methods=[method.upper() for method in options.allowed_methods],
         allow_headers=options.allowed_headers,
         allow_credentials=options.allow_credentials,
     )
-    app = _with_site_check(app, service)
+    app = _with_site_check(app, catalog)
     if root := options.root_path.strip("/"):
         app = with_root_path(app, f"/{root}")
     if options.enable_request_id_headers:
@@ -63,8 +60,9 @@ def create_app(front: Front, options: ServerOptions, is_on_loopback: bool) -> AS
     return with_request_log(app) if options.enable_log_requests else app
 
 
-def _with_pages(front: Front, options: ServerOptions) -> FastAPI:
+def _with_pages(catalog: Catalog) -> FastAPI:
     """/docs and /redoc, whose scripts come from this server and not from the internet."""
+    options, front = catalog.options, catalog.services[0].front
     common: dict[str, Any] = {
         "title": "Inspan",
         "exception_handlers": {HTTPException: _no_such_route},
@@ -88,12 +86,12 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
     return _refusal(request.scope, HttpError(error.status_code, message), error.headers)
 
 
-def _with_site_check(app: ASGIApp, service: Service) -> ASGIApp:
+def _with_site_check(app: ASGIApp, catalog: Catalog) -> ASGIApp:
     async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            service.access.check_site(scope)
+            catalog.access.check_site(scope)
         except HttpError as error:
-            service.refusals.note(scope["path"], error)
+            catalog.refusals.note(scope["path"], error)
             await _refusal(scope, error)(scope, receive, send)
         else:
             await app(scope, receive, send)

@@ -2,16 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from inspan.core.errors import RequestError
-from inspan.core.limits import which_limit
+from inspan.core.limits import Limits, which_limit
 from inspan.front.front import Front
 from inspan.front.requests.admission import TOKEN_BYTES, CheckedJob, footprint, token_bytes
 from inspan.front.requests.completion import Generation
-from inspan.front.requests.prompts import Job
 from inspan.server.errors import HttpError
 
 
@@ -26,14 +25,14 @@ class Upload:
 class Backlog:
     """Counts bodies, the choices that are open, and what they have made and not yet sent."""
 
-    def __init__(self, front: Front, most_choices: int) -> None:
+    def __init__(self, fronts: Sequence[Front], limits: Limits, most_choices: int) -> None:
         self._held_bytes = 0
         self._uploads: dict[Upload, None] = {}  # oldest first
         self._upload_bytes = 0
         self._scored: dict[Generation, int] = {}  # each with its bytes for a token
-        self._front = front
+        self._fronts = fronts
         self._most_choices = most_choices
-        self._limits = front.settings.request_limits
+        self._limits = limits
 
     @contextlib.contextmanager
     def upload(self) -> Iterator[Upload]:
@@ -62,12 +61,12 @@ class Backlog:
     def release(self, size: int) -> None:
         self._held_bytes -= size
 
-    def check(self, job: Job) -> CheckedJob:
+    def fit(self, checked: CheckedJob) -> CheckedJob:
         """Safe in any thread. What could never fit gets a 400, so that no client tries it again.
 
         Choices with no limit of their own end where they would cease to fit.
         """
-        _, requests = self._front.admission.check(job)
+        job, requests = checked
         most, size = self._limits.request_bytes, job.params.n * sum(map(footprint, requests))
         each = job.params.n * token_bytes(requests[0].sampling.logprobs)
         if job.params.max_tokens is None:
@@ -90,7 +89,9 @@ class Backlog:
             raise RequestError(f"{message} {which_limit('queued_bytes')}", param)
 
     @contextlib.contextmanager
-    def generate(self, checked: CheckedJob, streams: bool, owner: int) -> Iterator[Generation]:
+    def generate(
+        self, front: Front, checked: CheckedJob, streams: bool, owner: int
+    ) -> Iterator[Generation]:
         job = checked.job
         salt = f"{owner}:{job.cache_salt}"  # so that no key finds another's prefix
         requests = [replace(request, cache_salt=salt) for request in checked.requests]
@@ -99,9 +100,7 @@ class Backlog:
         self.hold(size, sum(each * one.unsent_tokens for one, each in self._scored.items()))
         with contextlib.ExitStack() as stack:
             stack.callback(self.release, size)
-            generation = stack.enter_context(
-                self._front.generate([CheckedJob(job, requests)], streams)
-            )
+            generation = stack.enter_context(front.generate([CheckedJob(job, requests)], streams))
             if job.params.logprobs is not None:
                 self._scored[generation] = token_bytes(job.params.logprobs)
                 stack.callback(self._scored.pop, generation)
@@ -113,7 +112,7 @@ class Backlog:
             self._upload_bytes -= len(upload.data)
 
     def _require_places(self, choices: int) -> None:
-        most, taken = self._most_choices, self._front.open_requests
+        most, taken = self._most_choices, sum(front.open_requests for front in self._fronts)
         if choices > most:
             message = f"The request has {choices} choices, and --max-num-queued-reqs is {most}."
             raise RequestError(f"{message} Split it.", "n")

@@ -117,7 +117,6 @@ class _TokenReply(Reply):
 async def generate(service: Service, exchange: Exchange) -> None:
     """Continues a prompt of token ids, and answers with token ids."""
     body = await exchange.parse(GenerateBody)
-    service.require_model(body.model)
     reply = await exchange.prepare(lambda: _TokenReply(service, body))
     await reply.send(exchange)
 

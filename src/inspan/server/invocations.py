@@ -12,6 +12,7 @@ from inspan.server.service import Service
 class InvocationBody(Body, kw_only=True):
     """The body of a chat completion, or of a completion."""
 
+    model: str = ""
     messages: list[Any] | None = None
     prompt: str | list[Any] | None = None
 

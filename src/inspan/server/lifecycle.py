@@ -38,6 +38,7 @@ async def _serve(settings: Settings, options: ServerOptions, listener: socket.so
     with contextlib.closing(Front(settings)) as front:
         # Imported only now, while the worker is busy importing torch.
         from inspan.server.app import create_app
+        from inspan.server.catalog import Catalog
         from inspan.server.chat.formats import unknown_format_notice
         from inspan.server.http_server import serving
 
@@ -50,7 +51,7 @@ async def _serve(settings: Settings, options: ServerOptions, listener: socket.so
             tell(_ready_lines(front, options, listener, seconds))
             raise await asyncio.shield(front.failure)
 
-        app = create_app(front, options, is_on_loopback(listener))
+        app = create_app(Catalog([front], [options], is_on_loopback(listener)))
         patience = settings.request_limits.client_seconds
         async with serving(app, listener, options.tls, patience) as open_replies:
             engine = asyncio.create_task(run_engine())

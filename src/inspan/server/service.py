@@ -1,38 +1,47 @@
-"""What every route works with: the front, and the rules that all protocols share."""
+"""What a route works with: the front of one model, and the rules that all protocols share."""
 
-import time
 from collections.abc import Sequence, Sized
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
 from inspan.core.errors import RequestError
 from inspan.core.limits import which_limit
 from inspan.front.front import Front
-from inspan.front.requests.prompts import ContextExceeded, PromptTooLong
-from inspan.server.access import Access
-from inspan.server.backlog import Backlog
-from inspan.server.errors import HttpError, RefusalLog
+from inspan.front.requests.admission import CheckedJob
+from inspan.front.requests.completion import Generation
+from inspan.front.requests.prompts import ContextExceeded, Job, PromptTooLong
 from inspan.server.options import ServerOptions
 from inspan.text.content import Part
 from inspan.text.conversation import Message, describe_images_of_tools, image_parts
 
+if TYPE_CHECKING:
+    from inspan.server.catalog import Catalog
+
 
 class Service:
-    def __init__(self, front: Front, options: ServerOptions, is_on_loopback: bool) -> None:
-        self.access = Access(options, is_on_loopback)
+    """`options` are this model's. What all the models share is in `catalog`."""
+
+    def __init__(self, catalog: "Catalog", front: Front, options: ServerOptions) -> None:
+        self.catalog = catalog
         self.front = front
         self.options = options
-        self.limits = front.settings.request_limits
-        self.backlog = Backlog(front, options.max_num_queued_reqs)
-        self.refusals = RefusalLog()
-        self.model_name = options.model_names[0]
-        self.created = int(time.time())
+        self.limits = catalog.limits
+        self.backlog = catalog.backlog
+        self.model_name = options.model_names[0]  # in replies
 
-    def require_model(self, name: str) -> None:
-        """Raises unless that model can be used now. No name means the one that is served."""
-        if name and name not in self.options.model_names and not self.options.takes_any_name:
-            served = ", ".join(f"`{known}`" for known in self.options.model_names)
-            message = f"The model `{name[:200]}` does not exist. This server has {served}."
-            raise HttpError(404, message, param="model", code="model_not_found")
-        self.front.require_ready()
+    def by_name(self) -> dict[str, "Service"]:
+        """The names that it answers to, each with what serves it."""
+        return dict.fromkeys(self.options.model_names, self)
+
+    def check(self, job: Job) -> CheckedJob:
+        """Safe in any thread."""
+        return self.backlog.fit(self.front.admission.check(job))
+
+    def generate(
+        self, checked: CheckedJob, streams: bool, owner: int
+    ) -> AbstractContextManager[Generation]:
+        """If the model is not loaded, the generation waits for it as it would for a restart."""
+        return self.backlog.generate(self.front, checked, streams, owner)
 
     def images_of(self, messages: Sequence[Message]) -> list[Part]:
         if self.front.model.images is None:

@@ -42,7 +42,6 @@ class DetokenizeBody(Body, kw_only=True):
 async def tokenize(service: Service, exchange: Exchange) -> None:
     """The tokens that the model would be given, even if they are more than it takes."""
     body = await exchange.parse(TokenizeBody)
-    service.require_model(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("Give either `prompt` or `messages`.", "prompt")
     if (text := body.prompt) is not None:
@@ -68,7 +67,6 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
 async def detokenize(service: Service, exchange: Exchange) -> None:
     """The text of some tokens, special ones included."""
     body = await exchange.parse(DetokenizeBody)
-    service.require_model(body.model)
     model = service.front.model
     if (highest := max(body.tokens, default=0)) >= model.spec.vocab_size:
         known = f"The model's are 0 to {model.spec.vocab_size - 1}."

@@ -2,6 +2,7 @@
 
 `recovery.decide` gives the strikes. A replica takes a suspect on trial, and takes nothing else
 until that has made progress. One with a guilty request's strikes waits for an empty replica.
+While the model drains or sleeps, new requests are deferred: they are open, and go to no replica.
 """
 
 import contextlib
@@ -46,6 +47,8 @@ class Dispatcher:
     def __init__(self, seed: int | None = None) -> None:
         self.ids = itertools.count()
         self.tallies: defaultdict[int, Tally] = defaultdict(Tally)  # by the replica's index
+        self.defers = False
+        self.deferred: dict[int, float] = {}  # since when, oldest first
         self._seeds = random.Random(seed)
         self._open: dict[int, Completion] = {}
         self._unplaced: dict[int, Completion] = {}
@@ -64,7 +67,11 @@ class Dispatcher:
             for request in requests:
                 generation.add(self._choices(request, job.params), job, tokenizer)
         for completion in generation.completions:
-            self._open[completion.request.id] = self._unplaced[completion.request.id] = completion
+            self._open[completion.request.id] = completion
+            if self.defers:
+                self.deferred[completion.request.id] = time.monotonic()
+            else:
+                self._unplaced[completion.request.id] = completion
         self._place()
         try:
             yield generation
@@ -74,6 +81,22 @@ class Dispatcher:
     def fail_all(self, error: InspanError) -> None:
         for completion in list(self._open.values()):
             self._fail(completion, error)
+
+    def defer_unplaced(self) -> None:
+        """Those that the last replica has left."""
+        self.deferred |= dict.fromkeys(self._unplaced, time.monotonic())
+        self._unplaced = {}
+
+    def stop_deferring(self) -> None:
+        self._unplaced |= {request_id: self._open[request_id] for request_id in self.deferred}
+        self.defers, self.deferred = False, {}
+        self._place()
+
+    def fail_deferred(self, until: float, error: InspanError) -> None:
+        """Those that were deferred no later than `until`."""
+        overdue = itertools.takewhile(lambda item: item[1] <= until, self.deferred.items())
+        for request_id, _ in list(overdue):
+            self._fail(self._open[request_id], error)
 
     def deliver(self, replica: Replica, report: Report) -> None:
         now, tally, stopped_by_text = time.monotonic(), self.tallies[replica.index], []
@@ -171,6 +194,8 @@ class Dispatcher:
         del self._open[completion.request.id]
         self.tallies[completion.replica].note_end(completion, ending)
         del completion.generation  # or the cycle would keep a large reply until a collection
+        if self.deferred.pop(completion.request.id, None) is not None:
+            return None
         if self._unplaced.pop(completion.request.id, None):
             return None
         self._end_trial(completion)

@@ -35,13 +35,11 @@ class _Reply:
             raise RequestError(message, "messages")
         self._omits = body.thinking is not None and body.thinking.display == "omitted"
         self._room = limit - length
-        self._job = service.backlog.check(turn.steer(body.job()))
+        self._job = service.check(turn.steer(body.job()))
         self._answer = Answer(turn, call_id_prefix="toolu")
 
     async def send(self, exchange: Exchange) -> None:
-        with self._service.backlog.generate(
-            self._job, self._body.stream, exchange.owner
-        ) as generation:
+        with self._service.generate(self._job, self._body.stream, exchange.owner) as generation:
             if self._body.stream:
                 await self._stream(exchange, generation)
                 return
@@ -154,7 +152,6 @@ async def count_tokens(service: Service, exchange: Exchange) -> None:
 
 
 async def _turn(service: Service, exchange: Exchange, body: CountTokensBody) -> Turn:
-    service.require_model(body.model)
     service.require_messages(len(body.messages), "messages")
     chat = await exchange.prepare(body.chat)
     service.require_messages(len(chat.messages), "messages")  # each tool result has become one

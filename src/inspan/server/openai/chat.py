@@ -29,7 +29,6 @@ async def render(service: Service, exchange: Exchange) -> None:
 
 async def _reply(service: Service, exchange: Exchange, is_batch: bool) -> ChatReply:
     body = await exchange.parse(ChatBody)
-    service.require_model(body.model)
     conversations = body.messages if is_batch else [body.messages]
     if not conversations or not all(isinstance(one, list) for one in conversations):
         raise RequestError("`messages` must be a list of one or more conversations.", "messages")

@@ -113,7 +113,6 @@ async def render(service: Service, exchange: Exchange) -> None:
 
 async def _reply(service: Service, exchange: Exchange) -> Reply:
     body = await exchange.parse(CompletionBody)
-    service.require_model(body.model)
     return await exchange.prepare(lambda: _CompletionReply(service, body))
 
 

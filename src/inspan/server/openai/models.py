@@ -7,7 +7,7 @@ from inspan.server.service import Service
 
 async def list_models(service: Service, exchange: Exchange) -> None:
     service.front.require_ready()  # scripts written for vLLM poll this route to wait for it
-    cards = [_card(service, name) for name in service.options.model_names]
+    cards = [_card(one, name) for name, one in service.catalog.by_name().items()]
     await exchange.send_json({"object": "list", "data": cards})
 
 
@@ -16,15 +16,14 @@ async def get_model(service: Service, exchange: Exchange) -> None:
     if not name:
         await list_models(service, exchange)
         return
-    service.require_model(name)
-    await exchange.send_json(_card(service, name))
+    await exchange.send_json(_card(service.catalog.find_ready(name), name))
 
 
 def _card(service: Service, name: str) -> dict[str, object]:
     return {
         "id": name,
         "object": "model",
-        "created": service.created,
+        "created": service.catalog.created,
         "owned_by": "inspan",
         "root": service.front.settings.model,
         "max_model_len": service.front.capacity.max_model_len,

@@ -42,7 +42,7 @@ class Reply(ABC):
     def __init__(self, service: Service, body: GenerationBody, job: Job) -> None:
         self._service = service
         self._body = body
-        self._checked = service.backlog.check(job)
+        self._checked = service.check(job)
         self._prompts = [prompt.tokens for prompt in job.prompts]
         self._params = job.params
         self._id = f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}"
@@ -55,9 +55,7 @@ class Reply(ABC):
     def _chunks(self, delta: Delta) -> list[Envelope]: ...
 
     async def send(self, exchange: Exchange) -> None:
-        with self._service.backlog.generate(
-            self._checked, self._body.stream, exchange.owner
-        ) as generation:
+        with self._service.generate(self._checked, self._body.stream, exchange.owner) as generation:
             if self._body.stream:
                 await self._stream(exchange, generation)
             else:

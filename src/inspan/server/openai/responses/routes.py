@@ -29,7 +29,6 @@ class _Query(msgspec.Struct):
 async def create(service: Service, exchange: Exchange) -> None:
     """Answers a conversation, in the form of OpenAI's Responses API."""
     body = await exchange.parse(ResponsesBody)
-    service.require_model(body.model)
     if body.previous_response_id in _in_background[exchange.owner]:
         raise RequestError("The previous response has not ended yet.", "previous_response_id")
     service.front.admission.top_count(body.top_logprobs, "top_logprobs")

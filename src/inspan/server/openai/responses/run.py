@@ -41,12 +41,12 @@ class Run:
         self._offers = {offer.tool.name: offer for offer in offers([*body.tools, *found])}
         turn = self._turn_that_fits(history.loaded)
         service.require_room(turn.prompt.tokens, "input")
-        self._job = service.backlog.check(turn.steer(job))
+        self._job = service.check(turn.steer(job))
         self.response = Response(service, body, turn, self._offers)
 
     def generate(self, owner: int) -> contextlib.AbstractContextManager[Generation]:
         streams = self.body.stream or self.body.background
-        return self._service.backlog.generate(self._job, streams, owner)
+        return self._service.generate(self._job, streams, owner)
 
     async def send(self, exchange: Exchange) -> None:
         with self.generate(exchange.owner) as generation:
