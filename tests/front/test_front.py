@@ -153,19 +153,18 @@ def test_requests_outlast_a_sleep_and_go_on_from_their_tokens(run):
     run(scenario)
 
 
-def test_a_wake_that_fails_tells_the_open_requests_and_can_be_tried_again(run):
+def test_a_wake_that_fails_keeps_the_open_requests_and_can_be_tried_again(run):
     async def scenario(front):
         await front.sleep()
         with ask(front) as generation:
             waking = asyncio.create_task(front.wake())
             await until(lambda: front.replicas)
             engines(front)[0].say(LAST_WORDS)
-            for ending in (waking, generation.whole()):
-                with pytest.raises(InspanError, match="gpu-faulty"):
-                    await ending
-        assert front.state == "sleeping"
-        await bring_up(front, front.wake())
-        assert (front.state, len(front.replicas)) == ("ready", 2)
+            with pytest.raises(InspanError, match="gpu-faulty"):
+                await waking
+            assert front.state == "sleeping" and not generation.has_failed
+            await bring_up(front, front.wake())
+            assert (front.state, len(front.replicas), front.is_busy) == ("ready", 2, True)
 
     run(scenario, replicas=2)
 

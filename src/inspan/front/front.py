@@ -82,7 +82,7 @@ class Front:
         """Returns once every replica has made a real token."""
         try:
             self.model = await self._unless_failed(
-                _in_daemon_thread(lambda: open_model(self.settings, tell))
+                in_daemon_thread(lambda: open_model(self.settings, tell))
             )
             tell(describe_speculation(self.settings, self.model.speculation))
             self.admission = Admission(
@@ -113,10 +113,9 @@ class Front:
     async def wake(self) -> None:
         """Returns once every replica has made a token. A fault leaves it asleep, and is raised.
 
-        Open requests then fail with that fault.
+        Open requests then stay deferred, since another try may work.
         """
-        if self.failure.done():
-            self.require_ready()
+        self._raise_failure()
         if not self.is_asleep:
             return
         self._is_waking, self._display = True, StartupDisplay()
@@ -157,12 +156,15 @@ class Front:
             self.settings = settings
         finally:
             self.is_scaling = False
+            self.on_change()
 
     def refuse_new_requests(self) -> None:
         self._is_draining = True
 
     def stop(self) -> None:
-        self._fail(InspanError(Cause.SHUT_DOWN, "Inspan has been shut down.", "Start it again."))
+        error = InspanError(Cause.SHUT_DOWN, "Inspan has been shut down.", "Start it again.")
+        self._fail(error)
+        self.dispatcher.fail_all(error)
 
     def close(self) -> None:
         """Blocks until every process has ended, so the loop should have nothing left to serve."""
@@ -172,8 +174,8 @@ class Front:
 
     def require_ready(self) -> None:
         """Requests are taken during a recovery too, and wait for it."""
-        if self.failure.done():
-            raise Fault.of(self.failure.result()).error()  # a fresh one, with no old traceback
+        if not self._is_waking:
+            self._raise_failure()
         if self._is_draining:
             raise InspanError(Cause.SHUT_DOWN, "Inspan is shutting down.", "Start it again.")
         if not self._has_started:
@@ -216,6 +218,10 @@ class Front:
     @property
     def _is_coming_up(self) -> bool:
         return self._is_waking or not self._has_started
+
+    def _raise_failure(self) -> None:
+        if self.failure.done():
+            raise Fault.of(self.failure.result()).error()  # a fresh one, with no old traceback
 
     def _require_no_scaling(self) -> None:
         if self.is_scaling:
@@ -271,8 +277,7 @@ class Front:
     async def _unless_failed(self, future: asyncio.Future[_Result]) -> _Result:
         either: list[asyncio.Future[Any]] = [future, self.failure]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        if self.failure.done():
-            self.require_ready()
+        self._raise_failure()
         return future.result()
 
     def _on_message(self, replica: Replica, message: Event) -> None:
@@ -314,7 +319,8 @@ class Front:
     def _fail(self, error: InspanError) -> None:
         if not self.failure.done():
             self.failure.set_result(error)
-            self.dispatcher.fail_all(error)
+            if not self._is_waking:
+                self.dispatcher.fail_all(error)
             for replica in self.replicas:
                 replica.hang_up()
             self.on_change()
@@ -326,7 +332,7 @@ def _asked_capacity(settings: Settings, model: ServedModel) -> Capacity:
     return Capacity(length, settings.max_num_seqs, 0, settings.block_size, pools=(Pool(Full(), 0),))
 
 
-def _in_daemon_thread(work: Callable[[], _Result]) -> asyncio.Future[_Result]:
+def in_daemon_thread(work: Callable[[], _Result]) -> asyncio.Future[_Result]:
     """An executor's thread would keep the process alive through a long download."""
     outcome: Future[_Result] = Future()
     outcome.set_running_or_notify_cancel()
