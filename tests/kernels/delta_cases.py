@@ -13,6 +13,8 @@ from tests.kernels.steps import make_step
 class Case:
     """Some heads forget within a token, and others hardly at all."""
 
+    State, reference, triton = LayerState, staticmethod(net.reference), staticmethod(net.delta_net)
+
     def __init__(self, key_heads, value_heads, key_size, value_size, taps, device="cpu"):
         self.device = device
         channels = 2 * key_heads * key_size + value_heads * value_size
@@ -36,7 +38,7 @@ class Case:
         recent, memory, records = (
             self.normal(cells, *shape) for shape in self.weights.state_shapes(drafts)
         )
-        return LayerState(recent, 0.3 * memory, records)
+        return self.State(recent, 0.3 * memory, records)
 
     def layout(self, rows, padding=0, plan=plan_reference, decoding=None):
         """From each row's (cell, first position, tokens)."""
@@ -45,10 +47,10 @@ class Case:
 
     def assert_matches_reference(self, kernel, inputs, rows, tolerance, padding=0):
         """Cells that no row names must not change, so there is one at each end."""
-        plan = plan_states if kernel is net.delta_net else plan_reference
+        plan = plan_states if kernel is self.triton else plan_reference
         state, layout = self.state(max(rows)[0] + 2), self.layout(rows, padding, plan)
-        expected_state = LayerState(*(part.clone() for part in state))
-        expected = net.reference(inputs.float(), self.weights, expected_state, layout)
+        expected_state = self.State(*(part.clone() for part in state))
+        expected = self.reference(inputs.float(), self.weights, expected_state, layout)
         actual = kernel(inputs, self.weights, state, layout)
         assert actual.dtype == inputs.dtype
         real = slice(token_count(rows))
@@ -60,9 +62,9 @@ class Case:
 
     def assert_takes_drafts_back(self, kernel, drafts, dtype, tolerance, steps=5, cells=3):
         """Whatever is drafted and kept, each output is that of its text read afresh as a prompt."""
-        plan = plan_states if kernel is net.delta_net else plan_reference
+        plan = plan_states if kernel is self.triton else plan_reference
         rng, state = random.Random(drafts), self.state(cells + 1, drafts)
-        state.recent.zero_(), state.memory.zero_(), state.records.fill_(torch.nan)
+        state.recent.zero_(), state.memory.zero_(), state[2].fill_(torch.nan)
         texts, kept = [self.inputs(0).to(dtype)] * cells, [0] * cells
         for step in range(steps):
             waiting = [cell for cell in range(cells) if not len(texts[cell])]
@@ -90,12 +92,12 @@ class Case:
                     text = text[: len(texts[cell]) + 1 + kept[cell]]
                 texts[cell] = text
         assert not state.recent[0].any() and not state.memory[0].any()
-        assert state.records[0].isnan().all()
+        assert state[2][0].isnan().all()
 
     def _as_prompt(self, text):
-        state = LayerState(*map(torch.zeros_like, self.state(1)))
+        state = self.State(*map(torch.zeros_like, self.state(1)))
         layout = self.layout([(0, 0, len(text))], decoding=0)
-        return net.reference(text.float(), self.weights, state, layout)
+        return self.reference(text.float(), self.weights, state, layout)
 
 
 DECODING = [(3, 0, 1), (1, 6, 1), (2, 1001, 1)]

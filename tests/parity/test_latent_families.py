@@ -4,6 +4,8 @@ import copy
 import json
 
 import pytest
+import torch
+import transformers
 
 from tests.parity import routed_models
 from tests.parity.dense_families import SHAPE, engine, run_traffic
@@ -11,6 +13,7 @@ from tests.parity.support import (
     DEVICE,
     TOLERANCES,
     Reading,
+    add_noise,
     assert_matches,
     assert_matches_in,
     errors,
@@ -78,6 +81,29 @@ def test_deepseek_v3_in_block_fp8_as_kimi_k2(tmp_path):
     with engine(packed, "float32", **layout(tp=2)) as llm:
         results = run_traffic(llm)
     assert_matches(model, results, TOLERANCES["float32"])
+
+
+@on_the_cpu
+@pytest.mark.skipif(not hasattr(transformers, "Kimi_K25Config"), reason="transformers lacks it")
+def test_kimi_k25_is_served_as_text(tmp_path, capfd):
+    torch.manual_seed(0)
+    tower = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2}
+    config = transformers.Kimi_K25Config(
+        text_config=copy.deepcopy(CONFIGS["deepseek_v3"]) | {"num_mtp_layers": 0},
+        vision_config=tower | {"intermediate_size": 32},
+        projection_hidden_size=32,
+        tie_word_embeddings=False,
+    )
+    model = transformers.Kimi_K25ForConditionalGeneration(config).eval()
+    add_noise(model)
+    model.save_pretrained(tmp_path)
+    model.set_experts_implementation("eager")
+    change_config(tmp_path, architectures=["KimiK25ForConditionalGeneration"])
+    with engine(tmp_path, "float32", model_impl="vllm") as llm:
+        results = llm.generate([list(range(3, 100)), [7, 8]], scored(6))
+    assert_matches(model, results, TOLERANCES["float32"])
+    said = capfd.readouterr().err
+    assert "Only text is served" in said and "unused" not in said
 
 
 @on_the_cpu

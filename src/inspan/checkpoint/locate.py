@@ -37,6 +37,7 @@ _SMALL_FILES = [
     "tekken.json",
     "vocab.json",
     "merges.txt",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -51,6 +52,7 @@ _TOKENIZERS = [
     ["tokenizer.json", "tokenizer_config.json"],
     ["vocab.json", "merges.txt"],
     ["tekken.json"],
+    ["tiktoken.model", "tokenizer_config.json"],
 ]
 Notify = Callable[[str], None]
 

@@ -17,6 +17,8 @@ from inspan.kernels.delta.recurrent_state import LayerState, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
 from inspan.kernels.latent import attend, store
 from inspan.kernels.linear import matvec, product
+from inspan.kernels.mamba import mixer
+from inspan.kernels.mamba.weights import MambaState, MambaWeights
 from inspan.kernels.moe import experts
 from inspan.kernels.norm import Norm
 from inspan.kernels.packed.layout import Matrix
@@ -74,6 +76,7 @@ class Kernels:
     store_latents: Callable[[Tensor, Tensor, AttentionLayout, store.LatentRope, Tensor], Tensor]
     latent_attention: Callable[[Tensor, Tensor, Tensor, AttentionLayout, float], Tensor]
     delta_net: Callable[[Tensor, DeltaWeights, LayerState, StateLayout], Tensor]
+    mamba: Callable[[Tensor, MambaWeights, MambaState, StateLayout], Tensor]
     apply_penalties: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], None]
     apply_masks: Callable[[Tensor, Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, sample.Draws, int], sample.Picks]
@@ -102,6 +105,7 @@ REFERENCE = Kernels(
     store_latents=store.reference,
     latent_attention=attend.reference,
     delta_net=net.reference,
+    mamba=mixer.reference,
     apply_penalties=penalties.reference,
     apply_masks=token_mask.reference,
     sample=sample.reference,
@@ -129,6 +133,7 @@ TRITON = Kernels(
     store_latents=store.store_latents,
     latent_attention=attend.latent_attention,
     delta_net=net.delta_net,
+    mamba=mixer.mamba,
     apply_penalties=penalties.apply_penalties,
     apply_masks=token_mask.apply_masks,
     sample=sample.sample,

@@ -18,6 +18,7 @@ from inspan.core.model.spec import (
     GatedMlpSpec,
     LatentAttentionSpec,
     LayerInputSpec,
+    MambaSpec,
     ModelSpec,
     PlainMlpSpec,
     StreamScaleSpec,
@@ -33,6 +34,7 @@ from inspan.model.experts_beside_mlp import ExpertsBesideMlp
 from inspan.model.latent_attention import LatentAttention
 from inspan.model.layer_inputs import LayerEmbeddings, LayerInput
 from inspan.model.linear import ColumnParallel
+from inspan.model.mamba import Mamba
 from inspan.model.mlp import Mlp
 from inspan.model.moe import MoE
 from inspan.model.norms import StreamScale, load_norm
@@ -46,6 +48,7 @@ BLOCKS: dict[type, Callable[[ModelSpec, Any, Kernels, Weights], Block]] = {
     BorrowedAttentionSpec: BorrowedAttention,
     LatentAttentionSpec: LatentAttention,
     DeltaNetSpec: DeltaNet,
+    MambaSpec: Mamba,
     GatedMlpSpec: Mlp,
     PlainMlpSpec: Mlp,
     ExpertsSpec: MoE,

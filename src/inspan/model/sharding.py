@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from inspan.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec
+from inspan.core.model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, MambaSpec
 from inspan.kernels.toolchain import ceil_div
 
 _WIDTH_UNITS = (256, 128, 64, 32, 16, 1)  # the widest that serves: tiles and blocks stay whole
@@ -80,6 +80,11 @@ class Shard:
         """Key heads and value heads. Where ranks outnumber key heads, some hold none."""
         key_heads = share(spec.key_heads, self.rank, self.ranks)
         return key_heads, key_heads.times(spec.value_heads // spec.key_heads)
+
+    def mamba_heads(self, spec: MambaSpec) -> tuple[Cut, Cut]:
+        """Groups and heads. Where ranks outnumber groups, some hold none."""
+        groups = share(spec.groups, self.rank, self.ranks)
+        return groups, groups.times(spec.heads // spec.groups)
 
     def width(self, width: int) -> Cut:
         least = self.ranks * _LEAST_UNITS_A_RANK

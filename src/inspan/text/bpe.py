@@ -41,6 +41,11 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 BYTE_OF_CHARACTER = _byte_level_alphabet()
+_CHARACTER_OF_BYTE = {byte: character for character, byte in BYTE_OF_CHARACTER.items()}
+
+
+def spelled(token: bytes) -> str:
+    return token.decode("latin-1").translate(_CHARACTER_OF_BYTE)
 
 
 def token_ids(spellings: Sequence[str]) -> dict[str, int]:

@@ -19,7 +19,6 @@ _OLD_SPECIAL_TOKENS = (
     "[IMG_END]", "[PREFIX]", "[MIDDLE]", "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]",
     "[TOOL_CONTENT]",
 )  # fmt: skip
-_CHARACTER_OF_BYTE = {byte: character for character, byte in bpe.BYTE_OF_CHARACTER.items()}
 
 
 class _Settings(msgspec.Struct):
@@ -57,7 +56,7 @@ def read_tekken(path: Path) -> bpe.Vocabulary:
     special = [token.token_str for token in file.special_tokens or []] or [*_OLD_SPECIAL_TOKENS]
     special += [f"<SPECIAL_{token}>" for token in range(len(special), reserved)]
     ordinary = [
-        token.token_bytes.decode("latin-1").translate(_CHARACTER_OF_BYTE)
+        bpe.spelled(token.token_bytes)
         for token in file.vocab[: file.config.default_vocab_size - reserved]
     ]
     named = {"bos_token": "<s>", "eos_token": "</s>"}

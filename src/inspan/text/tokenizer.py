@@ -13,6 +13,7 @@ from inspan.core.errors import RequestError
 from inspan.text.bpe import BYTE_OF_CHARACTER, Vocabulary
 from inspan.text.gguf_tokenizer import has_gguf_tokenizer, read_gguf_tokenizer
 from inspan.text.tekken import TEKKEN_FILE, read_tekken
+from inspan.text.tiktoken_model import TIKTOKEN_FILE, read_tiktoken_model
 from inspan.text.vocab_and_merges import VOCAB_AND_MERGES, read_vocab_and_merges
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -37,9 +38,12 @@ def has_tokenizer(path: Path) -> bool:
         return has_gguf_tokenizer(path)
     if path.name == TEKKEN_FILE:
         return path.exists()
-    return (path / TOKENIZER_FILE).exists() or all(
-        (path / name).exists() for name in VOCAB_AND_MERGES
-    )
+    return _stored_files(path) is not None
+
+
+def _stored_files(folder: Path) -> tuple[str, ...] | None:
+    choices = (TOKENIZER_FILE,), VOCAB_AND_MERGES, (TIKTOKEN_FILE,)
+    return next((own for own in choices if all((folder / name).exists() for name in own)), None)
 
 
 def _read_vocabulary(path: Path) -> Vocabulary:
@@ -48,8 +52,10 @@ def _read_vocabulary(path: Path) -> Vocabulary:
     if path.name == TEKKEN_FILE:
         return read_tekken(path)
     named = _named_special_tokens(path)
-    if not (path / TOKENIZER_FILE).exists() and has_tokenizer(path):
+    if (files := _stored_files(path)) == VOCAB_AND_MERGES:
         backend = read_vocab_and_merges(path, named)
+    elif files == (TIKTOKEN_FILE,):
+        backend = read_tiktoken_model(path)
     else:
         backend = _read_json_backend(path / TOKENIZER_FILE)
     _add_configured_tokens(backend, Config.if_present(path / "tokenizer_config.json"))
@@ -94,6 +100,13 @@ class Tokenizer:
             for id, token in added.items()
             if token.special or self._is_byte_level
         }
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that hold its vocabulary."""
+        if not self.path.is_dir():
+            return [self.path]
+        return [self.path / name for name in _stored_files(self.path) or ()]
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:

@@ -11,7 +11,7 @@ from inspan.checkpoint.locate import fetch_weights, locate
 from inspan.checkpoint.quantisation import read_scheme
 from inspan.core.errors import InspanError, bad_setting
 from inspan.core.model.fallback import FALLBACK
-from inspan.core.model.spec import DeltaNetSpec, ModelSpec
+from inspan.core.model.spec import DeltaNetSpec, MambaSpec, ModelSpec
 from inspan.core.model.speculation import Dflash, DraftModel, Eagle3
 from inspan.core.settings import Settings, SpeculativeConfig
 from inspan.families import read_spec
@@ -66,7 +66,7 @@ def _read(path: Path, asked: SpeculativeConfig, target: ModelSpec) -> DraftModel
 
 
 def _check_draft_model(spec: ModelSpec, target: ModelSpec, length: int) -> None:
-    if any(isinstance(layer.mixer, DeltaNetSpec) for layer in spec.layers):
+    if any(isinstance(layer.mixer, DeltaNetSpec | MambaSpec) for layer in spec.layers):
         raise bad_setting(
             "A draft model with recurrent layers cannot take its guesses back.",
             "Use the MTP head, or a dflash or eagle3 drafter.",

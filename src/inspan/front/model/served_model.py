@@ -166,7 +166,7 @@ def _open(settings: Settings, path: Path, notify: Callable[[str], None]) -> Serv
             check_matrices(spec.quantisation, FAMILIES[spec.family].arrange(tensors))
     files = [checkpoint.folder / name for name in checkpoint.files(settings.load_format != "dummy")]
     if tokenizer:
-        files.append(tokenizer.path / TOKENIZER_FILE if tokenizer.path.is_dir() else tokenizer.path)
+        files += tokenizer.files
     if (drafter := speculation.drafter) and not isinstance(drafter, Mtp):
         own = open_checkpoint(Path(drafter.folder))
         files += [own.folder / name for name in own.files(settings.load_format != "dummy")]

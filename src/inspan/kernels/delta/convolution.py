@@ -1,4 +1,7 @@
-"""The causal convolution of each channel, then SiLU, then unit length for queries and keys."""
+"""The causal convolution of each channel, then SiLU.
+
+A delta net's queries and keys then get unit length. Mamba-2's do not, and it has a bias.
+"""
 
 from __future__ import annotations
 
@@ -8,31 +11,41 @@ from torch import Tensor
 from inspan.kernels.delta.recurrent_state import SPAN, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
 from inspan.kernels.linear.activation import activate
+from inspan.kernels.mamba.weights import MambaWeights
 from inspan.kernels.step import read_row
 from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl
 
 
-def reference(inputs: Tensor, weights: DeltaWeights, recent: Tensor, start: int) -> Tensor:
+def reference(
+    inputs: Tensor, weights: DeltaWeights | MambaWeights, recent: Tensor, start: int
+) -> Tensor:
     """One row's [tokens, channels] in float32, from position `start`. `recent` is its ring."""
     taps, channels = weights.filters.shape
     seen = torch.cat([recent.roll(-start, 0), inputs[:, :channels].float()])
     recent.copy_(seen[len(inputs) :].roll(start + len(inputs), 0))
     windows = seen.unfold(0, taps, 1)[-len(inputs) :]
-    out = torch.nn.functional.silu((windows * weights.filters.T).sum(2))
+    total = (windows * weights.filters.T).sum(2)
+    if isinstance(weights, MambaWeights):
+        return torch.nn.functional.silu(total + weights.filter_bias)
+    out = torch.nn.functional.silu(total)
     heads = out[:, : 2 * weights.key_heads * weights.key_size].unflatten(1, (-1, weights.key_size))
     heads *= torch.rsqrt(heads.square().sum(2, keepdim=True) + 1e-6)
     return out
 
 
-def convolve(inputs: Tensor, weights: DeltaWeights, recent: Tensor, layout: StateLayout) -> Tensor:
+def convolve(
+    inputs: Tensor, weights: DeltaWeights | MambaWeights, recent: Tensor, layout: StateLayout
+) -> Tensor:
     """The rows that are not decoding. The others' results are left unwritten."""
     taps, channels = weights.filters.shape
     out = inputs.new_empty(len(inputs), channels)
+    bias = weights.filter_bias if isinstance(weights, MambaWeights) else None
     launch(
         _convolve,
         (len(layout.spans), 2 * weights.key_heads + weights.value_heads),
-        *(inputs, weights.filters, recent, layout.prompts, layout.spans, out),
+        *(inputs, weights.filters, bias, recent, layout.prompts, layout.spans, out),
         **weights.sizes,
+        UNIT_KEYS=isinstance(weights, DeltaWeights),
         TAPS=taps,
         RING=recent.shape[1],
         TILE_TOKENS=SPAN,
@@ -52,6 +65,7 @@ def unit_length(x: tl.tensor) -> tl.tensor:
 def _convolve(
     inputs: tl.tensor,
     filters: tl.tensor,
+    bias: tl.tensor,
     recent: tl.tensor,
     prompts: tl.tensor,
     spans: tl.tensor,
@@ -62,6 +76,7 @@ def _convolve(
     VALUE_SIZE: tl.constexpr,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
+    UNIT_KEYS: tl.constexpr,
     TAPS: tl.constexpr,
     RING: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
@@ -97,7 +112,9 @@ def _convolve(
             new = tl.load(inputs + (first + token) * WIDTH + channels, dims < size)
             tl.store(ring + (start + token) % RING * CHANNELS, new.to(tl.float32), dims < size)
 
+    if bias is not None:
+        total += tl.load(bias + channels, dims < size, other=0.0)
     total = activate(total, "silu")
-    if value_head < 0:
+    if UNIT_KEYS and value_head < 0:
         total = unit_length(total)
     tl.store(out + first * CHANNELS + (index * CHANNELS + channels), total, inside)

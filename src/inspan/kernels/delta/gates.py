@@ -17,6 +17,11 @@ def reference(inputs: Tensor, weights: DeltaWeights) -> tuple[Tensor, Tensor]:
 
 
 @jit()
+def softplus(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(x)))
+
+
+@jit()
 def read_gates(
     ends: tl.tensor,
     real: tl.tensor,
@@ -29,6 +34,5 @@ def read_gates(
     write = tl.load(ends - 2 * VALUE_HEADS + head, real, other=0.0).to(tl.float32)
     decay = tl.load(ends - VALUE_HEADS + head, real, other=0.0).to(tl.float32)
     decay += tl.load(decay_bias + head)
-    softplus = tl.maximum(decay, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(decay)))
-    log_kept = -tl.exp(tl.load(log_rates + head)) * softplus
+    log_kept = -tl.exp(tl.load(log_rates + head)) * softplus(decay)
     return tl.where(real, 1.0 / (1.0 + tl.exp(-write)), 0.0), tl.where(real, log_kept, 0.0)

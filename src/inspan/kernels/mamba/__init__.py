@@ -1,0 +1,1 @@
+"""Mamba-2. `mixer` has the contract, and joins the other files' operations."""
