@@ -1,6 +1,7 @@
 import json
 import subprocess
 
+import msgspec
 import pytest
 import torch
 
@@ -116,6 +117,10 @@ def test_how_a_model_runs_is_told_from_its_config_alone(tmp_path):
     write_tiny_model(tmp_path)
     assert check_model(str(tmp_path), Notes()) == ModelFacts("native")
     config = json.loads((tmp_path / "config.json").read_text())
+    other = {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(config | other))
+    facts = check_model(str(tmp_path), Notes())
+    assert msgspec.to_builtins(facts)["runs"] == "transformers"  # as --json writes it
     config["quantization_config"] = {"quant_method": "bitsandbytes"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert check_model(str(tmp_path), Notes()) == ModelFacts(None)
