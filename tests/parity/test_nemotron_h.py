@@ -38,6 +38,7 @@ SIZES = COMMON | {
     "moe_intermediate_size": 64,
     "moe_shared_expert_intermediate_size": 96,
     "routed_scaling_factor": 2.5,
+    "use_cache": False,  # that of transformers fails on some orders of layers
 }
 del SIZES["num_hidden_layers"]
 
