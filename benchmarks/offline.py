@@ -17,6 +17,7 @@ class Workload(NamedTuple):
     requests: list[tuple[int, int]]  # prompt and output tokens; all arrive at once
     repeats: int
     sampling: dict[str, float] | None = None  # greedy if None
+    lora_request: Any = None
 
 
 WORKLOADS = {
@@ -66,7 +67,9 @@ class Subject:
             for length in output_lengths
         ]
         start = time.perf_counter()
-        results = self._llm.generate(prompts, params, use_tqdm=False)
+        results = self._llm.generate(
+            prompts, params, use_tqdm=False, lora_request=workload.lora_request
+        )
         elapsed = time.perf_counter() - start
         if tuple(len(result.outputs[0].token_ids) for result in results) != output_lengths:
             raise RuntimeError("The engine did not make the number of tokens that was asked for.")

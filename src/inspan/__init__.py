@@ -8,6 +8,7 @@ from inspan.core.version import __version__ as __version__
 if TYPE_CHECKING:
     from inspan.core.errors import InspanError, RequestError
     from inspan.front.python_api.llm import LLM
+    from inspan.front.python_api.lora import LoRARequest
     from inspan.front.python_api.results import CompletionOutput, Logprob, RequestOutput
     from inspan.front.requests.params import SamplingParams, StructuredOutputsParams
 
@@ -15,6 +16,7 @@ __all__ = [
     "LLM",
     "CompletionOutput",
     "InspanError",
+    "LoRARequest",
     "Logprob",
     "RequestError",
     "RequestOutput",
@@ -25,6 +27,7 @@ __all__ = [
 # Imported on first use, so that the engine and the worker do not load the front.
 _MODULES = {
     "LLM": "front.python_api.llm",
+    "LoRARequest": "front.python_api.lora",
     "SamplingParams": "front.requests.params",
     "StructuredOutputsParams": "front.requests.params",
     "CompletionOutput": "front.python_api.results",

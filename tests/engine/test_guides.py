@@ -72,6 +72,7 @@ class Rig:
         self.reply = self._replies.append
         monkeypatch.setattr(guides, "Deadline", self._deadline)
         layout = Settings(model="", pipeline_parallel_size=stages)
+        self.model = None
         self.loop = StepLoop(self, self, layout, Ready(capacity, [], "none", 0), NO_DRAFTS)
         self.loop._guides = guides.Guides(self.loop._scheduler, compiler, lambda: self)
 

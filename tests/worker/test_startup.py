@@ -39,5 +39,5 @@ def test_ranks_meet_between_compiling_and_the_next_collective(graph_tokens, monk
     monkeypatch.setattr(startup, "open_device", Mock())
     monkeypatch.setattr(startup, "Runner", Mock(return_value=Mock(launch=step, capture=step)))
     monkeypatch.setattr(startup, "measure_drafts", step)
-    Watched(Mock(**{"placement.ranks": range(2)}), Mock(), Mock()).run()
+    Watched(Mock(**{"placement.ranks": range(2), "model.lora": None}), Mock(), Mock()).run()
     assert [after for event, after in pairwise(events) if event == "compile"] == ["meet"] * 2

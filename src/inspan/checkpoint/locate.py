@@ -236,6 +236,9 @@ def _gguf_in(settings: Settings, folder: Path, snapshot: hub.Snapshot | None) ->
         return _fetch_start(f"{model}:{only}", snapshot) if snapshot else folder / only
     if settings.hf_config_path:
         return folder
+    if "adapter_config.json" in names:
+        fix = f"Serve its base model, with --lora-modules NAME={model}."
+        raise InspanError(Cause.MODEL_NOT_FOUND, f"{model} is a LoRA adapter.", fix)
     raise _not_a_model(f"{model} has no {_CONFIG_FILE}, {PARAMS_FILE} or GGUF file.")
 
 

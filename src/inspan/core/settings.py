@@ -21,6 +21,9 @@ DTYPE_NAMES: dict[str, Dtype] = {
 }
 DEFAULT_GPU_SHARE = 0.9
 DEFAULT_MAX_IMAGES = 64
+DEFAULT_LORAS = 4
+DEFAULT_LORA_RANK = 16
+MOST_LORA_RANK = 512
 _Ranks = Annotated[int, Meta(ge=1, le=256)]
 _DeviceId = Annotated[int, Meta(ge=0, lt=1024)]
 _Share = Annotated[float, Meta(gt=0, le=1)]
@@ -109,6 +112,18 @@ class Settings(Struct, frozen=True, kw_only=True):
         "Values that win over the model's preprocessor_config.json, such as max_pixels.")] = {}
     allowed_media_domains: Annotated[tuple[str, ...], Flag("Images", "HOST...",
         "Fetch images from these hosts. Default: none, so only data URLs work.")] = ()
+
+    enable_lora: Annotated[bool, Flag("LoRA", "", "Make room for LoRA adapters.")] = False
+    lora_modules: Annotated[tuple[str | dict[str, Any], ...], Flag("LoRA", "NAME=FOLDER...",
+        "Adapters to serve, each as a model of that name. A name on the hub can stand for the "
+        "folder. It implies --enable-lora.")] = ()
+    max_loras: Annotated[Annotated[int, Meta(ge=1, le=1024)] | None, Flag("LoRA", "N",
+        f"Adapters that run at once. Others wait their turn. Default: {DEFAULT_LORAS}.")] = None
+    max_lora_rank: Annotated[Annotated[int, Meta(ge=1, le=MOST_LORA_RANK)] | None, Flag("LoRA", "N",
+        f"Default: {DEFAULT_LORA_RANK}, or the highest among --lora-modules.")] = None
+    lora_target_modules: Annotated[tuple[str, ...], Flag("LoRA", "MODULE...",
+        "Make room only for these, such as q_proj v_proj, and refuse adapters that change "
+        "others.")] = ()
 
     chat_template: Annotated[str | None, Flag("Chat", "FILE",
         "A Jinja template, or its text, in place of the model's.")] = None

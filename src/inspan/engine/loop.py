@@ -12,6 +12,7 @@ from inspan.core.protocol.messages import Occupancy, Ready, Report, Submit
 from inspan.core.protocol.request import Constraint, Sampling
 from inspan.core.protocol.step import Masks, StepPlan, StepResult
 from inspan.core.settings import Settings
+from inspan.engine.adapters import AdapterFiles, with_contents
 from inspan.engine.front_link import FrontLink
 from inspan.engine.grammar.guides import Guides, Matcher
 from inspan.engine.watchdog import Work, timeouts_for
@@ -36,9 +37,12 @@ class StepLoop:
         self._front = front
         self._workers = workers
         self._life = ready.life
+        adapter_slots = front.model.lora.slots if front.model and front.model.lora else 0
         self._scheduler = Scheduler(
-            ready.capacity, stages, settings.enable_prefix_caching, draft_costs
+            ready.capacity, stages, settings.enable_prefix_caching, draft_costs, adapter_slots
         )
+        self._adapter_files = AdapterFiles()
+        self._shares_files = settings.distributed_executor_backend != "ray"
         self._guides = Guides(self._scheduler, self._compile)
         self._depth = max(stages, _LEAST_STEPS_IN_FLIGHT)
         self._tensor_size = settings.tensor_parallel_size
@@ -69,10 +73,13 @@ class StepLoop:
                     self._scheduler.abort(request_id)
                     self._guides.drop(request_id)
             elif order.life == self._life:
-                for request in order.requests:
+                requests, failed = self._adapter_files.hold(order.requests)
+                if failed:
+                    self._front.send(Report(failed, self._reported, stepped=False))
+                for request in requests:
                     if request.constraint is None:
                         self._scheduler.add(request)
-                self._guides.add([request for request in order.requests if request.constraint])
+                self._guides.add([request for request in requests if request.constraint])
 
     def _ended_steps(self) -> list[StepResult]:
         for rank, message in self._workers.receive():
@@ -109,6 +116,8 @@ class StepLoop:
 
     def _send(self, plan: StepPlan) -> None:
         """Only the first stage has a use for pixels."""
+        if plan.adapters and not self._shares_files:
+            plan = with_contents(plan)
         if not plan.images:
             self._workers.group.send_to_all(plan)
             return

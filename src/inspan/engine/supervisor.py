@@ -90,7 +90,7 @@ class Supervisor:
 
         for rank, channel in enumerate(workers.group.channels):
             placement = workers.group.placement(rank, settings.tensor_parallel_size)
-            own = Model(folders[rank], model.spec, speculation=model.speculation)
+            own = Model(folders[rank], model.spec, speculation=model.speculation, lora=model.lora)
             channel.send(Load(settings, own, placement, self._route, start.has_worked))
         limits = step_limits(settings, model, self._gather(workers, Opened), self._tell_once)
         workers.group.send_to_all(limits)

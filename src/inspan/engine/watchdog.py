@@ -43,7 +43,7 @@ def timeouts_for(plan: StepPlan) -> int:
     # A tower takes all of an image at once, however little of it the step computes.
     tokens = sum(plan.counts) + sum(image.rows * image.columns for _, image in plan.images)
     pairs = sum(map(operator.mul, plan.counts, plan.starts))
-    return 1 + tokens // _TOKENS_A_TIMEOUT + pairs // _ATTENDED_PAIRS_A_TIMEOUT
+    return 1 + tokens // _TOKENS_A_TIMEOUT + pairs // _ATTENDED_PAIRS_A_TIMEOUT + len(plan.adapters)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from inspan.core.protocol.pools import Capacity, Full, Pool
 from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings, check_layout
 from inspan.front.display import StartupDisplay, tell
+from inspan.front.model.adapters import open_adapters, with_base_model
 from inspan.front.model.served_model import ServedModel, open_model
 from inspan.front.model.speculation import describe_speculation
 from inspan.front.replicas.dispatch import Dispatcher
@@ -41,6 +43,7 @@ class Front:
     capacity: Capacity  # that of the replica with the shortest context
 
     def __init__(self, settings: Settings, asleep: bool = False) -> None:
+        settings, self._own_adapter = with_base_model(settings, tell)
         self.settings = settings
         self.incidents = Incidents(settings)
         self.dispatcher = Dispatcher(settings.seed)
@@ -81,9 +84,7 @@ class Front:
     async def start(self) -> None:
         """Returns once every replica has made a real token."""
         try:
-            self.model = await self._unless_failed(
-                in_daemon_thread(lambda: open_model(self.settings, tell))
-            )
+            self.model = await self._unless_failed(in_daemon_thread(self._open_model))
             tell(describe_speculation(self.settings, self.model.speculation))
             self.admission = Admission(
                 self.model, self.settings, lambda: self.capacity.max_model_len
@@ -227,6 +228,11 @@ class Front:
         if self.is_scaling:
             raise InspanError(Cause.NOT_READY, "A scaling is under way.", "Wait for it to end.")
 
+    def _open_model(self) -> ServedModel:
+        model = open_model(self.settings, tell)
+        adapters = open_adapters(self.settings, model.spec, self._own_adapter, tell)
+        return dataclasses.replace(model, adapters=adapters)
+
     async def _bring_up(self) -> None:
         await self._load(self.replicas)
         await self._unless_failed(asyncio.gather(*map(self._first_token, self.replicas)))
@@ -254,7 +260,7 @@ class Front:
         tokenizer_folder = str(own.tokenizer.path) if own.tokenizer else ""
         model = Model(str(own.folder), own.spec, tokenizer_folder, own.stamps, own.speculation)
         for replica in replicas:
-            replica.load(model)
+            replica.load(replace(model, lora=own.adapters.spec) if own.adapters else model)
         for start in starts:
             if fault := await self._unless_failed(start):
                 raise fault.error()

@@ -45,6 +45,8 @@ class Step:
     rope_shifts: Tensor | None = None  # [tokens, 3]: from a position to those on a rope's axes
     lookahead: Tensor | None = None  # how many later tokens of its row a token sees
     following: Tensor | None = None  # for a drafter: the token after each, or -1 - its draw
+    adapter_tiles: Tensor | None = None  # if any token has a LoRA adapter: see linear/low_rank.py
+    draw_adapter_tiles: Tensor | None = None  # the same, for `draw_tokens` alone
     image_features: tuple[Tensor, Tensor] | None = None  # some tokens, and their features
     tapped: dict[int, Tensor | None] = field(default_factory=dict)  # the stream after some layers
     layouts: dict[Hashable, Any] = field(default_factory=dict)  # see model.blocks.CachingBlock

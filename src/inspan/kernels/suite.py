@@ -16,7 +16,7 @@ from inspan.kernels.delta import net, recurrent_state
 from inspan.kernels.delta.recurrent_state import LayerState, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
 from inspan.kernels.latent import attend, store
-from inspan.kernels.linear import matvec, product
+from inspan.kernels.linear import low_rank, matvec, product
 from inspan.kernels.mamba import mixer
 from inspan.kernels.mamba.weights import MambaState, MambaWeights
 from inspan.kernels.moe import experts
@@ -67,6 +67,9 @@ class Kernels:
     joint_norm: Callable[[Tensor, joint_norm.JointNorm, joint_norm.OverRanks | None], None]
     product: Product
     fused_product: FusedProduct
+    add_low_rank: Callable[
+        [Tensor, Tensor, low_rank.LowRank, low_rank.AdapterTiles, bool, Activation | None], Tensor
+    ]
     mix_experts: Callable[
         [Tensor, Tensor, experts.Experts, Tensor | None, Tensor | None, Tensor | None], Tensor
     ]
@@ -98,6 +101,7 @@ REFERENCE = Kernels(
     joint_norm=joint_norm.reference,
     product=product.reference,
     fused_product=matvec.reference,
+    add_low_rank=low_rank.reference,
     mix_experts=experts.reference,
     rope_and_cache=rope.reference,
     attention=paged.reference,
@@ -126,6 +130,7 @@ TRITON = Kernels(
     joint_norm=joint_norm.joint_norm,
     product=product.product,
     fused_product=matvec.matvec,
+    add_low_rank=low_rank.add_low_rank,
     mix_experts=experts.mix_experts,
     rope_and_cache=rope.rope_and_cache,
     attention=paged.paged_attention,

@@ -24,6 +24,7 @@ from inspan.core.model.spec import (
     StreamScaleSpec,
 )
 from inspan.kernels.embed import Extras
+from inspan.kernels.linear.low_rank import AdapterTiles
 from inspan.kernels.norm import Norm
 from inspan.kernels.step import Step
 from inspan.kernels.suite import Kernels
@@ -71,6 +72,7 @@ class Decoder:
         self.spec = spec
         self.shard = shard = weights.shard
         self.shared = weights.shared
+        self.projections = weights.projections
         self._kernels = kernels
         self.activation_dtype = activation_dtype
         self._after_layer = after_layer
@@ -125,6 +127,10 @@ class Decoder:
                 in_images, features = step.image_features
                 incoming[in_images], *deepstack = features.split(self.spec.hidden_size, 1)
         stream = Residual(incoming, links)
+        stream.adapters, stream.kept_adapters = (
+            None if table is None else AdapterTiles(table)
+            for table in (step.adapter_tiles, step.draw_adapter_tiles)
+        )
         if self._layer_embeddings:
             if embedded is None:
                 embedded = self.embed(step.tokens, step.positions, links)

@@ -54,7 +54,8 @@ class DeltaNet(CachingBlock):
 
         self._kernels = kernels
         self._norm = load_norm(model, weights, "mixer_norm")
-        self._input = ColumnParallel(kernels, *matrices)
+        projection = weights.projection(inputs | gates, hidden)
+        self._input = ColumnParallel(kernels, *matrices, projection=projection)
         self._output = RowParallel(kernels, weights, "delta_output", values, hidden, False)
         self._weights = DeltaWeights(
             key_heads.size,

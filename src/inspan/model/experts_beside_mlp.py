@@ -48,7 +48,7 @@ class ExpertsBesideMlp:
 
     def __call__(self, stream: Residual, step: Step) -> None:
         kernels = self._kernels
-        both = Residual(torch.zeros_like(stream.total), stream.links)
+        both = Residual(torch.zeros_like(stream.total), stream.links, adapters=stream.adapters)
         self._down(self._up(stream, self._mlp_norm, True, self._activation), both)
         logits = project(kernels, stream.normed(self._router_norm, kernels), self._router)
         x = stream.normed(self._experts_norm, kernels)

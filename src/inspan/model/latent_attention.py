@@ -48,8 +48,8 @@ class LatentAttention(CachingBlock):
         self._down = ColumnParallel.load(kernels, weights, parts, hidden, bias=False)
         if spec.query_rank:
             self._query_norm = norm("query_norm", spec.query_rank)
-            matrix = weights.matrix("query_up", queries, spec.query_rank)
-            self._query_up = ColumnParallel(kernels, matrix)
+            parts = {"query_up": queries}
+            self._query_up = ColumnParallel.load(kernels, weights, parts, spec.query_rank, False)
         latent_norm = norm("latent_norm", spec.latent_size)
         self._rope = LatentRope(weights.shared[spec], spec.interleaved, latent_norm)
         # Unpacked if it is stored quantised, since the keys' part is used transposed.
@@ -98,7 +98,7 @@ class LatentAttention(CachingBlock):
         if self._spec.query_rank:
             # By way of one dimension, or a single row would keep the stride of `down`.
             packed = queries.flatten().view(queries.shape)
-            queries = self._query_up(Residual(packed), self._query_norm)
+            queries = self._query_up(Residual(packed, adapters=stream.adapters), self._query_norm)
         sizes = [self._spec.plain_size, self._spec.rotary_size]
         plain, rotary = torch.split(queries.view(len(down), self._heads, -1), sizes, dim=2)
         absorbed = _by_head(plain, self._key_up)

@@ -11,6 +11,7 @@ from inspan.kernels.linear import activation as activations
 from inspan.kernels.norm import Norm
 from inspan.kernels.packed.layout import Matrix
 from inspan.kernels.suite import Kernels
+from inspan.model.projection import Projection
 from inspan.model.residual import Residual
 from inspan.model.sharding import Cut
 from inspan.model.weights import Parts, Weights
@@ -28,8 +29,15 @@ class ColumnParallel:
     Parts that are stored in different ways lie in several matrices, which are run apart.
     """
 
-    def __init__(self, kernels: Kernels, *matrices: Matrix, bias: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        kernels: Kernels,
+        *matrices: Matrix,
+        bias: Tensor | None = None,
+        projection: Projection | None = None,
+    ) -> None:
         self._kernels = kernels
+        self._projection = projection
         rows = [len(matrix) for matrix in matrices]
         biases = [None] * len(rows) if bias is None else bias.split(rows)
         self._parts = list(zip(matrices, biases, strict=True))
@@ -39,7 +47,8 @@ class ColumnParallel:
         cls, kernels: Kernels, weights: Weights, parts: Parts, hidden: int, bias: bool
     ) -> "ColumnParallel":
         matrices = weights.matrices(parts, hidden)
-        return cls(kernels, *matrices, bias=weights.stacked(parts, kind="bias") if bias else None)
+        biases = weights.stacked(parts, kind="bias") if bias else None
+        return cls(kernels, *matrices, bias=biases, projection=weights.projection(parts, hidden))
 
     def __call__(
         self,
@@ -49,6 +58,10 @@ class ColumnParallel:
         activation: Activation | None = None,
     ) -> Tensor:
         kernels = self._kernels
+        if stream.adapters and self._projection and (factors := self._projection.low_rank):
+            x = stream.normed(norm, kernels)
+            out = self(Residual(x, given=x), norm)
+            return kernels.add_low_rank(x, out, factors, stream.adapters, gated, activation)
         project: Callable[..., Tensor]
         is_fused = len(stream.total) <= kernels.fused_rows
         if stream.given is not None:
@@ -84,6 +97,7 @@ class RowParallel:
         self._norm = norm
         self._adds = weights.shard.leads and norm is None
         self._weight = weights.matrix(part, hidden, inputs)
+        self._projection = weights.projection({part: hidden}, inputs)
         has_bias = bias and weights.shard.leads
         self._bias = weights.stacked({part: hidden}, kind="bias") if has_bias else None
 
@@ -91,7 +105,7 @@ class RowParallel:
         stream.given = None
         if (keep := stream.keep) is not None:
             x, stream.total = x.index_select(0, keep), stream.total.index_select(0, keep)
-            stream.keep = None
+            stream.keep, stream.adapters = None, stream.kept_adapters
             if stream.layer_inputs is not None:
                 stream.layer_inputs = stream.layer_inputs.index_select(0, keep)
         kernels, weight, bias = self._kernels, self._weight, self._bias
@@ -105,6 +119,8 @@ class RowParallel:
             own = kernels.fused_product(x, weight, bias, add_to=add_to)
         else:
             own = kernels.product(x, weight, bias, in_parts=stream.links is None)
+        if stream.adapters and (factors := self._projection.low_rank):
+            kernels.add_low_rank(x, own, factors, stream.adapters, False, None)
         if self._norm:
             kernels.norm_and_add(stream.total, stream.over_ranks(own), self._norm)
         elif adds_first:

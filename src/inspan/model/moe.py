@@ -72,6 +72,7 @@ class MoE:
             self._shared = (
                 ColumnParallel.load(kernels, weights, parts, hidden, bias=False),
                 weights.matrix("shared_down", hidden, width),
+                weights.projection({"shared_down": hidden}, width),
             )
 
     def __call__(self, stream: Residual, step: Step) -> None:
@@ -82,9 +83,11 @@ class MoE:
         logits = project(x.float() if self._widens else x, self._router, self._router_bias)
         shared = None
         if self._shared:
-            gate_up, down = self._shared
+            gate_up, down, projection = self._shared
             inner = gate_up(stream, self._norm, self._experts.gated, self._experts.activation)
             shared = project(inner, down, None)
+            if stream.adapters and (factors := projection.low_rank):
+                kernels.add_low_rank(inner, shared, factors, stream.adapters, False, None)
         add_to = stream.total if self._leads else None
         if self._latent:
             into, out_of = self._latent

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from inspan.kernels.linear.low_rank import AdapterTiles
 from inspan.kernels.norm import Norm
 from inspan.kernels.suite import Kernels
 from inspan.transport.links import Collectives
@@ -22,6 +23,8 @@ class Residual:
     keep: Tensor | None = None  # the only tokens that the next addition goes on with
     given: Tensor | None = None  # what the next block reads, in place of the stream's norm
     layer_inputs: Tensor | None = None  # [tokens, the stage's layers, size]: see layer_inputs.py
+    adapters: AdapterTiles | None = None  # if any token has a LoRA adapter
+    kept_adapters: AdapterTiles | None = None  # those of the tokens in `keep`
 
     def normed(self, norm: Norm, kernels: Kernels) -> Tensor:
         pending, self.pending = self.pending, None
@@ -37,6 +40,7 @@ class Residual:
         """Go on with the tokens in `keep` now, for a block that reads no others."""
         if self.keep is not None:
             self.total, self.keep = self.settled().index_select(0, self.keep), None
+            self.adapters = self.kept_adapters
 
     def over_ranks(self, own: Tensor) -> Tensor:
         return self.links.all_reduce(own) if self.links else own

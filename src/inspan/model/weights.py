@@ -11,6 +11,7 @@ from torch import Tensor
 
 from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.model.forms import Form, common_form
+from inspan.model.projection import Projection
 from inspan.model.sharding import Cut, Shard
 
 Kind = Literal["weight", "bias"]
@@ -62,6 +63,7 @@ class Weights:
     shard: Shard = Shard()  # noqa: RUF009 (it is frozen)
     layer: int | None = None
     shared: dict[Any, Any] = field(default_factory=dict)  # what blocks with one spec make once
+    projections: list[Projection] = field(default_factory=list)
 
     def stacked(self, parts: Parts, *columns: int | Cut, kind: Kind = "weight") -> Tensor:
         """A plain tensor, however it is stored. Its last dimension may stand for several."""
@@ -98,6 +100,12 @@ class Weights:
         for expert, own in enumerate(tensor, experts.start):
             self._fill(own, parts, [], "bias", expert)
         return tensor
+
+    def projection(self, parts: Parts, columns: int | Cut) -> Projection:
+        """Declares a product that a LoRA adapter can add to."""
+        rows = {part: _stored(size) for part, size in parts.items()}
+        self.projections.append(Projection(self.layer, rows, _stored(columns)))
+        return self.projections[-1]
 
     def cache_scale(self, part: Literal["key", "value"]) -> float | None:
         """What the checkpoint divides them by for an fp8 cache, if it says."""

@@ -12,7 +12,8 @@ from inspan.core.model.speculation import NO_DRAFTS, DraftCosts
 from inspan.core.protocol.messages import Occupancy
 from inspan.core.protocol.pools import Capacity
 from inspan.core.protocol.request import Output, Request, TokenLogprobs
-from inspan.core.protocol.step import NAN_TOKEN, Admission, StepPlan, StepResult
+from inspan.core.protocol.step import NAN_TOKEN, NO_ADAPTER, Admission, StepPlan, StepResult
+from inspan.scheduler.adapters import AdapterSlots
 from inspan.scheduler.cache import Cache
 from inspan.scheduler.drafts import Record, choose_drafts
 from inspan.scheduler.sequence import NO_SLOT, PromptWork, Sequence
@@ -41,17 +42,19 @@ class Scheduler:
         stages: int = 1,
         reuses_pages: bool = True,
         draft_costs: DraftCosts = NO_DRAFTS,
+        adapter_slots: int = 0,
     ) -> None:
         self.just_started: list[int] = []  # the requests that have their first row in the last plan
         self._stages = stages
         self._capacity = capacity
         self._cache = Cache(capacity, reuses_pages)
+        self._adapters = AdapterSlots(adapter_slots)
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._open: dict[int, Sequence] = {}
         self._waiting: list[Sequence] = []  # by turn
         self._running: dict[int, Sequence] = {}  # those that have a slot
         self._in_flight: deque[tuple[list[Sequence], list[int]]] = deque()
-        self._arrivals = itertools.count(1)
+        self._arrivals = 0
         self._newest: Sequence | None = None  # the choices of one prompt arrive together
         self._draft_costs = draft_costs
         self._drafts: list[tuple[int, int]] = []
@@ -87,7 +90,8 @@ class Scheduler:
     def add(self, request: Request, is_urgent: bool = False) -> None:
         newest = self._newest
         work = newest.work if newest and newest.is_sibling(request) else PromptWork()
-        arrival = next(self._arrivals) * (-1 if is_urgent else 1)
+        self._arrivals += 1
+        arrival = self._arrivals * (-1 if is_urgent else 1)
         sequence = Sequence(request, arrival, self._capacity.whole_image > 0, work)
         self._open[request.id] = self._newest = sequence
         bisect.insort(self._waiting, sequence, key=_TURN)
@@ -168,17 +172,20 @@ class Scheduler:
         return outputs
 
     def _admit_waiting(self) -> None:
-        """One that waits for another's prefix is passed, but keeps its claim on a slot."""
+        """One that waits for another's prefix, or for an adapter, is passed but claims a slot."""
         if not self._waiting or not self._free_slots:
             return
         rivals = [s for s in self._running.values() if s.computed < len(s.request.prompt)]
         unplanned = sum(max(len(s.tokens) - s.planned, 0) for s in rivals)
         cache, admitted = self._cache, []
+        self._adapters.begin_round()
         for sequence in itertools.islice(self._waiting, len(self._free_slots)):
             is_full = unplanned >= self._capacity.max_num_batched_tokens
             if is_full and len(rivals) >= _MOST_RIVALS and sequence.turn > rivals[-1].turn:
                 break
             if sequence.paused or sequence.awaits_another:
+                continue
+            if sequence.adapter_digest and not self._adapters.has_room(sequence, self._arrivals):
                 continue
             if not cache.has_room(sequence.claims):  # and later ones would take what it waits for
                 break
@@ -189,6 +196,8 @@ class Scheduler:
             if not cache.admit(sequence, prefix, self._free_slots[-1]):
                 break
             self._free_slots.pop()
+            if sequence.adapter_digest:
+                self._adapters.acquire(sequence)
             admitted.append(sequence)
             rivals.append(sequence)
             unplanned += len(sequence.tokens) - sequence.planned
@@ -235,7 +244,7 @@ class Scheduler:
 
     def _add_row(self, plan: StepPlan, sequence: Sequence, count: int) -> None:
         if not sequence.has_begun:
-            plan.admissions.append(self._begin(sequence))
+            plan.admissions.append(self._begin(sequence, plan))
         if sequence.lacks_scores and sequence.planned < len(sequence.tokens) - 1:
             plan.scored_rows[len(plan.slots)] = sequence.request.sampling.prompt_logprobs or 0
         plan.slots.append(sequence.slot)
@@ -252,7 +261,7 @@ class Scheduler:
             plan.images.append((sequence.slot, unsent.pop(0)))
         self._cache.after_planning(sequence, plan)
 
-    def _begin(self, sequence: Sequence) -> Admission:
+    def _begin(self, sequence: Sequence, plan: StepPlan) -> Admission:
         request, cached = sequence.request, sequence.computed
         self._begun += 1
         sequence.known = len(sequence.tokens)
@@ -261,9 +270,9 @@ class Scheduler:
             sequence.cached_tokens = cached
         sequence.unsent_images = [image for image in request.images if image.stop > cached]
         outlines = [replace(image, pixels=b"") for image in request.images]
-        return Admission(
-            sequence.slot, list(sequence.tokens), len(request.prompt), request.sampling, outlines
-        )
+        adapter = self._adapters.begin(sequence, plan) if request.adapter else NO_ADAPTER
+        tokens, sampling = list(sequence.tokens), request.sampling
+        return Admission(sequence.slot, tokens, len(request.prompt), sampling, outlines, adapter)
 
     def _outputs(
         self, sequence: Sequence, tokens: list[int], logprobs: list[TokenLogprobs] | None
@@ -309,6 +318,8 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._cache.release(sequence)
+        if sequence.adapter_digest:
+            self._adapters.release(sequence)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.pages, sequence.records = NO_SLOT, [], None
         sequence.computed = sequence.planned = sequence.granted = 0

@@ -32,6 +32,7 @@ class Sequence:
         self.request = request
         self.turn = request.priority, arrival  # the lowest is admitted first and preempted last
         self.work = work
+        self.adapter_digest = request.adapter.digest if request.adapter else b""
         self.tokens = request.prompt + request.output
         self.final_length = len(request.prompt) + request.max_tokens
         self.computed = 0
@@ -82,6 +83,7 @@ class Sequence:
         return (
             own.prompt == request.prompt
             and (own.cache_salt, own.images) == (request.cache_salt, request.images)
+            and own.adapter == request.adapter
             and own.sampling.prompt_logprobs == request.sampling.prompt_logprobs
         )
 
@@ -100,14 +102,14 @@ class Sequence:
         return 1
 
     def page_hash(self, index: int, page_size: int) -> bytes:
-        """Names a full page by every token and image up to its end.
+        """Names a full page by its adapter, and every token and image up to its end.
 
         The hash is cryptographic because a collision would show one user another's context.
         """
         shared, own = self.work.hashes, self._output_hashes
         while (known := len(shared) + len(own)) <= index:
             start = known * page_size
-            parent = (own or shared)[-1] if known else _root_hash(self.request.cache_salt)
+            parent = (own or shared)[-1] if known else self._root_hash()
             content = array("i", self.tokens[start : start + page_size]).tobytes()
             for image in self.request.images:
                 if start <= image.start < start + page_size:
@@ -116,7 +118,6 @@ class Sequence:
             hashes.append(hashlib.sha256(parent + content).digest())
         return shared[index] if index < len(shared) else own[index - len(shared)]
 
-
-def _root_hash(salt: str) -> bytes:
-    """Of another function than pages' hashes, so that no salt can stand in for a prefix."""
-    return hashlib.blake2s(salt.encode()).digest()
+    def _root_hash(self) -> bytes:
+        """Of another function than pages' hashes, so that no salt can stand in for a prefix."""
+        return hashlib.blake2s(self.request.cache_salt.encode(), key=self.adapter_digest).digest()

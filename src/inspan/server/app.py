@@ -12,7 +12,16 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from inspan.server import inference, invocations, metrics, page, scaling, status, tokenizing
+from inspan.server import (
+    adapters,
+    inference,
+    invocations,
+    metrics,
+    page,
+    scaling,
+    status,
+    tokenizing,
+)
 from inspan.server.access import LOOPBACK_ORIGIN
 from inspan.server.anthropic import errors as anthropic_errors
 from inspan.server.anthropic import messages
@@ -31,7 +40,7 @@ _PROTOCOLS: list[tuple[list[Route], ErrorSender]] = [
     ([*chat.ROUTES, *completions.ROUTES, *models.ROUTES], openai_errors.send_error),
     ([*status.ROUTES, *scaling.ROUTES, *metrics.ROUTES], openai_errors.send_error),
     ([*tokenizing.ROUTES, *inference.ROUTES, *invocations.ROUTES], openai_errors.send_error),
-    (responses.ROUTES, openai_errors.send_error),
+    ([*responses.ROUTES, *adapters.ROUTES], openai_errors.send_error),
     (messages.ROUTES, anthropic_errors.send_error),
 ]
 

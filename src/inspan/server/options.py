@@ -17,6 +17,7 @@ DEFAULT_PORT = 8000
 class ServerOptions:
     model_names: tuple[str, ...]
     takes_any_name: bool = False
+    updates_adapters: bool = False
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     tls: ssl.SSLContext | None = None
 

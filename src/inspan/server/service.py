@@ -1,12 +1,14 @@
 """What a route works with: the front of one model, and the rules that all protocols share."""
 
+import copy
 from collections.abc import Sequence, Sized
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from inspan.core.errors import RequestError
+from inspan.core.errors import RequestError, bad_setting
 from inspan.core.limits import which_limit
 from inspan.front.front import Front
+from inspan.front.model.adapters import lora_modules
 from inspan.front.requests.admission import CheckedJob
 from inspan.front.requests.completion import Generation
 from inspan.front.requests.prompts import ContextExceeded, Job, PromptTooLong
@@ -28,13 +30,25 @@ class Service:
         self.limits = catalog.limits
         self.backlog = catalog.backlog
         self.model_name = options.model_names[0]  # in replies
+        self.base: Service | None = None  # if this is the service of a LoRA adapter
+        self.adapted: dict[str, Service] = {}
+        for name in lora_modules(front.settings):
+            self.add_adapter(name)
 
     def by_name(self) -> dict[str, "Service"]:
         """The names that it answers to, each with what serves it."""
-        return dict.fromkeys(self.options.model_names, self)
+        return dict.fromkeys(self.options.model_names, self) | self.adapted
+
+    def add_adapter(self, name: str) -> None:
+        if name in self.options.model_names:
+            raise bad_setting(f"A model and its adapter are both called {name!r}.", "Rename one.")
+        self.adapted[name] = adapted = copy.copy(self)
+        adapted.model_name, adapted.base = name, self
 
     def check(self, job: Job) -> CheckedJob:
         """Safe in any thread."""
+        if self.base and (adapters := self.front.model.adapters):
+            job = job._replace(adapter=adapters.find(self.model_name))
         return self.backlog.fit(self.front.admission.check(job))
 
     def generate(

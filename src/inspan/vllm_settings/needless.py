@@ -28,10 +28,10 @@ NEEDLESS = [
         kda-prefill-backend= kernel-config= kv-cache-metrics kv-cache-metrics-sample=
         kv-offloading-backend= kv-offloading-size= kv-sharing-fast-prefill linear-backend=
         long-prefill-token-threshold-adaptive long-prefill-token-threshold= lora-dtype=
-        lora-extra-vocab-size= lora-target-modules=... mamba-backend= mamba-block-size=
+        lora-extra-vocab-size= mamba-backend= mamba-block-size=
         mamba-cache-mode= mamba-cache-philox-rounds= mamba-ssu-algorithm= master-addr=
         master-port= max-cpu-loras= max-cudagraph-capture-size= max-long-partial-prefills=
-        max-lora-cls-labels= max-lora-rank= max-loras= max-num-active-seqs=
+        max-lora-cls-labels= max-num-active-seqs=
         max-num-partial-prefills= max-num-scheduled-tokens= max-parallel-loading-workers=
         max-seq-len-to-capture= mm-device-do-normalize mm-encoder-attn-backend=
         mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-margin=

@@ -43,9 +43,9 @@ UNSUPPORTED = [
         "Inspan only generates text, from text and images.",
     ),
     *unsupported(
-        "enable-lora lora-modules=... default-mm-loras=",
-        "Inspan has no LoRA.",
-        "Merge the adapter into the weights.",
+        "default-mm-loras=",
+        "A request's adapter is the one that it names.",
+        "Serve the adapter with --lora-modules, and name it as the model.",
     ),
     *unsupported(
         "cpu-offload-gb=0 offload-group-size=0",

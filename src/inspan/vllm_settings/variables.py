@@ -3,6 +3,7 @@
 from inspan.vllm_settings.rule import needless, unsupported
 
 HONOURED_VARIABLES = {
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "With 1 or true, clients may load and unload adapters.",
     "VLLM_API_KEY": "The default for --api-key.",
     "VLLM_HOST_IP": "The address at which other machines reach this one.",
     "VLLM_LOGGING_LEVEL": "The default for --log-level.",

@@ -70,8 +70,8 @@ def _run_steps(engine: Channel[EngineToWorker], runner: Runner, heartbeat: Heart
 
     while True:
         plan = next_order(StepPlan)
-        # Images may hold up this thread for longer than the watchdog allows an earlier step.
-        report_steps(every=runner.waits_for_earlier_stage or bool(plan.images))
+        # These may hold up this thread for longer than the watchdog allows an earlier step.
+        report_steps(every=runner.waits_for_earlier_stage or bool(plan.images or plan.adapters))
         heartbeat.steps += 1
         pending.append(runner.launch(plan, await_masks))
         report_steps()

@@ -133,9 +133,9 @@ def test_the_page_is_current():
         ("m -O3 -cc.mode=0", {}, ["--compilation-config", "--optimization-level"]),
         ("m --load-format fastsafetensors", {"load_format": "auto"}, ["--load-format"]),
         (
-            "m --no-enable-lora --cpu-offload-gb 0.0 --rope-scaling '{ }' -q None",
+            "m --no-enable-prompt-embeds --cpu-offload-gb 0.0 --rope-scaling '{ }' -q None",
             {},
-            ["--rope-scaling", "--enable-lora", "--cpu-offload-gb", "--quantization"],
+            ["--rope-scaling", "--enable-prompt-embeds", "--cpu-offload-gb", "--quantization"],
         ),
         (
             "m --override-generation-config.top_k 5 --override_generation_config.top_p=0.5",
@@ -315,7 +315,7 @@ def test_llm_sorts_its_keywords_in_the_same_way(monkeypatch, caplog):
         LLM("m", swap_space=4, disable_log_stats=True, quantization=None, tokenizer=Path())
     assert raised.value.args == (Settings(model="m", tokenizer="."),)
     assert len(caplog.messages) == 2
-    with pytest.raises(InspanError, match="--enable-lora is not supported"):
-        LLM("m", enable_lora=True)
+    with pytest.raises(InspanError, match="--enable-prompt-embeds is not supported"):
+        LLM("m", enable_prompt_embeds=True)
     with pytest.raises(InspanError, match="Did you mean trust_remote_code"):
         LLM("m", trust_remote_cod=True)

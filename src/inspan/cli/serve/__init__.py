@@ -20,6 +20,7 @@ from inspan.server.listener import listen, listen_at_path, tls_context
 from inspan.server.options import DEFAULT_HOST, DEFAULT_PORT, ServerOptions
 from inspan.vllm_settings import RULES, honoured_part
 
+_ADAPTER_UPDATES = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _log = logging.getLogger("inspan")
 
 
@@ -82,6 +83,7 @@ def configure(given: dict[str, Any]) -> tuple[Settings, ServerOptions]:
     return settings, ServerOptions(
         model_names=tuple(name for name in names if name != "*") or (settings.model,),
         takes_any_name="*" in names,
+        updates_adapters=os.environ.get(_ADAPTER_UPDATES, "").strip().lower() in ("1", "true"),
         api_keys=_api_keys(given.get("api_key")),
         tls=tls_context(**tls),
         **checked_fields(ServerOptions, options),

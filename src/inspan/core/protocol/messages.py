@@ -7,6 +7,7 @@ import msgspec
 from inspan.core.errors import Fault
 from inspan.core.ipc.heartbeat import Phase, Pulse
 from inspan.core.ipc.rendezvous import Put
+from inspan.core.model.lora import LoraSpec
 from inspan.core.model.spec import ModelSpec
 from inspan.core.model.speculation import DraftCosts, Speculation
 from inspan.core.protocol.pools import Capacity, Costs, StepLimits
@@ -32,6 +33,7 @@ class Model(msgspec.Struct, frozen=True, tag=True):
     tokenizer_folder: str = ""  # for the engine's grammars
     stamps: dict[str, str] = {}  # of its files, as the server first found them
     speculation: Speculation = Speculation()
+    lora: LoraSpec | None = None
 
 
 class Load(msgspec.Struct, frozen=True, tag=True):

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from inspan.core.errors import Fault
+from inspan.core.model.lora import Adapter
 from inspan.core.model.vision import Image
 
 FinishReason = Literal["stop", "length"]
@@ -48,6 +49,7 @@ class Request(msgspec.Struct, frozen=True):
     images: tuple[Image, ...] = ()  # in the prompt's order
     cache_salt: str = ""  # only requests with the same one share a prefix
     priority: int = 0  # lower runs first
+    adapter: Adapter | None = None
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):

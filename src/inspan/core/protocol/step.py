@@ -6,6 +6,7 @@ from inspan.core.model.vision import Image
 from inspan.core.protocol.request import Sampling, TokenLogprobs
 
 NAN_TOKEN = -1  # sampled in place of a token when a row's logits are not numbers
+NO_ADAPTER = -1
 
 
 class Admission(msgspec.Struct, array_like=True):
@@ -16,6 +17,15 @@ class Admission(msgspec.Struct, array_like=True):
     prompt_length: int
     sampling: Sampling
     images: list[Image] = []  # without their pixels
+    adapter: int = NO_ADAPTER  # the slot of its LoRA adapter
+
+
+class AdapterLoad(msgspec.Struct, array_like=True):
+    """An adapter's file takes the place of what an adapter slot held."""
+
+    slot: int
+    path: str
+    content: bytes = b""  # for a worker that may not see the engine's files
 
 
 class Grant(msgspec.Struct, array_like=True):
@@ -53,6 +63,7 @@ class StepPlan(msgspec.Struct, tag=True, omit_defaults=True):
     awaits_masks: bool = False
     scored_rows: dict[int, int] = {}  # those whose prompt is scored, and how many top tokens each
     images: list[tuple[int, Image]] = []  # those that a slot reaches in this step
+    adapters: list[AdapterLoad] = []
 
 
 class Masks(msgspec.Struct, tag=True):

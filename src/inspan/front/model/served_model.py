@@ -32,6 +32,7 @@ from inspan.core.model.speculation import Mtp, Speculation
 from inspan.core.settings import Settings
 from inspan.families import FAMILIES
 from inspan.front.model import overrides
+from inspan.front.model.adapters import Adapters
 from inspan.front.model.fallback import choose_spec
 from inspan.front.model.speculation import choose_speculation
 from inspan.text.chat_template import ChatTemplate
@@ -52,6 +53,7 @@ class ServedModel:
     images: ImageProcessor | None = None
     stamps: dict[str, str] = field(default_factory=dict)  # of the files that a restart reads again
     speculation: Speculation = field(default_factory=Speculation)
+    adapters: Adapters | None = None
 
     def require_tokenizer(self, param: str) -> Tokenizer:
         if self.tokenizer is None:

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from inspan.core.errors import RequestError
+from inspan.core.model.lora import Adapter
 from inspan.core.settings import checked_settings
 from inspan.front.display import progress_bars
 from inspan.front.python_api.background import BackgroundFront
+from inspan.front.python_api.lora import GivenLoras, RecentAdapters, one_for_each
 from inspan.front.python_api.results import RequestOutput, completion_output, prompt_logprobs
 from inspan.front.requests.admission import CheckedJob
 from inspan.front.requests.completion import Delta
@@ -50,6 +52,7 @@ class LLM:
         honoured = {"model": model} | honoured_part(given, _KEYWORD_RULES)
         self._background = BackgroundFront(checked_settings(honoured, _KEYWORD_RULES))
         self._front = self._background.front
+        self._adapters = RecentAdapters(self._front.model.adapters)
         self._close = weakref.finalize(self, self._background.close)
 
     def generate(
@@ -58,6 +61,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: GivenLoras = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """A prompt is text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`.
@@ -66,7 +70,7 @@ class LLM:
         """
         batch: Any = [prompts] if _is_one_prompt(prompts) else prompts
         tokenized = [self._tokenize(prompt) for prompt in batch]
-        return self._run(tokenized, sampling_params, use_tqdm, priority)
+        return self._run(tokenized, sampling_params, use_tqdm, lora_request, priority)
 
     def chat(
         self,
@@ -74,6 +78,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: GivenLoras = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -92,7 +97,7 @@ class LLM:
                 continue_final_message,
             )
             prompts.append(self._encode(text, False, images))
-        return self._run(prompts, sampling_params, use_tqdm)
+        return self._run(prompts, sampling_params, use_tqdm, lora_request)
 
     def shutdown(self) -> None:
         self._close()
@@ -130,7 +135,12 @@ class LLM:
         return _Tokenized(text, self._front.admission.encode(text, add_special_tokens, images))
 
     def _run(
-        self, prompts: list[_Tokenized], given: Params, show: bool, priority: object = None
+        self,
+        prompts: list[_Tokenized],
+        given: Params,
+        show: bool,
+        loras: GivenLoras,
+        priority: object = None,
     ) -> list[RequestOutput]:
         if given is None or isinstance(given, SamplingParams):
             given = [given or SamplingParams()] * len(prompts)
@@ -147,7 +157,9 @@ class LLM:
         except (ValueError, msgspec.ValidationError):
             message = "`priority` must be a list with a whole number for each prompt."
             raise RequestError(message, "priority") from None
-        jobs = [self._front.admission.check(_job(*one)) for one in each]
+        adapters = self._adapters.find(one_for_each(loras, len(prompts)))
+        check = self._front.admission.check
+        jobs = [check(_job(*one, adapter)) for one, adapter in zip(each, adapters, strict=True)]
         return self._background.run(self._complete(prompts, jobs, show))
 
     async def _complete(
@@ -181,10 +193,12 @@ class LLM:
         return results
 
 
-def _job(tokenized: _Tokenized, given: SamplingParams, priority: int) -> Job:
+def _job(
+    tokenized: _Tokenized, given: SamplingParams, priority: int, adapter: Adapter | None
+) -> Job:
     params = SamplingParams(**msgspec.structs.asdict(given))  # checked again, since it is mutable
     form = Form(params.structured_outputs) if params.structured_outputs else None
-    return Job(params, [tokenized.prompt], form, priority=priority)
+    return Job(params, [tokenized.prompt], form, priority=priority, adapter=adapter)
 
 
 def _image_parts(data: object) -> list[Part]:

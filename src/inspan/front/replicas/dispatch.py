@@ -270,7 +270,7 @@ def block_hashes(request: Request) -> list[int]:
     tokens = list(request.prompt)
     for image in request.images:  # whose tokens are the same whatever it shows
         tokens[image.start] = hash(image.digest)
-    hashes = [hash(request.cache_salt)]
+    hashes = [hash((request.cache_salt, request.adapter))]
     for end in range(_BLOCK_TOKENS, len(tokens) + 1, _BLOCK_TOKENS):
         hashes.append(hash((hashes[-1], *tokens[end - _BLOCK_TOKENS : end])))
     return hashes[1:]

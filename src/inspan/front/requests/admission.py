@@ -84,6 +84,7 @@ class Admission:
             images=prompt.images,
             cache_salt=job.cache_salt,
             priority=job.priority,
+            adapter=job.adapter or (self._model.adapters.own if self._model.adapters else None),
         )
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams, max_length: int) -> int:

@@ -9,6 +9,7 @@ import msgspec
 from inspan.core.abandon import stop_if_abandoned
 from inspan.core.errors import RequestError
 from inspan.core.limits import Limits, which_limit
+from inspan.core.model.lora import Adapter
 from inspan.core.model.vision import Image
 from inspan.front.model.served_model import ServedModel
 from inspan.front.requests.params import Form, SamplingParams
@@ -37,6 +38,7 @@ class Job(NamedTuple):
     cache_salt: str = ""  # only jobs with the same one share a prefix
     priority: int = 0  # lower runs first
     markers: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser
+    adapter: Adapter | None = None
 
 
 class ContextExceeded(RequestError):

@@ -20,12 +20,16 @@ async def get_model(service: Service, exchange: Exchange) -> None:
 
 
 def _card(service: Service, name: str) -> dict[str, object]:
+    base, root = service.base, service.front.settings.model
+    if base and (adapters := service.front.model.adapters):
+        root = adapters.by_name[name].source
     return {
         "id": name,
         "object": "model",
         "created": service.catalog.created,
         "owned_by": "inspan",
-        "root": service.front.settings.model,
+        "root": root,
+        "parent": base and base.model_name,
         "max_model_len": service.front.capacity.max_model_len,
     }
 

@@ -32,7 +32,8 @@ from inspan.worker.device import open_device
 from inspan.worker.loading import load_weights
 from inspan.worker.loading.drafters import load_drafter
 from inspan.worker.start.draft_costs import measure_drafts
-from inspan.worker.start.warm_up import least_plans, warm_up_plans
+from inspan.worker.start.warm_up import least_plans, warm_up_plans, with_an_adapter
+from inspan.worker.step.adapters import Adapters
 from inspan.worker.step.graphs import buckets_for
 from inspan.worker.step.runner import Runner
 
@@ -87,7 +88,11 @@ class Startup:
         links = self._connect()
         decoder, tower = self._load_model(limits.max_model_len)
         speculation, drafter = self._load_drafter(decoder, limits)
-        runner = Runner(decoder, device, links, limits, tower, speculation, drafter)
+        adapters = None
+        if lora := self._load.model.lora:
+            assert isinstance(decoder, Decoder)
+            adapters = Adapters(lora, decoder, device, limits.max_num_seqs)
+        runner = Runner(decoder, device, links, limits, tower, speculation, drafter, adapters)
         if device.is_gpu:
             self._warm_up(runner, tower, limits)
 
@@ -200,7 +205,10 @@ class Startup:
     def _warm_up(self, runner: Runner, tower: Tower | None, limits: StepLimits) -> None:
         self._heartbeat.enter("compiling")
         runner.pools.allocate()
-        self._compile(runner, plans := warm_up_plans(limits))
+        plans = warm_up_plans(limits)
+        if self._load.model.lora:
+            plans += with_an_adapter(plans)
+        self._compile(runner, plans)
         if tower:
             tower(tower.blank_image())
         self._meet("compiled")  # a collective on the device waits only so long

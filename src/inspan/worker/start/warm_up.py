@@ -1,5 +1,7 @@
 """Made-up steps that reach every kernel and show how much memory the largest step takes."""
 
+from msgspec.structs import replace
+
 from inspan.core.protocol.pools import StepLimits
 from inspan.core.protocol.request import Sampling
 from inspan.core.protocol.step import Admission, StepPlan
@@ -35,6 +37,13 @@ def warm_up_plans(limits: StepLimits) -> list[StepPlan]:
     for rows in {1, limits.decoded_tokens // (1 + limits.drafts)} if limits.drafts else ():
         plans += _plan([1] * rows), StepPlan([*range(rows)], [1] * rows, [1 + limits.drafts] * rows)
     return plans
+
+
+def with_an_adapter(plans: list[StepPlan]) -> list[StepPlan]:
+    return [
+        replace(plan, admissions=[replace(one, adapter=0) for one in plan.admissions])
+        for plan in plans
+    ]
 
 
 def least_plans(limits: StepLimits) -> list[StepPlan]:

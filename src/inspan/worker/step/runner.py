@@ -1,7 +1,7 @@
 """One step on one rank: prepare, its share of the layers, and on the last stage the head."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from inspan.model.drafters.base import Drafter
 from inspan.model.residual import Residual
 from inspan.transport.links import Collectives, Links
 from inspan.worker.device import Device
+from inspan.worker.step.adapters import Adapters
 from inspan.worker.step.drafting import Drafting
 from inspan.worker.step.graphs import Graphs
 from inspan.worker.step.images import ImageFeatures
@@ -37,6 +38,7 @@ class _Packed(NamedTuple):
     is_late: NDArray[np.bool_]  # the rows that draw after the graph
     bucket: Bucket | None  # of the graph, if one takes it
     packet: Packet[Step]
+    graphs: Graphs
 
 
 class Runner:
@@ -49,6 +51,7 @@ class Runner:
         tower: Callable[[Image], Tensor] | None = None,
         speculation: Speculation = NO_DRAFTS.speculation,
         drafter: Drafter | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
         spec, shard, torch_device = decoder.spec, decoder.shard, device.torch_device
         graph_pool, reads_draws = (
@@ -57,6 +60,8 @@ class Runner:
         )
         self.vocab_size = spec.vocab_size
         self.graphs = Graphs(graph_pool)
+        self._adapters = adapters
+        self._adapted_graphs = Graphs(graph_pool)  # so that a step without adapters pays nothing
         self.slots = Slots(spec, limits, torch_device, speculation.fixed_kept, bool(reads_draws))
         self._decoder = decoder
         self._shard = shard
@@ -115,8 +120,11 @@ class Runner:
             self._links = links
 
     def capture(self, bucket: Bucket) -> None:
-        empty = self.slots.pack(nothing := StepPlan(), self.slots.rows(nothing), bucket)
-        self.graphs.capture(bucket, empty, self._forward)
+        empty = partial(self.slots.pack, nothing := StepPlan(), self.slots.rows(nothing), bucket)
+        if self._adapters:
+            packet = empty(adapter_tiles=self._adapters.tiles)
+            self._adapted_graphs.capture(bucket, packet, self._forward)
+        self.graphs.capture(bucket, empty(), self._forward)
         if self.drafting and self.drafting.drafter and not bucket.prompts:
             self.drafting.capture(bucket, self.pools.lay_out, self._peers)
 
@@ -131,7 +139,7 @@ class Runner:
     def compute(self, plan: StepPlan, await_masks: Callable[[], Masks] = Masks) -> PendingResult:
         """The rest of `launch`, once the slots have the plan's changes and drafts."""
         shard, sampler, links = self._shard, self._sampler, self._links
-        _, rows, is_late, bucket, packet = self._pack(plan)
+        _, rows, is_late, bucket, packet, graphs = self._pack(plan)
         features = self._images.take(plan, rows) if self._images else None
         prompt_scores = None
         if plan.scored_rows and sampler:
@@ -142,7 +150,7 @@ class Runner:
         if links and not shard.is_first:
             links.receive(self._stream[: rows.bucket.tokens])
         if bucket:
-            step, outputs = self.graphs.replay(bucket, packet)
+            step, outputs = graphs.replay(bucket, packet)
         else:
             step = packet.upload()[1]
             step.image_features = features
@@ -169,6 +177,10 @@ class Runner:
         self.pools.record(plan)
         if self._sampler and plan.admissions:
             self._sampler.admit(plan.admissions)
+        if self._adapters:
+            self._adapters.record(plan)
+        else:
+            assert not plan.adapters
         self.slots.record(plan)
 
     def _pack(self, plan: StepPlan) -> _Packed:
@@ -180,9 +192,12 @@ class Runner:
         is_late = sampler.late_rows(rows, plan.awaits_masks) if sampler else rows.yields
         # Stages exchange only real tokens, so each may choose a graph or none by itself.
         is_eager = plan.scored_rows or (self._images and self._images.reach(plan))
-        bucket = None if is_eager else self.graphs.bucket_for(rows.bucket)
-        packet = self.slots.pack(plan, rows, bucket or rows.bucket, is_late)
-        packed = _Packed(plan, rows, is_late, bucket, packet)
+        graphs, tiles = self.graphs, None
+        if self._adapters and self._adapters.are_used(rows.slots):
+            graphs, tiles = self._adapted_graphs, self._adapters.tiles
+        bucket = None if is_eager else graphs.bucket_for(rows.bucket)
+        packet = self.slots.pack(plan, rows, bucket or rows.bucket, is_late, adapter_tiles=tiles)
+        packed = _Packed(plan, rows, is_late, bucket, packet, graphs)
         self._decoding = packed if bucket and not plan.tokens and rows.ahead.max() <= 0 else None
         return packed
 

@@ -1,5 +1,6 @@
 """What a rank knows of each running sequence, so that a plan need carry only changes."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -54,6 +55,7 @@ class Slots:
         bucket: Bucket,
         is_late: NDArray[np.bool_] | None = None,
         ahead: int = 0,
+        adapter_tiles: Callable[[Ints], Ints] | None = None,
     ) -> Packet[Step]:
         """The buffers of a `Step`. A drafter's pass starts so far `ahead` of each slot's length."""
         sampled = rows.yields if is_late is None else rows.yields & ~is_late
@@ -90,6 +92,10 @@ class Slots:
         if bucket.prompts:
             ends = (rows.firsts + rows.counts - 1)[rows.decoding :]
             buffers["draw_tokens"] = _padded(np.r_[:decoded, ends], bucket.draws, 0)
+        if adapter_tiles:
+            buffers["adapter_tiles"] = adapter_tiles(buffers["slots"])
+        if adapter_tiles and bucket.prompts:
+            buffers["draw_adapter_tiles"] = adapter_tiles(buffers["slots"][buffers["draw_tokens"]])
         if self._names_following:
             buffers["following"] = self._following(rows, bucket)
         buffers |= self._image_positions.buffers(rows, bucket)
