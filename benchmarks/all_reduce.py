@@ -16,12 +16,12 @@ import time
 import torch
 
 from inspan.core.protocol.ranks import LinkRoute, Placement, Rank
+from inspan.keeper.drivers import new_memory
 from inspan.transport import board_kernel
 from inspan.transport.in_graph import map_board
 from inspan.transport.links import Links
 from inspan.transport.segments import SegmentedGraph
 from inspan.transport.wires.board import GAVE_UP_WORD, board_bytes
-from inspan.transport.wires.shm import new_memory
 
 GOAL_BYTES = 8 << 10
 GOALS_OVER_GLOO = {"shm": 20, "tcp": 5}

@@ -168,6 +168,8 @@ class Server:
 
 @contextlib.contextmanager
 def serving(model=MODEL, *flags, env=None, wait=True, prefix=()):
+    """Without a keeper unless the flags have `--keeper`, since a spare doubles a start's cost."""
+    flags = flags if "--keeper" in flags else (*flags, "--no-keeper")
     with tempfile.TemporaryDirectory() as folder:
         server = Server([model, *flags], env or {}, Path(folder, "log"), prefix)
         try:

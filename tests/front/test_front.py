@@ -6,6 +6,7 @@ import errno
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from inspan.core.errors import Fault, InspanError
 from inspan.core.protocol.messages import Incident, Occupancy, Ready, Report, Submit
@@ -67,7 +68,7 @@ def run(model, monkeypatch, tmp_path):
         settings = Settings(
             model=model, load_format="dummy", skip_tokenizer_init=True, data_parallel_size=replicas
         )
-        with contextlib.closing(Front(settings)) as front:
+        with contextlib.closing(Front(replace(settings, keeper=False))) as front:
             if starts:
                 await bring_up(front, front.start())
             await scenario(front)

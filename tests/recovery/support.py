@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 from pathlib import Path
 
 from tests.serving import serving, wait_until, write_tiny_model
@@ -17,7 +18,7 @@ def sabotaged_environment(folder):
 
 
 @contextlib.contextmanager
-def fragile_server(folder, *flags, **env):
+def fragile_server(folder, *flags, stall_timeout=STALL_SECONDS, **env):
     """`folder` also gets the trace of steps, the incidents and the verdicts on transports."""
     env = {
         "SABOTAGE_STEP_SECONDS": "0.004",
@@ -27,8 +28,8 @@ def fragile_server(folder, *flags, **env):
         **sabotaged_environment(folder),
         **env,
     }
-    common = f"""--load-format dummy --served-model-name tiny --dtype float32 --max-model-len 4096
-        --stall-timeout {STALL_SECONDS}"""
+    common = "--load-format dummy --served-model-name tiny --dtype float32 --max-model-len 4096"
+    common += f" --stall-timeout {stall_timeout}" if stall_timeout else ""
     with serving(write_tiny_model(folder), *common.split(), *flags, env=env) as server:
         server.folder = folder
         yield server
@@ -60,6 +61,23 @@ def streamed_text(server, midway, **options):
 
 def pids(server, replica=0):
     return [worker["pid"] for worker in server.status()["replicas"][replica]["workers"]]
+
+
+def ready_spare(server):
+    def find():
+        spare = server.status()["replicas"][0]["spare"]
+        return spare["state"] == "ready" and spare
+
+    return wait_until(find, "a spare")
+
+
+def promote_spare(llm):
+    """Returns once it serves."""
+    (replica,) = llm._front.replicas
+    wait_until(lambda: replica.keeping.spare.is_ready, "a spare", 120)
+    workers = replica.keeping.spare.workers
+    os.kill(replica.ready.workers[0].pid, signal.SIGKILL)
+    wait_until(lambda: replica.ready.workers == workers, "the spare to take over")
 
 
 @contextlib.contextmanager

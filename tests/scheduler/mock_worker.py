@@ -53,6 +53,17 @@ class Row:
     pages_written: set[int]
 
 
+class Pages(dict):
+    """By pool, page and offset. `written` lists the places that the last plan wrote to."""
+
+    def __init__(self):
+        self.written = []
+
+    def __setitem__(self, place, content):
+        self.written.append(place)
+        super().__setitem__(place, content)
+
+
 class Worker:
     """Knows only what plans say. A cell holds every token up to its own, as keys and values do."""
 
@@ -60,10 +71,11 @@ class Worker:
         """`holds` says whether a tenant's next draft is right."""
         self._holds = holds or (lambda tenant: next_token(tenant.tokens, Sampling()) > 0)
         self._capacity = capacity
-        self._pages = {}  # by pool, page and offset
+        self._pages = Pages()
         self._tenants = {}
 
     def run(self, plan):
+        self._pages.written = []
         for admission in plan.admissions:
             assert 0 <= admission.slot < self._capacity.max_num_seqs
             assert not any(image.pixels for image in admission.images)

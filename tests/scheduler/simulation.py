@@ -63,6 +63,7 @@ class Simulation:
         self._requests = {}
         self._first_starts = {}
         self._in_flight = deque()
+        self._written = []  # by each plan
 
     def add(self, request):
         self._requests[request.id] = request
@@ -73,6 +74,16 @@ class Simulation:
         if request_id in self._requests:
             self.endings.setdefault(request_id, "aborted")
         self.scheduler.abort(request_id)
+
+    def take_over(self, killed):
+        """Its pages, with rubbish wherever a step in flight wrote, and its open requests."""
+        pages = self._worker._pages = killed._worker._pages
+        for places in killed._written[len(killed.plans) - len(killed._in_flight) :]:
+            pages.update(dict.fromkeys(places, "rubbish"))
+        for request_id in sorted(killed._open):
+            request, made = killed._requests[request_id], killed.tokens[request_id]
+            left = request.max_tokens - len(made)
+            self.add(replace(request, prompt=request.prompt + made, max_tokens=left))
 
     def launch(self):
         """Fill the pipeline, as the engine does."""
@@ -86,6 +97,7 @@ class Simulation:
                 assert plan.tokens == [self._known(row)[row.start] for row in rows]
             self._in_flight.append((rows, result))
             self.plans.append(plan)
+            self._written.append(self._worker._pages.written)
         assert self.scheduler.steps_in_flight == len(self._in_flight)
         assert self._in_flight or not self._open, "the engine would sleep on an open request"
         occupancy = self.scheduler.occupancy

@@ -19,11 +19,11 @@ from inspan.core.errors import InspanError
 from inspan.core.ipc.channel import wait
 from inspan.core.ipc.process import Child
 from inspan.core.protocol.ranks import Placement, Rank
+from inspan.keeper.drivers import new_memory
 from inspan.transport.wires import relay
 from inspan.transport.wires.board import HEADER_WORDS, LENGTH_WORD, SLOT_WORDS, board_bytes
 from inspan.transport.wires.bootstrap import Bootstrap, open_wire
 from inspan.transport.wires.rdma import RdmaWire
-from inspan.transport.wires.shm import new_memory
 from inspan.transport.wires.wire import exchange
 
 SECONDS = 120

@@ -6,10 +6,10 @@ import torch
 pytest.importorskip("triton")
 
 from inspan.core.protocol.ranks import LinkRoute
+from inspan.keeper.drivers import new_memory
 from inspan.transport import board_kernel
 from inspan.transport.in_graph import map_board
 from inspan.transport.wires.board import GAVE_UP_WORD, HEADER_WORDS, board_bytes
-from inspan.transport.wires.shm import new_memory
 from tests.transport.member import TYPES, members
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::DeprecationWarning:triton")]

@@ -36,8 +36,9 @@ def test_ranks_meet_between_compiling_and_the_next_collective(graph_tokens, monk
     def step(*_):
         events.append("collective")
 
-    monkeypatch.setattr(startup, "open_device", Mock())
+    monkeypatch.setattr(startup, "open_device", lambda *_: Mock(is_gpu=True, taken=lambda *_: 0))
     monkeypatch.setattr(startup, "Runner", Mock(return_value=Mock(launch=step, capture=step)))
     monkeypatch.setattr(startup, "measure_drafts", step)
-    Watched(Mock(**{"placement.ranks": range(2), "model.lora": None}), Mock(), Mock()).run()
+    load = Mock(keeper=None, inherited=None, **{"placement.ranks": range(2), "model.lora": None})
+    Watched(load, Mock(), Mock()).run()
     assert [after for event, after in pairwise(events) if event == "compile"] == ["meet"] * 2

@@ -24,6 +24,7 @@ class Cause(str, Enum):
     HOST_OUT_OF_MEMORY = "host-out-of-memory"
     HUB_UNREACHABLE = "hub-unreachable"
     INTERNAL_ERROR = "internal-error"
+    KEEPER_FAILED = "keeper-failed"
     KV_CACHE_TOO_SMALL = "kv-cache-too-small"
     MEMLOCK_LIMIT = "memlock-limit"
     MISSING_MODULE = "missing-module"

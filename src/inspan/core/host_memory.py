@@ -15,4 +15,5 @@ def host_memory() -> tuple[int, int]:
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
     except (OSError, ValueError):  # no cgroup, or a limit of "max"
         return host.available, host.total
-    return min(host.available, limit - int(usage["anon"])), min(host.total, limit)
+    taken = int(usage["anon"]) + int(usage.get("shmem", 0))
+    return min(host.available, limit - taken), min(host.total, limit)

@@ -24,9 +24,11 @@ DEFAULT_MAX_IMAGES = 64
 DEFAULT_LORAS = 4
 DEFAULT_LORA_RANK = 16
 MOST_LORA_RANK = 512
+DEFAULT_STALL_SECONDS = 25.0
 _Ranks = Annotated[int, Meta(ge=1, le=256)]
 _DeviceId = Annotated[int, Meta(ge=0, lt=1024)]
 _Share = Annotated[float, Meta(gt=0, le=1)]
+_Seconds = Annotated[float, Meta(ge=1, le=86400)]
 _Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _DtypeName = Literal["auto", "half", "float16", "bfloat16", "float", "float32"]
 _Format = Literal["auto", "hf", "mistral"]
@@ -176,8 +178,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     disable_custom_all_reduce: Annotated[bool, Flag("Ranks", "",
         "Do not use Inspan's all-reduce kernel.")] = False
 
-    stall_timeout: Annotated[float, Meta(ge=1, le=86400), Flag("Recovery", "SECONDS",
-        "Restart workers whose step makes no progress for this long.")] = 25
+    keeper: Annotated[bool, Flag("Recovery", "",
+        "Hold the weights and the cache in a process that outlives the workers.")] = True
+    spare_worker: Annotated[bool, Flag("Recovery", "",
+        "With a keeper, and where there is room, have a second worker ready to take over.")] = True
+    stall_timeout: Annotated[_Seconds | None, Flag("Recovery", "SECONDS",
+        "Restart workers whose step makes no progress for this long. Default: "
+        f"{DEFAULT_STALL_SECONDS:g}, or less where measured steps show a stall sooner.")] = None
     max_restarts: Annotated[int, Meta(ge=0, lt=2**31), Flag("Recovery", "N",
         "Give up after this many with no request ended between them.")] = 8
     # fmt: on
@@ -185,6 +192,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     @property
     def replica_size(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def stall_seconds(self) -> float:
+        return self.stall_timeout or DEFAULT_STALL_SECONDS
 
     @property
     def max_images(self) -> int:

@@ -2,6 +2,7 @@
 
 from inspan.core.ipc.channel import Channel, wait
 from inspan.core.ipc.heartbeat import Heartbeat
+from inspan.core.protocol.keeping import Park, Resume
 from inspan.core.protocol.messages import Abort, FrontToEngine, Model, Notice, Start, Submit
 
 
@@ -13,6 +14,8 @@ class FrontLink:
         self.channel = channel
         self.send = channel.send
         self.model: Model | None = None
+        self.wants_parking = False
+        self.resume: Resume | None = None  # until it is taken
         self._starts: list[Start] = []
 
     def await_start(self) -> Start:
@@ -30,6 +33,11 @@ class FrontLink:
         for message in self.channel.receive():
             if isinstance(message, Start):
                 self._starts.append(message)
+                self.wants_parking, self.resume = False, None
+            elif isinstance(message, Park):
+                self.wants_parking = True
+            elif isinstance(message, Resume):
+                self.wants_parking, self.resume = False, message
             elif isinstance(message, Model):
                 self.model = message
             else:

@@ -3,11 +3,9 @@
 import functools
 from collections import deque
 from collections.abc import Callable
-from typing import NoReturn
 
 from msgspec.structs import replace
 
-from inspan.core.model.speculation import DraftCosts
 from inspan.core.protocol.messages import Occupancy, Ready, Report, Submit
 from inspan.core.protocol.request import Constraint, Sampling
 from inspan.core.protocol.step import Masks, StepPlan, StepResult
@@ -17,6 +15,7 @@ from inspan.engine.front_link import FrontLink
 from inspan.engine.grammar.guides import Guides, Matcher
 from inspan.engine.watchdog import Work, timeouts_for
 from inspan.engine.workers import Workers
+from inspan.scheduler.ledger import Ledger
 from inspan.scheduler.scheduler import Scheduler
 
 _LEAST_STEPS_IN_FLIGHT = 2  # the device runs one while the next is planned and launched
@@ -31,7 +30,7 @@ class StepLoop:
         workers: Workers,
         settings: Settings,
         ready: Ready,
-        draft_costs: DraftCosts,
+        ledgers: list[Ledger],
     ):
         stages = settings.pipeline_parallel_size
         self._front = front
@@ -39,8 +38,9 @@ class StepLoop:
         self._life = ready.life
         adapter_slots = front.model.lora.slots if front.model and front.model.lora else 0
         self._scheduler = Scheduler(
-            ready.capacity, stages, settings.enable_prefix_caching, draft_costs, adapter_slots
+            ready.capacity, stages, settings.enable_prefix_caching, ready.draft_costs, adapter_slots
         )
+        self._scheduler.inherit(ledgers)
         self._adapter_files = AdapterFiles()
         self._shares_files = settings.distributed_executor_backend != "ray"
         self._guides = Guides(self._scheduler, self._compile)
@@ -55,8 +55,9 @@ class StepLoop:
     def requests_in_flight(self) -> list[int]:
         return self._scheduler.requests_in_flight
 
-    def run(self) -> NoReturn:
-        while True:
+    def run(self) -> None:
+        """Until the front wants the workers parked, and no step is in flight."""
+        while self._timeouts or not self._front.wants_parking:
             if guides := self._guides:
                 self._workers.wait(self._front.channel, guides.bell, seconds=guides.seconds_to_wait)
             else:
@@ -89,6 +90,8 @@ class StepLoop:
         while all(self._results):
             ended.append([results.popleft() for results in self._results][self._sampling_rank])
             self._timeouts.popleft()
+        if ended and (times := self._workers.times):
+            times.end(len(ended))
         return ended
 
     def _advance(self, ended: list[StepResult]) -> None:
@@ -100,13 +103,16 @@ class StepLoop:
         sizes: list[int] = []
         # The workers hear first, so that they never wait while the front is told.
         while not is_guiding or self._settle_masks():
-            if scheduler.steps_in_flight >= self._depth or not (plan := scheduler.plan()):
+            is_full = scheduler.steps_in_flight >= self._depth
+            if is_full or self._front.wants_parking or not (plan := scheduler.plan()):
                 break
             plan.awaits_masks = is_guiding and guides.owe_masks()
             self._send(plan)
             started += scheduler.just_started
             sizes.append(sum(plan.counts))
             self._timeouts.append(timeouts_for(plan))
+            if times := self._workers.times:
+                times.begin(plan)
         occupancy = scheduler.occupancy
         if ended or outputs or sizes or occupancy != self._reported:
             self._front.send(

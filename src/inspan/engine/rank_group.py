@@ -32,7 +32,7 @@ class RankGroup(Generic[Incoming]):
         self._askers: defaultdict[str, list[int]] = defaultdict(list)
 
     def placement(self, rank: int, tensor_size: int) -> Placement:
-        secret, timeout = self._launcher.secret, self._launcher.settings.stall_timeout
+        secret, timeout = self._launcher.secret, self._launcher.settings.stall_seconds
         return Placement(rank, self.ranks, tensor_size, secret, timeout)
 
     def describe(self, rank: int) -> str:

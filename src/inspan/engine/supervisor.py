@@ -1,5 +1,6 @@
 """Bringing a replica's workers up, and again whenever the front says."""
 
+from functools import partial
 from typing import NoReturn, TypeVar
 
 from msgspec.structs import replace
@@ -7,7 +8,7 @@ from msgspec.structs import replace
 from inspan.checkpoint.stamps import require_unchanged
 from inspan.core.errors import InspanError
 from inspan.core.ipc.process import UNKILLABLE
-from inspan.core.model.speculation import NO_DRAFTS
+from inspan.core.protocol.keeping import Park, Settled
 from inspan.core.protocol.messages import (
     Incident,
     Load,
@@ -18,19 +19,23 @@ from inspan.core.protocol.messages import (
     Progress,
     Ready,
     RouteResult,
+    Standby,
     Start,
 )
-from inspan.core.protocol.pools import Costs
+from inspan.core.protocol.pools import Capacity, Costs, StepLimits
 from inspan.core.protocol.ranks import DeviceFacts, LinkRoute
 from inspan.engine.devices import require_devices
 from inspan.engine.front_link import FrontLink
+from inspan.engine.keeping import beside_spare, open_ledgers
 from inspan.engine.ladder import choose_route
 from inspan.engine.launcher import Launcher
 from inspan.engine.loop import StepLoop
+from inspan.engine.step_times import StepTimes
 from inspan.engine.workers import IncidentError, Workers
+from inspan.scheduler.ledger import Ledger
 from inspan.scheduler.sizing import fit_pools, step_limits
 
-_Reply = TypeVar("_Reply", DeviceFacts, Opened, Costs, Loaded)
+_Reply = TypeVar("_Reply", DeviceFacts, Opened, Costs, Loaded, Settled)
 
 
 class Supervisor:
@@ -42,9 +47,8 @@ class Supervisor:
         self._start = start
         self._workers: Workers | None = None
         self._facts: list[DeviceFacts] = []
-        self._route: LinkRoute | None = None
-        self._results: list[RouteResult] = []
-        self._draft_costs = NO_DRAFTS
+        self._route = start.follows.route if start.follows else None
+        self._results: list[RouteResult] = start.follows.routes if start.follows else []
         self._told: set[str] = set()
 
     def run(self) -> NoReturn:
@@ -65,10 +69,21 @@ class Supervisor:
     def _live(self) -> Incident:
         loop = None
         try:
-            workers, ready = self._bring_up(self._start)
-            loop = StepLoop(self._front, workers, self._start.settings, ready, self._draft_costs)
-            self._front.send(ready)
-            loop.run()
+            start = self._start
+            workers, ready = self._bring_up(start)
+            if ready.kept and start.settings.stall_timeout is None:  # a wrong verdict costs little
+                workers.times = StepTimes()
+            ledgers = open_ledgers(start.keepers[0], ready.capacity) if ready.kept else []
+            if start.follows:
+                self._stand_by(workers, ready, ledgers)
+            while True:
+                loop = StepLoop(self._front, workers, start.settings, ready, ledgers)
+                self._front.send(ready)
+                loop.run()
+                workers.group.send_to_all(Park())
+                self._gather(workers, Settled)
+                ledgers = open_ledgers(start.keepers[0], ready.capacity)
+                self._stand_by(workers, ready, ledgers)
         except IncidentError as error:
             route = self._route if self._start.settings.replica_size > 1 else None
             computing = loop.requests_in_flight if loop else []
@@ -91,16 +106,61 @@ class Supervisor:
         for rank, channel in enumerate(workers.group.channels):
             placement = workers.group.placement(rank, settings.tensor_parallel_size)
             own = Model(folders[rank], model.spec, speculation=model.speculation, lora=model.lora)
-            channel.send(Load(settings, own, placement, self._route, start.has_worked))
+            keeper = start.keepers[rank] if start.keepers else None
+            kept = start.follows.kept[rank] if start.follows else None
+            channel.send(
+                Load(settings, own, placement, self._route, start.has_worked, keeper, kept)
+            )
         limits = step_limits(settings, model, self._gather(workers, Opened), self._tell_once)
         workers.group.send_to_all(limits)
         costs = self._gather(workers, Costs)
-        capacity = fit_pools(settings, limits, costs, start.has_worked, self._tell_once)
+        capacity, spare_bytes = self._fit(limits, costs)
         workers.group.send_to_all(capacity)
         loaded = self._gather(workers, Loaded)
-        infos, self._draft_costs = [reply.worker for reply in loaded], loaded[0].draft_costs
         require_unchanged(model.stamps)  # while they were being read
-        return workers, Ready(capacity, infos, self._route.transport, start.life, self._results)
+        infos, route = [reply.worker for reply in loaded], self._route
+        if start.follows:
+            return workers, replace(start.follows, workers=infos, life=start.life)
+        all_kept = [reply.kept for reply in loaded if reply.kept]
+        return workers, Ready(
+            capacity,
+            infos,
+            route.transport,
+            start.life,
+            self._results,
+            route,
+            loaded[0].draft_costs,
+            all_kept if len(all_kept) == len(loaded) else [],
+            spare_bytes,
+        )
+
+    def _fit(self, limits: StepLimits, costs: list[Costs]) -> tuple[Capacity, int]:
+        """With the bytes that are left for a spare."""
+        start, spare_bytes = self._start, 0
+        if start.follows:
+            return start.follows.capacity, start.follows.spare_bytes
+        fit = partial(fit_pools, start.settings, limits, is_restart=start.has_worked)
+        if start.settings.spare_worker and all(rank.spare_bytes for rank in costs):
+            most = max(rank.spare_bytes for rank in costs)
+            size = f"{most / 2**30:.1f} GiB"
+            if reduced := beside_spare(costs, partial(fit, notify=lambda _: None)):
+                costs, spare_bytes = reduced, most
+                line = f"Leaving {size} for a spare worker. --no-spare-worker saves that."
+            else:
+                line = f"There is no room for a spare worker ({size}), so a restart starts one."
+            if not (start.replica and reduced):
+                self._tell_once(line)
+        return fit(costs, notify=self._tell_once), spare_bytes
+
+    def _stand_by(self, workers: Workers, ready: Ready, ledgers: list[Ledger]) -> None:
+        self._front.send(Standby(ready.workers))
+        while not (order := self._front.resume):
+            self._turn(workers)
+        self._front.resume = None
+        workers.group.send_to_all(order)
+        for ledger in () if order.is_trusted else ledgers:
+            ledger.clear()
+        self._gather(workers, Settled)
 
     def _choose_route(self) -> LinkRoute:
         start, notify = self._start, self._front.notify

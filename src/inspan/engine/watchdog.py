@@ -5,7 +5,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from inspan.core.ipc.heartbeat import BEAT_SECONDS, Phase, Pulse
+from msgspec.structs import replace
+
+from inspan.core.ipc.heartbeat import BEAT_SECONDS, LEAST_STALL_SECONDS, Phase, Pulse
+from inspan.core.ipc.process import Activity
 from inspan.core.protocol.step import StepPlan
 
 # Seconds without any progress, for the slowest honest case: a cold network disk, a first compile.
@@ -50,6 +53,8 @@ def timeouts_for(plan: StepPlan) -> int:
 class _Vitals:
     heard: float
     pulse: Pulse = field(default_factory=Pulse)
+    worked: float = 0.0  # since any rank last made progress
+    seen_busy: float = 0.0  # when it was last found so while silent
 
 
 class Watchdog:
@@ -66,10 +71,12 @@ class Watchdog:
     def hear(self, rank: int, message: object) -> None:
         vitals = self._vitals[rank]
         vitals.heard = self._clock()
-        if message != vitals.pulse:
-            self._moved = vitals.heard
         if isinstance(message, Pulse):
-            vitals.pulse = message
+            before, vitals.pulse = vitals.pulse, message
+            if message == replace(before, worked=message.worked):
+                vitals.worked += message.worked - before.worked
+                return
+        self._move(vitals.heard)
 
     def silent_rank(self) -> int | None:
         """The one that was heard longest ago, if it has missed several beats."""
@@ -85,12 +92,42 @@ class Watchdog:
 
         busy = work.owing if work else self._starting_ranks()
         if not busy:
-            self._moved = now
+            self._move(now)
         elif now - self._moved > self._patience(busy, work):
             silent = self.silent_rank()
             culprit = self._straggler(busy) if silent is None else silent
             return Stall(culprit, now - self._moved, is_silent=silent is not None)
         return None
+
+    def check_closely(
+        self, work: Work | None, allowed: Callable[[], float], activity: Callable[[int], Activity]
+    ) -> Stall | None:
+        """An early verdict, on evidence that a busy host cannot give.
+
+        A silent rank must be stopped, or have had all its threads asleep. One that lags must have
+        had its device at work for longer than the step is `allowed`.
+        """
+        now = self._clock()
+        for rank, vitals in enumerate(self._vitals):
+            silence = now - vitals.heard
+            if silence > 2 * BEAT_SECONDS and vitals.pulse.phase == "serving":
+                state = activity(rank)
+                if state == "busy":
+                    vitals.seen_busy = now
+                asleep = min(silence, now - vitals.seen_busy)
+                if asleep > max(LEAST_STALL_SECONDS, 0 if state == "stopped" else allowed()):
+                    return Stall(rank, silence, is_silent=True)
+        if work and now - self._moved > LEAST_STALL_SECONDS:
+            culprit = self._straggler(work.owing)
+            lagging = work.owing if culprit is None else [culprit]
+            if min(self._vitals[r].worked for r in lagging) >= max(LEAST_STALL_SECONDS, allowed()):
+                return Stall(culprit, now - self._moved, is_silent=False)
+        return None
+
+    def _move(self, now: float) -> None:
+        self._moved = now
+        for vitals in self._vitals:
+            vitals.worked = 0.0
 
     def _starting_ranks(self) -> list[int]:
         phases = enumerate(vitals.pulse.phase for vitals in self._vitals)

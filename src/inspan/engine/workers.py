@@ -10,10 +10,12 @@ from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault
 from inspan.core.ipc.channel import Channel, ChannelClosed, wait
 from inspan.core.ipc.heartbeat import BEAT_SECONDS, Pulse, WatchClock
+from inspan.core.ipc.process import KILLED, Activity, activity
 from inspan.core.protocol.messages import Incident, WorkerToEngine
 from inspan.core.settings import Settings
 from inspan.engine.launcher import Launcher
 from inspan.engine.rank_group import RankGroup, RankLost
+from inspan.engine.step_times import StepTimes
 from inspan.engine.watchdog import Stall, Watchdog, Work
 
 # What a rank reports when the trouble is with another, or with the link between them.
@@ -30,8 +32,9 @@ class Workers:
     def __init__(self, launcher: Launcher, settings: Settings, env: Mapping[str, str]) -> None:
         self.group = RankGroup[WorkerToEngine](launcher, "inspan.worker", WorkerToEngine, env)
         self.size = len(self.group.ranks)
+        self.times: StepTimes | None = None  # for early verdicts, on ranks of this machine
         self._watchdog = Watchdog(
-            self.size, settings.tensor_parallel_size, settings.stall_timeout, WatchClock()
+            self.size, settings.tensor_parallel_size, settings.stall_seconds, WatchClock()
         )
 
     def wait(self, *others: Channel[Any], seconds: float | None = None) -> None:
@@ -51,8 +54,14 @@ class Workers:
 
     def watch(self, work: Work | None = None) -> None:
         """Raises IncidentError if they have stalled."""
-        if stall := self._watchdog.check(work):
+        stall = self._watchdog.check(work)
+        if self.times and not stall:
+            stall = self._watchdog.check_closely(work, self.times.allowed, self._activity)
+        if stall:
             raise self._stall(stall)
+
+    def _activity(self, rank: int) -> Activity:
+        return activity(self.group.processes[rank].pid)
 
     def _inquest(self, faults: dict[int, Fault]) -> IncidentError:
         """When one rank fails the others soon do, and theirs may be the first word to arrive."""
@@ -82,17 +91,20 @@ class Workers:
         if is_link and (silent := self._watchdog.silent_rank()) is not None:
             return self._stall(Stall(silent, _INQUEST_SECONDS, is_silent=True))
         seen = fault.seen if self.size == 1 else f"In {self.group.describe(rank)}: {fault.seen}"
-        return self._blame(rank, fault.cause, seen, fault.fix, stack="", is_link=is_link)
+        is_contained = fault.cause == Cause.GPU_OUT_OF_MEMORY
+        return self._blame(rank, fault.cause, seen, fault.fix, "", is_link, is_contained)
 
     def _death(self, rank: int) -> IncidentError:
         ending = self.group.processes[rank].stop(grace_seconds=2)
         seen = f"The worker of {self.group.describe(rank)} {ending} while {self._doing(rank)}."
         fix = "Signal 9 often means that the host ran out of memory: see `dmesg`."
-        return self._blame(rank, Cause.WORKER_DIED.value, seen, fix, stack="")
+        return self._blame(rank, Cause.WORKER_DIED.value, seen, fix, "", False, ending == KILLED)
 
     def _stall(self, stall: Stall) -> IncidentError:
         rank = stall.rank
         lasting = f"for {stall.seconds:.0f} s while {self._doing(rank or 0)}."
+        # Only a keeper's ranks, which are on this machine, gain from the answer.
+        is_stopped = stall.is_silent and self._activity(rank or 0) == "stopped"
         stack = self.group.processes[rank or 0].examine()
         if rank is None:
             seen = f"Every rank is alive, and has waited for the others {lasting}"
@@ -101,17 +113,25 @@ class Workers:
         how = "given no sign of life" if stall.is_silent else "made no progress"
         seen = f"The worker of {self.group.describe(rank)} has {how} {lasting}"
         fix = "Look for a GPU fault in `dmesg`. If the machine is only slow, raise --stall-timeout."
-        return self._blame(rank, Cause.WORKER_STALLED.value, seen, fix, stack)
+        return self._blame(rank, Cause.WORKER_STALLED.value, seen, fix, stack, False, is_stopped)
 
     def _blame(
-        self, rank: int | None, cause: str, seen: str, fix: str, stack: str, is_link: bool = False
+        self,
+        rank: int | None,
+        cause: str,
+        seen: str,
+        fix: str,
+        stack: str,
+        is_link: bool,
+        is_contained: bool = False,
     ) -> IncidentError:
         phase, during = self._doing(rank or 0), self._watchdog.pulse(rank or 0).phase
         incident = Incident(cause=cause, seen=seen, fix=fix, phase=phase, stack=stack)
         if rank is not None:
             host, pid = self.group.ranks[rank].host, self.group.processes[rank].pid
             incident = replace(incident, rank=rank, host=host, pid=pid)
-        return IncidentError(replace(incident, during=during, is_link=is_link))
+        incident = replace(incident, during=during, is_link=is_link, is_contained=is_contained)
+        return IncidentError(incident)
 
     def _doing(self, rank: int) -> str:
         pulse = self._watchdog.pulse(rank)

@@ -52,6 +52,8 @@ class Front:
         self.is_scaling = False
         self.is_asleep = self.dispatcher.defers = asleep  # until `wake` has returned
         self.on_change: Callable[[], None] = lambda: None  # in what is open, or at a failure
+        self._sleepers: list[Replica] = []
+        self._slept_with = settings
         self._is_waking = False
         self._has_started = False
         self._is_draining = False
@@ -86,6 +88,8 @@ class Front:
         try:
             self.model = await self._unless_failed(in_daemon_thread(self._open_model))
             tell(describe_speculation(self.settings, self.model.speculation))
+            if self.settings.keeper and self.settings.distributed_executor_backend == "ray":
+                tell("Under Ray there is no keeper or spare, so a restart loads the weights again.")
             self.admission = Admission(
                 self.model, self.settings, lambda: self.capacity.max_model_len
             )
@@ -106,8 +110,16 @@ class Front:
         """
         self._require_no_scaling()
         self.is_asleep = self.dispatcher.defers = True
-        await self._end_replicas(self.replicas)
+        awake, self.replicas = self.replicas, []
+        for replica in awake:
+            self.dispatcher.close_lane(replica)
+            self._slept_with = self.settings
         self.dispatcher.defer_unplaced()
+        self._sleepers += awake
+        ending = list(self._sleepers)
+        if level == 1 and not self.failure.done():  # in turn, as each may take host memory
+            ending = [replica for replica in awake if not await replica.sleep()]
+        await self._end_sleepers(ending)
         if self.failure.done() and self.failure.result().cause != Cause.SHUT_DOWN:
             self.failure = asyncio.get_running_loop().create_future()
 
@@ -121,6 +133,12 @@ class Front:
             return
         self._is_waking, self._display = True, StartupDisplay()
         try:
+            is_same = self.settings == self._slept_with
+            await self._end_sleepers([r for r in self._sleepers if not (is_same and r.can_wake)])
+            self.replicas, self._sleepers = self._sleepers, []
+            for replica in self.replicas:
+                self._starts[replica] = asyncio.get_running_loop().create_future()
+                replica.wake()
             self._add_replicas(self.settings)
             await self._bring_up()
         except Exception as error:
@@ -170,7 +188,7 @@ class Front:
     def close(self) -> None:
         """Blocks until every process has ended, so the loop should have nothing left to serve."""
         self.stop()
-        for replica in self.replicas:
+        for replica in self.replicas + self._sleepers:
             replica.reap()
 
     def require_ready(self) -> None:
@@ -280,6 +298,10 @@ class Front:
             del self._starts[replica]
         await asyncio.gather(*(asyncio.to_thread(replica.reap) for replica in ending))
 
+    async def _end_sleepers(self, ending: list[Replica]) -> None:
+        self._sleepers = [replica for replica in self._sleepers if replica not in ending]
+        await self._end_replicas(ending)
+
     async def _unless_failed(self, future: asyncio.Future[_Result]) -> _Result:
         either: list[asyncio.Future[Any]] = [future, self.failure]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -327,7 +349,7 @@ class Front:
             self.failure.set_result(error)
             if not self._is_waking:
                 self.dispatcher.fail_all(error)
-            for replica in self.replicas:
+            for replica in self.replicas + self._sleepers:
                 replica.hang_up()
             self.on_change()
 

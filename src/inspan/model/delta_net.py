@@ -47,7 +47,7 @@ class DeltaNet(CachingBlock):
             fused["delta_gates"] = [per_key] * 2
             gates = {"delta_gates": value_heads.times(2)}
         matrices = weights.matrices(inputs | gates, hidden)
-        if fused and key_heads.size and weights.device.type != "meta":
+        if fused and key_heads.size and weights.is_loading(matrices[0]):
             _sort_by_projection(matrices, inputs | gates, fused)
         filters = {f"{name}_filter": cut for name, cut in channels.items()}
         exact = replace(weights, dtype=torch.float32)

@@ -1,7 +1,7 @@
 """The shape and types of a packed matrix, known before any of it is read."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,11 +22,19 @@ class Form(NamedTuple):
     order: tuple[int, ...] | None = None
     input_scale: float | None = None
 
-    def empty(self, rows: Sequence[int], columns: int, device: torch.device) -> Packed:
+    def empty(
+        self,
+        rows: Sequence[int],
+        columns: int,
+        device: torch.device,
+        allocate: Callable[[Sequence[int], torch.dtype], Tensor] | None = None,
+    ) -> Packed:
         packing, columns = self.packing, len(self.order) if self.order else columns
         blocks = ceil_div(columns, packing.block or columns)
 
         def plane(size: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+            if allocate:
+                return allocate([*rows, size], dtype)
             return torch.empty(*rows, size, dtype=dtype, device=device)
 
         return Packed(

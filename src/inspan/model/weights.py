@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
@@ -16,6 +17,7 @@ from inspan.model.sharding import Cut, Shard
 
 Kind = Literal["weight", "bias"]
 Parts = Mapping[str, int | Cut]  # each part's rows, which lie one after the other
+_LEAST_KEPT_VALUES = 1 << 20  # each worker loads its own smaller tensors, which blocks may change
 
 
 class Piece(NamedTuple):
@@ -53,9 +55,23 @@ class WeightSource(Protocol):
         return None
 
 
+class WeightMemory(Protocol):
+    """Memory that may outlive the worker. `worker/kept.py` describes the methods."""
+
+    def weight(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor: ...
+
+    def host(self, name: str, size: int, is_constant: bool) -> tuple[Tensor, bool]: ...
+
+    def is_filled(self, tensor: Tensor) -> bool: ...
+
+
 @dataclass(frozen=True)
 class Weights:
-    """All is filled in place, so nothing is copied. Rows past the end of a tensor are zero."""
+    """All is filled in place, so nothing is copied. Rows past the end of a tensor are zero.
+
+    A matrix or a large tensor may have been filled by an earlier worker, and is then read-only. So
+    ask `is_loading` before changing one in place.
+    """
 
     source: WeightSource
     dtype: torch.dtype
@@ -64,6 +80,7 @@ class Weights:
     layer: int | None = None
     shared: dict[Any, Any] = field(default_factory=dict)  # what blocks with one spec make once
     projections: list[Projection] = field(default_factory=list)
+    memory: WeightMemory | None = None
 
     def stacked(self, parts: Parts, *columns: int | Cut, kind: Kind = "weight") -> Tensor:
         """A plain tensor, however it is stored. Its last dimension may stand for several."""
@@ -111,11 +128,27 @@ class Weights:
         """What the checkpoint divides them by for an fp8 cache, if it says."""
         return self.source.cache_scale(part, self.layer)
 
+    def is_loading(self, matrix: Matrix) -> bool:
+        """Whether this build is the one that gives it its values."""
+        return self.device.type != "meta" and not self._is_filled(matrix)
+
+    def _is_filled(self, matrix: Matrix) -> bool:
+        return bool(self.memory and self.memory.is_filled(planes_of(matrix)[0]))
+
     def _plain(self, *shape: int) -> Tensor:
+        if math.prod(shape) >= _LEAST_KEPT_VALUES:
+            return self._kept(shape, self.dtype)
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
+    def _kept(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if self.memory:
+            return self.memory.weight(shape, dtype, self.device)
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     def _empty(self, form: Form | None, rows: Sequence[int], columns: int) -> Matrix:
-        return form.empty(rows, columns, self.device) if form else self._plain(*rows, columns)
+        if form:
+            return form.empty(rows, columns, self.device, self._kept)
+        return self._kept([*rows, columns], self.dtype)
 
     def _empty_experts(self, forms: list[list[Form | None]], rows: int, columns: int) -> Matrix:
         packed = [form for own in forms for form in own if form]
@@ -127,7 +160,7 @@ class Weights:
         each = [own.pop() or range(columns) for own in orders]
         longest = max(map(len, each))
         padded = [[*order, *[-1] * (longest - len(order))] for order in each]
-        matrix = common.empty([len(forms), rows], longest, self.device)
+        matrix = common.empty([len(forms), rows], longest, self.device, self._kept)
         order = torch.tensor(padded, dtype=torch.int32).to(self.device)
         return dataclasses.replace(matrix, order=order)
 
@@ -155,6 +188,8 @@ class Weights:
         kind: Kind,
         expert: int | None = None,
     ) -> None:
+        if self._is_filled(matrix):
+            return
         start = 0
         for piece in self._pieces(parts, columns, kind, expert):
             filled, stop = start + piece.cuts[0].size, start + _size(parts[piece.part])

@@ -1,10 +1,12 @@
 """All the pools, under one rule: a sequence resumes only where each has what that place needs."""
 
 import bisect
+from collections import deque
 from collections.abc import Iterable
 
 from inspan.core.protocol.pools import Capacity, State, Window
 from inspan.core.protocol.step import Copy, Grant, StepPlan
+from inspan.scheduler.ledger import Ledger
 from inspan.scheduler.pages import PagePool
 from inspan.scheduler.policy import Policy, Prefix
 from inspan.scheduler.sequence import Sequence
@@ -20,6 +22,7 @@ class Cache:
         self._page_size = capacity.page_size
         self._reuses_pages = reuses_pages
         self._copies: list[Copy] = []
+        self._copying: deque[list[Copy]] = deque()  # by the steps in flight
         self._policies = [
             _POLICIES[type(pool.keeps)](capacity, index, self._copies, reuses_pages)
             for index, pool in enumerate(capacity.pools)
@@ -31,6 +34,10 @@ class Cache:
     @property
     def used(self) -> tuple[int, ...]:
         return tuple(pool.used for pool in self._pools)
+
+    def inherit(self, ledgers: list[Ledger]) -> None:
+        for pool, ledger in zip(self._pools, ledgers, strict=False):
+            pool.inherit(ledger)
 
     def find(self, sequence: Sequence) -> Prefix:
         size = self._page_size
@@ -101,7 +108,13 @@ class Cache:
 
     def take_copies(self) -> list[Copy]:
         copies, self._copies[:] = self._copies[:], []
+        self._copying.append(copies)
         return copies
+
+    def after_copying(self) -> None:
+        """The oldest step has ended. This comes before its rows, which may name a page anew."""
+        for copy in self._copying.popleft():
+            self._pools[copy.pool].vouch(copy.target)
 
     def after_planning(self, sequence: Sequence, plan: StepPlan) -> None:
         if (granted := sequence.granted) < len(sequence.pages):

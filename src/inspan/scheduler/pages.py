@@ -2,6 +2,8 @@
 
 from collections import OrderedDict
 
+from inspan.scheduler.ledger import Ledger
+
 
 class PagePool:
     """A page is held by sequences, idle with content worth keeping, or blank."""
@@ -14,6 +16,19 @@ class PagePool:
         self._next_untouched = 0
         self._page_by_hash: dict[bytes, int] = {}
         self._hash_by_page: dict[int, bytes] = {}
+        self._ledger: Ledger | None = None
+
+    def inherit(self, ledger: Ledger) -> None:
+        """Before any other use: find the pages that it names, and keep it true from now on."""
+        names = ledger.read()
+        self._ledger, self._next_untouched = ledger, len(names)
+        for page, name in reversed(list(enumerate(names))):  # a prefix's start tends to be lowest
+            if name is None or name in self._page_by_hash:
+                ledger.erase(page)
+                self._blank.append(page)
+            else:
+                self.publish(page, name)
+                self._idle[page] = None
 
     @property
     def used(self) -> int:
@@ -37,11 +52,18 @@ class PagePool:
             self._holders[page] = self._holders.get(page, 0) + 1
         return cached + [self._take() for _ in range(fresh)]
 
-    def publish(self, page: int, content_hash: bytes) -> None:
-        """Offer a full, computed page to later requests."""
+    def publish(self, page: int, content_hash: bytes, is_written: bool = True) -> None:
+        """Offer a full page to later requests. If a copy has yet to fill it, `vouch` follows."""
         if content_hash not in self._page_by_hash:
             self._page_by_hash[content_hash] = page
             self._hash_by_page[page] = content_hash
+            if is_written and self._ledger:
+                self._ledger.write(page, content_hash)
+
+    def vouch(self, page: int) -> None:
+        """The copy into it has ended."""
+        if self._ledger and (name := self._hash_by_page.get(page)):
+            self._ledger.write(page, name)
 
     def touch(self, page: int) -> None:
         """Make an idle page the last to be evicted."""
@@ -68,5 +90,7 @@ class PagePool:
         else:
             page, _ = self._idle.popitem(last=False)
             del self._page_by_hash[self._hash_by_page.pop(page)]
+            if self._ledger:
+                self._ledger.erase(page)
         self._holders[page] = 1
         return page

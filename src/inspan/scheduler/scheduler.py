@@ -16,6 +16,7 @@ from inspan.core.protocol.step import NAN_TOKEN, NO_ADAPTER, Admission, StepPlan
 from inspan.scheduler.adapters import AdapterSlots
 from inspan.scheduler.cache import Cache
 from inspan.scheduler.drafts import Record, choose_drafts
+from inspan.scheduler.ledger import Ledger
 from inspan.scheduler.sequence import NO_SLOT, PromptWork, Sequence
 
 _NAN_FAULT = Fault(
@@ -73,6 +74,10 @@ class Scheduler:
     def occupancy(self) -> Occupancy:
         waiting = len(self._open) - self._begun
         return Occupancy(self._begun, waiting, self._preemptions, self._cache.used)
+
+    def inherit(self, ledgers: list[Ledger]) -> None:
+        """Before any request: the finished pages that an earlier scheduler left in each pool."""
+        self._cache.inherit(ledgers)
 
     def newest_draws(self) -> list[tuple[int, int, int]]:
         """For each row of the last plan that samples: the row, its request, and which token."""
@@ -143,6 +148,7 @@ class Scheduler:
 
     def complete(self, result: StepResult) -> list[Output]:
         rows, counts = self._in_flight.popleft()
+        self._cache.after_copying()
         outputs = []
         for row, (sequence, count, tokens) in enumerate(
             zip(rows, counts, result.tokens, strict=True)

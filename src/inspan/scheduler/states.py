@@ -70,7 +70,8 @@ class StatePolicy(Policy):
         saving = self._runs[sequence.slot].saving
         if saving and saving[0][0] == sequence.computed:
             position, cell = saving.popleft()
-            self.pool.publish(cell, self._name(sequence, position // self._page_size))
+            name = self._name(sequence, position // self._page_size)
+            self.pool.publish(cell, name, is_written=False)  # its copy goes with the next plan
             self.pool.release([cell])
 
     def release(self, sequence: Sequence) -> None:

@@ -97,6 +97,7 @@ def _describe(replica: Replica, tensor_size: int) -> dict[str, object]:
         "state": replica.state,
         "progress": [asdict(phase) for phase in replica.progress.values()],
         "engine_pid": replica.engine_pid,
+        **replica.keeping.describe(),
         "transport": ready.transport if ready else "none",
         "routes": ready.routes if ready else [],
         "workers": [asdict(worker) | {"stage": worker.rank // tensor_size} for worker in workers],

@@ -11,11 +11,12 @@ from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.ipc.channel import ChannelClosed
 from inspan.core.ipc.process import Child
 from inspan.core.protocol.ranks import TransportName
+from inspan.keeper.drivers import new_memory
 from inspan.transport import board_kernel
 from inspan.transport.wires import relay
 from inspan.transport.wires.board import GAVE_UP_WORD, MESSAGE_BYTES, SLOT_WORDS, board_bytes
 from inspan.transport.wires.bootstrap import ARRIVAL_SECONDS, Bootstrap, shares_memory
-from inspan.transport.wires.shm import new_memory, receive_memory, send_memory
+from inspan.transport.wires.shm import receive_memory, send_memory
 
 _PORTABLE_AND_MAPPED = 3
 _FIX = "Run `inspan links`. --disable-custom-all-reduce avoids this path."

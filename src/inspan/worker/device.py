@@ -72,12 +72,12 @@ class Device:
         spare = host.available - max(_LEAST_HOST_RESERVE, int(host.total * _HOST_RESERVE_SHARE))
         return Bytes(max(0, min(free if torch.version.hip else total, spare)), total)
 
-    def taken(self, before: Bytes) -> int:
+    def taken(self, before: Bytes, kept: int) -> int:
         """By this process. Where others allocate too, the fall in free memory overstates it."""
         if not self.is_gpu:
             return int(psutil.Process().memory_info().rss)
         if self.sharers > 1:
-            return torch.cuda.memory_reserved(self.torch_device)
+            return torch.cuda.memory_reserved(self.torch_device) + kept
         return before.free - self.memory().free
 
 

@@ -3,21 +3,21 @@
 import gc
 import time
 from collections import deque
-from typing import TypeVar
 
 import torch
 
 from inspan.core.errors import Cause, InspanError
 from inspan.core.ipc.channel import Channel, wait
 from inspan.core.ipc.heartbeat import Heartbeat
+from inspan.core.protocol.keeping import Park, Resume, Settled
 from inspan.core.protocol.messages import EngineToWorker, Load
 from inspan.core.protocol.step import Masks, StepPlan
+from inspan.worker.kept import KeptMemory
 from inspan.worker.probe.facts import device_facts
 from inspan.worker.start.startup import Startup
 from inspan.worker.step.results import PendingResult
 from inspan.worker.step.runner import Runner
 
-_Order = TypeVar("_Order", StepPlan, Masks)
 _POLL_SECONDS = 50e-6  # blocking on the device instead would leave the next plan unlaunched
 
 
@@ -29,11 +29,15 @@ def serve(engine: Channel[EngineToWorker], heartbeat: Heartbeat) -> None:
     load = engine.take()
     assert isinstance(load, Load)
     try:
-        runner, loaded = Startup(load, engine, heartbeat).run()
+        startup = Startup(load, engine, heartbeat)
+        runner, loaded = startup.run()
+        memory = startup.memory
+        if not heartbeat.is_gpu:
+            heartbeat.time_this_thread()
         gc.freeze()  # or a full collection would walk all of torch in the middle of a stream
         heartbeat.enter("serving")
         engine.send(loaded)
-        _run_steps(engine, runner, heartbeat)
+        _run_steps(engine, runner, memory, heartbeat)
     except torch.OutOfMemoryError as error:
         raise InspanError(
             Cause.GPU_OUT_OF_MEMORY,
@@ -42,15 +46,19 @@ def serve(engine: Channel[EngineToWorker], heartbeat: Heartbeat) -> None:
         ) from None
 
 
-def _run_steps(engine: Channel[EngineToWorker], runner: Runner, heartbeat: Heartbeat) -> None:
+def _run_steps(
+    engine: Channel[EngineToWorker], runner: Runner, memory: KeptMemory, heartbeat: Heartbeat
+) -> None:
     pending: deque[PendingResult] = deque()
     orders: deque[EngineToWorker] = deque()
 
     def report_steps(every: bool = False) -> None:
+        heartbeat.awaits_device = True
         while pending and (every or pending[0].download.has_arrived):
             engine.send(runner.collect(pending.popleft()))
+        heartbeat.awaits_device = bool(pending)
 
-    def next_order(kind: type[_Order]) -> _Order:
+    def next_order() -> EngineToWorker:
         orders.extend(engine.receive())
         while not orders:
             if pending:  # a timed wait on a socket lasts at least a millisecond
@@ -60,18 +68,26 @@ def _run_steps(engine: Channel[EngineToWorker], runner: Runner, heartbeat: Heart
                 wait([engine], None)
             report_steps()
             orders.extend(engine.receive())
-        order = orders.popleft()
-        assert isinstance(order, kind)
-        return order
+        return orders.popleft()
 
     def await_masks() -> Masks:
         report_steps(every=True)  # they may follow from these tokens
-        return next_order(Masks)
+        masks = next_order()
+        assert isinstance(masks, Masks)
+        return masks
 
     while True:
-        plan = next_order(StepPlan)
+        plan = next_order()
+        if not isinstance(plan, StepPlan):
+            assert isinstance(plan, Park | Resume)
+            heartbeat.enter("loading")
+            memory.park() if isinstance(plan, Park) else memory.resume(plan)
+            heartbeat.enter("serving")
+            engine.send(Settled())
+            continue
         # These may hold up this thread for longer than the watchdog allows an earlier step.
         report_steps(every=runner.waits_for_earlier_stage or bool(plan.images or plan.adapters))
         heartbeat.steps += 1
+        heartbeat.awaits_device = False  # a launch may compile
         pending.append(runner.launch(plan, await_masks))
         report_steps()

@@ -313,7 +313,9 @@ def test_llm_sorts_its_keywords_in_the_same_way(monkeypatch, caplog):
     monkeypatch.setattr(llm, "BackgroundFront", stop_at)
     with pytest.raises(LookupError) as raised:
         LLM("m", swap_space=4, disable_log_stats=True, quantization=None, tokenizer=Path())
-    assert raised.value.args == (Settings(model="m", tokenizer="."),)
+    assert raised.value.args == (
+        Settings(model="m", tokenizer=".", keeper=False, spare_worker=False),
+    )
     assert len(caplog.messages) == 2
     with pytest.raises(InspanError, match="--enable-prompt-embeds is not supported"):
         LLM("m", enable_prompt_embeds=True)

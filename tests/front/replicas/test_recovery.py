@@ -48,7 +48,7 @@ class World:
     def __init__(self, monkeypatch, facts=NVIDIA, machines=(0, 0), **flags):
         self.rig, self.flags = Rig(), flags
         self.rig.facts, self.rig.machines = facts, machines
-        launcher, settings, each = self.rig.arguments(**flags)
+        launcher, settings, each = self.rig.arguments(keeper=False, **flags)
         self.rungs = [rung for chain in chains(settings, launcher.ranks, each) for rung in chain]
         self.rig.script = {r.name: SLOW if r.transport == "nccl" else FAST for r in self.rungs}
         self.broken = {}  # the phase in which a rung breaks, by its name

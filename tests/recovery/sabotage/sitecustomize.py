@@ -19,6 +19,7 @@ class Trigger(enum.IntEnum):
     NAN = 905
     SPIN_KERNEL = 906
     HANG_ENGINE = 907
+    WRITE_ANYWHERE = 908
 
 
 SPIN_SECONDS = 40
@@ -51,9 +52,16 @@ def misbehave(runner, trigger):
     elif trigger == Trigger.OUT_OF_MEMORY and first_time(name):
         raise torch.OutOfMemoryError("HIP out of memory. Tried to allocate 1.00 GiB")
     elif trigger == Trigger.NAN:
+        runner._decoder._embedding = runner._decoder._embedding.clone()  # a keeper's is read-only
         runner._decoder._embedding[trigger] = float("nan")
     elif trigger == Trigger.SPIN_KERNEL and first_time(name):
-        torch.cuda._sleep(SPIN_SECONDS * 2 * 10**9)  # in clock cycles
+        if torch.cuda.is_available():
+            torch.cuda._sleep(SPIN_SECONDS * 2 * 10**9)  # in clock cycles
+        while not torch.cuda.is_available():
+            pass
+    elif trigger == Trigger.WRITE_ANYWHERE and first_time(name):
+        runner._decoder.caching[0]._cache.keys[:64] = 1
+        os._exit(13)
 
 
 def sabotage_worker():
@@ -106,3 +114,5 @@ def on_audit(event, arguments):
 
 if "SABOTAGE_FOLDER" in os.environ and sys.orig_argv[-1] in ("inspan.worker", "inspan.engine"):
     sys.addaudithook(on_audit)
+if "SABOTAGE_SHARING" in os.environ and sys.orig_argv[-1] == "inspan.keeper.probe":
+    os._exit(13)

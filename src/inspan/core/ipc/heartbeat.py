@@ -11,6 +11,7 @@ import msgspec
 from inspan.core.ipc.channel import Channel
 
 BEAT_SECONDS = 0.5
+LEAST_STALL_SECONDS = 5 * BEAT_SECONDS  # however sure the watcher is
 Phase = Literal[
     "importing",
     "waiting",
@@ -26,7 +27,7 @@ Phase = Literal[
 
 
 class Pulse(msgspec.Struct, frozen=True, tag=True):
-    """A process whose pulse changes is making progress."""
+    """A process whose pulse changes, in more than `worked`, is making progress."""
 
     phase: Phase = "importing"
     ticks: int = 0
@@ -34,6 +35,7 @@ class Pulse(msgspec.Struct, frozen=True, tag=True):
     collectives: int = 0  # begun
     in_collective: bool = False
     is_gpu: bool = False
+    worked: float = 0.0  # its device's seconds, which leave out any wait for a core
 
 
 class Counts(Protocol):
@@ -47,10 +49,13 @@ class Heartbeat:
     def __init__(self, parent: Channel[Any]) -> None:
         self.steps = 0
         self.is_gpu = False
+        self.awaits_device = False
         self.collectives: Counts | None = None
         self._parent = parent
         self._phase: Phase = "importing"
         self._ticks = 0
+        self._worked = 0.0
+        self._cpu_clock: int | None = None
         threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True).start()
 
     def enter(self, phase: Phase) -> None:
@@ -65,17 +70,26 @@ class Heartbeat:
         yield
         self.enter(phase)
 
+    def time_this_thread(self) -> None:
+        """Its CPU time is the work of a worker that has no GPU."""
+        self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
+        self._worked = time.thread_time()
+
     def tick(self) -> None:
         self._ticks += 1
 
     def beat(self) -> None:
         links = self.collectives
         begun, ended = (links.begun, links.ended) if links else (0, 0)
-        pulse = Pulse(self._phase, self._ticks, self.steps, begun, begun > ended, self.is_gpu)
-        self._parent.send(pulse)
+        counts = self._ticks, self.steps, begun, begun > ended
+        self._parent.send(Pulse(self._phase, *counts, self.is_gpu, self._worked))
 
     def _keep_beating(self) -> None:
         while True:
+            if self._cpu_clock is not None:
+                self._worked = time.clock_gettime(self._cpu_clock)
+            elif self.awaits_device:
+                self._worked += BEAT_SECONDS
             if self._parent.has_unsent:  # a parent that does not read needs no more of them
                 self._parent.flush()
             else:

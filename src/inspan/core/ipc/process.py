@@ -15,7 +15,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, NoReturn
+from typing import Any, Generic, Literal, NoReturn
 
 import msgspec
 import psutil
@@ -30,7 +30,10 @@ _BOOT = (
     "sys.path[:] = json.loads(os.environ.pop('INSPAN_SYS_PATH')); "
     "runpy.run_module(sys.argv[1], run_name='__main__')"
 )
-UNKILLABLE = "cannot be killed"  # one of the endings that `stop` gives
+# Two of the endings that `stop` gives.
+UNKILLABLE = "cannot be killed"
+KILLED = f"was ended by signal 9 ({signal.strsignal(signal.SIGKILL)})"
+Activity = Literal["stopped", "asleep", "busy"]
 _PR_SET_PDEATHSIG = 1
 _STDERR = 2
 _STACKS_VARIABLE = "INSPAN_STACKS_FD"
@@ -77,7 +80,7 @@ class Process:
         dump = self._stacks.fileno()
         start = end = os.fstat(dump).st_size
         self._process.send_signal(_DUMP_SIGNAL)
-        for _ in range(_DUMP_POLLS):
+        for _ in range(0 if state == psutil.STATUS_STOPPED else _DUMP_POLLS):
             time.sleep(0.1)
             before, end = end, os.fstat(dump).st_size
             if start < before == end:
@@ -129,6 +132,17 @@ class Child(Process, Generic[Incoming]):
     def stop(self, grace_seconds: float) -> str:
         self.channel.close()
         return super().stop(grace_seconds)
+
+
+def activity(pid: int) -> Activity:
+    """Of a process on this machine. Waiting for a core or a disk is being busy, as is ending."""
+    try:
+        states = {psutil.Process(thread.id).status() for thread in psutil.Process(pid).threads()}
+    except psutil.Error:
+        return "busy"
+    if psutil.STATUS_STOPPED in states:
+        return "stopped"
+    return "asleep" if states == {psutil.STATUS_SLEEPING} else "busy"
 
 
 def run_child(

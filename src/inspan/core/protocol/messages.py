@@ -9,7 +9,8 @@ from inspan.core.ipc.heartbeat import Phase, Pulse
 from inspan.core.ipc.rendezvous import Put
 from inspan.core.model.lora import LoraSpec
 from inspan.core.model.spec import ModelSpec
-from inspan.core.model.speculation import DraftCosts, Speculation
+from inspan.core.model.speculation import NO_DRAFTS, DraftCosts, Speculation
+from inspan.core.protocol.keeping import KeeperAddress, Kept, Park, Resume, Settled
 from inspan.core.protocol.pools import Capacity, Costs, StepLimits
 from inspan.core.protocol.ranks import DeviceFacts, LinkRoute, Placement, RouteAdvice, TransportName
 from inspan.core.protocol.request import Output, Request
@@ -25,6 +26,8 @@ class Start(msgspec.Struct, frozen=True, tag=True):
     life: int = 0  # counts the replica's starts
     has_worked: bool = False
     advice: RouteAdvice = RouteAdvice()
+    keepers: list[KeeperAddress] = []  # for each rank, or none
+    follows: "Ready | None" = None  # for a spare: the engine whose memory it maps
 
 
 class Model(msgspec.Struct, frozen=True, tag=True):
@@ -42,6 +45,8 @@ class Load(msgspec.Struct, frozen=True, tag=True):
     placement: Placement
     route: LinkRoute
     is_restart: bool = False
+    keeper: KeeperAddress | None = None
+    inherited: Kept | None = None  # by a spare
 
 
 class Progress(msgspec.Struct, frozen=True, tag=True):
@@ -79,6 +84,7 @@ class WorkerInfo(msgspec.Struct, frozen=True):
 class Loaded(msgspec.Struct, frozen=True, tag=True):
     worker: WorkerInfo
     draft_costs: DraftCosts
+    kept: Kept | None = None
 
 
 class RouteResult(msgspec.Struct, frozen=True):
@@ -98,6 +104,16 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     transport: TransportName
     life: int
     routes: list[RouteResult] = []
+    route: LinkRoute = LinkRoute()
+    draft_costs: DraftCosts = NO_DRAFTS
+    kept: list[Kept] = []  # for each rank, or none
+    spare_bytes: int = 0  # that each device has left for a spare, if there is to be one
+
+
+class Standby(msgspec.Struct, frozen=True, tag=True):
+    """From a spare, or after Park. Its workers write nothing until the front sends Resume."""
+
+    workers: list[WorkerInfo]
 
 
 class Submit(msgspec.Struct, frozen=True, tag=True):
@@ -144,11 +160,12 @@ class Incident(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     route: LinkRoute | None = None  # that the ranks had been given, if there are several
     is_link: bool = False  # whether the ranks were alive, and waited for or lost each other
     computing: list[int] | None = None  # the requests in the steps under way; None if unknown
+    is_contained: bool = False  # whether nothing can have been written outside those steps' pages
 
 
-FrontToEngine = Start | Model | Submit | Abort
-EngineToFront = Progress | Notice | Ready | Report | Incident | Fault
-EngineToWorker = Load | Put | StepLimits | Capacity | StepPlan | Masks
+FrontToEngine = Start | Model | Submit | Abort | Park | Resume
+EngineToFront = Progress | Notice | Ready | Standby | Report | Incident | Fault
+EngineToWorker = Load | Put | StepLimits | Capacity | StepPlan | Masks | Park | Resume
 WorkerToEngine = (
-    Pulse | DeviceFacts | Progress | Notice | Opened | Costs | Loaded | StepResult | Fault
+    Pulse | DeviceFacts | Progress | Notice | Opened | Costs | Loaded | Settled | StepResult | Fault
 )

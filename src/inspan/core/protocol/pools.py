@@ -85,3 +85,4 @@ class Costs(msgspec.Struct, frozen=True, tag=True):
     memory: Memory
     page_bytes: list[tuple[Keeps, int]]
     image_bytes: int = 0  # to be left free for the vision tower
+    spare_bytes: int = 0  # that a spare would take, or 0 if the rank has no keeper

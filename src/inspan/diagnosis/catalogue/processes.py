@@ -33,6 +33,13 @@ ENTRIES = (
         Basis.OWN_CHECK,
     ),
     Entry(
+        Cause.KEEPER_FAILED,
+        "A worker could not share memory with its keeper, the process that holds the weights and "
+        "the cache: the keeper has ended, or the driver refused.",
+        "Inspan starts again by itself. If it recurs, use --no-keeper.",
+        Basis.OWN_CHECK,
+    ),
+    Entry(
         Cause.WORKER_STALLED,
         "A worker did not answer within its deadline. It was stopped, or it is stuck in a driver "
         "call or a collective.",

@@ -41,7 +41,7 @@ class RayLauncher(Launcher):
     def start(
         self, module: str, incoming_type: Any, env: Mapping[str, str]
     ) -> Sequence[RemoteProcess]:
-        silence = self.settings.stall_timeout + _SILENCE_MARGIN_SECONDS
+        silence = self.settings.stall_seconds + _SILENCE_MARGIN_SECONDS
         # A machine without a rank is only known to be on Ray's network.
         has_local_rank = any(agent.node.is_local for agent in self._held.agents)
         processes = []

@@ -38,7 +38,7 @@ class _Silence(Exception):
 class LinkTester:
     def __init__(self, launcher: Launcher, settings: Settings) -> None:
         self._launcher, self._settings = launcher, settings
-        self._step_seconds = max(STEP_SECONDS, settings.stall_timeout * _STALL_SHARE)
+        self._step_seconds = max(STEP_SECONDS, settings.stall_seconds * _STALL_SHARE)
         self._group: RankGroup[FromProbe] | None = None
         self._environment: dict[str, str] = {}
         self._devices: list[DeviceTaken] = []

@@ -50,6 +50,9 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         given = {name: _plain(value) for name, value in {"model": model, **settings}.items()}
         honoured = {"model": model} | honoured_part(given, _KEYWORD_RULES)
+        # A script has no stream that a pause would break, and wants all of the device.
+        wants_spare = honoured.setdefault("spare_worker", False)
+        honoured.setdefault("keeper", wants_spare)
         self._background = BackgroundFront(checked_settings(honoured, _KEYWORD_RULES))
         self._front = self._background.front
         self._adapters = RecentAdapters(self._front.model.adapters)

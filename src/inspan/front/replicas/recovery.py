@@ -7,6 +7,7 @@ routes that were left on its account.
 """
 
 from collections.abc import Mapping
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,11 +17,13 @@ from inspan.core.protocol.messages import Incident
 from inspan.core.protocol.ranks import PLAINEST, LinkRoute, RouteAdvice
 from inspan.core.settings import DEFAULT_GPU_SHARE, Settings
 
+Inheritance = Literal["nothing", "weights", "cache"]
 SUSPECT_STRIKES = 2  # it goes back first, and the others wait until it has made progress
 GUILTY_STRIKES = 3  # it runs alone, and fails if it breaks the replica then
 _CALM_SECONDS = 600.0  # after which earlier restarts no longer count
 _DOUBT_SECONDS = 86400.0  # a route that breaks twice in this time is left
 _RESTARTS_BEFORE_PLAINEST = 3
+_RESTARTS_BEFORE_RELOADING = 2  # in a row, after which kept memory may be the cause
 _LEAST_STEP_TOKENS = 256
 _LEAST_GPU_SHARE = 0.3
 _GPU_SHARE_STEP = 0.05
@@ -64,6 +67,7 @@ class Decision(Struct, frozen=True):
     culprit: int | None = None  # the one of them that fails
     remedy: str = ""  # what the next start does differently, for the user
     gives_up: bool = False
+    inherits: Inheritance = "nothing"  # at most, from the keepers
 
 
 def decide(
@@ -87,11 +91,16 @@ def decide(
         cleared = RouteAdvice(history.avoided_before)
         after = replace(after, restarts=0, must_prove=True, advice=cleared, doubted=None)
         back = "Going back to the fastest transport." if route and advice != cleared else ""
-        return Decision(after, suspects, suspects[0], back)
+        inherits: Inheritance = "nothing" if route or advice != cleared else "weights"
+        return Decision(after, suspects, suspects[0], back, inherits=inherits)
 
     remedy = ""
     if incident.cause == Cause.GPU_OUT_OF_MEMORY:
         after, remedy = _use_less_memory(after, incident)
+    elif incident.cause == Cause.KEEPER_FAILED:
+        if not history.has_worked or restarts >= _RESTARTS_BEFORE_RELOADING:
+            after = replace(after, settings=replace(history.settings, keeper=False))
+            remedy = "Going on with --no-keeper."
     elif incident.during == "capturing" and not history.settings.enforce_eager:
         after = replace(after, settings=replace(history.settings, enforce_eager=True))
         remedy = "Going on with --enforce-eager."
@@ -106,7 +115,13 @@ def decide(
         after = replace(after, avoided_before=advice.avoid if suspects else after.advice.avoid)
     is_hopeless = incident.cause in _FINAL_CAUSES or not (history.has_worked or remedy)
     gives_up = is_hopeless or after.restarts > history.settings.max_restarts
-    return Decision(after, suspects, None, "" if gives_up else remedy, gives_up)
+    if remedy or route or after.advice.wants_plainest != advice.wants_plainest:
+        inherits = "nothing"  # a spare has the old settings and links
+    elif incident.is_contained:
+        inherits = "cache"
+    else:
+        inherits = "weights" if restarts < _RESTARTS_BEFORE_RELOADING else "nothing"
+    return Decision(after, suspects, None, "" if gives_up else remedy, gives_up, inherits)
 
 
 def _doubt(history: History, route: LinkRoute, strikes: int, now: float) -> tuple[History, str]:

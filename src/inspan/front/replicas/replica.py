@@ -1,11 +1,15 @@
 """One copy of the model, with its engine and workers, as the front sees it."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from inspan.core.errors import Fault
+from inspan.core.protocol.keeping import Park, Resume
 from inspan.core.protocol.messages import (
     Abort,
     EngineToFront,
@@ -16,16 +20,18 @@ from inspan.core.protocol.messages import (
     Progress,
     Ready,
     Report,
+    Standby,
     Start,
     Submit,
 )
 from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings
 from inspan.front.replicas.engine_link import EngineLink
+from inspan.front.replicas.keeping import Keeping
 from inspan.front.replicas.recovery import Decision, History, decide
 from inspan.front.requests.admission import footprint
 
-State = Literal["starting", "ready", "recovering", "failed"]
+State = Literal["starting", "ready", "recovering", "asleep", "failed"]
 _BATCH_BYTES = 32 << 20
 _PROOF = Request(-1, [0], 2, Sampling())  # only a second token shows that it decodes
 
@@ -42,6 +48,7 @@ class Replica:
     """Carries out what `decide` says. `on_event` hears of everything once `state` reflects it.
 
     starting ─Ready─▶ ready ─Incident─▶ recovering ─Ready─▶ ready. From any state, a Fault ends it.
+    ready ─sleep─▶ asleep ─wake─▶ starting.
     """
 
     def __init__(
@@ -56,13 +63,17 @@ class Replica:
         self.ready: Ready | None = None  # the latest, even if it has since broken down
         self.occupancy = Occupancy()
         self.progress: dict[str, Progress] = {}  # of the start under way, by phase
+        self.keeping = Keeping(self._start_spare, self._notify)
         self._history = History(settings)
+        self._is_trusted = True  # what the keepers hold, through the restarts since the last Ready
+        self._restarting: asyncio.Task[None] | None = None
+        self._parked: asyncio.Future[None] | None = None  # None if its workers do not wait
         self._life = 0
         self._on_event = on_event
         self._strikes_on = strikes_on
         self._model: Model | None = None
         self._next_step: asyncio.Future[bool] | None = None
-        self._start_engine()
+        self._engine = self._start_engine(self._hear)
         self._start_workers()
 
     @property
@@ -107,33 +118,91 @@ class Replica:
             self._next_step.add_done_callback(lambda _: self.abort([request.id]))
         return self._next_step
 
+    async def sleep(self) -> bool:
+        """Free the devices, and keep what host memory has room for. False if it must be ended."""
+        keeping = self.keeping
+        if self.state != "ready" or not (keeping.can_pass_on() and keeping.has_keepers):
+            return False
+        self.state, self.occupancy, self._parked = "asleep", Occupancy(), None
+        self._end_probe(False)
+        keeping.spare.end()
+        if keeping.may_park():
+            self._parked = asyncio.get_running_loop().create_future()
+            self._engine.send(Park())
+            await asyncio.shield(self._parked)  # the engine's watchdog bounds this
+        else:
+            keeping.leavers.add(self._engine)
+            await keeping.leavers.gone()
+            await keeping.free_devices()
+        keeping.holds = None
+        await keeping.leavers.gone()
+        return self.can_wake
+
+    @property
+    def can_wake(self) -> bool:
+        return self.state == "asleep" and self.keeping.has_keepers
+
+    def wake(self) -> None:
+        self.state, self.progress = "starting", {}
+        self._history = replace(self._history, restarts=0)
+        if self._parked:
+            self._engine.send(Resume())
+        else:
+            self._restart_in_full()
+
     def hang_up(self) -> None:
         self.state = "failed"
         self._end_probe(False)
+        self._end_parking()
+        self._restart_with(None)
         self._engine.hang_up()
+        self.keeping.end()
 
     def reap(self) -> None:
         """Blocks until the processes have ended."""
+        self.keeping.leavers.join()
         self._engine.reap()
 
-    def _start_engine(self) -> None:
-        self._engine = EngineLink(self._hear, self._history.settings.stall_timeout)
+    def _start_engine(self, on_message: Callable[[EngineToFront], None]) -> EngineLink:
+        engine = EngineLink(on_message, self._history.settings.stall_timeout)
         if self._model:
-            self._engine.send(self._model)
+            engine.send(self._model)
+        return engine
 
     def _start_workers(self) -> None:
-        known = self._history
-        self._engine.send(
-            Start(known.settings, self.index, self._life, known.has_worked, known.advice)
-        )
+        self.keeping.open(self._history.settings)
+        self._engine.send(self._next_start())
+
+    def _start_spare(self, on_message: Callable[[EngineToFront], None]) -> EngineLink:
+        engine = self._start_engine(on_message)
+        engine.send(replace(self._next_start(), follows=self.keeping.holds))
+        return engine
+
+    def _next_start(self) -> Start:
+        known, life, keepers = self._history, self._life, self.keeping.addresses
         self._life += 1
+        return Start(known.settings, self.index, life, known.has_worked, known.advice, keepers)
+
+    def _notify(self, text: str) -> None:
+        self._on_event(self, Notice(text))
 
     def _hear(self, message: EngineToFront) -> None:
         match message:
+            case Standby() if self.state == "asleep":
+                self._end_parking()
+            case Incident() | Fault() if self.state == "asleep":
+                self._notify(f"The sleeping model will be loaded anew. {message.seen}")
+                self.hang_up()
+                self.keeping.leavers.add(self._engine)
+            case _ if self.state == "asleep":
+                pass
+            case Standby():
+                self.keeping.note_writers(message.workers)
             case Report():
                 self._on_report(message)
             case Ready():
-                self.ready = message
+                self.ready, self._is_trusted = message, True
+                self.keeping.note_ready(message)
                 self._history = self._history.after_start(message.capacity.max_num_batched_tokens)
                 if self._history.must_prove:
                     self.submit([_PROOF])
@@ -166,23 +235,73 @@ class Replica:
     def _recover(self, incident: Incident) -> None:
         decision = decide(self._history, incident, self._strikes_on(self), time.monotonic())
         history = self._history = decision.history
+        # A spare that breaks down as it takes over casts doubt on the memory, unless it was killed.
+        may_inherit = decision.inherits == "cache" or (
+            decision.inherits == "weights" and self.state == "ready"
+        )
+        self._is_trusted &= decision.inherits == "cache"
         self.state = "recovering" if history.has_worked else "starting"
         self.occupancy, self.progress = Occupancy(), {}
         self._end_probe(False)
         if history.has_worked or not decision.gives_up:  # a start that fails says so only once
             self._on_event(self, Recovery(incident, decision))
-        ending = ""
-        if not decision.gives_up:
-            try:
-                if not self._engine.is_open:
-                    self._start_engine()
-                self._start_workers()
-                return
-            except OSError as error:
-                ending = f" No other engine could be started: {error}."
-        elif history.has_worked and history.restarts > history.settings.max_restarts:
+        if decision.gives_up:
+            is_spent = history.has_worked and history.restarts > history.settings.max_restarts
             ending = f" Giving up after {history.restarts - 1} restarts in a row (--max-restarts)."
-        self._fail(Fault(incident.cause, incident.seen + ending, incident.fix))
+            self._fail(Fault(incident.cause, incident.seen + ending * is_spent, incident.fix))
+            return
+        self._restart_with(None)
+        with self._unless_out_of_processes(incident):
+            if may_inherit and self.keeping.can_pass_on():
+                self._promote_spare(incident)
+            elif self.keeping.has_keepers or self.keeping.holds:
+                self.keeping.end()
+                self._restart_with(self._reload(incident))
+            else:
+                self._restart_in_full()
+
+    def _promote_spare(self, incident: Incident) -> None:
+        """Without one that is ready, the one that starts now is spared the loading."""
+        fenced = self.keeping.fence()
+        self.keeping.leavers.add(self._engine)
+        spare, workers = self.keeping.spare.take()
+        self._engine = spare or self._start_spare(self._hear)
+        self._engine.on_message = self._hear
+        self.keeping.note_writers(workers)
+        self._restart_with(self._resume(fenced, incident))
+
+    async def _resume(self, fenced: asyncio.Task[bool], incident: Incident) -> None:
+        if await fenced:
+            self._engine.send(Resume(self._is_trusted))
+            return
+        self._notify("An old worker cannot be killed, and may still write to the kept memory.")
+        self.keeping.leavers.add(self._engine)
+        self.keeping.end()
+        await self._reload(incident)
+
+    async def _reload(self, incident: Incident) -> None:
+        await self.keeping.leavers.gone()  # or their memory would count as taken
+        with self._unless_out_of_processes(incident):
+            self._restart_in_full()
+
+    def _restart_in_full(self) -> None:
+        if not self._engine.is_open:
+            self._engine = self._start_engine(self._hear)
+        self._start_workers()
+
+    def _restart_with(self, steps: Coroutine[None, None, None] | None) -> None:
+        """In place of any restart that is under way."""
+        if self._restarting:
+            self._restarting.cancel()
+        self._restarting = asyncio.create_task(steps) if steps else None
+
+    @contextlib.contextmanager
+    def _unless_out_of_processes(self, incident: Incident) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            seen = f"{incident.seen} No other engine could be started: {error}."
+            self._fail(Fault(incident.cause, seen, incident.fix))
 
     def _fail(self, fault: Fault) -> None:
         self.hang_up()
@@ -192,3 +311,7 @@ class Replica:
         if self._next_step:
             self._next_step.set_result(stepped)
             self._next_step = None
+
+    def _end_parking(self) -> None:
+        if self._parked and not self._parked.done():
+            self._parked.set_result(None)

@@ -11,6 +11,7 @@ import os
 import socket
 import time
 
+from inspan.keeper.drivers import new_memory
 from inspan.transport.wires.wire import has_hung_up, peer_lost
 
 _SLOTS = 8
@@ -20,17 +21,6 @@ _RING_BYTES = mmap.PAGESIZE + _SLOTS * _SLOT_BYTES
 _libc = ctypes.PyDLL(None)  # keeps the GIL, for calls that never block
 _take, _give = _libc.sem_trywait, _libc.sem_post
 _take_by = ctypes.CDLL(None).sem_timedwait
-_memfd_create = ctypes.CDLL(None, use_errno=True).memfd_create  # conda's Pythons lack it in `os`
-_CLOSE_ON_EXEC = 1
-
-
-def new_memory(size: int) -> int:
-    """A descriptor of zeroed memory."""
-    descriptor: int = _memfd_create(b"inspan", _CLOSE_ON_EXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    os.ftruncate(descriptor, size)
-    return descriptor
 
 
 def send_memory(connection: socket.socket, descriptor: int) -> None:

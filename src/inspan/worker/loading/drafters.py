@@ -21,7 +21,7 @@ from inspan.model.drafters.draft_model import SmallModel
 from inspan.model.drafters.eagle3 import EagleLayer
 from inspan.model.drafters.mtp import MtpHead
 from inspan.model.drafters.tapping import OwnTables
-from inspan.model.weights import Weights, WeightSource
+from inspan.model.weights import WeightMemory, Weights, WeightSource
 from inspan.worker.device import Device
 from inspan.worker.loading import load_weights
 from inspan.worker.loading.checkpoint import CheckpointWeights
@@ -40,6 +40,7 @@ def load_drafter(
     length: int,
     begin: Callable[[int], Callable[[int], None]],
     notify: Callable[[str], None],
+    memory: WeightMemory | None = None,
 ) -> Drafter | None:
     """`begin` is as for `load_weights`. None if it was only a default, and cannot be read."""
     asked, kernels = load.model.speculation.drafter, device.kernels
@@ -47,7 +48,9 @@ def load_drafter(
 
     def weights(source: WeightSource, torch_device: torch.device) -> Weights:
         shared = target.shared if torch_device == device.torch_device else {}
-        return Weights(source, device.dtype, torch_device, target.shard, shared=shared)
+        return Weights(
+            source, device.dtype, torch_device, target.shard, shared=shared, memory=memory
+        )
 
     if not isinstance(asked, Mtp):
         _require_here(load, Path(asked.folder))

@@ -14,10 +14,12 @@ from inspan.core.ipc.heartbeat import Heartbeat
 from inspan.core.ipc.rendezvous import Rendezvous
 from inspan.core.model.fallback import FALLBACK
 from inspan.core.model.spec import ModelSpec
-from inspan.core.model.speculation import Speculation
+from inspan.core.model.speculation import NO_DRAFTS, Speculation
 from inspan.core.protocol.messages import Load, Loaded, Notice, Opened, Progress, WorkerInfo
 from inspan.core.protocol.pools import Capacity, Costs, Memory, StepLimits
 from inspan.core.protocol.step import StepPlan
+from inspan.keeper.link import KeeperLink
+from inspan.keeper.probe import SharingProbe
 from inspan.kernels.suite import TRITON
 from inspan.kernels.toolchain import compiling_only
 from inspan.model.blocks import AnyDecoder
@@ -29,6 +31,7 @@ from inspan.model.weights import Weights, WeightSource
 from inspan.scheduler.sizing import require_room_for_weights
 from inspan.transport.links import Links
 from inspan.worker.device import open_device
+from inspan.worker.kept import KeptMemory, gpu_library
 from inspan.worker.loading import load_weights
 from inspan.worker.loading.drafters import load_drafter
 from inspan.worker.start.draft_costs import measure_drafts
@@ -39,6 +42,7 @@ from inspan.worker.step.runner import Runner
 
 _Answer = TypeVar("_Answer", StepLimits, Capacity)
 _PATIENCE_SECONDS = 86400.0  # the engine's watchdog ends the wait if the slowest rank stalls
+_GPU_PROCESS_BYTES = 1 << 30  # a context and graphs, which `taken` leaves out
 _COMPILING = "Compiling kernels"
 
 
@@ -79,15 +83,26 @@ class Startup:
             load.settings.enable_expert_parallel,
         )
         self._rendezvous = Rendezvous(engine, placement.rank, len(placement.ranks))
+        is_first = load.keeper and not load.inherited
+        probe = SharingProbe(gpu_library(), placement.own.device) if is_first else None
         self._device = open_device(load.settings, self._spec, placement, self._notify)
         heartbeat.is_gpu = self._device.is_gpu
+        keeper = KeeperLink(load.keeper) if load.keeper else None
+        if problem := probe and probe.problem():
+            keeper = None
+            self._notify(
+                f"Processes cannot share this device's memory: {problem}. Going on without a "
+                "keeper or a spare, so a restart loads the weights again."
+            )
+        self.memory = KeptMemory(self._device, keeper, load.inherited, heartbeat.tick)
 
     def run(self) -> tuple[Runner, Loaded]:
-        device, before = self._device, self._device.memory()
+        device, before, kept = self._device, self._device.memory(), self.memory
         limits = self._ask(self._opened(before.total), StepLimits)
         links = self._connect()
         decoder, tower = self._load_model(limits.max_model_len)
         speculation, drafter = self._load_drafter(decoder, limits)
+        kept.seal()
         adapters = None
         if lora := self._load.model.lora:
             assert isinstance(decoder, Decoder)
@@ -99,19 +114,24 @@ class Startup:
         self._meet("warm")  # ranks that share a device measure it once all have taken their part
         self._heartbeat.enter("sizing")
         is_hosts, free = device.uses_host_memory or not device.is_gpu, device.memory().free
-        memory = Memory(
-            device.is_gpu, is_hosts, before.total, free, device.taken(before), device.sharers
-        )
+        taken = device.taken(before, kept.weight_bytes)
+        memory = Memory(device.is_gpu, is_hosts, before.total, free, taken, device.sharers)
         image_bytes = self._image_bytes(tower, limits) if tower else 0
-        capacity = self._ask(Costs(memory, runner.pools.page_bytes, image_bytes), Capacity)
-        runner.pools.allocate(capacity.pools)
+        own = max(taken - kept.weight_bytes, 0)
+        spare_bytes = kept.is_kept * (own + device.is_gpu * _GPU_PROCESS_BYTES)
+        costs = Costs(memory, runner.pools.page_bytes, image_bytes, spare_bytes)
+        capacity = self._ask(costs, Capacity)
+        runner.pools.allocate(capacity.pools, kept.pages)
         self._compile(runner, least_plans(capacity))  # AMD has other kernels for large tensors
         self._meet("allocated")  # graphs and timings both run collectives
         if capacity.graph_tokens:
             self._capture(runner, capacity)
         self._heartbeat.enter("warming up")
-        costs = measure_drafts(runner, device, capacity, speculation, memory.taken)
-        return runner, Loaded(self._describe(runner), costs)
+        if kept.is_spare:  # the steps would write to pages, and their times are known
+            kept.unlock_cache()
+            return runner, Loaded(self._describe(runner), NO_DRAFTS)
+        times = measure_drafts(runner, device, capacity, speculation, taken)
+        return runner, Loaded(self._describe(runner), times, kept.describe(own))
 
     def _notify(self, text: str) -> None:
         self._engine.send(Notice(text))
@@ -156,7 +176,7 @@ class Startup:
         def build(
             spec: ModelSpec, source: WeightSource, torch_device: torch.device
         ) -> tuple[Decoder, Tower | None]:
-            weights = Weights(source, device.dtype, torch_device, self._shard)
+            weights = Weights(source, device.dtype, torch_device, self._shard, memory=self.memory)
             decoder = Decoder(spec, kernels, weights, length, dtype, tick)
             if not (spec.vision and self._shard.is_first):
                 return decoder, None
@@ -176,13 +196,16 @@ class Startup:
         if asked.drafter and limits.drafts and isinstance(decoder, Decoder):
             begin = partial(self._begin_loading, "Loading the drafter")
             length = limits.max_model_len
-            drafter = load_drafter(self._load, self._device, decoder, length, begin, self._notify)
+            drafter = load_drafter(
+                self._load, self._device, decoder, length, begin, self._notify, self.memory
+            )
         return replace(
             asked, drafts=limits.drafts, drafter=asked.drafter if drafter else None
         ), drafter
 
     def _begin_loading(self, name: str, size: int) -> Callable[[int], None]:
-        require_room_for_weights(size, self._device.memory().free, self._device.is_gpu)
+        if not self.memory.is_spare:
+            require_room_for_weights(size, self._device.memory().free, self._device.is_gpu)
         return _Bar(self._engine, name, size).advance
 
     def _image_bytes(self, tower: Tower, limits: StepLimits) -> int:

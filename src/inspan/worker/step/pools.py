@@ -1,7 +1,7 @@
 """The tensors in which a rank's blocks keep what they have seen, and each slot's pages of them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -53,7 +53,11 @@ class Pools:
             for spec, blocks in self._alike.items()
         ]
 
-    def allocate(self, pools: Sequence[Pool] | None = None) -> None:
+    def allocate(
+        self,
+        pools: Sequence[Pool] | None = None,
+        memory: Callable[[Sequence[int], torch.dtype], Tensor] | None = None,
+    ) -> None:
         """Left unwritten, so that on a CPU the memory is taken only as it fills.
 
         Without `pools`, each has the one page that a warm-up needs.
@@ -61,12 +65,12 @@ class Pools:
         sizes = {pool.keeps: pool.size for pool in pools or ()}
         self._kept, self.copied = list(sizes), defaultdict(list)
 
+        def own_memory(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+            return torch.empty(shape, dtype=dtype, device=self._torch_device)
+
         def empty(spec: PoolSpec, *leading: int) -> list[Tensor]:
             shape = *leading, sizes.get(spec.keeps, 1)
-            return [
-                torch.empty(*shape, *own, dtype=dtype, device=self._torch_device)
-                for own, dtype in spec.tensors
-            ]
+            return [(memory or own_memory)([*shape, *own], dtype) for own, dtype in spec.tensors]
 
         for spec, blocks in self._alike.items():
             if spec.keeps.in_place:  # all blocks in the same tensors, which makes copies few

@@ -1,0 +1,31 @@
+"""What passes between the processes about memory that outlives a worker."""
+
+import msgspec
+
+
+class KeeperAddress(msgspec.Struct, frozen=True):
+    socket: bytes  # an abstract Unix one
+    owner: int  # the pid that made the socket, which tells it from a later one of that name
+    secret: bytes
+
+
+class Kept(msgspec.Struct, frozen=True):
+    """What a rank has in its keeper."""
+
+    fingerprint: str  # of the weights' sizes and bytes
+    parked_bytes: int  # of host memory, that a sleep needs
+    is_worth_parking: bool  # false if most of what the rank holds would stay on the device
+
+
+class Park(msgspec.Struct, frozen=True, tag=True):
+    """Give back the device's memory, and stand by."""
+
+
+class Resume(msgspec.Struct, frozen=True, tag=True):
+    """For those that stand by, once no other process can write to the memory."""
+
+    is_trusted: bool = True  # if not, the weights are checked and the cache is dropped
+
+
+class Settled(msgspec.Struct, frozen=True, tag=True):
+    """A worker's answer to Park or Resume."""

@@ -1,0 +1,45 @@
+"""The engine's part in kept memory: room for a spare, and the ledgers of finished pages."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from inspan.core.errors import InspanError
+from inspan.core.protocol.keeping import KeeperAddress
+from inspan.core.protocol.pools import Capacity, Costs
+from inspan.keeper.link import CACHE, KeeperLink, keeper_failed
+from inspan.keeper.region import named_memory
+from inspan.scheduler.ledger import Ledger, ledger_bytes
+
+_LEAST_SHARE_LEFT = 0.75  # of each pool
+
+
+def beside_spare(ranks: list[Costs], fit: Callable[[list[Costs]], Capacity]) -> list[Costs] | None:
+    """The costs with a spare's taken off, unless that would cost context or much of the cache."""
+    reduced = []
+    for rank in ranks:
+        memory = rank.memory
+        free = memory.free - rank.spare_bytes * memory.sharers
+        if free < 0:
+            return None
+        memory = replace(memory, free=free, taken=memory.taken + rank.spare_bytes)
+        reduced.append(replace(rank, memory=memory))
+    try:
+        alone, beside = fit(ranks), fit(reduced)
+    except InspanError:
+        return None
+    pools = zip(beside.pools, alone.pools, strict=True)
+    has_room = all(pool.size >= _LEAST_SHARE_LEFT * whole.size for pool, whole in pools)
+    return reduced if has_room and beside.max_model_len == alone.max_model_len else None
+
+
+def open_ledgers(address: KeeperAddress, capacity: Capacity) -> list[Ledger]:
+    """One for each pool."""
+    keeper = KeeperLink(address)
+    try:
+        return [
+            Ledger(named_memory(keeper, f"{CACHE}ledger-{index}", ledger_bytes(pool.size))[0])
+            for index, pool in enumerate(capacity.pools)
+        ]
+    except OSError as error:
+        raise keeper_failed(error) from None

@@ -1,0 +1,113 @@
+"""Weights and finished pages outlive workers and engines, and a spare takes over."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.recovery.sabotage.sitecustomize import Trigger
+from tests.recovery.support import (
+    complete,
+    fragile_server,
+    pids,
+    ready_spare,
+    restarting,
+    streamed_text,
+    text_of,
+)
+from tests.serving import is_alive, wait_until
+
+PROMPT = list(range(1000, 1100))
+PAGED = 96  # of its tokens
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with fragile_server(tmp_path_factory.mktemp("kept"), "--keeper", stall_timeout=None) as server:
+        server.undisturbed = text_of(server, PROMPT, 60)
+        yield server
+        everyone = server.descendants()
+        server.process.kill()
+    wait_until(lambda: not any(map(is_alive, everyone)), "every process to end with the front")
+
+
+def replica(server):
+    return server.status()["replicas"][0]
+
+
+def cached_tokens(server):
+    reply = complete(server, PROMPT, 60)
+    assert reply.choices[0].text == server.undisturbed
+    return reply.usage.prompt_tokens_details.cached_tokens
+
+
+def assert_stream_survives(server, victim, number):
+    with restarting(server) as incident:
+        kill = lambda: os.kill(victim, number)  # noqa: E731
+        assert streamed_text(server, kill, prompt=PROMPT, max_tokens=60) == server.undisturbed
+    return incident
+
+
+@pytest.mark.parametrize(
+    ("who", "number"),
+    [("worker", signal.SIGKILL), ("worker", signal.SIGSTOP), ("engine", signal.SIGKILL)],
+)
+def test_the_spare_takes_over_with_the_cache(server, who, number):
+    spare, other = ready_spare(server), [2000 + number, 2000 + len(who), *PROMPT]
+    complete(server, other, 1)
+    victim = pids(server)[0] if who == "worker" else replica(server)["engine_pid"]
+    incident = assert_stream_survives(server, victim, number)
+    assert pids(server) == spare["worker_pids"] and incident["pid"] == victim
+    assert "for 25 s" not in incident["seen"]
+    assert complete(server, other, 1).usage.prompt_tokens_details.cached_tokens == PAGED
+
+
+def test_the_cache_is_dropped_after_a_crash_that_may_have_written_to_it(server):
+    spare = ready_spare(server)
+    assert cached_tokens(server) == PAGED
+    with restarting(server):
+        complete(server, [Trigger.WRITE_ANYWHERE, 1], 3)
+    assert pids(server) == spare["worker_pids"] and cached_tokens(server) == 0
+
+
+def test_a_lost_spare_is_no_incident_and_the_cache_survives_without_it(server):
+    (spare,), restarts = ready_spare(server)["worker_pids"], server.status()["restarts"]
+    os.kill(spare, signal.SIGKILL)
+    wait_until(lambda: "Replacing the spare. [worker-died]" in server.log, "the line")
+    with restarting(server):
+        os.kill(pids(server)[0], signal.SIGKILL)
+        assert cached_tokens(server) == PAGED
+    assert server.status()["restarts"] == restarts + 1
+
+
+def test_weights_that_have_changed_are_loaded_again(server):
+    ready_spare(server)
+    (keeper,) = replica(server)["keeper_pids"]
+    for file in Path(f"/proc/{keeper}/fd").iterdir():
+        if "memfd:" in str(file.readlink()):
+            with file.open("r+b") as memory:
+                memory.write(bytes(4096))
+    with restarting(server, times=2) as incident:
+        complete(server, [Trigger.SPIN_KERNEL, 1], 3)
+    assert "no longer those that were loaded" in incident["seen"]
+    assert "for 25 s" not in server.status()["incidents"][-2]["seen"]
+    assert cached_tokens(server) == 0 and not psutil.pid_exists(keeper)
+
+
+def test_without_its_keeper_a_replica_uses_its_spare_and_then_loads_again(server):
+    spare, (keeper,) = ready_spare(server), replica(server)["keeper_pids"]
+    os.kill(keeper, signal.SIGKILL)
+    wait_until(lambda: f"The keeper (pid {keeper}) has ended" in server.log, "the line")
+    assert_stream_survives(server, pids(server)[0], signal.SIGKILL)
+    assert pids(server) == spare["worker_pids"] and replica(server)["spare"]["state"] == "none"
+    assert_stream_survives(server, pids(server)[0], signal.SIGKILL)
+    assert replica(server)["keeper_pids"] not in ([], [keeper])
+
+
+def test_where_sharing_fails_a_line_says_so_and_the_server_works(tmp_path):
+    with fragile_server(tmp_path, "--keeper", SABOTAGE_SHARING="1") as server:
+        assert "cannot share this device's memory: the process that tried it exited" in server.log
+        assert complete(server, max_tokens=3).usage.completion_tokens == 3
+        assert (replica(server)["keeper_pids"], replica(server)["spare"]["state"]) == ([], "none")
