@@ -48,9 +48,9 @@ def flags_of(command):
 
 
 def routes():
-    front = SimpleNamespace(settings=Settings(model="m"))
+    resident = SimpleNamespace(front=SimpleNamespace(settings=Settings(model="m")))
     options = ServerOptions(model_names=("m",), allowed_origins=["*"])
-    app = create_app(Catalog([front], [options], False))
+    app = create_app(Catalog(SimpleNamespace(residents=[resident]), [options], False))
     while not hasattr(app, "routes"):
         app = getattr(app, "app", None) or inspect.getclosurevars(app).nonlocals["app"]
     return {

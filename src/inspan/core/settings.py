@@ -146,7 +146,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     num_gpu_blocks_override: Annotated[Count | None, Flag("Engine", "N",
         "Pages in the cache. Default: as many as fit.")] = None
     gpu_memory_utilization: Annotated[_Share | None, Flag("Engine", "SHARE",
-        f"The share of the device's memory to take. Default: {DEFAULT_GPU_SHARE} on a GPU.")] = None
+        "The share of the device's memory to take, for all the models together. "
+        f"Default: {DEFAULT_GPU_SHARE} on a GPU.")] = None
     enable_prefix_caching: Annotated[bool, Flag("Engine", "",
         "Reuse what earlier prompts computed.")] = True
     scheduling_policy: Annotated[Literal["priority", "fcfs"], Flag("Engine", "NAME",

@@ -19,6 +19,7 @@ from inspan.server import (
     metrics,
     page,
     scaling,
+    sleeping,
     status,
     tokenizing,
 )
@@ -38,7 +39,8 @@ from inspan.server.page import chat_routes
 # Each protocol's routes, with its way of reporting an error.
 _PROTOCOLS: list[tuple[list[Route], ErrorSender]] = [
     ([*chat.ROUTES, *completions.ROUTES, *models.ROUTES], openai_errors.send_error),
-    ([*status.ROUTES, *scaling.ROUTES, *metrics.ROUTES], openai_errors.send_error),
+    ([*status.ROUTES, *metrics.ROUTES], openai_errors.send_error),
+    ([*scaling.ROUTES, *sleeping.ROUTES], openai_errors.send_error),
     ([*tokenizing.ROUTES, *inference.ROUTES, *invocations.ROUTES], openai_errors.send_error),
     ([*responses.ROUTES, *adapters.ROUTES], openai_errors.send_error),
     (messages.ROUTES, anthropic_errors.send_error),
@@ -84,7 +86,7 @@ def _with_pages(catalog: Catalog) -> FastAPI:
     api.add_route("/redoc", redoc)
     routes = [route for routes, _ in _PROTOCOLS for route in routes]
     describe = functools.cache(functools.partial(describe_api, routes, options))
-    api.openapi = lambda: describe(len(front.replicas))  # type: ignore[method-assign]
+    api.openapi = lambda: describe(front.settings.data_parallel_size)  # type: ignore[method-assign]
     return api
 
 

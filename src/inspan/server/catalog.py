@@ -3,7 +3,10 @@
 import time
 from collections.abc import Sequence
 
-from inspan.front.front import Front
+from starlette.datastructures import QueryParams
+from starlette.types import Scope
+
+from inspan.front.residency.loader import Loader
 from inspan.server.access import Access
 from inspan.server.backlog import Backlog
 from inspan.server.errors import HttpError, RefusalLog
@@ -12,18 +15,20 @@ from inspan.server.service import Service
 
 
 class Catalog:
-    """Each front comes with its options, which differ only in the names and in how it chats."""
+    """`options` has each model's, which differ only in its names and in how it chats."""
 
     def __init__(
-        self, fronts: Sequence[Front], options: Sequence[ServerOptions], is_on_loopback: bool
+        self, loader: Loader, options: Sequence[ServerOptions], is_on_loopback: bool
     ) -> None:
+        fronts = [resident.front for resident in loader.residents]
+        self.loader = loader
         self.options = options[0]
         self.access = Access(self.options, is_on_loopback)
         self.limits = fronts[0].settings.request_limits
         self.backlog = Backlog(fronts, self.limits, self.options.max_num_queued_reqs)
         self.refusals = RefusalLog()
         self.created = int(time.time())
-        self.services = [Service(self, *pair) for pair in zip(fronts, options, strict=True)]
+        self.services = [Service(self, *p) for p in zip(loader.residents, options, strict=True)]
 
     def by_name(self) -> dict[str, Service]:
         return {name: one for service in self.services for name, one in service.by_name().items()}
@@ -43,5 +48,11 @@ class Catalog:
     def find_ready(self, name: str) -> Service:
         """Raises unless that model takes requests now."""
         service = self.find(name)
-        service.front.require_ready()
+        self.loader.require_started()
+        service.resident.require_ready()
         return service
+
+    def meant_by(self, scope: Scope) -> list[Service]:
+        """For a route that has no `model` in its body: the one in its query, or else all."""
+        name = QueryParams(scope["query_string"]).get("model")
+        return [self.find(name)] if name else self.services

@@ -11,6 +11,7 @@ from inspan.core.errors import Cause
 from inspan.core.protocol.messages import Occupancy
 from inspan.front.replicas.replica import Replica
 from inspan.front.replicas.statistics import Histogram, Tally
+from inspan.front.residency.resident import Resident
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
 from inspan.server.service import Service
@@ -22,8 +23,8 @@ _STALLS = (Cause.WORKER_STALLED, Cause.COLLECTIVE_LIBRARY_BUG)
 class _Snapshot(Collector):
     """Every figure as it is now. A sample gets `labels` as they are when it is added."""
 
-    def __init__(self, **labels: str) -> None:
-        self.labels = labels
+    def __init__(self) -> None:
+        self.labels: dict[str, str] = {}
         self._families: dict[str, Metric] = {}
 
     def collect(self) -> Iterator[Metric]:
@@ -50,8 +51,19 @@ class _Snapshot(Collector):
 
 async def metrics(service: Service, exchange: Exchange) -> None:
     """Counts and timings in Prometheus's text format."""
+    snapshot = _Snapshot()
+    for one in service.catalog.services:
+        _add_model(snapshot, one)
+    registry = CollectorRegistry()
+    registry.register(snapshot)
+    ProcessCollector(registry=registry)
+    await exchange.send_bytes(generate_latest(registry), _CONTENT_TYPE)
+
+
+def _add_model(snapshot: _Snapshot, service: Service) -> None:
     front = service.front
-    snapshot = _Snapshot(model_name=service.model_name)
+    snapshot.labels = {"model_name": service.model_name}
+    _add_residency(snapshot, service.resident)
     snapshot.gauge("inspan:open_requests", "Choices that have not ended.", front.open_requests)
     replicas = {replica.index: replica for replica in front.replicas}
     for index in sorted({*replicas, *front.dispatcher.tallies}):  # a removed one keeps its counts
@@ -62,10 +74,19 @@ async def metrics(service: Service, exchange: Exchange) -> None:
         if model := getattr(front, "model", None):  # absent until it has been found
             _add_drafts(snapshot, front.dispatcher.tallies[index], model.speculation.drafts)
         _add_histograms(snapshot, front.dispatcher.tallies[index])
-    registry = CollectorRegistry()
-    registry.register(snapshot)
-    ProcessCollector(registry=registry)
-    await exchange.send_bytes(generate_latest(registry), _CONTENT_TYPE)
+
+
+def _add_residency(snapshot: _Snapshot, resident: Resident) -> None:
+    gauge, counter = snapshot.gauge, snapshot.counter
+    held = len(resident.front.dispatcher.deferred)
+    gauge("inspan:held_requests", "Choices that wait for their model to be loaded.", held)
+    gauge("inspan:model_failed", "1 from its failure until it is loaded.", bool(resident.fault))
+    counter("inspan:model_loads", "Times that the model was loaded.", resident.loads)
+    counter("inspan:model_load_seconds", "The time that those took.", resident.load_seconds)
+    level = 0 if resident.is_loaded else resident.sleep_level
+    for at, name in enumerate(("awake", "weights_offloaded", "discard_all")):
+        meaning = "1 for the state that the model is in."
+        gauge("vllm:engine_sleep_state", meaning, at == level, engine="0", sleep_state=name)
 
 
 def _add_state(snapshot: _Snapshot, replica: Replica, reuses_prefixes: bool) -> None:

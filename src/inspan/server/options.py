@@ -11,6 +11,7 @@ from inspan.core.flags import Count, Flag
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
+_Seconds = Annotated[float, Meta(gt=0, lt=2**31)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,7 @@ class ServerOptions:
     updates_adapters: bool = False
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     tls: ssl.SSLContext | None = None
+    gpu_share_of_all: float | None = None  # a --gpu-memory-utilization that several models share
 
     # fmt: off
     default_chat_template_kwargs: Annotated[dict[str, Any], Flag("Chat", "JSON",
@@ -40,6 +42,15 @@ class ServerOptions:
         "Send each request's X-Request-Id back, or a new one.")] = False
     enable_log_requests: Annotated[bool, Flag("Server", "",
         "Log each request's route, status and duration.")] = False
+
+    max_loaded_models: Annotated[Count | None, Flag("Several models", "N",
+        "The most that are loaded at once. Default: as many as fit.")] = None
+    idle_unload: Annotated[_Seconds | None, Flag("Several models", "SECONDS",
+        "Unload a model that has had no request for this long. Default: never.")] = None
+    model_wait_timeout: Annotated[_Seconds, Flag("Several models", "SECONDS",
+        "How long a request may wait for its model to be loaded.")] = 600
+    enable_sleep_mode: Annotated[bool, Flag("Several models", "",
+        "Serve /sleep, /wake_up and /is_sleeping.")] = False
 
     max_num_queued_reqs: Annotated[Count, Flag("Limits", "N",
         "Choices that may be running or waiting. More get a 429.")] = 16384

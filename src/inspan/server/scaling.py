@@ -23,6 +23,9 @@ class ScaleBody(Body, kw_only=True):
 
 async def scale(service: Service, exchange: Exchange) -> None:
     count = (await exchange.parse(ScaleBody)).new_data_parallel_size
+    if len(service.catalog.services) > 1:
+        message = "Several models divide the devices as they start, so none can be scaled."
+        raise HttpError(400, f"{message} Give each its --data-parallel-size in --config.")
     try:
         await asyncio.shield(service.front.scale(count))  # a disconnect must not leave it half done
     except InspanError as error:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from inspan.core.errors import RequestError, bad_setting
 from inspan.core.limits import which_limit
-from inspan.front.front import Front
 from inspan.front.model.adapters import lora_modules
 from inspan.front.requests.admission import CheckedJob
 from inspan.front.requests.completion import Generation
 from inspan.front.requests.prompts import ContextExceeded, Job, PromptTooLong
+from inspan.front.residency.resident import Resident
 from inspan.server.options import ServerOptions
 from inspan.text.content import Part
 from inspan.text.conversation import Message, describe_images_of_tools, image_parts
@@ -23,16 +23,17 @@ if TYPE_CHECKING:
 class Service:
     """`options` are this model's. What all the models share is in `catalog`."""
 
-    def __init__(self, catalog: "Catalog", front: Front, options: ServerOptions) -> None:
+    def __init__(self, catalog: "Catalog", resident: Resident, options: ServerOptions) -> None:
         self.catalog = catalog
-        self.front = front
+        self.resident = resident
+        self.front = resident.front
         self.options = options
         self.limits = catalog.limits
         self.backlog = catalog.backlog
         self.model_name = options.model_names[0]  # in replies
         self.base: Service | None = None  # if this is the service of a LoRA adapter
         self.adapted: dict[str, Service] = {}
-        for name in lora_modules(front.settings):
+        for name in lora_modules(self.front.settings):
             self.add_adapter(name)
 
     def by_name(self) -> dict[str, "Service"]:

@@ -1,5 +1,6 @@
 """The routes that say how the server is."""
 
+import asyncio
 from collections.abc import Collection
 
 from msgspec.structs import asdict
@@ -9,6 +10,7 @@ from inspan.core.protocol.pools import POOL_NAMES
 from inspan.core.version import __version__
 from inspan.front.replicas.replica import Replica
 from inspan.front.replicas.statistics import Tally
+from inspan.front.residency.resident import Resident
 from inspan.server.endpoint import Route
 from inspan.server.errors import HttpError
 from inspan.server.exchange import Exchange
@@ -19,29 +21,45 @@ _CAPACITY = "max_model_len", "max_num_seqs", "max_num_batched_tokens", "page_siz
 
 
 async def health(service: Service, exchange: Exchange) -> None:
-    """200 once a device has ended a step for this call."""
+    """200 once a device has ended a step for this call, or if the models that are sound sleep."""
+    loader = service.catalog.loader
+    meant = [one.resident for one in service.catalog.meant_by(exchange.scope)]
+    sound = [one for one in meant if one.state != "failed"]
+    asked = [one for one in sound if one.is_loaded] or sound or meant
+    checks = [asyncio.create_task(_complaint_of(one)) for one in asked]
     try:
-        await service.front.require_health(_HEALTH_SECONDS)
+        loader.require_started()
+        complaints = []
+        for check in asyncio.as_completed(checks):
+            if not (complaint := await check):
+                return await exchange.send_json({"state": loader.state})
+            complaints.append(complaint)
+        raise complaints[0]
     except InspanError as error:
         raise HttpError(503, str(error), code=error.cause) from None
-    await exchange.send_json({"state": service.front.state})
+    finally:
+        for task in checks:
+            task.cancel()
 
 
 async def live(service: Service, exchange: Exchange) -> None:
     """For an orchestrator, which should not kill a start or a recovery."""
-    state = service.front.state
+    state = service.catalog.loader.state
     await exchange.send_json({"state": state}, 503 if state == "failed" else 200)
 
 
 async def status(service: Service, exchange: Exchange) -> None:
-    """The state, the workers, how full the server is, and the latest breakdowns."""
+    """The state of each model. For the first, or `?model=`: workers, load and breakdowns."""
+    catalog = service.catalog
+    service = catalog.meant_by(exchange.scope)[0]
     front = service.front
     model = getattr(front, "model", None)  # absent until it has been found
     tensor_size = front.settings.tensor_parallel_size
     totals = _totals(front.dispatcher.tallies.values())
     await exchange.send_json(
         {
-            "state": front.state,
+            "state": catalog.loader.state,
+            "models": [_summary(one.resident) for one in catalog.services],
             "restarts": front.incidents.count,
             "model": service.model_name,
             "version": __version__,
@@ -57,11 +75,33 @@ async def status(service: Service, exchange: Exchange) -> None:
 
 async def load(service: Service, exchange: Exchange) -> None:
     """How many choices are being computed or are waiting."""
-    await exchange.send_json({"server_load": service.front.open_requests})
+    meant = service.catalog.meant_by(exchange.scope)
+    await exchange.send_json({"server_load": sum(one.front.open_requests for one in meant)})
 
 
 async def version(service: Service, exchange: Exchange) -> None:
     await exchange.send_json({"version": __version__})
+
+
+async def _complaint_of(resident: Resident) -> InspanError | None:
+    try:
+        await resident.front.require_health(_HEALTH_SECONDS)
+    except InspanError as error:
+        return error
+    return resident.fault.error() if resident.fault else None
+
+
+def _summary(resident: Resident) -> dict[str, object]:
+    front, fault = resident.front, resident.fault
+    return {
+        "name": resident.name,
+        "state": resident.state,
+        "open_requests": front.open_requests,
+        "held_requests": len(front.dispatcher.deferred),
+        "loads": resident.loads,
+        "memory_share": front.settings.gpu_memory_utilization,
+        "fault": fault and asdict(fault),
+    }
 
 
 def _totals(tallies: Collection[Tally]) -> dict[str, float]:

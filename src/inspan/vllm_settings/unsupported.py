@@ -79,7 +79,7 @@ UNSUPPORTED = [
         "Inspan does not share its cache with other programs.",
     ),
     *unsupported(
-        "enable-sleep-mode weight-transfer-config=",
+        "weight-transfer-config=",
         "The weights stay as they were loaded.",
     ),
     *unsupported(

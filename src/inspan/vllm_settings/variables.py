@@ -22,6 +22,7 @@ VARIABLES = [
         "VLLM_TRACE_FUNCTION=",
         "When a worker stalls, Inspan prints its stack without being asked.",
     ),
+    *needless("VLLM_SERVER_DEV_MODE=", "--enable-sleep-mode alone brings the routes for sleep."),
     *needless("VLLM_PLUGINS=", "Inspan has no plug-ins."),
     *needless("VLLM_NO_USAGE_STATS=", "Inspan sends no statistics anywhere."),
     *needless(

@@ -41,6 +41,16 @@ def test_generate_takes_every_form_of_prompt_and_keeps_their_order(llm):
     assert llm.generate([], GREEDY) == []
 
 
+def test_it_sleeps_and_wakes_with_the_same_answers(llm):
+    llm.sleep(level=2)
+    with pytest.raises(InspanError, match="Call `wake_up` first"):
+        llm.generate("Hello", GREEDY)
+    with pytest.raises(RequestError, match="`level` is 1 or 2"):
+        llm.sleep(3)
+    llm.wake_up(tags=["weights"])
+    assert llm.generate("1, 2, 3, 4,", GREEDY)[0].outputs[0].text == " 5, 6"
+
+
 def test_each_prompt_may_have_a_priority(llm):
     with mock.patch.object(Replica, "submit", autospec=True, side_effect=Replica.submit) as submit:
         assert len(llm.generate(["a", "b"], FOUR, priority=[3, -1])) == 2

@@ -8,11 +8,13 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from inspan.cli.parser import Parser
 from inspan.cli.serve.flags import FLAGS, LOG_LEVELS, reader_of
 from inspan.cli.serve.log_relay import relay_stderr
+from inspan.cli.serve.models import require_distinct_names, with_models
 from inspan.core.errors import bad_setting
 from inspan.core.flags import checked_fields, flag_name
 from inspan.core.settings import Settings, checked_settings
@@ -25,10 +27,10 @@ _log = logging.getLogger("inspan")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s MODEL [flags]"
+    parser.usage = "%(prog)s MODEL [MODEL ...] [flags]"
     parser.epilog = "Each switch has a --no- form. docs/flags.md covers vLLM's other flags."
     parser.argument_default = argparse.SUPPRESS  # so that a flag left out leaves the file's value
-    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help=argparse.SUPPRESS)
+    parser.add_argument("model_tag", nargs="*", metavar="MODEL", help=argparse.SUPPRESS)
     section = functools.cache(parser.add_argument_group)
     for name, (title, value, meaning, short) in FLAGS.items():
         arity = "many" if value.endswith("...") else "one" if value else "switch"
@@ -42,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     given = read_flags(args)
     finish_log = relay_stderr()
     _start_log(given.get("log_level") or os.environ.get("VLLM_LOGGING_LEVEL") or "info")
-    settings, options = configure(given)
+    models = configure_each(given)
     if "hf_token" in given:
         os.environ["HF_TOKEN"] = given["hf_token"]  # not a setting, since those are saved in files
     with _listener(given) as listener:
@@ -52,26 +54,39 @@ def run(args: argparse.Namespace) -> int:
             signal.signal(number, lambda *_: os._exit(0))
         from inspan.server.lifecycle import serve  # slow to import, so mistakes are found first
 
-        serve(settings, options, listener)
+        serve(models, listener)
     sys.stderr.flush()
     finish_log()
     os._exit(0)  # an ordinary exit would wait for the hub client's threads to finish a download
 
 
 def read_flags(args: argparse.Namespace) -> dict[str, Any]:
-    """The command line's, over those of its --config."""
-    given = vars(args).copy()
-    if (model := given.pop("model_tag", None)) and given.setdefault("model", model) != model:
+    """The command line's, over those of its --config. With several, `models` has each one's."""
+    typed = vars(args).copy()
+    named = typed.pop("model_tag", [])
+    if "model" in typed and named not in ([], [typed["model"]]):
         raise bad_setting("Both MODEL and --model are given, and they differ.", "Leave one out.")
-    if "config" in given:
+    named = [typed.pop("model")] if "model" in typed else named
+    filed: dict[str, Any] = {}
+    if "config" in typed:
         from inspan.cli.serve.config_file import read_config  # most starts need no YAML
 
         parser = Parser(prog="inspan serve")
         add_arguments(parser)
-        given = read_config(given["config"], parser) | given
-    if "model" not in given:
-        raise bad_setting("No model is named.", "Put it first: `inspan serve MODEL [flags]`.")
-    return given
+        filed = read_config(typed["config"], parser)
+    return with_models(named, typed, filed)
+
+
+def configure_each(given: dict[str, Any]) -> list[tuple[Settings, ServerOptions]]:
+    if "models" not in given:
+        return [configure(given)]
+    common = {name: value for name, value in given.items() if name != "models"}
+    share = common.pop("gpu_memory_utilization", None)
+    checked_fields(Settings, {"gpu_memory_utilization": share})
+    with _each_line_once():
+        models = [configure(common | own | {"gpu_share_of_all": share}) for own in given["models"]]
+    require_distinct_names(models)
+    return models
 
 
 def configure(given: dict[str, Any]) -> tuple[Settings, ServerOptions]:
@@ -88,6 +103,25 @@ def configure(given: dict[str, Any]) -> tuple[Settings, ServerOptions]:
         tls=tls_context(**tls),
         **checked_fields(ServerOptions, options),
     )
+
+
+@contextlib.contextmanager
+def _each_line_once() -> Iterator[None]:
+    """Or a needless flag would be reported for each model."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        was_seen = record.getMessage() in seen
+        seen.add(record.getMessage())
+        return not was_seen
+
+    for handler in _log.handlers:
+        handler.addFilter(is_new)
+    try:
+        yield
+    finally:
+        for handler in _log.handlers:
+            handler.removeFilter(is_new)
 
 
 def _add_flag(group: Any, name: str, short: str, arity: str, **details: Any) -> None:

@@ -31,7 +31,8 @@ FLAGS = {
     "port": Flag("Server", "N", f"0 picks a free one. Default: {DEFAULT_PORT}."),
     "uds": Flag("Server", "PATH", "Listen on this Unix socket, not on a host and port."),
     "served_model_name": Flag("Server", "NAME...",
-        "What clients call the model; '*' is any name. Replies use the first. Default: MODEL."),
+        "What clients call the model; '*' is any other name. Replies use the first. With several "
+        "models, one for each. Default: MODEL."),
     "api_key": Flag("Server", "KEY...", "Clients must send one of these. Default: $VLLM_API_KEY."),
     "log_level": Flag("Server", "LEVEL", f"One of {', '.join(LOG_LEVELS)}. Default: info. "
         "Start-up and faults are always reported."),

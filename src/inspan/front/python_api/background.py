@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from inspan.core.settings import Settings
@@ -17,6 +17,7 @@ class BackgroundFront:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run_loop, name="inspan-front", daemon=True)
         self._thread.start()
+        self._moving = asyncio.Lock()
         self.front = self._wait_for(_create(settings))
         try:
             self._wait_for(self.front.start())
@@ -29,6 +30,18 @@ class BackgroundFront:
             work.close()
             self.front.require_ready()
         return self._wait_for(work)
+
+    def move(self, sleep_or_wake: Callable[[], Awaitable[None]]) -> None:
+        """One at a time, and each to its end, even after a Ctrl-C."""
+
+        async def in_turn() -> None:
+            async with self._moving:
+                await sleep_or_wake()
+
+        async def shielded() -> None:
+            await asyncio.shield(in_turn())
+
+        self.run(shielded())
 
     def close(self) -> None:
         if self._thread.is_alive():

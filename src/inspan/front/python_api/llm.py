@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from inspan.core.errors import RequestError
+from inspan.core.errors import Cause, InspanError, RequestError
 from inspan.core.model.lora import Adapter
 from inspan.core.settings import checked_settings
 from inspan.front.display import progress_bars
@@ -31,8 +31,10 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 _SERVER_FLAGS = [
     *needless("served-model-name=... reasoning-parser=", "Only the HTTP server uses it."),
     *needless("max-num-queued-reqs=", "LLM turns no prompt away."),
+    *needless("enable-sleep-mode", "`sleep` always works."),
     *unsupported("hf-token=true", "LLM takes no token.", "Set HF_TOKEN."),
 ]
+_WAKE_TAGS = ("weights", "kv_cache", "scheduling")
 _KEYWORD_RULES = RULES | {rule.name: rule for rule in _SERVER_FLAGS}
 
 
@@ -102,6 +104,27 @@ class LLM:
             prompts.append(self._encode(text, False, images))
         return self._run(prompts, sampling_params, use_tqdm, lora_request)
 
+    def sleep(self, level: int = 1) -> None:
+        """Free the devices until `wake_up`. At level 1 the weights may wait in host memory."""
+        if level not in (1, 2):
+            raise RequestError(f"`level` is 1 or 2, not {level!r}.", "level")
+
+        async def sleep_if_idle() -> None:
+            if self._front.open_requests:
+                seen = "Another thread's prompts are running."
+                raise InspanError(Cause.NOT_READY, seen, "Wait for them before `sleep`.")
+            await self._front.sleep(level)
+
+        self._background.move(sleep_if_idle)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Any of vLLM's `tags` wakes all of the model. After a fault it is still asleep."""
+        if not set(tags or ()) <= set(_WAKE_TAGS):
+            raise RequestError(
+                f"`tags` is a list of {', '.join(_WAKE_TAGS)}, not {tags!r}.", "tags"
+            )
+        self._background.move(self._front.wake)
+
     def shutdown(self) -> None:
         self._close()
 
@@ -168,6 +191,8 @@ class LLM:
     async def _complete(
         self, prompts: list[_Tokenized], jobs: list[CheckedJob], show_progress: bool
     ) -> list[RequestOutput]:
+        if self._front.is_asleep:
+            raise InspanError(Cause.NOT_READY, "The model is asleep.", "Call `wake_up` first.")
         wholes: dict[int, Delta] = {}
         with contextlib.ExitStack() as stack:
             generation = stack.enter_context(self._front.generate(jobs, streams=False))

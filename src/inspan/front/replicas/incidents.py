@@ -1,5 +1,6 @@
 """The record of breakdowns: in the log, in memory for /status, and in files for a bug report."""
 
+import itertools
 import json
 import os
 from collections import deque
@@ -18,6 +19,7 @@ FORMAT_VERSION = 1
 _KEYS = ("cause", "seen", "fix", "rank", "host", "pid", "phase", "stack")
 _KEPT_IN_MEMORY = 20
 _KEPT_ON_DISK = 100
+_file_numbers = itertools.count(1)  # one fault can break several models in the same second
 
 
 class Incidents:
@@ -34,7 +36,7 @@ class Incidents:
         self.latest.append(entry)
         lines = [f"[{incident.cause}] {incident.seen}", incident.stack, f"Fix: {incident.fix}"]
         try:
-            name = f"{now:%Y%m%d-%H%M%S}-{os.getpid()}-{self.count}.json"
+            name = f"{now:%Y%m%d-%H%M%S}-{os.getpid()}-{next(_file_numbers)}.json"
             lines.append(f"Saved as {self._save(name, entry)}.")
         except (OSError, RuntimeError) as error:  # RuntimeError: the user has no home
             lines.append(f"It could not be saved: {error}.")

@@ -6,7 +6,7 @@ from inspan.server.service import Service
 
 
 async def list_models(service: Service, exchange: Exchange) -> None:
-    service.front.require_ready()  # scripts written for vLLM poll this route to wait for it
+    service.catalog.loader.require_started()  # scripts for vLLM poll this route to wait for it
     cards = [_card(one, name) for name, one in service.catalog.by_name().items()]
     await exchange.send_json({"object": "list", "data": cards})
 
@@ -16,7 +16,9 @@ async def get_model(service: Service, exchange: Exchange) -> None:
     if not name:
         await list_models(service, exchange)
         return
-    await exchange.send_json(_card(service.catalog.find_ready(name), name))
+    found = service.catalog.find(name)
+    service.catalog.loader.require_started()
+    await exchange.send_json(_card(found, name))
 
 
 def _card(service: Service, name: str) -> dict[str, object]:

@@ -21,8 +21,9 @@ export function useKey(text) {
   forTab.save("key", text);
 }
 
-export async function getStatus() {
-  const get = async (path) => (await call(path, { signal: AbortSignal.timeout(STATUS_MS) })).json();
+export async function getStatus(model) {
+  const query = model ? `?${new URLSearchParams({ model })}` : "";
+  const get = async (path) => (await call(path + query, { signal: AbortSignal.timeout(STATUS_MS) })).json();
   const [status, offer] = await Promise.all(["status", "page/offer"].map(get));
   return { ...status, ...offer };
 }

@@ -17,13 +17,13 @@ let hasTemplate = true;
 let takesRequests = false;
 let controller = null; // of the reply that is being written
 
-export function updateChat({ state, has_chat_template, models, takes_images }) {
-  takesRequests = state === "ready" || state === "recovering";
+export function updateChat({ state, has_chat_template, names, takes_images }) {
+  takesRequests = Boolean(names); // which the server offers only then
   hasTemplate = has_chat_template ?? hasTemplate;
   byId("no-template").hidden = hasTemplate;
   byId("system").hidden = !hasTemplate;
-  if (models) {
-    offerModels(models);
+  if (names) {
+    offerModels(names);
     byId("attach").hidden = !(takes_images && hasTemplate);
   }
   if (!turns && state !== "unreachable") restore();

@@ -22,14 +22,16 @@ async def markdown(service: Service, exchange: Exchange) -> None:
 
 
 async def offer(service: Service, exchange: Exchange) -> None:
-    """What the chat may send now."""
+    """What the chat may send now: each name with its model's, and images to `?model=`."""
     try:
-        service.front.require_ready()
+        service.catalog.loader.require_started()
     except InspanError:
         await exchange.send_json({})
         return
-    takes_images = service.front.model.images is not None
-    await exchange.send_json({"models": service.options.model_names, "takes_images": takes_images})
+    catalog = service.catalog
+    takes_images = catalog.meant_by(exchange.scope)[0].front.model.images is not None
+    names = {name: one.resident.name for name, one in catalog.by_name().items()}
+    await exchange.send_json({"names": list(names.items()), "takes_images": takes_images})
 
 
 ROUTES = [

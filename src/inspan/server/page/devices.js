@@ -13,13 +13,15 @@ const TRANSPORTS = {
 const MOST_IN_A_ROW = 4; // with more ranks, the wire joins whole machines
 const lastWorkers = new Map(); // a replica that is restarting lists none
 
-export function showDevices({ replicas, incidents }) {
+export function showDevices({ model, replicas, incidents }) {
   const facts = replicas.map(({ index, state, transport, routes, workers }) => {
-    if (workers.length) lastWorkers.set(index, workers);
+    if (workers.length) lastWorkers.set(`${index} ${model}`, workers);
     const blamed = state === "ready" ? null : incidents.findLast((i) => i.replica === index)?.rank;
-    return { index, state, transport, routes, blamed, workers: lastWorkers.get(index) ?? [] };
+    return { index, state, transport, routes, blamed, workers: lastWorkers.get(`${index} ${model}`) ?? [] };
   });
-  show(byId("devices"), facts, () => facts.map((one) => replica(one, facts.length > 1)));
+  show(byId("devices"), facts, () =>
+    facts.length ? facts.map((one) => replica(one, facts.length > 1)) : element("p.quiet", "It has none now."),
+  );
   show(byId("capacity"), replicas.find((one) => one.capacity)?.capacity ?? "", describeCapacity);
 }
 

@@ -5,19 +5,12 @@ import { updateChat } from "./chat.js";
 import { showDevices } from "./devices.js";
 import { byId, show } from "./dom.js";
 import { showIncidents } from "./incidents.js";
+import { showModels, STATES } from "./models.js";
 import { showPlots } from "./plots.js";
 import { showProgress } from "./progress.js";
+import { chosenModel, forgetModels } from "./settings.js";
 
 const POLL_MS = 1000;
-const STATES = {
-  starting: "Starting",
-  ready: "Ready",
-  recovering: "Recovering",
-  stopping: "Shutting down",
-  failed: "Failed",
-  unreachable: "Not answering",
-  locked: "Locked",
-};
 
 const next = (target, type) => new Promise((go) => target.addEventListener(type, go, { once: true }));
 
@@ -30,10 +23,13 @@ function showState(state) {
 }
 
 function showStatus(status) {
-  showState(status.state);
+  const isOneOfSeveral = status.models.length > 1 && status.state === "ready";
+  const own = { ...status, ...(isOneOfSeveral && status.models.find(({ name }) => name === status.model)) };
+  showState(own.state);
   show(byId("model"), status.model);
   show(byId("version"), `v${status.version}`);
-  for (const part of [showProgress, showPlots, showDevices, showIncidents, updateChat]) part(status);
+  showModels(status);
+  for (const part of [showProgress, showPlots, showDevices, showIncidents, updateChat]) part(own);
 }
 
 async function askForKey() {
@@ -45,22 +41,28 @@ async function askForKey() {
   byId("key").value = "";
 }
 
+let pollNow = () => {};
+byId("models").addEventListener("change", () => pollNow());
 byId("unlock").addEventListener("submit", (event) => event.preventDefault());
 fetch("docs").then((reply) => (byId("docs").hidden = !reply.ok), () => {});
 
 for (;;) {
-  const status = await getStatus().catch((error) => error);
+  const status = await getStatus(chosenModel()).catch((error) => error);
   if (status.status === 401) {
     await askForKey();
     continue;
   }
   if (status instanceof Error) {
+    forgetModels(); // the next server at this address may have others
     showState("unreachable");
     showProgress({ state: "unreachable", replicas: [] });
     updateChat({ state: "unreachable" });
   } else {
     showStatus(status);
   }
-  await new Promise((go) => setTimeout(go, POLL_MS));
+  await new Promise((go) => {
+    pollNow = go;
+    setTimeout(go, POLL_MS);
+  });
   if (document.hidden) await next(document, "visibilitychange");
 }

@@ -53,12 +53,13 @@ const cards = PLOTS.map(() => element("article.card.plot"));
 byId("plots").append(...cards);
 
 export function showPlots(status) {
+  if (samples.at(-1)?.model !== status.model) samples = [];
   const sample = measure(status, samples.at(-1));
   samples = [...samples, sample].filter(({ time }) => sample.time - time <= WINDOW_SECONDS);
   PLOTS.forEach((plot, index) => show(cards[index], sample.time, () => card(plot, sample)));
 }
 
-function measure({ state, totals, replicas, open_requests }, before) {
+function measure({ model, state, totals, replicas, open_requests }, before) {
   const time = performance.now() / 1000;
   const follows =
     before &&
@@ -68,6 +69,7 @@ function measure({ state, totals, replicas, open_requests }, before) {
   const rate = (name) => (follows ? gain(name) / (time - before.time) : null);
   const mean = (sum, count) => (follows && gain(count) ? gain(sum) / gain(count) : null);
   return {
+    model,
     time,
     totals,
     follows,

@@ -5,8 +5,11 @@ import { byId, element, show, withAttributes } from "./dom.js";
 const WORDS = {
   starting: ["Starting", "Requests are refused until the model has made its first token."],
   recovering: ["Restarting the workers", "No request is lost: each goes on at its next token."],
+  draining: ["About to be unloaded", "Open requests end first, and new ones are held."],
+  sleeping: ["Not loaded", "A request loads it, unless it was put to sleep through /sleep."],
+  waking: ["Loading", "Requests are held until the model has made its first token."],
   stopping: ["Shutting down", "Open requests may end, and new ones are refused."],
-  failed: ["The server has given up", "Its log names the cause and the fix."],
+  failed: ["It has failed", "The server's log names the cause and the fix."],
   unreachable: ["The server is not answering", "If it has stopped, its log says why."],
 };
 const FIRST_STEP = "Finding model and devices";
@@ -14,8 +17,8 @@ const FIRST_STEP = "Finding model and devices";
 export function showProgress({ state, replicas }) {
   byId("progress").hidden = state === "ready";
   if (state === "ready") return;
-  const phases = replicas.find((replica) => replica.state === state)?.progress ?? [];
-  const isUnderWay = state === "starting" || state === "recovering";
+  const isUnderWay = ["starting", "recovering", "waking"].includes(state);
+  const phases = replicas.find((replica) => !["ready", "failed"].includes(replica.state))?.progress ?? [];
   show(byId("progress"), [state, phases], () => [
     element("h2", WORDS[state][0]),
     element("p.quiet", WORDS[state][1]),

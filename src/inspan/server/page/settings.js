@@ -5,6 +5,7 @@ import { forGood } from "./storage.js";
 
 const [form, toggle, models] = ["settings", "show-settings", "models"].map(byId);
 const fields = [...form.querySelectorAll("[name]")];
+let modelOf = new Map();
 
 export const systemPrompt = () => form.elements.system.value.trim();
 
@@ -20,7 +21,20 @@ export function areValid() {
   return form.reportValidity();
 }
 
-export function offerModels(names) {
+/** The model that the chosen name stands for, unless the server has only one. */
+export const chosenModel = () => (new Set(modelOf.values()).size > 1 ? modelOf.get(models.value) : null);
+
+export const forgetModels = () => modelOf.clear();
+
+export function choose(name) {
+  models.value = name;
+  models.dispatchEvent(new Event("change"));
+}
+
+/** Each pair is a name, and the first name of the model that it stands for. */
+export function offerModels(pairs) {
+  modelOf = new Map(pairs);
+  const names = [...modelOf.keys()];
   const chosen = forGood.load("model");
   byId("model-choice").hidden = names.length < 2;
   show(models, names, () =>
