@@ -161,6 +161,18 @@ def test_requests_for_many_models_at_once_are_all_answered(run):
     run(scenario, count=4, most=1)
 
 
+def test_only_as_many_sleep_lightly_as_the_card_has_room_for_beside_the_budget(run, monkeypatch):
+    small = Devices({0: Room(32 * GIB, 28 * GIB)}, are_gpus=True)
+    monkeypatch.setattr(loading, "find_devices", lambda _: small)
+
+    async def scenario(_, *models):
+        for model in models:
+            await ask(model)
+        assert [model.sleep_level for model in models[:-1]] == [2, 2, 1, 1]
+
+    run(scenario, count=5, most=1)
+
+
 def test_the_need_of_an_8b_is_its_weights_a_context_and_a_little_more():
     shape = str(ROOT / "benchmarks/shapes/llama-3.1-8b")
     settings = Settings(model=shape, load_format="dummy", skip_tokenizer_init=True)

@@ -40,6 +40,7 @@ class Loader:
         self.failure: asyncio.Future[InspanError] = self._loop.create_future()
         self._has_started = False
         self._rules = rules
+        self._most_light_sleepers = 1
         self._moving: Resident | None = None
         self._move: asyncio.Task[None] | None = None
         self._next_review: asyncio.Handle | None = None
@@ -107,22 +108,20 @@ class Loader:
             resident.front.close()
 
     async def _find_models(self) -> None:
-        rules, finding = self._rules, None
-        if rules.most_loaded != 1:
-            finding = in_daemon_thread(lambda: find_devices(rules.gpu_share))
-        for resident in self.residents:
+        rules, residents = self._rules, self.residents
+        finding = in_daemon_thread(lambda: find_devices(rules.gpu_share))
+        for resident in residents:
             tell(f"Finding {resident.name}.")
             await resident.front.start()
-            resident.give({}, rules.gpu_share)
-        if finding:
-            devices = await finding
-            needs = await in_daemon_thread(
-                lambda: [devices.need(one.own_settings, one.front.model) for one in self.residents]
-            )
-            claims = claims_of(needs, devices.rooms, rules.most_loaded)
-            for resident, claim in zip(self.residents, claims, strict=True):
-                share = devices.utilization(resident.own_settings, claim)
-                resident.give(claim, share or rules.gpu_share)
+        devices = await finding
+        needs = await in_daemon_thread(
+            lambda: [devices.need(one.own_settings, one.front.model) for one in residents]
+        )
+        claims = claims_of(needs, devices.rooms, rules.most_loaded)
+        for resident, claim in zip(residents, claims, strict=True):
+            share = devices.utilization(resident.own_settings, claim)
+            resident.give(claim, share or rules.gpu_share)
+        self._most_light_sleepers = devices.most_light_sleepers(needs)
 
     async def _settle(self, residents: Sequence[Resident]) -> None:
         await self._until(residents, lambda one: not (one.is_summoned or one.is_invited))
@@ -198,9 +197,8 @@ class Loader:
             self._begin(residents[plan.load], self._load(residents[plan.load]))
         elif plan.unload is not None:
             leaving, is_idle = residents[plan.unload], plan.unload not in plan.drain
-            is_one_too_many = sum(one.is_loaded for one in residents) == rules.most_loaded
-            # On a CPU, weights that wait in host memory would free none.
-            level = 2 if leaving.is_on_cpu and (is_idle or not is_one_too_many) else 1
+            # On a CPU, weights that wait in host memory are not freed at all.
+            level = 2 if (is_idle and leaving.is_on_cpu) or not self._most_light_sleepers else 1
             tell(f"Unloading {leaving.name}{', which is idle' if is_idle else ' to make room'}.")
             self._begin(leaving, leaving.unload(level))
         elif all(standing.waiting_since is None for standing in standings):
@@ -230,6 +228,7 @@ class Loader:
         began = time.monotonic()
         tell(f"Loading {resident.name}.")
         resident.sleep_level = 2  # which is where a failure leaves it
+        await self._deepen_sleep(resident, self._most_light_sleepers)
         try:
             await resident.front.wake()
         except InspanError as error:
@@ -245,14 +244,25 @@ class Loader:
 
     async def _find_memory_for(self, resident: Resident) -> bool:
         """Whether another try would have more: what sleepers still hold, or whole devices."""
-        light = [one for one in self.residents if not one.is_loaded and one.sleep_level < 2]
-        for sleeper in light:
-            await sleeper.unload(level=2)
-        if not light and resident.has_a_guessed_share:
-            tell(f"{resident.name} needs more than its share of memory, and will run alone.")
-            resident.give(dict.fromkeys(resident.claim, WHOLE), self._rules.gpu_share)
+        if await self._deepen_sleep(resident, spared=0):
             return True
-        return bool(light)
+        if not resident.has_a_guessed_share:
+            return False
+        tell(f"{resident.name} needs more than its share of memory, and will run alone.")
+        resident.give(dict.fromkeys(resident.claim, WHOLE), self._rules.gpu_share)
+        return True
+
+    async def _deepen_sleep(self, newcomer: Resident, spared: int) -> bool:
+        """Whether any sleeper on its devices gave up what it held. The latest used are spared."""
+        light = [
+            one
+            for one in self.residents
+            if not one.is_loaded and one.sleep_level < 2 and one.claim.keys() & newcomer.claim
+        ]
+        extra = sorted(light, key=lambda one: one.last_used, reverse=True)[spared:]
+        for sleeper in extra:
+            await sleeper.unload(level=2)
+        return bool(extra)
 
     def _fail(self, error: InspanError) -> None:
         if not self.failure.done():

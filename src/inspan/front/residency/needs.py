@@ -6,7 +6,7 @@ An error here only moves the size of a cache, since the workers measure what is 
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ _GIB = 1 << 30
 _HOST_SHARE_OF_FREE = 0.75
 _LEAST_CONTEXT = 32768  # that a model keeps beside others, unless the user has named one
 _GPU_RUNTIME_BYTES = _GIB  # of a rank, which --gpu-memory-utilization does not count
+_SLEEPER_BYTES = 3 * _GIB // 2  # a rank's context and graphs, which stay on the card at level 1
 _GPU_STEP_BYTES = 3 * _GIB // 2
 _CPU_STEP_BYTES = _GIB // 2  # with PyTorch itself
 _IMAGE_BYTES = _GIB
@@ -78,6 +79,15 @@ class Devices(NamedTuple):
             uncounted = count * _GPU_RUNTIME_BYTES * self.are_gpus
             shares.append((budget * claim[at] // WHOLE - uncounted) / total)
         return max(round(min(shares), 4), 0.0001)
+
+    def most_light_sleepers(self, needs: Sequence[Need]) -> int:
+        """How many on a device may sleep at level 1, and take nothing from those that are awake."""
+        if not self.are_gpus:
+            all_fit = sum(need.least.get(0, 0) for need in needs) <= self.rooms[0].budget
+            return len(needs) if all_fit else 0
+        used = [self.rooms[at] for need in needs for at in need.least]
+        slack = min((room.total - room.budget for room in used), default=0)
+        return max(slack // _SLEEPER_BYTES, 1)  # or two models on a small card would swap slowly
 
     def _ranks(self, settings: Settings) -> dict[int, int]:
         """How many each device has. One that does not exist is refused as the model loads."""

@@ -1,6 +1,7 @@
 """One of a server's models: its front, and what is known of its use."""
 
 import time
+from collections.abc import Coroutine
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -34,7 +35,7 @@ class Resident:
         self.is_invited = False  # the same, but only if no other has to leave
         self.fault: Fault | None = None  # since it was last loaded
         self.retry_at = self._retry_seconds = 0.0
-        self._last_used = self._turn_ends = 0.0
+        self.last_used = self._turn_ends = 0.0
         self._waiting_since: float | None = None
         self._was_in_use = False
 
@@ -69,9 +70,11 @@ class Resident:
         self.claim, share = claim, self.own_settings.gpu_memory_utilization or share
         self.front.settings = replace(self.own_settings, gpu_memory_utilization=share)
 
-    async def unload(self, level: int) -> None:
+    def unload(self, level: int) -> Coroutine[None, None, None]:
+        """It counts as asleep from this call on, and not from the first step of a task."""
         self.sleep_level = level
-        await self.front.sleep(level)
+        self.front.is_asleep = self.front.dispatcher.defers = True
+        return self.front.sleep(level)
 
     def describe(self) -> str:
         readies = [replica.ready for replica in self.front.replicas if replica.ready]
@@ -95,14 +98,14 @@ class Resident:
         """A health check does not count as use."""
         is_in_use = self.front.open_requests > 0
         if is_in_use or self._was_in_use:
-            self._last_used = time.monotonic()
+            self.last_used = time.monotonic()
         self._was_in_use = is_in_use
 
     def note_load(self, seconds: float) -> None:
         self.loads += 1
         self.load_seconds += seconds
-        self._last_used = time.monotonic()
-        self._turn_ends = self._last_used + turn_seconds(seconds)
+        self.last_used = time.monotonic()
+        self._turn_ends = self.last_used + turn_seconds(seconds)
         self.fault, self._retry_seconds = None, 0.0
         self.is_summoned = self.is_invited = False
 
@@ -126,6 +129,6 @@ class Resident:
             self.is_loaded and dispatcher.defers,
             self.front.is_busy or self.front.is_scaling,
             self._waiting_since,
-            self._last_used,
+            self.last_used,
             self._turn_ends,
         )
