@@ -1,15 +1,22 @@
 """A fast LLM server for the GPUs that people own. Only the names in `__all__` are public."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from inspan.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from inspan.core.errors import InspanError, RequestError
+    from inspan.front.python_api.inputs import TextPrompt, TokensPrompt
     from inspan.front.python_api.llm import LLM
     from inspan.front.python_api.lora import LoRARequest
-    from inspan.front.python_api.results import CompletionOutput, Logprob, RequestOutput
+    from inspan.front.python_api.results import (
+        CompletionOutput,
+        Logprob,
+        RequestMetrics,
+        RequestOutput,
+    )
     from inspan.front.requests.params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
@@ -19,9 +26,12 @@ __all__ = [
     "LoRARequest",
     "Logprob",
     "RequestError",
+    "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 # Imported on first use, so that the engine and the worker do not load the front.
@@ -33,9 +43,15 @@ _MODULES = {
     "CompletionOutput": "front.python_api.results",
     "Logprob": "front.python_api.results",
     "RequestOutput": "front.python_api.results",
+    "RequestMetrics": "front.python_api.results",
+    "TextPrompt": "front.python_api.inputs",
+    "TokensPrompt": "front.python_api.inputs",
     "InspanError": "core.errors",
     "RequestError": "core.errors",
 }
+# Scripts for vLLM import some of those names from these modules.
+for _alias in ("inputs", "lora", "lora.request", "outputs", "sampling_params"):
+    sys.modules[f"{__name__}.{_alias}"] = sys.modules[__name__]
 
 
 def __getattr__(name: str) -> Any:

@@ -120,3 +120,12 @@ def test_min_tokens_with_every_token_a_stop_token_is_refused(server):
     with pytest.raises(openai.BadRequestError, match="`stop_token_ids` has every token"):
         complete(server, min_tokens=1, stop_token_ids=list(range(49152)))
     assert tokens(server, min_tokens=2, stop_token_ids=list(range(1, 49152)))[:2] == [0, 0]
+
+
+def test_bad_words(server):
+    asked = {"model": "", "prompt": "1, 2, 3, 4,", "temperature": 0, "max_tokens": 5}
+    reply = server.client.completions.create(**asked, extra_body={"bad_words": ["5, 6"]})
+    assert reply.choices[0].text.startswith(" 5") and "5, 6" not in reply.choices[0].text
+    for words in (["a"] * 1025, ["1" * 65], [""]):
+        refusal = server.http.post("/v1/completions", json=asked | {"bad_words": words})
+        assert refusal.status_code == 400 and refusal.json()["error"]["param"] == "bad_words"

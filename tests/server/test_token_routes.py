@@ -112,7 +112,7 @@ def test_ping_and_version(server):
         (GENERATE, {"token_ids": [1] * 256}, "token_ids"),
         (GENERATE, {"token_ids": [1], "sampling_params": {AFTER: "</think>"}}, AFTER),
         (GENERATE, {"token_ids": [1], "sampling_params": {"top_p": 7}}, "top_p"),
-        (GENERATE, {"token_ids": [1], "sampling_params": {"bad_words": ["a"]}}, "bad_words"),
+        (GENERATE, {"token_ids": [1], "sampling_params": {"bad_words": [" "]}}, "bad_words"),
     ],
 )
 def test_a_bad_body(server, route, body, param):

@@ -18,6 +18,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     choices: _Count = 1024
     stop_strings: _Count = 256
     stop_characters: _Count = 4096
+    bad_words: _Count = 1024
     schema_bytes: _Count = 1 << 20
     image_bytes: _Count = 32 << 20
     image_pixels: _Count = 64_000_000

@@ -64,6 +64,12 @@ class Step:
         drawn = self.draw_tokens
         return self.positions if drawn is None else self.positions.index_select(0, drawn)
 
+    @property
+    def draw_inputs(self) -> Tensor:
+        """The token that each row of logits follows."""
+        drawn = self.draw_tokens
+        return self.tokens if drawn is None else self.tokens.index_select(0, drawn)
+
 
 def prepare_reference(step: Step, state: SlotState, lag: int = 0) -> None:
     """Fill in the positions, and whatever the host left to the slots.

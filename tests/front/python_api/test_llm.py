@@ -1,14 +1,16 @@
 import asyncio
 import subprocess
 import sys
+import time
 from unittest import mock
 
 import psutil
 import pytest
+import transformers
 
-from inspan import LLM, InspanError, RequestError, SamplingParams
+from inspan import LLM, InspanError, LoRARequest, RequestError, SamplingParams, TextPrompt
 from inspan.front.replicas.replica import Replica
-from tests.serving import MODEL, START_SECONDS, is_alive, wait_until, write_tiny_model
+from tests.serving import MODEL, START_SECONDS, is_alive, model_folder, wait_until, write_tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=5)
 FOUR = SamplingParams(max_tokens=4, ignore_eos=True)
@@ -49,6 +51,82 @@ def test_it_sleeps_and_wakes_with_the_same_answers(llm):
         llm.sleep(3)
     llm.wake_up(tags=["weights"])
     assert llm.generate("1, 2, 3, 4,", GREEDY)[0].outputs[0].text == " 5, 6"
+
+
+def test_the_tokenizer_is_as_good_as_that_of_transformers(llm):
+    from inspan.inputs import TokensPrompt
+
+    ours, theirs = llm.get_tokenizer(), transformers.AutoTokenizer.from_pretrained(model_folder())
+    chat = [{"role": "user", "content": "Héllo  wörld"}]
+    text = ours.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    assert text == theirs.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    assert (ours(text), ours.eos_token_id) == (theirs(text), theirs.eos_token_id)
+    ids = ours.encode(text)
+    assert ours.decode(ids, skip_special_tokens=True) == theirs.decode(ids, True)
+    (result,) = llm.generate(TokensPrompt(prompt_token_ids=ids), GREEDY)
+    assert result.outputs == llm.chat(chat, GREEDY)[0].outputs
+
+
+def test_arguments_that_ask_for_nothing_pass_and_the_rest_are_named(llm):
+    params = SamplingParams.from_optional(
+        n=None, temperature=0, best_of=1, logits_processors=[], spaces_between_special_tokens=False
+    )
+    prompt = TextPrompt(prompt="1, 2, 3, 4,", multi_modal_data=None, mm_processor_kwargs={})
+    nothing = {"lora_request": None, "tokenization_kwargs": {}, "mm_processor_kwargs": None}
+    assert llm.generate(prompt, params, **nothing)[0].outputs[0].text.startswith(" 5, 6")
+    for name, value in [("best_of", 3), ("logits_processors", [print]), ("bad_words", [" "])]:
+        with pytest.raises(RequestError, match=name):
+            SamplingParams(**{name: value})
+    for name, value in [
+        ("tokenization_kwargs", {"max_length": 3}),
+        ("mm_processor_kwargs", {"max_pixels": 1}),
+        ("lora_request", LoRARequest("a", 1, "b")),
+        ("lora_request", [None, None]),
+    ]:
+        with pytest.raises(RequestError, match=name):
+            llm.generate("a", **{name: value})
+
+
+def test_default_params_can_be_cloned_and_results_have_times(llm):
+    defaults = llm.get_default_sampling_params()
+    assert (defaults.temperature, defaults.max_tokens) == (1.0, 16)
+    defaults.stop = ["\0"]
+    params = defaults.clone()
+    params.n, params.max_tokens, params.ignore_eos = 2, 3, True
+    params.stop.append("\1")
+    assert (defaults.n, defaults.stop) == (1, ["\0"])
+    before = time.time()
+    times = llm.generate("a", params)[0].metrics
+    assert before < times.arrival_time < times.first_token_time < times.finished_time < time.time()
+    assert times.queued_ts < times.scheduled_ts <= times.first_token_ts < times.last_token_ts
+    assert times.num_generation_tokens == 6
+
+
+def test_a_salt_or_a_reset_hides_the_cached_prefix(llm):
+    def cached(**more):
+        prompt = {"prompt_token_ids": list(range(500, 520)), **more}
+        return llm.generate(prompt, SamplingParams(max_tokens=1))[0].num_cached_tokens
+
+    assert [cached(), cached(), cached(cache_salt="a"), cached(cache_salt="a")] == [0, 16, 0, 16]
+    assert llm.reset_prefix_cache()
+    assert [cached(), cached()] == [0, 16]
+
+
+def test_bad_words_are_not_written_though_drafts_propose_them(llm):
+    bans = [None, ["green tea"], ["green"], ["hot green"]]
+    params = [SamplingParams(temperature=0, max_tokens=8, bad_words=words) for words in bans]
+    results = llm.generate(["I like hot green tea. " * 4 + "I like hot"] * 4, params)
+    plain, pair, single, from_prompt = (result.outputs[0].text for result in results)
+    assert plain.startswith(" green tea. I like hot green tea")
+    assert pair.startswith(" green") and "green tea" not in pair
+    assert "green" not in single
+    assert from_prompt.startswith(" green tea. I like hot") and "hot green" not in from_prompt
+
+
+def test_a_chat_may_bring_its_own_template(llm):
+    chat, template = [{"role": "user", "content": "Hi"}], "Q: {{ messages[0].content }}"
+    assert llm.chat(chat, FOUR, chat_template=template)[0].prompt == "Q: Hi"
+    assert llm.chat(chat, FOUR, chat_template=None)[0].prompt.startswith("<|im_start|>")
 
 
 def test_each_prompt_may_have_a_priority(llm):

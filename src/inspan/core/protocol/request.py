@@ -9,6 +9,7 @@ from inspan.core.model.lora import Adapter
 from inspan.core.model.vision import Image
 
 FinishReason = Literal["stop", "length"]
+LONGEST_BAD_WORD = 64  # tokens
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
@@ -24,6 +25,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
     allowed_tokens: frozenset[int] = frozenset()  # empty for all
+    bad_words: tuple[tuple[int, ...], ...] = ()
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None

@@ -1,7 +1,9 @@
 """The engine as a Python object."""
 
 import contextlib
+import dataclasses
 import os
+import uuid
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,11 +13,19 @@ import msgspec
 from inspan.core.errors import Cause, InspanError, RequestError
 from inspan.core.model.lora import Adapter
 from inspan.core.settings import checked_settings
-from inspan.front.display import progress_bars
+from inspan.front.display import progress_bars, tell
+from inspan.front.model import overrides
+from inspan.front.python_api import inputs
 from inspan.front.python_api.background import BackgroundFront
 from inspan.front.python_api.lora import GivenLoras, RecentAdapters, one_for_each
-from inspan.front.python_api.results import RequestOutput, completion_output, prompt_logprobs
-from inspan.front.requests.admission import CheckedJob
+from inspan.front.python_api.results import (
+    RequestOutput,
+    completion_output,
+    prompt_logprobs,
+    request_metrics,
+)
+from inspan.front.python_api.tokenizer import as_transformers
+from inspan.front.requests.admission import MODELS_DEFAULTS, CheckedJob
 from inspan.front.requests.completion import Delta
 from inspan.front.requests.params import Form, SamplingParams
 from inspan.front.requests.prompts import Job, Priority, Prompt
@@ -41,6 +51,7 @@ _KEYWORD_RULES = RULES | {rule.name: rule for rule in _SERVER_FLAGS}
 class _Tokenized(NamedTuple):
     text: str | None
     prompt: Prompt
+    cache_salt: str = ""
 
 
 class LLM:
@@ -57,6 +68,8 @@ class LLM:
         honoured.setdefault("keeper", wants_spare)
         self._background = BackgroundFront(checked_settings(honoured, _KEYWORD_RULES))
         self._front = self._background.front
+        self._cache_epoch = ""
+        self._tokenizer: Any = None
         self._adapters = RecentAdapters(self._front.model.adapters)
         self._close = weakref.finalize(self, self._background.close)
 
@@ -68,13 +81,17 @@ class LLM:
         use_tqdm: bool = True,
         lora_request: GivenLoras = None,
         priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """A prompt is text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`.
 
         Beside `prompt`, `"multi_modal_data": {"image": images}` fills the text's placeholders.
         """
         batch: Any = [prompts] if _is_one_prompt(prompts) else prompts
-        tokenized = [self._tokenize(prompt) for prompt in batch]
+        inputs.require_no_processor_kwargs(mm_processor_kwargs)
+        adds_special = inputs.adds_special_tokens(tokenization_kwargs, usually=True)
+        tokenized = [self._tokenize(prompt, adds_special) for prompt in batch]
         return self._run(tokenized, sampling_params, use_tqdm, lora_request, priority)
 
     def chat(
@@ -87,22 +104,50 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",  # the template's own is found by trying
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list."""
         is_batch = isinstance(messages, Sequence) and messages and isinstance(messages[0], list)
-        prompts = []
+        inputs.require_no_processor_kwargs(mm_processor_kwargs)
+        adds_special = inputs.adds_special_tokens(tokenization_kwargs, usually=False)
+        model, prompts = self._front.model, []
+        if chat_template:
+            asked = msgspec.structs.replace(self._front.settings, chat_template=chat_template)
+            template = overrides.chat_template(asked, model.require_tokenizer("messages"), tell)
+            model = dataclasses.replace(model, chat_template=template)
         for conversation in map(plain_messages, messages if is_batch else [messages]):
             images = self._loaded(image_parts(conversation))
-            text = self._front.model.render_chat(
+            text = model.render_chat(
                 conversation,
                 add_generation_prompt,
                 chat_template_kwargs or {},
                 chat_tools(tools or ()),
                 continue_final_message,
             )
-            prompts.append(self._encode(text, False, images))
+            prompts.append(self._encode(text, adds_special, images))
         return self._run(prompts, sampling_params, use_tqdm, lora_request)
+
+    def get_tokenizer(self) -> Any:
+        """One of transformers. Changing it changes nothing in the engine."""
+        if self._tokenizer is None:
+            self._tokenizer = as_transformers(self._front.model, self._front.capacity.max_model_len)
+        return self._tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        own = self._front.model.defaults
+        defaults = {name: getattr(own, name) for name in MODELS_DEFAULTS}
+        return SamplingParams(
+            **defaults, max_tokens=own.max_new_tokens or SamplingParams().max_tokens
+        )
+
+    def reset_prefix_cache(self) -> bool:
+        """No later prompt finds what an earlier one has cached."""
+        self._cache_epoch = uuid.uuid4().hex
+        return True
 
     def sleep(self, level: int = 1) -> None:
         """Free the devices until `wake_up`. At level 1 the weights may wait in host memory."""
@@ -134,16 +179,18 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _tokenize(self, prompt: Any) -> _Tokenized:
-        match prompt:
+    def _tokenize(self, prompt: Any, add_special_tokens: bool) -> _Tokenized:
+        match inputs.without_empty_keys(prompt) if isinstance(prompt, Mapping) else prompt:
             case str(text):
-                return self._encode(text, True, [])
+                return self._encode(text, add_special_tokens, [])
+            case {"cache_salt": str(salt), **rest}:
+                return self._tokenize(rest, add_special_tokens)._replace(cache_salt=salt)
             case {"prompt_token_ids": tokens, **rest} if set(rest) <= {"prompt"}:
                 return _Tokenized(prompt.get("prompt"), Prompt(tokens))
             case {"prompt": text, **rest} if not rest:
-                return self._tokenize(text)
+                return self._tokenize(text, add_special_tokens)
             case {"prompt": str(text), "multi_modal_data": data, **rest} if not rest:
-                return self._encode(text, True, self._loaded(_image_parts(data)))
+                return self._encode(text, add_special_tokens, self._loaded(_image_parts(data)))
             case Mapping():
                 raise RequestError(
                     "A prompt takes `prompt_token_ids`, or `prompt` and perhaps "
@@ -183,10 +230,16 @@ class LLM:
         except (ValueError, msgspec.ValidationError):
             message = "`priority` must be a list with a whole number for each prompt."
             raise RequestError(message, "priority") from None
-        adapters = self._adapters.find(one_for_each(loras, len(prompts)))
+        adapters = self._adapters.find(loras := one_for_each(loras, len(prompts)))
         check = self._front.admission.check
-        jobs = [check(_job(*one, adapter)) for one, adapter in zip(each, adapters, strict=True)]
-        return self._background.run(self._complete(prompts, jobs, show))
+        jobs = [
+            check(_job(*one, adapter, self._cache_epoch))
+            for one, adapter in zip(each, adapters, strict=True)
+        ]
+        results = self._background.run(self._complete(prompts, jobs, show))
+        for result, lora in zip(results, loras, strict=True):
+            result.lora_request = lora
+        return results
 
     async def _complete(
         self, prompts: list[_Tokenized], jobs: list[CheckedJob], show_progress: bool
@@ -216,17 +269,20 @@ class LLM:
             )
             scores = wholes[first].prompt_logprobs
             result.prompt_logprobs = prompt_logprobs(request.prompt, scores, tokenizer)
+            result.metrics = request_metrics(generation.completions[first : first + own.n])
             results.append(result)
             first += own.n
         return results
 
 
 def _job(
-    tokenized: _Tokenized, given: SamplingParams, priority: int, adapter: Adapter | None
+    tokenized: _Tokenized, given: SamplingParams, priority: int, adapter: Adapter | None, epoch: str
 ) -> Job:
     params = SamplingParams(**msgspec.structs.asdict(given))  # checked again, since it is mutable
     form = Form(params.structured_outputs) if params.structured_outputs else None
-    return Job(params, [tokenized.prompt], form, priority=priority, adapter=adapter)
+    return Job(
+        params, [tokenized.prompt], form, epoch + tokenized.cache_salt, priority, adapter=adapter
+    )
 
 
 def _image_parts(data: object) -> list[Part]:

@@ -1,10 +1,12 @@
 """What `LLM` returns. Names and meanings are vLLM's."""
 
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from inspan.core.protocol.request import FinishReason, TokenLogprobs
-from inspan.front.requests.completion import Delta
+from inspan.front.python_api.lora import LoRARequest
+from inspan.front.requests.completion import Completion, Delta
 from inspan.text.tokenizer import Tokenizer
 
 
@@ -27,6 +29,30 @@ class CompletionOutput:
     finish_reason: FinishReason | None
     stop_reason: str | int | None
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestMetrics:
+    """Under the names of vLLM's older releases, which are of `time.time`, and of its newer ones.
+
+    Those that end in `_ts` are of `time.monotonic`.
+    """
+
+    arrival_time: float
+    first_scheduled_time: float
+    first_token_time: float
+    last_token_time: float
+    finished_time: float
+    time_in_queue: float
+    first_token_latency: float
+    queued_ts: float
+    scheduled_ts: float
+    first_token_ts: float
+    last_token_ts: float
+    num_generation_tokens: int
+
 
 @dataclass
 class RequestOutput:
@@ -37,6 +63,20 @@ class RequestOutput:
     num_cached_tokens: int
     finished: bool = True
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # None for the first token
+    metrics: RequestMetrics | None = field(default=None, compare=False)
+    lora_request: LoRARequest | None = None
+
+
+def request_metrics(choices: Sequence[Completion]) -> RequestMetrics:
+    arrived, started = choices[0].arrived, min(one.started for one in choices)
+    first, last = min(one.first_token for one in choices), max(one.last_token for one in choices)
+    moments, to_wall = (arrived, started, first, last), time.time() - time.monotonic()
+    return RequestMetrics(
+        *(arrived + to_wall, started + to_wall, first + to_wall, last + to_wall, last + to_wall),
+        *(started - arrived, first - arrived),
+        *moments,
+        sum(len(one.tokens) for one in choices),
+    )
 
 
 def completion_output(index: int, whole: Delta, tokenizer: Tokenizer | None) -> CompletionOutput:

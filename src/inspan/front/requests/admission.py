@@ -1,12 +1,14 @@
 """From a job to the engine's requests, or to a clear refusal."""
 
+import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from inspan.core.errors import RequestError
 from inspan.core.limits import Limits, which_limit
-from inspan.core.protocol.request import Request, Sampling
+from inspan.core.protocol.request import LONGEST_BAD_WORD, Request, Sampling
 from inspan.core.settings import Settings
 from inspan.front.model.served_model import ServedModel
 from inspan.front.requests.params import SamplingParams, size_of, stop_strings
@@ -20,7 +22,7 @@ _LOGPROB_BYTES = 256  # a token and its score, as objects and then as JSON
 _BASE_BYTES = 4096
 _GREEDY_BELOW = 1e-5
 _MAX_BIAS = 100.0
-_MODELS_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+MODELS_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class CheckedJob(NamedTuple):
@@ -36,6 +38,7 @@ class Admission:
         self._settings = settings
         self._context = context  # which a restart can shorten
         self._pictures = PictureLoader(settings)
+        self._spell = functools.lru_cache(4)(functools.partial(_spellings, model))
         eos_tokens = {*model.defaults.eos_tokens, model.tokenizer and model.tokenizer.eos_token}
         self._eos_tokens = frozenset(
             t for t in eos_tokens if isinstance(t, int) and 0 <= t < model.spec.vocab_size
@@ -102,7 +105,7 @@ class Admission:
         return min(max(wanted, params.min_tokens), room)
 
     def _sampling(self, params: SamplingParams) -> Sampling:
-        given = {name: getattr(params, name) for name in _MODELS_DEFAULTS}
+        given = {name: getattr(params, name) for name in MODELS_DEFAULTS}
         own = {k: getattr(self._model.defaults, k) if v is None else v for k, v in given.items()}
         stop_tokens = frozenset(self._checked_tokens(params.stop_token_ids or (), "stop_token_ids"))
         if not params.ignore_eos:
@@ -129,6 +132,7 @@ class Admission:
             min_tokens=params.min_tokens,
             stop_tokens=stop_tokens,
             allowed_tokens=allowed,
+            bad_words=self._spell(tuple(params.bad_words)) if params.bad_words else (),
             logprobs=self.top_count(params.logprobs, "logprobs"),
             prompt_logprobs=self.top_count(params.prompt_logprobs, "prompt_logprobs"),
         )
@@ -148,12 +152,26 @@ class Admission:
         return tokens
 
 
+def _spellings(model: ServedModel, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
+    """The tokens of each, at the start of a text and after a space."""
+    tokenizer, spellings = model.require_tokenizer("bad_words"), set()
+    for word, space in itertools.product(words, ("", " ")):
+        tokens = tuple(tokenizer.encode(space + word.lstrip(), add_special_tokens=False))
+        if len(tokens) > LONGEST_BAD_WORD:
+            message = f"Each of `bad_words` may have at most {LONGEST_BAD_WORD} tokens."
+            raise RequestError(message, "bad_words")
+        if tokens and max(tokens) < model.spec.vocab_size:  # the model cannot write the others
+            spellings.add(tokens)
+    return tuple(sorted(spellings))
+
+
 def check_limits(job: Job, limits: Limits) -> None:
     stops = stop_strings(job.params)
     sizes = [
         ("n", job.params.n, "choices"),
         ("stop", len(stops), "stop_strings"),
         ("stop", max(map(len, stops), default=0), "stop_characters"),
+        ("bad_words", len(job.params.bad_words or ()), "bad_words"),
     ]
     if job.form:
         sizes.append((job.form.field, size_of(job.form.constraint), "schema_bytes"))
@@ -171,7 +189,12 @@ def token_bytes(logprobs: int | None) -> int:
 def footprint(request: Request) -> int:
     """About how much memory it takes while it is open, before it has made anything."""
     sampling = request.sampling
-    keyed = (sampling.logit_bias, sampling.stop_tokens, sampling.allowed_tokens)
+    keyed = (
+        sampling.logit_bias,
+        sampling.stop_tokens,
+        sampling.allowed_tokens,
+        *sampling.bad_words,
+    )
     return (
         _BASE_BYTES
         + token_bytes(sampling.prompt_logprobs) * len(request.prompt)

@@ -1,5 +1,6 @@
 """How a caller asks for tokens to be picked, and for their form. Names and meanings are vLLM's."""
 
+import copy
 import functools
 import json
 import math
@@ -18,7 +19,17 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1)]
+_Word = Annotated[str, Meta(max_length=1024, pattern=r"\S")]
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
+# Fields of vLLM's that scripts pass with a value that asks for nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "extra_args": ({},),
+    "guided_decoding": (),
+    "length_penalty": (1,),
+    "logits_processors": ([], ()),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+}
 
 
 @dataclass(kw_only=True)
@@ -49,6 +60,7 @@ class SharedSampling(msgspec.Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Annotated[Sequence[int], Meta(min_length=1)] | None = None
+    bad_words: Sequence[_Word] | None = None
     seed: int | None = None
     min_tokens: Count = 0
     stop: _Stop | Sequence[_Stop] | None = None
@@ -68,10 +80,30 @@ class SamplingParams(SharedSampling, kw_only=True):
     detokenize: bool = True
     structured_outputs: StructuredOutputsParams | None = None
 
+    spaces_between_special_tokens: bool | None = None  # none are added, whatever this says
+    best_of: int | None = None
+    extra_args: Any = None
+    guided_decoding: Any = None
+    length_penalty: Any = None
+    logits_processors: Any = None
+    truncate_prompt_tokens: Any = None
+    use_beam_search: Any = None
+
+    @classmethod
+    def from_optional(cls, **fields: Any) -> "SamplingParams":
+        """None means the default, except for `max_tokens`, where it means no limit."""
+        return cls(**{k: v for k, v in fields.items() if v is not None or k == "max_tokens"})
+
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)
+
     def __post_init__(self) -> None:
         """Checks all that needs no model, and turns NumPy's values into Python's."""
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise _bad("structured_outputs", self.structured_outputs, "Use StructuredOutputsParams")
+        for name, neutral in (_NEUTRAL | {"best_of": (1, self.n)}).items():
+            if (value := getattr(self, name)) not in (None, *neutral):
+                raise _bad(name, value, "Inspan does not support it, so leave it out")
         for name, kind, default in _CHECKED:
             if (value := getattr(self, name)) is default:
                 continue

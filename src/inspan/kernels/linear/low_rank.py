@@ -55,6 +55,8 @@ class _Tile(NamedTuple):
     columns: int
     steps: int  # how many runs of those columns a program takes
     outputs: int
+    shrink_warps: int = 4
+    expand_warps: int = 4
 
 
 def held_rank(rank: int) -> int:
@@ -123,6 +125,7 @@ def add_low_rank(
         COLUMNS=columns,
         STEPS=tile.steps,
         TILE_COLUMNS=tile.columns,
+        num_warps=tile.shrink_warps,
         num_stages=2 if tile.steps < 4 or len(x) <= _FEW_TOKENS else 3,
     )
     result = out.new_empty(len(x), sizes[0]) if gated else out
@@ -137,7 +140,7 @@ def add_low_rank(
         FUNCTION=activations.chosen(activation, gated),
         GATED=gated,
         TILE_OUTPUTS=tile.outputs,
-        num_warps=4 if len(x) <= _FEW_TOKENS else 8,
+        num_warps=tile.expand_warps,
         num_stages=1,
     )
     return result
@@ -149,7 +152,9 @@ def _tile_for(tokens: int, columns: int, itemsize: int) -> _Tile:
         width = (256 if target().rdna else 1024) // itemsize
         return _Tile(width, ceil_div(columns, width * _MOST_SPLITS), 128)
     width = (128 if target().rdna else 256) // itemsize
-    return _Tile(width, ceil_div(columns, width * (4 if tokens <= _MANY_TOKENS else 1)), 128)
+    return _Tile(
+        width, ceil_div(columns, width * (4 if tokens <= _MANY_TOKENS else 1)), 128, expand_warps=8
+    )
 
 
 @jit()

@@ -18,7 +18,6 @@ class StreamOptions(msgspec.Struct, frozen=True):
 
 class GenerationBody(StructuredFields, kw_only=True):
     unsupported: ClassVar[Mapping[str, Collection[object]]] = {
-        "bad_words": ([],),
         "echo": (False,),
         "kv_transfer_params": ({},),
         "length_penalty": (1,),

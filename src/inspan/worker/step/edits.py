@@ -1,6 +1,7 @@
 """What a request's biases, penalties and masks do to its logits, on the rank that samples."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from inspan.core.protocol.step import Admission
 from inspan.kernels.sampling.penalties import MOST_USES
 from inspan.kernels.sampling.token_mask import mask_words
 from inspan.kernels.suite import Kernels
+from inspan.worker.step.bad_words import BadWords
 from inspan.worker.step.rows import Ints
 from inspan.worker.step.transfer import upload
 
@@ -29,7 +31,8 @@ class _Bias(NamedTuple):
 
 def needs_edits(sampling: Sampling) -> bool:
     is_biased = sampling.logit_bias or (sampling.min_tokens and sampling.stop_tokens)
-    return bool(is_biased or sampling.allowed_tokens or _strengths(sampling) != _NO_PENALTIES)
+    is_masked = sampling.allowed_tokens or sampling.bad_words
+    return bool(is_biased or is_masked or _strengths(sampling) != _NO_PENALTIES)
 
 
 class LogitEdits:
@@ -45,12 +48,14 @@ class LogitEdits:
         self._is_penalised = np.zeros(slots, bool)
         self._biases: list[list[_Bias]] = [[] for _ in range(slots)]
         self._allowed = [b""] * slots  # a mask for each slot that has `allowed_tokens`
+        self._bad_words = BadWords(slots, torch_device)
         self._history = torch.empty(slots, vocab_size, dtype=torch.int16, device=torch_device)
 
     def admit(self, admission: Admission) -> None:
         slot, sampling = admission.slot, admission.sampling
         self._biases[slot] = _biases(sampling, admission.prompt_length)
         self._allowed[slot] = _mask_of(sampling.allowed_tokens, self._vocab_size)
+        self._bad_words.admit(admission)
         self._strengths[slot] = _strengths(sampling)
         self._is_penalised[slot] = _strengths(sampling) != _NO_PENALTIES
         if self._is_penalised[slot]:
@@ -65,10 +70,11 @@ class LogitEdits:
         logits: Tensor,
         slots: Ints,
         positions: Tensor,
+        tokens: Callable[[], Tensor],
         drafts: Tensor,
         masks: dict[bytes, list[int]],
     ) -> None:
-        """Each row follows a token at its position, and its `drafts`. `masks` name their rows."""
+        """Each row follows its token at its position, and its `drafts`. `masks` name their rows."""
         self._add_biases(logits, slots, positions)
         if len(rows := np.flatnonzero(self._is_penalised[slots]).astype(np.int32)):
             arrays = [rows, slots[rows], self._strengths[slots[rows]]]
@@ -76,6 +82,7 @@ class LogitEdits:
             self._kernels.apply_penalties(
                 logits, own, own_slots, strengths, drafts[own], self._history
             )
+        self._bad_words.apply(logits, slots, positions, tokens)
         allowed = defaultdict(list)
         for row, slot in enumerate(slots.tolist()):
             if self._allowed[slot]:

@@ -96,7 +96,9 @@ class Sampler:
             entries = (np.searchsorted(owners, masked).tolist() for masked in masks.rows)
             drafts = step.tokens[own_drafts].masked_fill_(own_drafts < 0, -1)
             by_mask = dict(zip(masks.bits, entries, strict=True))
-            self._edits.apply(whole, slots, draws.positions, drafts, by_mask)
+            self._edits.apply(
+                whole, slots, draws.positions, lambda: step.draw_inputs[chosen], drafts, by_mask
+            )
             picks = self._kernels.sample(whole, draws, 0)
         else:
             picks = Picks(chosen, torch.full(chosen.shape, -math.inf, device=self._torch_device))
