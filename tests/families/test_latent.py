@@ -31,7 +31,9 @@ def test_deepseek_v2_lite_as_published():
     assert not unread_keys(config)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3", "glm4_moe_lite"])
+@pytest.mark.parametrize(
+    "family", ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "deepseek_v32", "glm_moe_dsa"]
+)
 def test_a_sparse_config_gets_the_defaults_of_transformers(family):
     given = {"num_experts_per_tok": 6} if family == "deepseek_v2" else {}
     whole = transformers.AutoConfig.for_model(family, **given).to_dict()
@@ -53,3 +55,30 @@ def test_a_sparse_config_gets_the_defaults_of_transformers(family):
 def test_what_would_run_wrongly_is_refused_by_name(changes, words):
     with pytest.raises(InspanError, match=words):
         spec_of(V2_LITE | changes)
+
+
+GLM_5 = V2_LITE | {"model_type": "glm_moe_dsa", "architectures": None, "q_lora_rank": 2048}
+GLM_5 |= {"scoring_func": None, "topk_method": None}
+
+
+def test_glm_5_borrows_selections_where_transformers_does():
+    periods = {"index_topk_freq": 4, "index_skip_topk_offset": 3, "num_hidden_layers": 9}
+    types = transformers.GlmMoeDsaConfig(**periods).indexer_types
+    spec = spec_of(GLM_5 | periods | {"num_nextn_predict_layers": 1})
+    assert [one.mixer.borrows_selection for one in spec.layers] == [t == "shared" for t in types]
+    assert spec.layers[-1].mixer.borrows_selection and not spec.mtp_layer.mixer.borrows_selection
+
+
+@pytest.mark.parametrize(
+    "changes, words",
+    [
+        ({"index_topk_pattern": "S" + "F" * 26}, "full first"),
+        ({"indexer_rope_interleave": False}, "indexer_rope_interleave"),
+        ({"index_n_heads": 128}, "128 heads"),
+        ({"index_head_dim": 32}, "64 of the indexer's 32"),
+        ({"q_lora_rank": None}, "q_lora_rank"),
+    ],
+)
+def test_an_indexer_that_would_run_wrongly_is_refused(changes, words):
+    with pytest.raises(InspanError, match=words):
+        spec_of(GLM_5 | changes)

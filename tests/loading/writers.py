@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-PROJECTION = re.compile(r".*(_proj|\.w[123]|_proj_qkvz|_with_mqa)\.weight")
+PROJECTION = re.compile(r".*(_proj|\.w[123]|_proj_qkvz|_with_mqa|\.wq_b|\.wk)\.weight")
 
 
 def words(codes, bits):

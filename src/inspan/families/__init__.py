@@ -5,10 +5,12 @@ from inspan.core.model.spec import ModelSpec
 from inspan.families import (
     deepseek_v2,
     deepseek_v3,
+    deepseek_v32,
     gemma3,
     gemma4,
     glm4_moe,
     glm4_moe_lite,
+    glm_moe_dsa,
     gpt2,
     gpt_oss,
     idefics3,
@@ -63,6 +65,8 @@ FAMILIES: dict[str, Family] = {
         kimi_k25.FAMILY,
         nemotron_h.FAMILY,
         glm4_moe_lite.FAMILY,
+        deepseek_v32.FAMILY,
+        glm_moe_dsa.FAMILY,
         idefics3.FAMILY,
     )
 }

@@ -7,7 +7,7 @@ from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.files import damaged
 from inspan.checkpoint.tensors import Tensors
 from inspan.core.errors import Cause, InspanError
-from inspan.core.model.spec import Activation, ExpertsSpec, LayerSpec, ModelSpec
+from inspan.core.model.spec import Activation, ExpertsSpec, IndexerSpec, LayerSpec, ModelSpec
 from inspan.core.settings import DTYPE_NAMES, Dtype
 
 MAX_HEAD_SIZE = 256
@@ -40,6 +40,17 @@ def unsupported(feature: str, fix: str = "Use a model without it.") -> InspanErr
 def check_head_size(head_size: int, most: int = MAX_HEAD_SIZE) -> None:
     if head_size % 2 or not 0 < head_size <= most:
         raise unsupported(f"heads of size {head_size}, only even sizes up to {most}")
+
+
+def check_indexer(config: Config, indexer: IndexerSpec, turning: int) -> None:
+    """`turning` is how many of a head's values the rope takes."""
+    heads, size, group = indexer.heads, indexer.size, indexer.group
+    if indexer.budget % group:
+        raise damaged(config.path, f"selects {indexer.budget} tokens in groups of {group}")
+    if turning > size:
+        raise damaged(config.path, f"has a rope on {turning} of the indexer's {size} values")
+    if heads > 64 or size > MAX_HEAD_SIZE or heads * size > 64 * 128 or group > 16:
+        raise unsupported(f"an indexer with {heads} heads of size {size} and groups of {group}")
 
 
 def read_dtype(config: Config) -> Dtype:

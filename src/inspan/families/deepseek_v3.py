@@ -8,7 +8,7 @@ from inspan.families import routed
 from inspan.families.common import Family
 from inspan.families.latent import WEIGHT_NAMES, latent_decoder
 
-_DEFAULTS = {
+DEFAULTS = {
     "n_routed_experts": 256,
     "n_shared_experts": 1,
     "num_experts_per_tok": 8,
@@ -20,7 +20,7 @@ _DEFAULTS = {
 
 
 def read_spec(config: Config) -> ModelSpec:
-    config = config.with_defaults(**_DEFAULTS)
+    config = config.with_defaults(**DEFAULTS)
     dense = latent_decoder(config, default_length=4096)
     return routed.with_mtp_head(config, routed.with_routed_experts(config, dense))
 

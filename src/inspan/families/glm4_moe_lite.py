@@ -1,9 +1,6 @@
 """GLM-4.7-Flash: DeepSeek V3's layers, with a list of those that have experts."""
 
-from msgspec.structs import replace
-
 from inspan.checkpoint.config import Config
-from inspan.checkpoint.files import damaged
 from inspan.core.model.spec import ModelSpec
 from inspan.families import routed
 from inspan.families.common import Family
@@ -17,6 +14,7 @@ _DEFAULTS = {
     "n_shared_experts": 1,
     "num_experts_per_tok": 4,
     "routed_scaling_factor": 1.8,
+    "first_k_dense_replace": 1,
     "rms_norm_eps": 1e-5,
 }
 
@@ -24,16 +22,7 @@ _DEFAULTS = {
 def read_spec(config: Config) -> ModelSpec:
     config = config.with_defaults(**_DEFAULTS)
     dense = latent_decoder(config, default_length=202752)
-    layer, count = dense.layers[0], len(dense.layers)
-    first = config.get("first_k_dense_replace", int, 1)
-    usual = ["dense" if index < first else "sparse" for index in range(count)]
-    types = config.get("mlp_layer_types", list[str], usual)
-    sparse = replace(layer, feed_forward=routed.read_routed_experts(config))
-    by_type = {"dense": layer, "sparse": sparse}
-    if len(types) != count or set(types) - by_type.keys():
-        raise damaged(config.path, f"needs dense or sparse in mlp_layer_types, {count} times")
-    layers = tuple(by_type[kind] for kind in types)
-    return routed.with_mtp_head(config, replace(dense, layers=layers))
+    return routed.with_mtp_head(config, routed.with_listed_experts(config, dense))
 
 
 FAMILY = Family(

@@ -62,6 +62,18 @@ def with_routed_experts(config: Config, dense: ModelSpec, sigmoid: bool = True) 
     return replace(dense, layers=(*dense.layers[:first], *sparse))
 
 
+def with_listed_experts(config: Config, dense: ModelSpec) -> ModelSpec:
+    """Where `mlp_layer_types` says, if the config has that."""
+    usual, count = with_routed_experts(config, dense), len(dense.layers)
+    if (types := config.get("mlp_layer_types", list[str], None)) is None:
+        return usual
+    layer = dense.layers[0]
+    by_type = {"dense": layer, "sparse": replace(layer, feed_forward=read_routed_experts(config))}
+    if len(types) != count or set(types) - by_type.keys():
+        raise damaged(config.path, f"needs dense or sparse in mlp_layer_types, {count} times")
+    return replace(dense, layers=tuple(by_type[kind] for kind in types))
+
+
 def with_mtp_head(config: Config, spec: ModelSpec) -> ModelSpec:
     """Its layer is like the model's last. Of several, the first makes every draft."""
     count = config.get("num_nextn_predict_layers", _Count, config.get("num_mtp_layers", _Count, 0))

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from inspan.core.model.spec import Activation
+from inspan.core.model.spec import Activation, IndexerSpec
 from inspan.core.model.speculation import Lookup
 from inspan.kernels import embed, joint_norm, norm, post_norm, step
 from inspan.kernels.attention import paged, paged_cache, rope
@@ -15,6 +15,9 @@ from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, La
 from inspan.kernels.delta import net, recurrent_state
 from inspan.kernels.delta.recurrent_state import LayerState, StateLayout
 from inspan.kernels.delta.weights import DeltaWeights
+from inspan.kernels.indexed import select
+from inspan.kernels.indexed import store as index
+from inspan.kernels.indexed.layout import IndexedLayout
 from inspan.kernels.latent import attend, store
 from inspan.kernels.linear import low_rank, matvec, product
 from inspan.kernels.mamba import mixer
@@ -78,6 +81,10 @@ class Kernels:
     plan_latents: Callable[[Step, int, torch.dtype, int], WorkLists | None]
     store_latents: Callable[[Tensor, Tensor, AttentionLayout, store.LatentRope, Tensor], Tensor]
     latent_attention: Callable[[Tensor, Tensor, Tensor, AttentionLayout, float], Tensor]
+    store_index: Callable[
+        [Tensor, Tensor, IndexedLayout, index.IndexRope, index.IndexCache], Tensor
+    ]
+    select_keys: Callable[[Tensor, Tensor | None, Tensor, IndexedLayout, IndexerSpec], Tensor]
     delta_net: Callable[[Tensor, DeltaWeights, LayerState, StateLayout], Tensor]
     mamba: Callable[[Tensor, MambaWeights, MambaState, StateLayout], Tensor]
     apply_penalties: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], None]
@@ -108,6 +115,8 @@ REFERENCE = Kernels(
     plan_latents=paged.plan_reference,
     store_latents=store.reference,
     latent_attention=attend.reference,
+    store_index=index.reference,
+    select_keys=select.reference,
     delta_net=net.reference,
     mamba=mixer.reference,
     apply_penalties=penalties.reference,
@@ -137,6 +146,8 @@ TRITON = Kernels(
     plan_latents=attend.plan_latents,
     store_latents=store.store_latents,
     latent_attention=attend.latent_attention,
+    store_index=index.store_index,
+    select_keys=select.select_keys,
     delta_net=net.delta_net,
     mamba=mixer.mamba,
     apply_penalties=penalties.apply_penalties,

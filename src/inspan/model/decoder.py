@@ -16,6 +16,7 @@ from inspan.core.model.spec import (
     ExpertsBesideMlpSpec,
     ExpertsSpec,
     GatedMlpSpec,
+    IndexedLatentSpec,
     LatentAttentionSpec,
     LayerInputSpec,
     MambaSpec,
@@ -32,6 +33,7 @@ from inspan.model.attention import Attention, BorrowedAttention, PagedAttention
 from inspan.model.blocks import Block, CachingBlock
 from inspan.model.delta_net import DeltaNet
 from inspan.model.experts_beside_mlp import ExpertsBesideMlp
+from inspan.model.indexed_latents import IndexedLatents
 from inspan.model.latent_attention import LatentAttention
 from inspan.model.layer_inputs import LayerEmbeddings, LayerInput
 from inspan.model.linear import ColumnParallel
@@ -48,6 +50,7 @@ BLOCKS: dict[type, Callable[[ModelSpec, Any, Kernels, Weights], Block]] = {
     AttentionSpec: Attention,
     BorrowedAttentionSpec: BorrowedAttention,
     LatentAttentionSpec: LatentAttention,
+    IndexedLatentSpec: IndexedLatents,
     DeltaNetSpec: DeltaNet,
     MambaSpec: Mamba,
     GatedMlpSpec: Mlp,
@@ -76,6 +79,7 @@ class Decoder:
         self._kernels = kernels
         self.activation_dtype = activation_dtype
         self._after_layer = after_layer
+        self._borrowed_keys = spec.borrowed_keys
         self._vocabulary = shard.vocabulary(spec.vocab_size)
         self._layer_embeddings = LayerEmbeddings.if_any(spec, kernels, weights)
         if shard.is_first or (shard.is_last and spec.tied_embeddings) or self._layer_embeddings:
@@ -127,6 +131,8 @@ class Decoder:
                 in_images, features = step.image_features
                 incoming[in_images], *deepstack = features.split(self.spec.hidden_size, 1)
         stream = Residual(incoming, links)
+        if self._borrowed_keys and not self.shard.is_first:
+            stream.take_selection(self.spec.hidden_size)
         stream.adapters, stream.kept_adapters = (
             None if table is None else AdapterTiles(table)
             for table in (step.adapter_tiles, step.draw_adapter_tiles)
@@ -145,6 +151,8 @@ class Decoder:
             if index in step.tapped:
                 step.tapped[index] = stream.settled().clone()
             self._after_layer()
+        if self._borrowed_keys and not self.shard.is_last:
+            return stream.with_selection(self._borrowed_keys)
         return stream
 
     def logits(self, stream: Residual, norm: Norm | None = None) -> Tensor:

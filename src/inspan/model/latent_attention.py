@@ -22,21 +22,29 @@ from inspan.model.rotary import rotary_table
 from inspan.model.sharding import share
 from inspan.model.weights import Parts, Weights
 
+_NOTHING: Parts = {}
+
 
 class LatentAttention(CachingBlock):
     """Ranks split the heads, and each caches the whole latent."""
 
     def __init__(
-        self, model: ModelSpec, spec: LatentAttentionSpec, kernels: Kernels, weights: Weights
+        self,
+        model: ModelSpec,
+        spec: LatentAttentionSpec,
+        kernels: Kernels,
+        weights: Weights,
+        beside_queries: Parts = _NOTHING,
+        beside_keys: Parts = _NOTHING,
     ) -> None:
+        """Further parts may share the products that make the queries and the keys."""
         hidden, shard = model.hidden_size, weights.shard
         heads = share(spec.heads, shard.rank, shard.ranks)
         self.layout_key = LatentAttention, heads.size
         self._spec, self._kernels, self._heads = spec, kernels, heads.size
         self._key_size = spec.latent_size + spec.rotary_size
-        if spec not in weights.shared:
-            length = model.max_length
-            weights.shared[spec] = rotary_table(spec.rope, spec.rotary_size, length, weights.device)
+        if (turning := (spec.rope, spec.rotary_size)) not in weights.shared:
+            weights.shared[turning] = rotary_table(*turning, model.max_length, weights.device)
 
         def norm(part: str, size: int) -> Norm:
             return load_norm(model, weights, part, size)._replace(eps=spec.norm_eps)
@@ -44,14 +52,14 @@ class LatentAttention(CachingBlock):
         self._norm = load_norm(model, weights, "mixer_norm")
         queries = heads.times(spec.plain_size + spec.rotary_size)
         first: Parts = {"query_down": spec.query_rank} if spec.query_rank else {"query": queries}
-        parts = {**first, "latent_down": self._key_size}
+        parts = {**first, "latent_down": self._key_size, **beside_keys}
         self._down = ColumnParallel.load(kernels, weights, parts, hidden, bias=False)
         if spec.query_rank:
             self._query_norm = norm("query_norm", spec.query_rank)
-            parts = {"query_up": queries}
+            parts = {"query_up": queries, **beside_queries}
             self._query_up = ColumnParallel.load(kernels, weights, parts, spec.query_rank, False)
         latent_norm = norm("latent_norm", spec.latent_size)
-        self._rope = LatentRope(weights.shared[spec], spec.interleaved, latent_norm)
+        self._rope = LatentRope(weights.shared[turning], spec.interleaved, latent_norm)
         # Unpacked if it is stored quantised, since the keys' part is used transposed.
         rows = spec.plain_size + spec.value_size
         up = weights.stacked({"latent_up": heads.times(rows)}, spec.latent_size)
@@ -86,23 +94,31 @@ class LatentAttention(CachingBlock):
             self._store(stream, step.layouts[self.layout_key])
 
     def _attend(self, stream: Residual, step: Step) -> Tensor:
-        layout, scale = step.layouts[self.layout_key], self._spec.score_scale
-        absorbed, rotary = self._store(stream, layout)
-        latents = self._kernels.latent_attention(absorbed, rotary, self._cache, layout, scale)
+        layout = step.layouts[self.layout_key]
+        absorbed, rotary, _, _ = self._store(stream, layout)
+        return self._read(absorbed, rotary, self._cache, layout)
+
+    def _read(
+        self, absorbed: Tensor, rotary: Tensor, cache: Tensor, layout: AttentionLayout
+    ) -> Tensor:
+        scale = self._spec.score_scale
+        latents = self._kernels.latent_attention(absorbed, rotary, cache, layout, scale)
         return _by_head(latents, self._value_up).flatten(1)
 
-    def _store(self, stream: Residual, layout: AttentionLayout) -> tuple[Tensor, Tensor]:
-        """Returns the queries' two parts."""
-        down = self._down(stream, self._norm)
-        queries, keys = down[:, : -self._key_size], down[:, -self._key_size :]
+    def _store(self, stream: Residual, layout: AttentionLayout) -> tuple[Tensor, ...]:
+        """Returns the queries' two parts, and what was made beside them and beside the keys."""
+        sizes = [self._spec.plain_size, self._spec.rotary_size]
+        width = self._heads * sum(sizes)
+        edges = [first := self._spec.query_rank or width, first + self._key_size]
+        queries, keys, beside_keys = self._down(stream, self._norm).tensor_split(edges, 1)
         if self._spec.query_rank:
-            # By way of one dimension, or a single row would keep the stride of `down`.
+            # By way of one dimension, or a single row would keep the stride of the whole.
             packed = queries.flatten().view(queries.shape)
             queries = self._query_up(Residual(packed, adapters=stream.adapters), self._query_norm)
-        sizes = [self._spec.plain_size, self._spec.rotary_size]
-        plain, rotary = torch.split(queries.view(len(down), self._heads, -1), sizes, dim=2)
+        plain, rotary = torch.split(queries[:, :width].view(len(keys), self._heads, -1), sizes, 2)
         absorbed = _by_head(plain, self._key_up)
-        return absorbed, self._kernels.store_latents(rotary, keys, layout, self._rope, self._cache)
+        rotary = self._kernels.store_latents(rotary, keys, layout, self._rope, self._cache)
+        return absorbed, rotary, queries[:, width:], beside_keys
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:

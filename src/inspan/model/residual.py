@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from inspan.kernels.linear.low_rank import AdapterTiles
@@ -23,6 +24,7 @@ class Residual:
     keep: Tensor | None = None  # the only tokens that the next addition goes on with
     given: Tensor | None = None  # what the next block reads, in place of the stream's norm
     layer_inputs: Tensor | None = None  # [tokens, the stage's layers, size]: see layer_inputs.py
+    selection: Tensor | None = None  # of keys, by the latest indexer: see indexed_latents.py
     adapters: AdapterTiles | None = None  # if any token has a LoRA adapter
     kept_adapters: AdapterTiles | None = None  # those of the tokens in `keep`
 
@@ -41,6 +43,20 @@ class Residual:
         if self.keep is not None:
             self.total, self.keep = self.settled().index_select(0, self.keep), None
             self.adapters = self.kept_adapters
+
+    def with_selection(self, width: int) -> "Residual":
+        """Both in one tensor, for the next stage. A rank without heads has selected nothing."""
+        total, selection = self.settled(), self.selection
+        if selection is None:
+            selection = total.new_zeros(len(total), width, dtype=torch.int32)
+        return Residual(torch.cat([total, selection.view(total.dtype)], 1))
+
+    def take_selection(self, hidden: int) -> None:
+        """Undo `with_selection`. By way of one dimension, or a single row would keep its stride."""
+        total, bits = (
+            part.flatten().clone().view(part.shape) for part in self.total.tensor_split([hidden], 1)
+        )
+        self.total, self.selection = total, bits.view(torch.int32)
 
     def over_ranks(self, own: Tensor) -> Tensor:
         return self.links.all_reduce(own) if self.links else own

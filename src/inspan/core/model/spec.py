@@ -77,6 +77,30 @@ class LatentAttentionSpec(msgspec.Struct, frozen=True, tag=True):
     norm_eps: float = 1e-6  # of the latents' norms
 
 
+class IndexerSpec(msgspec.Struct, frozen=True):
+    """Small heads score the keys so far, a group at a time, and attention reads only the best."""
+
+    heads: int
+    size: int
+    budget: int  # in tokens. The unfinished group is read too
+    group: int = 1
+    interleaved: bool = False  # whether neighbours turn together, or the two halves
+
+    @property
+    def groups(self) -> int:
+        return self.budget // self.group
+
+    @property
+    def width(self) -> int:
+        """The most keys that a token reads."""
+        return self.budget + self.group - 1
+
+
+class IndexedLatentSpec(LatentAttentionSpec, frozen=True, kw_only=True):
+    indexer: IndexerSpec
+    borrows_selection: bool = False  # from the layer before, and so has no indexer of its own
+
+
 class DeltaNetSpec(msgspec.Struct, frozen=True, tag=True):
     """A short convolution, then the gated delta rule: a state of fixed size in place of a cache."""
 
@@ -164,6 +188,7 @@ class LayerSpec(msgspec.Struct, frozen=True):
         AttentionSpec
         | BorrowedAttentionSpec
         | LatentAttentionSpec
+        | IndexedLatentSpec
         | DeltaNetSpec
         | MambaSpec
         | NoBlock
@@ -194,3 +219,13 @@ class ModelSpec(msgspec.Struct, frozen=True):
     quantisation: Scheme | None = None
     vision: VisionSpec | None = None
     mtp_layer: LayerSpec | None = None  # of a head that drafts tokens, if the config names one
+
+    @property
+    def borrowed_keys(self) -> int:
+        """The width of a selection of keys, if any layer borrows one."""
+        mixers = (one.mixer for one in self.layers if isinstance(one.mixer, IndexedLatentSpec))
+        return max((one.indexer.width for one in mixers if one.borrows_selection), default=0)
+
+    def handed_on(self, value_bytes: int) -> int:
+        """A token's values between stages: its stream, and the bits of such a selection."""
+        return self.hidden_size + self.borrowed_keys * 4 // value_bytes

@@ -68,7 +68,9 @@ def reference(
 
 
 def plan_latents(step: Step, heads: int, dtype: torch.dtype, processors: int) -> WorkLists:
-    budget = cut_budget(processors, ceil_div(heads, tile_for(heads, dtype.itemsize).rows))
+    """With no `processors` to fill, no context is cut."""
+    tiles = ceil_div(heads, tile_for(heads, dtype.itemsize).rows)
+    budget = cut_budget(processors, tiles) if processors else 1
     pieces, merges = plan_pieces(step.decoding_slots, step.positions, budget)
     return WorkLists(pieces, merges, cut_rows(step.prompts, _PART_TOKENS, len(step.tokens)))
 
@@ -105,9 +107,11 @@ def latent_attention(
         )
 
     if len(work.pieces):
-        partials = out.new_empty(len(work.pieces), heads, size, dtype=torch.float32)
-        log_totals = out.new_empty(len(work.pieces), heads, dtype=torch.float32)
+        room = len(work.pieces) if len(work.merges) else 1
+        partials = out.new_empty(room, heads, size, dtype=torch.float32)
+        log_totals = out.new_empty(room, heads, dtype=torch.float32)
         attend(work.pieces, heads, partials, log_totals)
+    if len(work.merges):
         launch(
             merge_pieces,
             (heads, len(work.merges)),

@@ -84,7 +84,7 @@ class Runner:
         form = CacheFormat(limits.page_size, *dtypes, device.processors, limits.drafts)
         self.pools = Pools(blocks, form, limits, torch_device)
         if shard.stages > 1:  # at an address that lasts, for graphs
-            shape = limits.max_num_batched_tokens, spec.hidden_size
+            shape = limits.max_num_batched_tokens, spec.handed_on(device.activation_dtype.itemsize)
             self._stream = torch.empty(shape, dtype=device.activation_dtype, device=torch_device)
 
     @property

@@ -1,0 +1,1 @@
+"""Indexed attention: a small indexer selects, for each token, the keys that attention reads."""
