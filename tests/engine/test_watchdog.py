@@ -1,9 +1,11 @@
+import math
 import time
 
 import pytest
 
 from inspan.core.ipc.heartbeat import Pulse, WatchClock
 from inspan.core.protocol.step import StepPlan, StepResult
+from inspan.engine.step_times import StepTimes
 from inspan.engine.watchdog import Watchdog, Work, timeouts_for
 
 TIMEOUT = 25
@@ -94,3 +96,69 @@ def test_a_steps_deadline_grows_with_its_tokens_and_their_context(starts, counts
 @pytest.mark.parametrize(("second", "culprit"), [("connecting", None), ("opening its device", 1)])
 def test_a_hang_while_all_connect_is_the_links_fault(second, culprit):
     assert Replica(2, 2).run(200, [Pulse("connecting"), Pulse(second)]).rank == culprit
+
+
+def early_verdict(pulse, activity, allowed, seconds=20):
+    """When it comes, for one rank with a step in flight."""
+    replica = Replica(1, 1)
+    replica.watchdog.hear(0, serving())
+    while replica.now < seconds:
+        replica.now += 0.5
+        if pulse:
+            replica.watchdog.hear(0, pulse(replica.now))
+        work = Work([0], 1)
+        if replica.watchdog.check_closely(work, lambda: allowed, lambda _: activity(replica.now)):
+            return replica.now
+    return None
+
+
+@pytest.mark.parametrize(
+    ("activity", "allowed", "when"),
+    [
+        (lambda _: "stopped", math.inf, 3),
+        (lambda _: "asleep", 0.1, 3),
+        (lambda _: "asleep", 10, 10.5),
+        (lambda _: "busy", 0.1, None),
+        (lambda now: "asleep" if now % 1.5 else "busy", 0.1, None),
+    ],
+)
+def test_a_silent_rank_is_condemned_early_unless_it_waits_for_a_core(activity, allowed, when):
+    assert early_verdict(None, activity, allowed) == when
+
+
+@pytest.mark.parametrize(
+    ("share", "allowed", "when"), [(1, 0.1, 3), (1, 8, 8), (1, math.inf, None), (0.1, 0.1, None)]
+)
+def test_a_step_is_overdue_only_by_the_time_that_its_device_has_worked(share, allowed, when):
+    def pulse(now):
+        return Pulse("serving", steps=5, worked=now * share)
+
+    assert early_verdict(pulse, None, allowed) == when
+
+
+def test_an_engine_that_did_not_run_condemns_nobody_whose_pulses_it_has_not_read():
+    replica = Replica(1, 1)
+    for _ in range(3):
+        replica.watchdog.hear(0, serving())
+        replica.now += 5
+        assert replica.watchdog.check_closely(None, lambda: 0, lambda _: "asleep") is None
+
+
+def test_a_step_is_bounded_by_measured_ones_in_tokens_and_context():
+    now = [0.0]
+    times = StepTimes(lambda: now[0])
+
+    def allowed_then_taking(seconds, starts, counts, **rest):
+        times.begin(StepPlan(starts=starts, counts=counts, **rest))
+        allowed = times.allowed()
+        now[0] += seconds
+        times.end(1)
+        return allowed
+
+    assert allowed_then_taking(0.01, [1000], [1]) == math.inf
+    assert allowed_then_taking(0.01, [1001], [1]) == pytest.approx(0.1)
+    assert allowed_then_taking(0.05, [32_000], [1]) == pytest.approx(3.2)
+    assert allowed_then_taking(0.5, [0], [1000]) > 5
+    assert allowed_then_taking(0.5, [0], [1000]) == pytest.approx(5)
+    assert allowed_then_taking(2, [4000] * 256, [1] * 256) > 20  # as many pairs, far more to read
+    assert allowed_then_taking(1, [0], [1000], scored_rows={0: 1}) == math.inf

@@ -19,13 +19,14 @@ from tests.recovery.support import (
 )
 from tests.serving import is_alive, wait_until
 
+FLAGS = "--keeper", "--enable-sleep-mode"
 PROMPT = list(range(1000, 1100))
 PAGED = 96  # of its tokens
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with fragile_server(tmp_path_factory.mktemp("kept"), "--keeper", stall_timeout=None) as server:
+    with fragile_server(tmp_path_factory.mktemp("kept"), *FLAGS, stall_timeout=None) as server:
         server.undisturbed = text_of(server, PROMPT, 60)
         yield server
         everyone = server.descendants()
@@ -80,6 +81,15 @@ def test_a_lost_spare_is_no_incident_and_the_cache_survives_without_it(server):
         os.kill(pids(server)[0], signal.SIGKILL)
         assert cached_tokens(server) == PAGED
     assert server.status()["restarts"] == restarts + 1
+
+
+def test_a_sleep_keeps_the_workers_and_frees_the_cache_and_the_spare(server):
+    (spare,), workers = ready_spare(server)["worker_pids"], pids(server)
+    assert cached_tokens(server) == PAGED
+    server.http.post("/sleep").raise_for_status()
+    assert not psutil.pid_exists(spare)
+    server.http.post("/wake_up").raise_for_status()
+    assert pids(server) == workers and cached_tokens(server) == 0
 
 
 def test_weights_that_have_changed_are_loaded_again(server):

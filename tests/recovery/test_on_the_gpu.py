@@ -1,3 +1,4 @@
+import asyncio
 import os
 import signal
 
@@ -7,7 +8,7 @@ from inspan import LLM
 from tests.parity.llama_like import saved_model
 from tests.parity.support import TOLERANCES, assert_matches, needs_gpu, scored, worker
 from tests.recovery.sabotage.sitecustomize import Trigger
-from tests.recovery.support import sabotaged_environment
+from tests.recovery.support import promote_spare, sabotaged_environment
 
 pytestmark = [pytest.mark.gpu, needs_gpu]
 SETTINGS = {
@@ -35,6 +36,21 @@ def test_a_spinning_kernel_and_a_kill_lose_nothing(model, tmp_path):
         os.kill(worker(llm).pid, signal.SIGKILL)
         results += llm.generate([[7, 8]], scored(20))
         assert causes(llm) == ["worker-stalled", "worker-died"]
+    assert_matches(model, results, TOLERANCES["float32"])
+
+
+def test_a_spare_has_the_weights_and_the_cache_and_can_sleep(model, tmp_path):
+    prompt = list(range(10, 50))
+    with LLM(tmp_path, **SETTINGS, spare_worker=True) as llm:
+        results = llm.generate([prompt], scored(8))
+        promote_spare(llm)
+        results += llm.generate([prompt], scored(8))
+        spare, front = worker(llm), llm._front
+        for work in (front.sleep, front.wake):
+            asyncio.run_coroutine_threadsafe(work(), front.failure.get_loop()).result(60)
+        results += llm.generate([prompt], scored(8))
+        assert worker(llm) == spare and spare.graphs
+    assert [result.num_cached_tokens for result in results] == [0, 32, 0]
     assert_matches(model, results, TOLERANCES["float32"])
 
 

@@ -94,7 +94,8 @@ class Supervisor:
     def _bring_up(self, start: Start) -> tuple[Workers, Ready]:
         settings, launcher = start.settings, self._launcher
         workers = self._start_workers(self._route or LinkRoute())
-        require_devices(settings, launcher.ranks, self._facts)
+        if self._facts:  # a spare whose route sets variables has none
+            require_devices(settings, launcher.ranks, self._facts)
         model = self._await_model(workers)
         require_unchanged(model.stamps)
         folders = launcher.model_folders(model.folder)

@@ -22,6 +22,7 @@ START_PATIENCE: dict[Phase, float] = {
     "sizing": 120,
 }
 START_SILENCE = 100.0  # loading a large library holds the GIL
+_LATE_SECONDS = 2 * BEAT_SECONDS
 _MISSED_BEATS = 6 * BEAT_SECONDS
 # A device reports nothing until its step ends. Each of these earns a step one more timeout. At
 # 8 TFLOPS, they take a 70B model 18 s and 11 s.
@@ -54,7 +55,7 @@ class _Vitals:
     heard: float
     pulse: Pulse = field(default_factory=Pulse)
     worked: float = 0.0  # since any rank last made progress
-    seen_busy: float = 0.0  # when it was last found so while silent
+    asleep_since: float | None = None  # in this silence, at every look
 
 
 class Watchdog:
@@ -70,7 +71,7 @@ class Watchdog:
 
     def hear(self, rank: int, message: object) -> None:
         vitals = self._vitals[rank]
-        vitals.heard = self._clock()
+        vitals.heard, vitals.asleep_since = self._clock(), None
         if isinstance(message, Pulse):
             before, vitals.pulse = vitals.pulse, message
             if message == replace(before, worked=message.worked):
@@ -110,12 +111,16 @@ class Watchdog:
         now = self._clock()
         for rank, vitals in enumerate(self._vitals):
             silence = now - vitals.heard
-            if silence > 2 * BEAT_SECONDS and vitals.pulse.phase == "serving":
-                state = activity(rank)
-                if state == "busy":
-                    vitals.seen_busy = now
-                asleep = min(silence, now - vitals.seen_busy)
-                if asleep > max(LEAST_STALL_SECONDS, 0 if state == "stopped" else allowed()):
+            if silence <= _LATE_SECONDS or vitals.pulse.phase != "serving":
+                continue
+            # Two looks, since it may be the engine that has not run, with pulses unread.
+            if (state := activity(rank)) == "busy":
+                vitals.asleep_since = None
+            elif vitals.asleep_since is None:
+                vitals.asleep_since = now
+            else:
+                patience = max(LEAST_STALL_SECONDS, 0 if state == "stopped" else allowed())
+                if now - vitals.asleep_since + _LATE_SECONDS >= patience:
                     return Stall(rank, silence, is_silent=True)
         if work and now - self._moved > LEAST_STALL_SECONDS:
             culprit = self._straggler(work.owing)

@@ -16,9 +16,11 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = c_void_p
 _CLOSE_ON_EXEC = 1
 _MAP_FIXED = 0x10
+_COLLAPSE = 25
 _NO_ACCESS, _READ, _READ_WRITE = 0, 1, 3  # the same for Linux, CUDA and HIP
 _OUT_OF_MEMORY = 2  # in CUDA and HIP
 _PINNED = _AS_DESCRIPTOR = _ON_DEVICE = 1
+_COMPUTE_MODE = 20
 _NO_FLAGS = c_uint64(0)
 _HIP_TAKING_VALUES = 70100000  # earlier ones take a pointer to the descriptor
 
@@ -54,6 +56,13 @@ def new_memory(size: int) -> int:
         raise _os_error()
     os.ftruncate(descriptor, size)
     return descriptor
+
+
+def use_huge_pages(address: int, size: int) -> None:
+    """Takes the memory now. Linux gives shared memory small pages, which are slower to stream."""
+    for start in range(address, address + size, GRAIN):
+        ctypes.string_at(start, 1)  # an empty run is passed over
+    _libc.madvise(c_void_p(address), c_size_t(size), _COLLAPSE)  # refused before Linux 6.1
 
 
 class HostDriver:
@@ -101,6 +110,9 @@ class GpuDriver:
             self._call("RuntimeGetVersion", byref(version := c_int()))
             self._takes_values = version.value >= _HIP_TAKING_VALUES
         else:
+            self._call("DeviceGetAttribute", byref(mode := c_int()), _COMPUTE_MODE, device)
+            if mode.value:  # a context here would lock the worker out
+                raise OSError("the card's compute mode allows only one process")
             self._call("DevicePrimaryCtxRetain", byref(context := c_void_p()), device)
             self._call("CtxSetCurrent", context)
             self._takes_values = True

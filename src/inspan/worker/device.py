@@ -23,6 +23,7 @@ from inspan.kernels.suite import Kernels
 from inspan.worker.probe.facts import torch_facts
 
 _LEAST_HOST_RESERVE = 2 << 30
+_MOST_OUTSIDE_TORCH = 1 << 30  # kernels, and the buffers of libraries
 _HOST_RESERVE_SHARE = 1 / 16  # of main memory, that an integrated GPU leaves free
 
 
@@ -76,9 +77,11 @@ class Device:
         """By this process. Where others allocate too, the fall in free memory overstates it."""
         if not self.is_gpu:
             return int(psutil.Process().memory_info().rss)
+        own = torch.cuda.memory_reserved(self.torch_device) + kept
         if self.sharers > 1:
-            return torch.cuda.memory_reserved(self.torch_device) + kept
-        return before.free - self.memory().free
+            return own
+        # Another model's spare may be starting or ending meanwhile.
+        return min(max(before.free - self.memory().free, own), own + _MOST_OUTSIDE_TORCH)
 
 
 def open_device(

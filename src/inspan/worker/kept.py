@@ -17,12 +17,13 @@ from torch import Tensor
 from inspan.core.errors import Cause, InspanError
 from inspan.core.ipc.process import allow_many_connections
 from inspan.core.protocol.keeping import Kept, Resume
-from inspan.keeper.drivers import open_driver
+from inspan.keeper.drivers import open_driver, use_huge_pages
 from inspan.keeper.link import CACHE, HOST, WEIGHTS, KeeperLink, keeper_failed
 from inspan.keeper.region import Region, named_memory
 from inspan.worker.device import Device
 
 _PORTABLE_AND_MAPPED = 3
+_MOST_STAYING_BYTES = 1 << 30  # of tensors that are not kept, and so stay on the card in a sleep
 _RUN_BYTES = 256 << 20  # that are summed or copied between two signs of life
 
 
@@ -76,7 +77,11 @@ class KeptMemory:
         if not self.is_kept or device != self._device.torch_device:
             return torch.empty(shape, dtype=dtype, device=device)
         self._sizes.update(repr((list(shape), dtype)).encode())
-        return self._tensor(self._weights, shape, dtype)
+        region, before = self._weights, self._weights.size
+        tensor = self._tensor(region, shape, dtype)
+        if not self._device.is_gpu:
+            use_huge_pages(region.address + before, region.size - before)
+        return tensor
 
     def pages(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         if not self.is_kept:
@@ -122,13 +127,12 @@ class KeptMemory:
         with _explained():
             self._cache.protect(is_writable=True)
 
-    def describe(self, own_bytes: int) -> Kept | None:
-        """`own_bytes` is what the worker holds of the device beside this memory."""
+    def describe(self) -> Kept | None:
         if not self.is_kept:
             return None
         parked = self._weights.used if self._has_own_memory else 0
-        frees_most = own_bytes < self._weights.size + self._cache.size
-        return Kept(self._fingerprint, parked, frees_most or not self._device.is_gpu)
+        staying = torch.cuda.memory_allocated() if self._device.is_gpu else 0
+        return Kept(self._fingerprint, parked, staying <= _MOST_STAYING_BYTES)
 
     def park(self) -> None:
         """The copy on the host stays afterwards, so only the first sleep takes time."""

@@ -257,3 +257,27 @@ def test_a_crash_in_the_first_collective_gets_the_route_one_more_test():
     first = decide(History(Settings(model="m")), crash, {}, now=0)
     assert first.history.advice.retest == (LinkRoute("nccl"),) and not first.gives_up
     assert decide(first.history, crash, {}, now=60).gives_up
+
+
+@pytest.mark.parametrize(
+    ("facts", "restarts", "inherits"),
+    [
+        ({"is_contained": True}, 5, "cache"),
+        ({}, 0, "weights"),
+        ({}, 2, "nothing"),
+        ({"is_link": True, "route": LinkRoute("shm")}, 0, "nothing"),
+        ({"cause": "gpu-out-of-memory", "during": "serving", "is_contained": True}, 0, "nothing"),
+    ],
+)
+def test_what_a_spare_may_inherit(facts, restarts, inherits):
+    history = History(Settings(model="m"), has_worked=True, restarts=restarts)
+    assert (
+        decide(history, incident(**{"cause": "worker-died"} | facts), {}, now=0).inherits
+        == inherits
+    )
+
+
+def test_a_first_start_that_cannot_use_its_keeper_goes_on_without():
+    decision = decide(History(Settings(model="m")), incident(cause="keeper-failed"), {}, now=0)
+    assert not (decision.gives_up or decision.history.settings.keeper)
+    assert "--no-keeper" in decision.remedy

@@ -13,8 +13,8 @@ class Kept(msgspec.Struct, frozen=True):
     """What a rank has in its keeper."""
 
     fingerprint: str  # of the weights' sizes and bytes
-    parked_bytes: int  # of host memory, that a sleep needs
-    is_worth_parking: bool  # false if most of what the rank holds would stay on the device
+    parked_bytes: int  # of host memory, that a sleep needs; 0 if the device has no other
+    is_worth_parking: bool  # false if much of what the rank holds would stay on the device
 
 
 class Park(msgspec.Struct, frozen=True, tag=True):

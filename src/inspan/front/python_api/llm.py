@@ -41,7 +41,6 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 _SERVER_FLAGS = [
     *needless("served-model-name=... reasoning-parser=", "Only the HTTP server uses it."),
     *needless("max-num-queued-reqs=", "LLM turns no prompt away."),
-    *needless("enable-sleep-mode", "`sleep` always works."),
     *unsupported("hf-token=true", "LLM takes no token.", "Set HF_TOKEN."),
 ]
 _WAKE_TAGS = ("weights", "kv_cache", "scheduling")
@@ -62,10 +61,11 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         given = {name: _plain(value) for name, value in {"model": model, **settings}.items()}
+        will_sleep = bool(given.pop("enable_sleep_mode", False))
         honoured = {"model": model} | honoured_part(given, _KEYWORD_RULES)
         # A script has no stream that a pause would break, and wants all of the device.
         wants_spare = honoured.setdefault("spare_worker", False)
-        honoured.setdefault("keeper", wants_spare)
+        honoured.setdefault("keeper", wants_spare or will_sleep)
         self._background = BackgroundFront(checked_settings(honoured, _KEYWORD_RULES))
         self._front = self._background.front
         self._cache_epoch = ""

@@ -11,9 +11,11 @@ from inspan.core.ipc.process import Child, activity
 from inspan.core.protocol.keeping import KeeperAddress
 from inspan.keeper.link import CACHE, WEIGHTS, KeeperLink, Listen
 
+_WATCH_SECONDS = 2.0
+
 
 class Keepers:
-    """`on_loss` hears of the first that ends, with its pid."""
+    """`on_loss` hears of the first that ends or freezes, with its pid."""
 
     def __init__(self, ranks: int, on_loss: Callable[[int], None]) -> None:
         self.addresses: list[KeeperAddress] = []
@@ -21,6 +23,7 @@ class Keepers:
         self._on_loss = on_loss
         self._loop = asyncio.get_running_loop()
         self._is_open = True
+        self._timer = self._loop.call_later(_WATCH_SECONDS, self._watch, set())
         for _ in range(ranks):
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
                 listener.bind("")
@@ -36,11 +39,6 @@ class Keepers:
     def pids(self) -> list[int]:
         return [child.pid for child in self._children]
 
-    def look_for_frozen(self) -> None:
-        """A keeper sends no pulse, so this is done before it is relied on."""
-        if frozen := [pid for pid in self.pids if activity(pid) == "stopped"]:
-            self._on_loss(frozen[0])
-
     def free_devices(self) -> None:
         """Keep only the named host memory. This blocks, and raises OSError."""
         for keeper in map(KeeperLink, self.addresses):
@@ -49,6 +47,7 @@ class Keepers:
 
     def hang_up(self) -> None:
         was_open, self._is_open = self._is_open, False
+        self._timer.cancel()
         for child in self._children if was_open else ():
             self._loop.remove_reader(child.channel.fileno())
             child.kill()
@@ -56,3 +55,10 @@ class Keepers:
     def reap(self) -> None:
         for child in self._children:
             child.stop(grace_seconds=0)
+
+    def _watch(self, stopped_before: set[int]) -> None:
+        """A keeper sends no pulse, and never wakes unless it is asked."""
+        stopped = {pid for pid in self.pids if activity(pid) == "stopped"}
+        self._timer = self._loop.call_later(_WATCH_SECONDS, self._watch, stopped)
+        if frozen := stopped & stopped_before:
+            self._on_loss(min(frozen))

@@ -16,6 +16,7 @@ from inspan.front.replicas.spare import Spare
 
 _LEAST_HOST_RESERVE = 2 << 30
 _HOST_RESERVE_SHARE = 0.1  # of main memory, that sleeping models leave free
+_SHORTAGE_SHARE = 0.04
 
 
 class Keeping:
@@ -74,10 +75,15 @@ class Keeping:
 
     def can_pass_on(self) -> bool:
         """Whether a spare can have the memory. One that is ready needs no keeper any more."""
-        if self._keepers:
-            self._keepers.look_for_frozen()
         can_start_one = self._keepers and not self.spare.has_given_up
-        return bool(self.holds and (can_start_one or self.spare.is_ready))
+        if not (self.holds and (can_start_one or self.spare.is_ready)):
+            return False
+        free, total = host_memory()
+        # The kernel may have killed the worker to get memory, and then got none.
+        if free < total * _SHORTAGE_SHARE and not any(r.parked_bytes for r in self.holds.kept):
+            self._notify("The host is short of memory, so the weights and the cache are not kept.")
+            return False
+        return True
 
     def fence(self) -> asyncio.Task[bool]:
         """True once all that could write until now have ended."""

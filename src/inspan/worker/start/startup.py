@@ -131,7 +131,7 @@ class Startup:
             kept.unlock_cache()
             return runner, Loaded(self._describe(runner), NO_DRAFTS)
         times = measure_drafts(runner, device, capacity, speculation, taken)
-        return runner, Loaded(self._describe(runner), times, kept.describe(own))
+        return runner, Loaded(self._describe(runner), times, kept.describe())
 
     def _notify(self, text: str) -> None:
         self._engine.send(Notice(text))
