@@ -1,49 +1,34 @@
 """Time a server with random weights through streaming clients, and print one JSON line.
 
-python benchmarks/online.py benchmarks/shapes/llama-3.1-8b [--spin]
+python benchmarks/online.py benchmarks/shapes/llama-3.1-8b
 """
 
 import argparse
 import asyncio
 import json
-import os
 import random
-import shutil
-import signal
 import tempfile
 import time
 from pathlib import Path
 
 import aiohttp
 import numpy as np
-import tokenizers
 import uvloop
 from offline import WORKLOADS
-from servers import Server, serving
+from servers import Server, serving, write_model
 
 LONG_CONTEXT = 32_000
-SABOTAGE = Path(__file__).parents[1] / "tests" / "recovery" / "sabotage"
-SPIN_TOKEN = 906  # a prompt that starts with it makes a sabotaged worker's kernel spin
-
-
-def write_model(shape: Path, folder: Path) -> None:
-    """The shape with a tokenizer of made-up words, so that the server has text to make."""
-    shutil.copy(shape / "config.json", folder)
-    size = json.loads((shape / "config.json").read_text())["vocab_size"]
-    words = tokenizers.models.WordLevel({f"w{token}": token for token in range(size)}, "w0")
-    tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
 
 
 class Clients:
-    def __init__(self, session: aiohttp.ClientSession, server: Server) -> None:
+    def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
-        self._server = server
         self._random = random.Random(0)
 
-    async def stream(self, prompt_tokens: int, output_tokens: int, first: int = 1) -> list[float]:
+    async def stream(self, prompt_tokens: int, output_tokens: int) -> list[float]:
         """When each chunk arrived."""
         body = {
-            "prompt": [first, *self._random.choices(range(1000, 30_000), k=prompt_tokens - 1)],
+            "prompt": self._random.choices(range(1000, 30_000), k=prompt_tokens),
             "max_tokens": output_tokens,
             "temperature": 0,
             "ignore_eos": True,
@@ -69,45 +54,34 @@ class Clients:
         times = await self.stream(context, 128)
         return (times[-1] - times[0]) / 127 * 1000
 
-    async def longest_pause(self, disturbance: str) -> float:
+    async def pause_for_a_prompt(self) -> float:
         bystander = asyncio.create_task(self.stream(128, 600))
         await asyncio.sleep(0.25)
-        if disturbance == "kill":
-            os.kill(self._server.status()["replicas"][0]["workers"][0]["pid"], signal.SIGKILL)
-        elif disturbance == "spin":
-            await self.stream(2, 1, first=SPIN_TOKEN)
-        else:
-            await self.stream(8192, 1)
+        await self.stream(8192, 1)
         return float(np.diff(await bystander).max())
 
 
-async def measure(server: Server, spin: bool) -> dict[str, float]:
+async def measure(server: Server) -> dict[str, float]:
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(server.url, connector=connector) as session:
-        clients = Clients(session, server)
+        clients = Clients(session)
         await clients.throughput([(256, 16)] * 32)
         figures = {
             "ready_s": server.ready_seconds,
             "mixed256_tokens_per_s": await clients.throughput(WORKLOADS["mixed256"].requests),
             "short_step_ms": await clients.step_ms(128),
             "long_step_ms": await clients.step_ms(LONG_CONTEXT),
-            "pause_for_8k_prompt_s": await clients.longest_pause("prompt"),
-            "pause_after_kill_s": await clients.longest_pause("kill"),
+            "pause_for_8k_prompt_s": await clients.pause_for_a_prompt(),
         }
-        if spin:
-            figures["pause_after_spin_s"] = await clients.longest_pause("spin")
     return {name: round(value, 3) for name, value in figures.items()}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("shape", type=Path, help="a folder with a config.json")
-    parser.add_argument("--spin", action="store_true", help="also make a GPU kernel spin")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         write_model(given.shape, Path(scratch))
-        path = os.pathsep.join(filter(None, [str(SABOTAGE), os.environ.get("PYTHONPATH")]))
-        env = {"PYTHONPATH": path, "SABOTAGE_FOLDER": scratch} if given.spin else {}
         flags = ["--load-format", "dummy", "--max-model-len", "32768", "--no-speculation"]
-        with serving(scratch, flags, env) as running:
-            print(json.dumps(uvloop.run(measure(running, given.spin))))
+        with serving(scratch, flags) as running:
+            print(json.dumps(uvloop.run(measure(running))))

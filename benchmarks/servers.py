@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -11,9 +12,11 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
+import tokenizers
 
 INSPAN = [sys.executable, "-m", "inspan"]
 START_SECONDS, STOP_SECONDS = 600, 30
@@ -38,11 +41,37 @@ class Server:
         return {}
 
 
-def serving(
-    model: str, flags: Sequence[str], env: Mapping[str, str] = {}
-) -> contextlib.AbstractContextManager[Server]:
+def write_model(shape: Path, folder: Path) -> None:
+    """The shape with a tokenizer of made-up words, so that the server has text to make."""
+    shutil.copy(shape / "config.json", folder)
+    size = json.loads((shape / "config.json").read_text())["vocab_size"]
+    words = tokenizers.models.WordLevel({f"w{token}": token for token in range(size)}, "w0")
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }} w1")
+
+
+def is_settled(status: Any) -> bool:
+    """Ready, and with no spare whose start would take from the cores and the card."""
+    spares = [replica["spare"]["state"] for replica in status.get("replicas", ())]
+    return status.get("state") == "ready" and "starting" not in spares
+
+
+@contextlib.contextmanager
+def serving(model: str, flags: Sequence[str], env: Mapping[str, str] = {}) -> Iterator[Server]:
     command = [*INSPAN, "serve", model, *flags]
-    return _running(command, env, lambda server: server.status().get("state") == "ready")
+    with _running(command, env, lambda server: server.status().get("state") == "ready") as server:
+        wait_until_settled(server)
+        yield server
+
+
+def wait_until_settled(server: Server) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not is_settled(server.status()):
+        if server.process.poll() is not None or time.monotonic() > deadline:
+            sys.exit("The server has ended, or did not settle.")
+        time.sleep(0.05)
 
 
 def llama_cpp_serving(
