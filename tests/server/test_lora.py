@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from tests.adapters import saved_adapter
-from tests.serving import serving, write_tiny_model
+from tests.serving import serving, wait_until, write_tiny_model
 
 PROMPT = list(range(100, 140))
 
@@ -76,6 +76,17 @@ def test_a_name_that_is_loaded_again_gets_the_new_weights_and_pages(adapted, fol
     with pytest.raises(openai.NotFoundError):
         complete(adapted, "x")
     assert unload(adapted, "x").status_code == 404
+
+
+def test_the_metrics_name_the_adapters_in_use(adapted):
+    def says(labels):
+        return labels in adapted.http.get("/metrics").text
+
+    assert says('running_lora_adapters="",waiting_lora_adapters=""')
+    with adapted.worker_paused():
+        stream = adapted.client.completions.create(model="sql", prompt="a", stream=True)
+        wait_until(lambda: says('running_lora_adapters="sql"'), "the first step")
+    stream.close()
 
 
 def test_a_load_that_fails_changes_nothing(adapted, folders):

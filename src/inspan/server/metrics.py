@@ -1,6 +1,7 @@
 """`/metrics`, under vLLM's names and labels so that its dashboards and autoscalers work."""
 
 import itertools
+import time
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
@@ -9,6 +10,7 @@ from prometheus_client.utils import floatToGoString
 
 from inspan.core.errors import Cause
 from inspan.core.protocol.messages import Occupancy
+from inspan.front.model.adapters import Adapters
 from inspan.front.replicas.replica import Replica
 from inspan.front.replicas.statistics import Histogram, Tally
 from inspan.front.residency.resident import Resident
@@ -65,15 +67,33 @@ def _add_model(snapshot: _Snapshot, service: Service) -> None:
     snapshot.labels = {"model_name": service.model_name}
     _add_residency(snapshot, service.resident)
     snapshot.gauge("inspan:open_requests", "Choices that have not ended.", front.open_requests)
+    model = getattr(front, "model", None)  # absent until it has been found
+    if model and model.adapters:
+        _add_adapters(snapshot, model.adapters, front.dispatcher.adapters_in_use())
     replicas = {replica.index: replica for replica in front.replicas}
     for index in sorted({*replicas, *front.dispatcher.tallies}):  # a removed one keeps its counts
         snapshot.labels = {"model_name": service.model_name, "engine": str(index)}
         if index in replicas:
             _add_state(snapshot, replicas[index], front.settings.enable_prefix_caching)
         _add_counts(snapshot, front.dispatcher.tallies[index], front.settings.enable_prefix_caching)
-        if model := getattr(front, "model", None):  # absent until it has been found
+        if model:
             _add_drafts(snapshot, front.dispatcher.tallies[index], model.speculation.drafts)
         _add_histograms(snapshot, front.dispatcher.tallies[index])
+
+
+def _add_adapters(snapshot: _Snapshot, adapters: Adapters, in_use: set[tuple[bytes, bool]]) -> None:
+    running, waiting = (
+        ",".join(n for n, one in adapters.by_name.items() if (one.adapter.digest, begun) in in_use)
+        for begun in (True, False)
+    )
+    snapshot.gauge(
+        "vllm:lora_requests_info",
+        "The adapters of open requests. Routers take the sample with the latest time.",
+        time.time(),
+        max_lora=str(adapters.spec.slots),
+        running_lora_adapters=running,
+        waiting_lora_adapters=waiting,
+    )
 
 
 def _add_residency(snapshot: _Snapshot, resident: Resident) -> None:

@@ -32,6 +32,8 @@ _EXAMPLES = {  # or "Try it out" would offer a body with every field in it
     "/v1/messages": _CHAT,
     "/v1/messages/count_tokens": {"messages": _CHAT["messages"]},
     "/invocations": _TEXT,
+    "/v1/load_lora_adapter": {"lora_name": "sql", "lora_path": "/adapters/sql"},
+    "/v1/unload_lora_adapter": {"lora_name": "sql"},
     "/tokenize": {"prompt": "Hello"},
     "/detokenize": {"tokens": [1, 2, 3]},
     "/inference/v1/generate": {"token_ids": [1, 2, 3], "sampling_params": {"max_tokens": 32}},
@@ -53,6 +55,7 @@ _RESPONSES = {
 def describe_api(routes: Sequence[Route], options: ServerOptions, replicas: int) -> dict[str, Any]:
     """The example of a scaling asks for the `replicas` that there are, so to try it is harmless."""
     examples = {**_EXAMPLES, "/scale_elastic_ep": {"new_data_parallel_size": replicas}}
+    routes = [one for one in routes if options.updates_adapters or "_lora_" not in one.path]
     bodies = list(dict.fromkeys(route.body for route in routes if route.body))
     references, schemas = msgspec.json.schema_components(
         bodies, ref_template="#/components/schemas/{name}"

@@ -22,6 +22,7 @@ from inspan.core.model.fallback import FALLBACK
 from inspan.core.model.spec import ModelSpec
 from inspan.core.settings import Settings
 from inspan.diagnosis.checks.notes import Notes, size
+from inspan.front.model.adapters import with_base_model
 from inspan.front.model.served_model import check_without_weights, open_model, spec_of_config
 
 Runs = Literal["native", "transformers"] | None
@@ -34,6 +35,11 @@ class ModelFacts(msgspec.Struct, frozen=True):
 
 
 def check_model(model: str, notes: Notes) -> ModelFacts:
+    try:
+        model = with_base_model(Settings(model=model), lambda _: None)[0].model
+    except InspanError as error:
+        notes.fault(Cause(error.cause), error.seen, error.fix)
+        return ModelFacts()
     local = _complete_copy(model)
     settings = Settings(model=local or model)
     with _throwaway_hub_cache():

@@ -78,6 +78,11 @@ class Dispatcher:
         finally:
             self._abort(generation)
 
+    def adapters_in_use(self) -> set[tuple[bytes, bool]]:
+        """Each digest, with whether a request for it has begun."""
+        adapters = ((one.request.adapter, bool(one.started)) for one in self._open.values())
+        return {(adapter.digest, has_begun) for adapter, has_begun in adapters if adapter}
+
     def fail_all(self, error: InspanError) -> None:
         for completion in list(self._open.values()):
             self._fail(completion, error)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from inspan.core.errors import Cause, InspanError
 from inspan.core.model.lora import Factors, LoraSpec, read_factors
 from inspan.core.protocol.step import NO_ADAPTER, AdapterLoad, StepPlan
 from inspan.kernels.linear.low_rank import LowRank, held_rank, sort_into_tiles
@@ -31,6 +32,13 @@ class Adapters:
             for one in self._projections
             for size in (len(one.parts) * one.inputs.size, sum(one.sizes))
         ]
+        size = spec.slots * sum(self._sizes) * device.activation_dtype.itemsize
+        if size > (free := device.memory().free):
+            raise InspanError(
+                Cause.GPU_OUT_OF_MEMORY if device.is_gpu else Cause.HOST_OUT_OF_MEMORY,
+                f"Adapter slots need {size / 2**30:.1f} GiB, and {free / 2**30:.1f} are free.",
+                "Lower --max-loras or --max-lora-rank.",
+            )
         self._memory = torch.zeros(
             spec.slots, sum(self._sizes), dtype=device.activation_dtype, device=device.torch_device
         )
