@@ -109,6 +109,8 @@ def test_lora_modules_in_each_spelling():
         {"name": "c", "path": "z"},
     )
     assert lora_modules(Settings(model="", lora_modules=given)) == {"a": "x=y", "b": "z", "c": "z"}
+    in_one = Settings(model="", lora_modules=(json.dumps(given),))
+    assert list(lora_modules(in_one)) == ["a", "b", "c"]
     for bad in [("folder",), ("=x",), ('{"name": "a"}',), ("{",), ("a=x", "a=y")]:
         with pytest.raises(InspanError, match="--lora-modules"):
             lora_modules(Settings(model="", lora_modules=bad))

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -30,8 +30,8 @@ class NamedAdapter(NamedTuple):
 
 
 class _Module(msgspec.Struct, forbid_unknown_fields=True):
-    name: str
-    path: str
+    name: Annotated[str, msgspec.Meta(min_length=1)]
+    path: Annotated[str, msgspec.Meta(min_length=1)]
     base_model_name: str | None = None
 
 
@@ -162,23 +162,27 @@ def with_base_model(
 def lora_modules(settings: Settings) -> dict[str, str]:
     """Each name's source."""
     sources: dict[str, str] = {}
-    for given in settings.lora_modules:
-        try:
-            if isinstance(given, dict):
-                module = msgspec.convert(given, _Module)
-            elif given.lstrip().startswith("{"):
-                module = msgspec.json.decode(given, type=_Module)
-            else:
-                module = _Module(*given.partition("=")[::2])
-        except (msgspec.DecodeError, UnicodeError):
-            module = _Module("", "")
-        if not (module.name and module.path):
-            fix = """Write NAME=FOLDER, or '{"name": "NAME", "path": "FOLDER"}'."""
-            raise bad_setting(f"--lora-modules cannot have {given!r}.", fix)
+    for module in _parsed(settings.lora_modules):
         if module.name in sources:
             raise bad_setting(f"--lora-modules has {module.name!r} twice.", "Rename one.")
         sources[module.name] = module.path
     return sources
+
+
+def _parsed(given: object) -> list[_Module]:
+    """A list with mappings in a --config file comes as one piece of JSON."""
+    if isinstance(given, list | tuple):
+        return [module for one in given for module in _parsed(one)]
+    try:
+        if isinstance(given, str) and given.lstrip().startswith(("{", "[")):
+            return _parsed(msgspec.json.decode(given))
+        if isinstance(given, str):
+            name, _, path = given.partition("=")
+            return [msgspec.convert({"name": name, "path": path}, _Module)]
+        return [msgspec.convert(given, _Module)]
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        fix = """Write NAME=FOLDER, or '{"name": "NAME", "path": "FOLDER"}'."""
+        raise bad_setting(f"--lora-modules cannot have {given!r}.", fix) from None
 
 
 def _allowed_targets(targets: dict[str, Target], suffixes: tuple[str, ...]) -> set[str]:
