@@ -97,7 +97,7 @@ def measure(
     return {name: round(value, 1) for name, value in figures.items()}
 
 
-def _setting(text: str) -> tuple[str, Any]:
+def parse_setting(text: str) -> tuple[str, Any]:
     name, _, value = text.partition("=")
     try:
         return name, json.loads(value)
@@ -108,7 +108,7 @@ def _setting(text: str) -> tuple[str, Any]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="a folder with a config.json")
-    parser.add_argument("settings", nargs="*", type=_setting, help="NAME=VALUE, passed to LLM")
+    parser.add_argument("settings", nargs="*", type=parse_setting, help="NAME=VALUE, passed to LLM")
     parser.add_argument("--engine", choices=["inspan", "vllm"], default="inspan")
     parser.add_argument("--only", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     given = parser.parse_args()

@@ -104,6 +104,13 @@ def test_weights_against_two_cards(weights, faults, advice):
     assert (len(notes.findings), len(notes.advice)) == (faults, advice)
 
 
+@pytest.mark.parametrize(("weights", "faults", "advice"), [(18, 0, 0), (61, 0, 1), (72, 1, 0)])
+def test_weights_against_a_card_and_what_its_host_can_pin(weights, faults, advice):
+    notes = Notes()
+    assert check_fit(weights * GIB, [24 * GIB], [], notes, pinnable=52 * GIB) == (not faults)
+    assert (len(notes.findings), len(notes.advice)) == (faults, advice)
+
+
 def test_weights_against_a_host_without_cards():
     notes = Notes()
     assert check_fit(20 * GIB, [], [23 * GIB], notes)

@@ -31,7 +31,7 @@ def test_ranks_meet_between_compiling_and_the_next_collective(graph_tokens, monk
         def _meet(self, topic):
             events.append("meet")
 
-        _connect = _describe = Mock()
+        _check_weights = _connect = _describe = Mock()
 
     def step(*_):
         events.append("collective")

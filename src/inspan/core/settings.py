@@ -29,6 +29,7 @@ _Ranks = Annotated[int, Meta(ge=1, le=256)]
 _DeviceId = Annotated[int, Meta(ge=0, lt=1024)]
 _Share = Annotated[float, Meta(gt=0, le=1)]
 _Seconds = Annotated[float, Meta(ge=1, le=86400)]
+_Gibibytes = Annotated[float, Meta(ge=0, le=2**20)]
 _Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _DtypeName = Literal["auto", "half", "float16", "bfloat16", "float", "float32"]
 _Format = Literal["auto", "hf", "mistral"]
@@ -148,6 +149,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     gpu_memory_utilization: Annotated[_Share | None, Flag("Engine", "SHARE",
         "The share of the device's memory to take, for all the models together. "
         f"Default: {DEFAULT_GPU_SHARE} on a GPU.")] = None
+    cpu_offload_gb: Annotated[_Gibibytes | None, Flag("Engine", "GIB",
+        "Keep so much of each GPU's weights off it, in host memory. Default: what does not "
+        "fit.")] = None
     enable_prefix_caching: Annotated[bool, Flag("Engine", "",
         "Reuse what earlier prompts computed.")] = True
     scheduling_policy: Annotated[Literal["priority", "fcfs"], Flag("Engine", "NAME",

@@ -20,6 +20,7 @@ class Gpu(msgspec.Struct, frozen=True):
     name: str
     target: str  # as the runtime reports it
     memory: int
+    is_integrated: bool = False
 
 
 class TorchFacts(msgspec.Struct, frozen=True, tag=True):

@@ -13,7 +13,7 @@ from inspan.core.settings import Settings
 from inspan.engine.adapters import AdapterFiles, with_contents
 from inspan.engine.front_link import FrontLink
 from inspan.engine.grammar.guides import Guides, Matcher
-from inspan.engine.watchdog import Work, timeouts_for
+from inspan.engine.watchdog import Work, timeouts_for, timeouts_for_the_bus
 from inspan.engine.workers import Workers
 from inspan.scheduler.ledger import Ledger
 from inspan.scheduler.scheduler import Scheduler
@@ -49,7 +49,9 @@ class StepLoop:
         self._sampling_rank = workers.size - settings.tensor_parallel_size
         self._results: list[deque[StepResult]] = [deque() for _ in range(workers.size)]
         self._timeouts: deque[int] = deque()
+        self._bus_timeouts = timeouts_for_the_bus(ready.workers)
         self._reported = Occupancy()
+        self._expert_lookups: tuple[int, int] | None = None  # of all ranks, not yet reported
 
     @property
     def requests_in_flight(self) -> list[int]:
@@ -86,6 +88,9 @@ class StepLoop:
         for rank, message in self._workers.receive():
             if isinstance(message, StepResult):
                 self._results[rank].append(message)
+                if new := message.expert_lookups:
+                    hits, misses = self._expert_lookups or (0, 0)
+                    self._expert_lookups = hits + new[0], misses + new[1]
         ended = []
         while all(self._results):
             ended.append([results.popleft() for results in self._results][self._sampling_rank])
@@ -110,15 +115,14 @@ class StepLoop:
             self._send(plan)
             started += scheduler.just_started
             sizes.append(sum(plan.counts))
-            self._timeouts.append(timeouts_for(plan))
+            self._timeouts.append(timeouts_for(plan) + self._bus_timeouts)
             if times := self._workers.times:
                 times.begin(plan)
         occupancy = scheduler.occupancy
         if ended or outputs or sizes or occupancy != self._reported:
-            self._front.send(
-                Report(outputs, occupancy, bool(ended), started, sizes, scheduler.take_drafts())
-            )
-            self._reported = occupancy
+            counts = scheduler.take_drafts(), self._expert_lookups
+            self._front.send(Report(outputs, occupancy, bool(ended), started, sizes, *counts))
+            self._reported, self._expert_lookups = occupancy, None
 
     def _send(self, plan: StepPlan) -> None:
         """Only the first stage has a use for pixels."""

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from inspan.core.ipc.heartbeat import BEAT_SECONDS, LEAST_STALL_SECONDS, Phase, Pulse
 from inspan.core.ipc.process import Activity
+from inspan.core.protocol.messages import WorkerInfo
 from inspan.core.protocol.step import StepPlan
 
 # Seconds without any progress, for the slowest honest case: a cold network disk, a first compile.
@@ -28,6 +29,7 @@ _MISSED_BEATS = 6 * BEAT_SECONDS
 # 8 TFLOPS, they take a 70B model 18 s and 11 s.
 _TOKENS_A_TIMEOUT = 1024
 _ATTENDED_PAIRS_A_TIMEOUT = 1 << 25
+_BUS_SECONDS_A_TIMEOUT = 10
 
 
 class Stall(NamedTuple):
@@ -48,6 +50,13 @@ def timeouts_for(plan: StepPlan) -> int:
     tokens = sum(plan.counts) + sum(image.rows * image.columns for _, image in plan.images)
     pairs = sum(map(operator.mul, plan.counts, plan.starts))
     return 1 + tokens // _TOKENS_A_TIMEOUT + pairs // _ATTENDED_PAIRS_A_TIMEOUT + len(plan.adapters)
+
+
+def timeouts_for_the_bus(workers: Collection[WorkerInfo]) -> int:
+    """Beside a step's own: one of a few tokens may read all that lies in host memory."""
+    offloaded = filter(None, (worker.offloaded for worker in workers))
+    seconds = sum(one.pinned_bytes / one.bus_bytes_per_second for one in offloaded)
+    return int(seconds / _BUS_SECONDS_A_TIMEOUT)
 
 
 @dataclass

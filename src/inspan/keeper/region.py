@@ -75,6 +75,13 @@ class Region:
             os.close(descriptor)
 
 
+def has_named_memory(keeper: KeeperLink | None, name: str, size: int) -> bool:
+    descriptor = keeper.get(f"{name}#{size}") if keeper else None
+    if descriptor is not None:
+        os.close(descriptor)
+    return descriptor is not None
+
+
 def named_memory(keeper: KeeperLink | None, name: str, size: int) -> tuple[mmap.mmap, bool]:
     """Host memory, and whether it is fresh, and so all zeros. Without a keeper it always is."""
     if keeper is None:

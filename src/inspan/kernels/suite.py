@@ -22,7 +22,7 @@ from inspan.kernels.latent import attend, store
 from inspan.kernels.linear import low_rank, matvec, product
 from inspan.kernels.mamba import mixer
 from inspan.kernels.mamba.weights import MambaState, MambaWeights
-from inspan.kernels.moe import experts
+from inspan.kernels.moe import experts, paging
 from inspan.kernels.norm import Norm
 from inspan.kernels.packed.layout import Matrix
 from inspan.kernels.sampling import lookup, penalties, sample, token_mask
@@ -76,6 +76,8 @@ class Kernels:
     mix_experts: Callable[
         [Tensor, Tensor, experts.Experts, Tensor | None, Tensor | None, Tensor | None], Tensor
     ]
+    plan_loads: Callable[[Tensor | None, paging.Residence, Tensor], None]
+    gather_experts: Callable[[paging.Buffers, paging.Residence, range], None]
     rope_and_cache: Callable[[Tensor, Tensor, Tensor, rope.Rope, LayerCache], Tensor]
     attention: Callable[[Tensor, LayerCache, AttentionLayout, HeadExtras], Tensor]
     plan_latents: Callable[[Step, int, torch.dtype, int], WorkLists | None]
@@ -110,6 +112,8 @@ REFERENCE = Kernels(
     fused_product=matvec.reference,
     add_low_rank=low_rank.reference,
     mix_experts=experts.reference,
+    plan_loads=paging.plan_reference,
+    gather_experts=paging.gather_reference,
     rope_and_cache=rope.reference,
     attention=paged.reference,
     plan_latents=paged.plan_reference,
@@ -141,6 +145,8 @@ TRITON = Kernels(
     fused_product=matvec.matvec,
     add_low_rank=low_rank.add_low_rank,
     mix_experts=experts.mix_experts,
+    plan_loads=paging.plan,
+    gather_experts=paging.gather,
     rope_and_cache=rope.rope_and_cache,
     attention=paged.paged_attention,
     plan_latents=attend.plan_latents,

@@ -3,8 +3,9 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -65,6 +66,17 @@ class WeightMemory(Protocol):
     def is_filled(self, tensor: Tensor) -> bool: ...
 
 
+class HostWeights(Protocol):
+    """Keeps some matrices in host memory. A block may only hand those to its kernels."""
+
+    def takes(self, layer: int | None, part: str) -> bool: ...
+
+    def hold(
+        self, layer: int | None, part: str, matrix: Matrix, fill: Callable[[Matrix], None]
+    ) -> Matrix:
+        """What stands for `matrix`, which is still empty."""
+
+
 @dataclass(frozen=True)
 class Weights:
     """All is filled in place, so nothing is copied. Rows past the end of a tensor are zero.
@@ -81,6 +93,7 @@ class Weights:
     shared: dict[Any, Any] = field(default_factory=dict)  # what blocks with one spec make once
     projections: list[Projection] = field(default_factory=list)
     memory: WeightMemory | None = None
+    host: HostWeights | None = None
 
     def stacked(self, parts: Parts, *columns: int | Cut, kind: Kind = "weight") -> Tensor:
         """A plain tensor, however it is stored. Its last dimension may stand for several."""
@@ -98,18 +111,24 @@ class Weights:
         forms = self._forms(parts, columns)
         for form, names in itertools.groupby(parts, forms.__getitem__):
             own = {name: parts[name] for name in names}
-            matrices.append(self._empty(form, [_rows(own)], _size(columns)))
-            self._fill(matrices[-1], own, [columns], "weight")
+            empty = partial(Weights._empty, form=form, rows=[_rows(own)], columns=_size(columns))
+            fill = partial(self._fill, parts=own, columns=[columns], kind="weight")
+            matrices.append(self._placed(own, empty, fill))
         return matrices
 
     def by_expert(self, experts: Cut, parts: Parts, columns: int | Cut) -> Matrix:
         """[experts, rows, columns], with each expert's parts stacked."""
         held = range(experts.start, experts.stop)
         forms = [list(self._forms(parts, columns, expert).values()) for expert in held]
-        matrix = self._empty_experts(forms, _rows(parts), _size(columns))
-        for index, expert in enumerate(held):
-            self._fill(matrix[index], parts, [columns], "weight", expert)
-        return matrix
+
+        def empty(weights: Weights) -> Matrix:
+            return weights._empty_experts(forms, _rows(parts), _size(columns))
+
+        def fill(matrix: Matrix) -> None:
+            for index, expert in enumerate(held):
+                self._fill(matrix[index], parts, [columns], "weight", expert)
+
+        return self._placed(parts, empty, fill)
 
     def biases_by_expert(self, experts: Cut, parts: Parts) -> Tensor:
         """[experts, rows]."""
@@ -131,6 +150,16 @@ class Weights:
     def is_loading(self, matrix: Matrix) -> bool:
         """Whether this build is the one that gives it its values."""
         return self.device.type != "meta" and not self._is_filled(matrix)
+
+    def _placed(
+        self, parts: Parts, empty: Callable[["Weights"], Matrix], fill: Callable[[Matrix], None]
+    ) -> Matrix:
+        first = next(iter(parts))
+        if self.host and self.host.takes(self.layer, first):
+            passing = empty(dataclasses.replace(self, memory=None))
+            return self.host.hold(self.layer, first, passing, fill)
+        fill(matrix := empty(self))
+        return matrix
 
     def _is_filled(self, matrix: Matrix) -> bool:
         return bool(self.memory and self.memory.is_filled(planes_of(matrix)[0]))

@@ -22,7 +22,7 @@ from inspan.core.settings import DEFAULT_GPU_SHARE, Settings
 Notify = Callable[[str], None]
 _GIB = 1 << 30
 _HOST_SHARE_OF_FREE = 0.5  # the rest of the machine has other work to do
-_GPU_RESERVE = 512 << 20  # for graphs, and for libraries that allocate on first use
+GPU_RESERVE = 512 << 20  # for graphs, and for libraries that allocate on first use
 _MOST_CACHED_TOKENS = 2**31 - 1  # the slot mapping is int32
 _LEAST_SNAPSHOTS_WANTED = 64
 _LEAST_STATES = 4  # that a long context may not squeeze out
@@ -51,7 +51,7 @@ def step_limits(
             f"The ranks' devices would compute in {' and '.join(sorted(dtypes))}.",
             "Name a type that all of them have, such as --dtype half.",
         )
-    default = min(_default_step_tokens(rank) for rank in ranks)
+    default = min(default_step_tokens(rank) for rank in ranks)
     tokens = settings.max_num_batched_tokens or max(default, settings.max_num_seqs)
     whole_image = spec.vision.most_tokens if spec.vision and spec.vision.is_two_way else 0
     if tokens < whole_image:
@@ -83,7 +83,7 @@ def fit_pools(
 
     splits = []
     for costs, memory in shares:
-        left = _without(memory, cells * costs.state)
+        left = without(memory, cells * costs.state)
         pages = _cache_pages(settings, limits, costs.full + costs.window, left)
         if window and not settings.num_gpu_blocks_override:
             splits.append(_split_pages(pages, costs, limits, window))
@@ -92,7 +92,8 @@ def fit_pools(
     pages, window_pages = map(min, zip(*splits, strict=True))
     sizes = {Full: pages, Window: window_pages, State: cells}
     each = max(costs.full or costs.window for costs, _ in shares) // limits.page_size
-    length = _fit_length(settings, limits.max_model_len, pages, each, notify, is_restart)
+    grow = _way_to_more_pages(settings, ranks)
+    length = _fit_length(settings, limits.max_model_len, pages, each, grow, notify, is_restart)
     pools = tuple(Pool(keeps, sizes[type(keeps)]) for keeps in kept)
     return Capacity(**asdict(replace(limits, max_model_len=length)), pools=pools)
 
@@ -123,9 +124,11 @@ def require_room_for_weights(weight_bytes: int, free: int, is_gpu: bool) -> None
         )
 
 
-def _default_step_tokens(rank: Opened) -> int:
+def default_step_tokens(rank: Opened) -> int:
     """Large enough to use the device well, small enough not to hold up other streams for long."""
     if rank.kind == "discrete":
+        if rank.pages_experts:  # a step of any length then waits for nearly all to cross the bus
+            return 8192 if rank.total_bytes >= 10 * _GIB else 4096
         return 8192 if rank.total_bytes >= 60 * _GIB else 2048
     return 1024 if rank.kind == "integrated" else 512  # whose memory says nothing of their speed
 
@@ -135,28 +138,28 @@ def _graph_tokens(rank: Opened) -> int:
     return rank.can_capture * (512 if rank.kind == "discrete" else 64)
 
 
-def _without(memory: Memory, size: int) -> Memory:
+def without(memory: Memory, size: int) -> Memory:
     """As it will be once each rank on the device has taken so much more."""
     free = max(memory.free - size * memory.sharers, 0)
     return replace(memory, free=free, taken=memory.taken + size)
 
 
-def _cache_bytes(settings: Settings, memory: Memory) -> int:
+def cache_bytes(settings: Settings, memory: Memory) -> int:
     """--gpu-memory-utilization is the part of the device that its ranks may take."""
     share, free = settings.gpu_memory_utilization, memory.free // memory.sharers
     if share is None and memory.is_hosts:
         return int(free * _HOST_SHARE_OF_FREE)
     allowed = int(memory.total * (share or DEFAULT_GPU_SHARE)) // memory.sharers - memory.taken
-    return max(0, min(allowed, free) - (_GPU_RESERVE if memory.is_gpu else 0))
+    return max(0, min(allowed, free) - (GPU_RESERVE if memory.is_gpu else 0))
 
 
 def _beside_images(settings: Settings, rank: Costs, notify: Notify) -> Memory:
-    if 4 * rank.image_bytes > _cache_bytes(settings, rank.memory):
+    if 4 * rank.image_bytes > cache_bytes(settings, rank.memory):
         notify(
             f"{_gib(rank.image_bytes)} is kept free for the largest image. "
             "--language-model-only gives it to the cache."
         )
-    return _without(rank.memory, rank.image_bytes)
+    return without(rank.memory, rank.image_bytes)
 
 
 def _cache_pages(settings: Settings, limits: StepLimits, page_bytes: int, memory: Memory) -> int:
@@ -165,7 +168,7 @@ def _cache_pages(settings: Settings, limits: StepLimits, page_bytes: int, memory
     if pages is None:
         if memory.is_gpu and memory.is_hosts:  # unlike a CPU, it takes its pages at once
             most = min(most, limits.max_num_seqs * -(-limits.max_model_len // limits.page_size))
-        return min(_cache_bytes(settings, memory) // page_bytes, most) if page_bytes else most
+        return min(cache_bytes(settings, memory) // page_bytes, most) if page_bytes else most
     if pages > most or pages * page_bytes > memory.free // memory.sharers:
         raise InspanError(
             Cause.GPU_OUT_OF_MEMORY if memory.is_gpu else Cause.HOST_OUT_OF_MEMORY,
@@ -182,7 +185,7 @@ def _state_cells(settings: Settings, limits: StepLimits, costs: _PageBytes, memo
     snapshots = max(slots, _LEAST_SNAPSHOTS_WANTED) if settings.enable_prefix_caching else 0
     if not costs.state:
         return slots + snapshots
-    budget = _cache_bytes(settings, memory)
+    budget = cache_bytes(settings, memory)
     blocks = -(-(settings.max_model_len or 0) // limits.page_size)
     promised = (settings.num_gpu_blocks_override or blocks) * page_bytes
     beside_promised = max((budget - promised) // costs.state, _LEAST_STATES)
@@ -221,14 +224,24 @@ def _split_pages(
     return min((budget - own * costs.window) // costs.full, most) if costs.full else most, own
 
 
+def _way_to_more_pages(settings: Settings, ranks: list[Costs]) -> str:
+    if settings.num_gpu_blocks_override:
+        return "raise --num-gpu-blocks-override"
+    if not settings.max_model_len and any(rank.offloads_more for rank in ranks):
+        return "pass --max-model-len, which leaves fewer weights on the card"
+    return "raise --gpu-memory-utilization"
+
+
 def _fit_length(
-    settings: Settings, length: int, pages: int, token_bytes: int, notify: Notify, is_restart: bool
+    settings: Settings,
+    length: int,
+    pages: int,
+    token_bytes: int,
+    grow: str,
+    notify: Notify,
+    is_restart: bool,
 ) -> int:
     """The longest sequence that will be served. At a restart, a shorter one beats losing all."""
-    flag = (
-        "num-gpu-blocks-override" if settings.num_gpu_blocks_override else "gpu-memory-utilization"
-    )
-    grow = f"raise --{flag}"
     room = pages * settings.block_size
     if room >= length:
         return length

@@ -143,6 +143,9 @@ def _add_counts(snapshot: _Snapshot, tally: Tally, reuses_prefixes: bool) -> Non
     counter("vllm:corrupted_requests", "Choices whose logits were not numbers.", tally.corrupted)
     for reason, count in tally.endings.items():
         counter("vllm:request_success", "Choices that ended.", count, finished_reason=reason)
+    found, needed = tally.expert_hits, tally.expert_hits + tally.expert_misses
+    counter("inspan:expert_cache_queries", "Offloaded experts that steps needed.", needed)
+    counter("inspan:expert_cache_hits", "Those that were on the card.", found)
     counter("inspan:restarts", "Breakdowns of the replica.", tally.incidents.total())
     stalls = sum(tally.incidents[cause.value] for cause in _STALLS)
     counter("inspan:stalls", "Those in which a worker or a collective hung.", stalls)

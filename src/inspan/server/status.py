@@ -110,6 +110,8 @@ def _totals(tallies: Collection[Tally]) -> dict[str, float]:
         "prompt_tokens": sum(tally.prompt_tokens for tally in tallies),
         "cached_tokens": sum(tally.cached_tokens for tally in tallies),
         "output_tokens": sum(tally.output_tokens for tally in tallies),
+        "expert_hits": sum(tally.expert_hits for tally in tallies),
+        "expert_misses": sum(tally.expert_misses for tally in tallies),
         "first_tokens": sum(sum(tally.first_token_seconds.counts) for tally in tallies),
         "first_token_seconds": sum(tally.first_token_seconds.total for tally in tallies),
         "later_tokens": sum(tally.later_tokens for tally in tallies),

@@ -48,9 +48,9 @@ UNSUPPORTED = [
         "Serve the adapter with --lora-modules, and name it as the model.",
     ),
     *unsupported(
-        "cpu-offload-gb=0 offload-group-size=0",
-        "All the weights stay on the devices.",
-        "Leave it out, and split a model that does not fit with -tp or -pp.",
+        "offload-group-size=0",
+        "Inspan chooses which weights go to host memory.",
+        "Leave it out. --cpu-offload-gb sets how much.",
     ),
     *unsupported(
         "kv-cache-memory-bytes=",

@@ -49,6 +49,11 @@ class Device:
         return self.torch_device.type != "cpu"
 
     @property
+    def is_discrete(self) -> bool:
+        """Whether a bus lies between it and host memory."""
+        return self.is_gpu and not self.is_integrated
+
+    @property
     def dtype(self) -> torch.dtype:
         """Of the weights."""
         dtype: torch.dtype = getattr(torch, self.dtype_name)

@@ -17,9 +17,10 @@ from torch import Tensor
 from inspan.core.errors import Cause, InspanError
 from inspan.core.ipc.process import allow_many_connections
 from inspan.core.protocol.keeping import Kept, Resume
+from inspan.core.protocol.offload import OffloadPlan
 from inspan.keeper.drivers import open_driver, use_huge_pages
 from inspan.keeper.link import CACHE, HOST, WEIGHTS, KeeperLink, keeper_failed
-from inspan.keeper.region import Region, named_memory
+from inspan.keeper.region import Region, has_named_memory, named_memory
 from inspan.worker.device import Device
 
 _PORTABLE_AND_MAPPED = 3
@@ -104,6 +105,11 @@ class KeptMemory:
                 self._filled.append(range(whole.data_ptr(), whole.data_ptr() + len(whole)))
         return whole[:size], is_fresh
 
+    def has_host(self, name: str, size: int) -> bool:
+        """Whether `host` would take no new memory."""
+        with _explained():
+            return has_named_memory(self._keeper, HOST + name, size + -size % 8 or 8)
+
     def is_filled(self, tensor: Tensor) -> bool:
         """Whether an earlier worker has loaded it."""
         address = tensor.untyped_storage().data_ptr() if self.is_kept else 0
@@ -127,12 +133,12 @@ class KeptMemory:
         with _explained():
             self._cache.protect(is_writable=True)
 
-    def describe(self) -> Kept | None:
+    def describe(self, offload: OffloadPlan) -> Kept | None:
         if not self.is_kept:
             return None
         parked = self._weights.used if self._has_own_memory else 0
         staying = torch.cuda.memory_allocated() if self._device.is_gpu else 0
-        return Kept(self._fingerprint, parked, staying <= _MOST_STAYING_BYTES)
+        return Kept(self._fingerprint, parked, staying <= _MOST_STAYING_BYTES, offload)
 
     def park(self) -> None:
         """The copy on the host stays afterwards, so only the first sleep takes time."""

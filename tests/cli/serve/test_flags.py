@@ -133,9 +133,9 @@ def test_the_page_is_current():
         ("m -O3 -cc.mode=0", {}, ["--compilation-config", "--optimization-level"]),
         ("m --load-format fastsafetensors", {"load_format": "auto"}, ["--load-format"]),
         (
-            "m --no-enable-prompt-embeds --cpu-offload-gb 0.0 --rope-scaling '{ }' -q None",
+            "m --no-enable-prompt-embeds --offload-group-size 0.0 --rope-scaling '{ }' -q None",
             {},
-            ["--rope-scaling", "--enable-prompt-embeds", "--cpu-offload-gb", "--quantization"],
+            ["--rope-scaling", "--enable-prompt-embeds", "--offload-group-size", "--quantization"],
         ),
         (
             "m --override-generation-config.top_k 5 --override_generation_config.top_p=0.5",

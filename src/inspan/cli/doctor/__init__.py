@@ -23,6 +23,7 @@ from inspan.diagnosis.examination import Examination, examine
 from inspan.diagnosis.finding import Finding
 from inspan.diagnosis.probing import scratch_caches
 from inspan.front.display import tell
+from inspan.scheduler.offload import pinnable_bytes
 
 _NODE_SECONDS = 600.0  # each probe there has a deadline of its own
 
@@ -30,6 +31,7 @@ _NODE_SECONDS = 600.0  # each probe there has a deadline of its own
 class _Visit(NamedTuple):
     node: Examination
     memory: int  # the host's
+    pinnable: int  # of that, for weights that its cards cannot hold
     model: ModelFacts | None
 
 
@@ -82,7 +84,9 @@ def run(args: argparse.Namespace) -> int:
 def _visit(model: str | None, libraries: list[str], probe: bool) -> _Visit:
     node = examine(libraries, probe, tell)
     facts = check_model(model, node.notes) if model is not None else None
-    return _Visit(node, host_memory()[1], facts)
+    free, total = host_memory()
+    has_bus = any(not gpu.is_integrated for gpu in node.gpus)
+    return _Visit(node, total, pinnable_bytes(free, total) * has_bus, facts)
 
 
 def _judge_model(visits: list[_Visit], notes: Notes) -> ModelFacts:
@@ -93,7 +97,8 @@ def _judge_model(visits: list[_Visit], notes: Notes) -> ModelFacts:
     facts = max(known, key=lambda facts: facts.weights or 0)
     gpus = [gpu.memory for visit in visits for gpu in visit.node.gpus]
     hosts = [visit.memory for visit in visits if not visit.node.machine.cards]
-    return replace(facts, fits=check_fit(facts.weights, gpus, hosts, notes))
+    pinnable = sum(visit.pinnable for visit in visits) * (facts.runs == "native")
+    return replace(facts, fits=check_fit(facts.weights, gpus, hosts, notes, pinnable))
 
 
 def _visit_cluster(visit: "functools.partial[_Visit]", notes: Notes) -> dict[str, _Visit]:

@@ -24,6 +24,7 @@ from inspan.core.settings import Settings
 from inspan.diagnosis.checks.notes import Notes, size
 from inspan.front.model.adapters import with_base_model
 from inspan.front.model.served_model import check_without_weights, open_model, spec_of_config
+from inspan.scheduler.offload_room import most_weights, usual_room_for_weights
 
 Runs = Literal["native", "transformers"] | None
 
@@ -61,8 +62,10 @@ def check_model(model: str, notes: Notes) -> ModelFacts:
     return ModelFacts()
 
 
-def check_fit(weights: int | None, gpus: list[int], hosts: list[int], notes: Notes) -> bool | None:
-    """Against the memory of every GPU that was found, or else of the hosts that have no card."""
+def check_fit(
+    weights: int | None, gpus: list[int], hosts: list[int], notes: Notes, pinnable: int = 0
+) -> bool | None:
+    """Against every GPU and what their hosts can pin, or else the hosts that have no card."""
     memories = gpus or hosts
     if not (weights and memories):
         unknown = "the cards' memory" if weights else "the size of its weights"
@@ -70,8 +73,16 @@ def check_fit(weights: int | None, gpus: list[int], hosts: list[int], notes: Not
         return None
     cause, kind = (Cause.GPU_OUT_OF_MEMORY, "GPU") if gpus else (Cause.HOST_OUT_OF_MEMORY, "host")
     taken, total, largest = f"The weights take {size(weights)}", sum(memories), max(memories)
+    on_cards = sum(map(usual_room_for_weights, gpus))
+    if pinnable and on_cards < weights <= most_weights(on_cards, pinnable):
+        seen = f"{taken}, and the GPUs have room for {size(on_cards)}."
+        ranks = f" with --tensor-parallel-size {len(gpus)}" * (len(gpus) > 1)
+        fix = f"It serves{ranks}, with the rest in host memory. A smaller quantisation is faster."
+        notes.advise(cause, seen, fix)
+        return True
     if weights >= total:
-        seen = f"{taken}, and there is {size(total)} of {kind} memory in all."
+        beside = f", beside {size(pinnable)} that the host can spare" * bool(pinnable)
+        seen = f"{taken}, and there is {size(total)} of {kind} memory in all{beside}."
         notes.fault(cause, seen, "Use a smaller or quantised model.")
     elif weights >= largest:
         seen = f"{taken}, and the largest {kind} has {size(largest)}."

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from inspan.core.protocol.offload import OffloadPlan
+
 
 class KeeperAddress(msgspec.Struct, frozen=True):
     socket: bytes  # an abstract Unix one
@@ -15,6 +17,7 @@ class Kept(msgspec.Struct, frozen=True):
     fingerprint: str  # of the weights' sizes and bytes
     parked_bytes: int  # of host memory, that a sleep needs; 0 if the device has no other
     is_worth_parking: bool  # false if much of what the rank holds would stay on the device
+    offload: OffloadPlan = OffloadPlan()
 
 
 class Park(msgspec.Struct, frozen=True, tag=True):

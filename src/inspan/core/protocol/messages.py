@@ -11,6 +11,7 @@ from inspan.core.model.lora import LoraSpec
 from inspan.core.model.spec import ModelSpec
 from inspan.core.model.speculation import NO_DRAFTS, DraftCosts, Speculation
 from inspan.core.protocol.keeping import KeeperAddress, Kept, Park, Resume, Settled
+from inspan.core.protocol.offload import Offloaded
 from inspan.core.protocol.pools import Capacity, Costs, StepLimits
 from inspan.core.protocol.ranks import DeviceFacts, LinkRoute, Placement, RouteAdvice, TransportName
 from inspan.core.protocol.request import Output, Request
@@ -68,6 +69,7 @@ class Opened(msgspec.Struct, frozen=True, tag=True):
     kind: Literal["cpu", "integrated", "discrete"]
     total_bytes: int
     can_capture: bool
+    pages_experts: bool = False  # from host memory
 
 
 class WorkerInfo(msgspec.Struct, frozen=True):
@@ -79,6 +81,7 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     dtype: Dtype
     kernels: str
     graphs: int
+    offloaded: Offloaded | None = None
 
 
 class Loaded(msgspec.Struct, frozen=True, tag=True):
@@ -143,6 +146,7 @@ class Report(msgspec.Struct, frozen=True, tag=True):
     started: list[int] = []  # the requests that have just left the queue
     step_tokens: list[int] = []  # the size of each step that has just been sent
     drafts: list[tuple[int, int]] = []  # for each row that checked some: how many, and kept
+    expert_lookups: tuple[int, int] | None = None  # hits and misses, if some are in host memory
 
 
 class Incident(msgspec.Struct, frozen=True, tag=True, kw_only=True):

@@ -86,3 +86,4 @@ class Costs(msgspec.Struct, frozen=True, tag=True):
     page_bytes: list[tuple[Keeps, int]]
     image_bytes: int = 0  # to be left free for the vision tower
     spare_bytes: int = 0  # that a spare would take, or 0 if the rank has no keeper
+    offloads_more: bool = False  # whether weights would make way for a longer context

@@ -84,3 +84,4 @@ class StepResult(msgspec.Struct, tag=True):
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
     checked: list[int] = []  # with speculation, for each row: how many drafts it checked,
     matches: list[int] = []  # and the length of the match that it has found since
+    expert_lookups: tuple[int, int] | None = None  # new hits and misses in the cache of experts

@@ -108,6 +108,9 @@ class Dispatcher:
         for count in report.step_tokens:
             tally.step_tokens.add(count)
         tally.drafts.update(report.drafts)
+        if report.expert_lookups:
+            tally.expert_hits += report.expert_lookups[0]
+            tally.expert_misses += report.expert_lookups[1]
         for started in filter(None, map(self._open.get, report.started)):
             tally.note_start(started, now)
         for output in report.outputs:

@@ -38,6 +38,7 @@ class Tally:
         self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
         self.later_tokens = 0  # those that ended a gap, which may bring several
         self.drafts: Counter[tuple[int, int]] = Counter()  # by how many were checked, and kept
+        self.expert_hits = self.expert_misses = 0
         self.preemptions = self.corrupted = 0
         self.endings = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self.incidents: Counter[str] = Counter()

@@ -43,6 +43,7 @@ _CPU_STEP_BYTES = _GIB // 2  # with PyTorch itself
 _IMAGE_BYTES = _GIB
 _STEP_SHARE_OF_WEIGHTS = 0.05
 _CACHE_SHARE_OF_WEIGHTS = 0.25  # where the layers are unknown
+_MOVABLE_SHARE_OF_WEIGHTS = 0.8  # to host memory
 _FP8_SHARE_OF_WEIGHTS = 0.6  # the embeddings and the head stay as they are
 
 
@@ -65,6 +66,9 @@ class Devices(NamedTuple):
         if not model.spec.layers:
             cache = int(weights * _CACHE_SHARE_OF_WEIGHTS)
         each = int(weights * (1 + _STEP_SHARE_OF_WEIGHTS) + cache) // settings.replica_size
+        if self.are_gpus and settings.cpu_offload_gb:
+            most = int(weights * _MOVABLE_SHARE_OF_WEIGHTS) // settings.replica_size
+            each -= min(int(settings.cpu_offload_gb * _GIB), most)
         each += _GPU_RUNTIME_BYTES + _GPU_STEP_BYTES if self.are_gpus else _CPU_STEP_BYTES
         each += _IMAGE_BYTES if model.spec.vision else 0
         return Need({at: count * each for at, count in ranks.items()})

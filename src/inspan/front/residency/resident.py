@@ -68,7 +68,12 @@ class Resident:
     def give(self, claim: Claim, share: float | None) -> None:
         """For its next load. A share that the user gave it stands."""
         self.claim, share = claim, self.own_settings.gpu_memory_utilization or share
-        self.front.settings = replace(self.own_settings, gpu_memory_utilization=share)
+        offloads = self.own_settings.cpu_offload_gb
+        if offloads is None and self.has_a_guessed_share:  # failing in it gets the whole card
+            offloads = 0
+        self.front.settings = replace(
+            self.own_settings, gpu_memory_utilization=share, cpu_offload_gb=offloads
+        )
 
     def unload(self, level: int) -> Coroutine[None, None, None]:
         """It counts as asleep from this call on, and not from the first step of a task."""

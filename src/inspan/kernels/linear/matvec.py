@@ -93,20 +93,26 @@ def matvec(
     add_to: Tensor | None = None,
     activation: Activation | None = None,
     experts: Tensor | None = None,
+    places: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """With `experts`, each pair's product with its own expert's matrix: see `expert_routing`."""
+    """With `experts`, each pair's product with its own expert's matrix: see `expert_routing`.
+
+    `places` and `out` are as in `grouped_product`.
+    """
     if norm and (norm.bias is not None or has_order(weight)):  # these cannot wait for the sums
         x, norm = rms.add_norm(x, None, norm), None
     x = reorder(x, weight, experts)
     rows, columns = weight.shape[-2:]
     pairs, outputs = 1 if experts is None else experts.numel(), rows // 2 if gated else rows
-    out = x.new_empty(pairs, outputs) if add_to is None else add_to
+    if out is None:
+        out = x.new_empty(pairs, outputs) if add_to is None else add_to
     values, packing = operand(weight)
     tile = tile_for(rows * pairs, columns, packing.bits if packing else 0)
     launch(
         _matvec,
         (ceil_div(rows, tile.rows), pairs),
-        *(x, values, bias, out, experts),
+        *(x, values, bias, out, experts, places),
         *(norm[:3] if norm else (None, 0.0, False)),
         FUNCTION=activations.chosen(activation, gated),
         PACKING=packing,
@@ -130,6 +136,7 @@ def _matvec(
     bias: tl.tensor,
     out: tl.tensor,
     experts: tl.tensor,
+    places: tl.tensor,
     gain: tl.tensor,
     eps: tl.tensor,
     PLUS_ONE: tl.constexpr,
@@ -157,9 +164,14 @@ def _matvec(
         await_inputs(OVERLAP)
         pair = tl.program_id(1)
         expert = tl.load(experts + pair)
-        if expert < 0:
+        place = expert
+        if places is not None:
+            place = tl.load(places + expert, expert >= 0, other=-1)
+            if bias is not None:
+                bias += (expert - place) * PARTS * OUTPUTS
+        if place < 0:
             return
-        rows += expert * PARTS * OUTPUTS
+        rows += place * PARTS * OUTPUTS
         x += pair // PAIRS_A_ROW * COLUMNS
         out += pair * OUTPUTS
 

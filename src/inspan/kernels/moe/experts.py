@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,10 +16,23 @@ from inspan.kernels.linear.matvec import matvec
 from inspan.kernels.moe import expert_routing
 from inspan.kernels.moe.expert_routing import Routing, choose_experts, group_by_expert
 from inspan.kernels.moe.grouped_product import grouped_product
-from inspan.kernels.packed.layout import Matrix
+from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, target, tl
 
 _SUM_BLOCK = 512
+
+
+class ExpertCache(Protocol):
+    """For experts in host memory. Part 0 is `gate_up`, and part 1 is `down`."""
+
+    def fetch(self, chosen: Tensor) -> None:
+        """Bring `Pairs.experts` to the card."""
+
+    def borrow(self, part: int) -> list[tuple[Matrix, Tensor]]:
+        """Matrices on the card, each with every expert's place in it, or -1."""
+
+    def release(self, part: int) -> None:
+        """Its last use has been queued."""
 
 
 class Experts(NamedTuple):
@@ -31,6 +45,7 @@ class Experts(NamedTuple):
     shared_gated: bool = True  # whether a shared expert has a gate, which is the last logit
     scales: Tensor | None = None  # [held]: what each one's output is multiplied by
     gated: bool = True  # if not, `gate_up` has only the rows of `up`
+    cache: ExpertCache | None = None  # through which the two matrices are then read
 
 
 def reference(
@@ -56,15 +71,35 @@ def reference(
     chosen, shares = expert_routing.reference(logits, experts.routing)
     if experts.scales is not None:
         shares = shares * experts.scales[chosen]
+    if cache := experts.cache:
+        cache.fetch(chosen)
     for expert in chosen[chosen >= 0].unique().tolist():
         tokens, choices = (chosen == expert).nonzero(as_tuple=True)
         first, second = (
-            (weight[expert], None if bias is None else bias[expert])
-            for weight, bias in zip(experts[:2], experts[3:5], strict=True)
+            (_matrix_of(experts, part, expert), None if bias is None else bias[expert])
+            for part, bias in enumerate(experts[3:5])
         )
         inner = project(x[tokens], *first, gated=experts.gated, activation=experts.activation)
         out.index_add_(0, tokens, project(inner, *second) * shares[tokens, choices, None])
+    if cache:
+        cache.release(0)
+        cache.release(1)
     return out.to(x.dtype) if add_to is None else add_to.add_(out)
+
+
+def _matrix_of(experts: Experts, part: int, expert: int) -> Matrix:
+    whole = experts.down if part else experts.gate_up
+    if experts.cache is None:
+        return whole[expert]
+    ((matrix, place),) = (
+        (matrix, place)
+        for matrix, places in experts.cache.borrow(part)
+        if (place := int(places[expert])) >= 0
+    )
+    own, original = matrix[place], whole[expert]
+    if isinstance(own, Packed) and isinstance(original, Packed):
+        return dataclasses.replace(own, order=original.order)
+    return own
 
 
 def mix_experts(
@@ -85,10 +120,14 @@ def mix_experts(
         groups = group_by_expert(pairs, routing.held)
         average = pairs.experts.numel() // count
         project = partial(grouped_product, experts=pairs.experts, groups=groups, average=average)
-    inner = project(
+    first = second = project
+    if cache := experts.cache:
+        cache.fetch(pairs.experts)
+        first, second = (partial(_from_cache, project, cache, part) for part in (0, 1))
+    inner = first(
         x, experts.gate_up, experts.gate_up_bias, gated=experts.gated, activation=experts.activation
     )
-    outputs = project(inner, experts.down, experts.down_bias)
+    outputs = second(inner, experts.down, experts.down_bias)
     out = torch.empty_like(x) if add_to is None else add_to
     launch(
         _sum_pairs,
@@ -102,6 +141,24 @@ def mix_experts(
         BLOCK=_SUM_BLOCK,
         num_warps=target().warps(_SUM_BLOCK // 8),
     )
+    return out
+
+
+def _from_cache(
+    project: Callable[..., Tensor],
+    cache: ExpertCache,
+    part: int,
+    x: Tensor,
+    _: Matrix,
+    bias: Tensor | None,
+    **options: Any,
+) -> Tensor:
+    """A pair's row is the same wherever its expert lies, so results do not depend on the cache."""
+    out = None
+    for matrix, places in cache.borrow(part):
+        out = project(x, matrix, bias, places=places, out=out, **options)
+    cache.release(part)
+    assert out is not None
     return out
 
 

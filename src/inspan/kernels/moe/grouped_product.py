@@ -62,11 +62,18 @@ def grouped_product(
     average: int,
     gated: bool = False,
     activation: Activation | None = None,
+    places: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """A row for each pair, from `x` with a row for each token or for each pair."""
-    held, rows, columns = weight.shape
+    """A row for each pair, from `x` with a row for each token or for each pair.
+
+    With `places`, that says where each expert lies in `weight`. If it is -1, the expert's rows of
+    `out` are left as they are.
+    """
+    held, (rows, columns) = len(groups.counts), weight.shape[1:]
     pair_count, outputs = experts.numel(), rows // 2 if gated else rows
-    out = x.new_empty(pair_count, outputs)
+    if out is None:
+        out = x.new_empty(pair_count, outputs)
     x, x_scales = fp8_inputs.inputs_for(reorder(x, weight, experts), weight)
     tile: Tile | tile_sums.PackedTile
     if isinstance(weight, Packed) and x_scales is None:
@@ -85,7 +92,7 @@ def grouped_product(
     launch(
         _grouped_product,
         (ceil_div(outputs, each), most_tiles),
-        *(x, x_scales, values, bias, *groups, out, groups.members.shape[1]),
+        *(x, x_scales, values, bias, *groups, places, out, groups.members.shape[1]),
         FUNCTION=activation,
         PACKING=packing,
         HELD=held,
@@ -110,6 +117,7 @@ def _grouped_product(
     bias: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
+    places: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
     FUNCTION: tl.constexpr,
@@ -135,13 +143,20 @@ def _grouped_product(
     expert = tl.sum(is_earlier.to(tl.int32))
     if expert >= HELD:
         return
+    place = expert
+    if places is not None:
+        place = tl.load(places + expert)
+        if place < 0:
+            return
+        if bias is not None:
+            bias += (expert - place) * (2 if GATED else 1) * OUTPUTS
     own_tile = tl.program_id(1) - tl.sum(tl.where(is_earlier, tiles, 0))
     member = own_tile * TILE_PAIRS + tl.arange(0, TILE_PAIRS)
     size = tl.load(counts + expert)
     pair = tl.load(members + expert * tokens + tl.minimum(member, size - 1)).to(tl.int64)
 
     output = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    row = expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS + tl.minimum(output, OUTPUTS - 1)
+    row = place.to(tl.int64) * (2 if GATED else 1) * OUTPUTS + tl.minimum(output, OUTPUTS - 1)
     result = tile_product(
         *(x, x_scales, pair // PAIRS_A_ROW, weight, bias, row, OUTPUTS, COLUMNS, 0, COLUMNS),
         *(FUNCTION, GATED, PACKING, TILE_COLUMNS, COLUMNS % TILE_COLUMNS == 0, PLAN),

@@ -26,7 +26,7 @@ def load_fallback(
     tick: Callable[[], None],
     notify: Callable[[str], None],
 ) -> TransformersDecoder:
-    """`begin` is as for `load_weights`. `tick` tells the watchdog of progress."""
+    """`begin` is as for `CheckedWeights`. `tick` tells the watchdog of progress."""
     settings, dtype = load.settings, device.activation_dtype
     if not device.is_gpu:
         torch.set_num_threads(max(device.kernels.threads, torch.get_num_threads()))

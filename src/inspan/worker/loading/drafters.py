@@ -23,7 +23,7 @@ from inspan.model.drafters.mtp import MtpHead
 from inspan.model.drafters.tapping import OwnTables
 from inspan.model.weights import WeightMemory, Weights, WeightSource
 from inspan.worker.device import Device
-from inspan.worker.loading import load_weights
+from inspan.worker.loading import CheckedWeights
 from inspan.worker.loading.checkpoint import CheckpointWeights
 from inspan.worker.loading.dummy import RandomWeights
 from inspan.worker.loading.files import CPU, Files
@@ -42,7 +42,7 @@ def load_drafter(
     notify: Callable[[str], None],
     memory: WeightMemory | None = None,
 ) -> Drafter | None:
-    """`begin` is as for `load_weights`. None if it was only a default, and cannot be read."""
+    """`begin` is as for `CheckedWeights`. None if it was only a default, and is unreadable."""
     asked, kernels = load.model.speculation.drafter, device.kernels
     assert asked
 
@@ -60,7 +60,7 @@ def load_drafter(
             return SmallModel(spec, target, kernels, weights(source, torch_device), length)
 
         own = replace(load, model=Model(asked.folder, asked.spec))
-        return load_weights(own, device.torch_device, small, begin, notify)
+        return CheckedWeights(own, small, notify).load(device.torch_device, small, begin)
 
     if isinstance(asked, Mtp):
         source = _mtp_source(load, target.spec)

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from inspan.core.protocol.ranks import DeviceFacts
+from inspan.diagnosis import targets
 from inspan.diagnosis.machine import sysfs
 from inspan.diagnosis.probe_messages import Gpu, TorchFacts
 
@@ -63,9 +64,10 @@ def device_facts() -> DeviceFacts:
 
 def _gpu(index: int) -> Gpu:
     card = torch.cuda.get_device_properties(index)
-    if torch.version.hip:
-        return Gpu(card.name, card.gcnArchName.partition(":")[0], card.total_memory)
-    return Gpu(card.name, f"sm_{card.major}{card.minor}", card.total_memory)
+    is_amd = torch.version.hip
+    target = card.gcnArchName.partition(":")[0] if is_amd else f"sm_{card.major}{card.minor}"
+    is_integrated = bool(card.is_integrated) or targets.is_integrated(target)
+    return Gpu(card.name, target, card.total_memory, is_integrated)
 
 
 def _loaded() -> tuple[str, ...]:

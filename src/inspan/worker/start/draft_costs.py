@@ -45,6 +45,7 @@ def measure_drafts(
         times = []
         for _ in range(3 if device.is_gpu else 2):
             state.lengths.fill_(1)
+            tokens.add_(89)  # or a cache of experts would hold all that the last run needed
             state.next_tokens.copy_(tokens % runner.vocab_size)
             start = time.perf_counter()
             work()

@@ -1,5 +1,6 @@
 """Everything between the order to load and the first step."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from msgspec.structs import replace
 
+from inspan.core.errors import bad_setting
 from inspan.core.ipc.channel import Channel
 from inspan.core.ipc.heartbeat import Heartbeat
 from inspan.core.ipc.rendezvous import Rendezvous
@@ -16,24 +18,26 @@ from inspan.core.model.fallback import FALLBACK
 from inspan.core.model.spec import ModelSpec
 from inspan.core.model.speculation import NO_DRAFTS, Speculation
 from inspan.core.protocol.messages import Load, Loaded, Notice, Opened, Progress, WorkerInfo
+from inspan.core.protocol.offload import Offloaded, OffloadPlan
 from inspan.core.protocol.pools import Capacity, Costs, Memory, StepLimits
 from inspan.core.protocol.step import StepPlan
 from inspan.keeper.link import KeeperLink
 from inspan.keeper.probe import SharingProbe
-from inspan.kernels.suite import TRITON
+from inspan.kernels.suite import TRITON, Kernels
 from inspan.kernels.toolchain import compiling_only
 from inspan.model.blocks import AnyDecoder
 from inspan.model.decoder import Decoder
 from inspan.model.drafters.base import Drafter
 from inspan.model.sharding import Shard
 from inspan.model.vision import Tower, load_tower
-from inspan.model.weights import Weights, WeightSource
+from inspan.model.weights import HostWeights, Weights, WeightSource
 from inspan.scheduler.sizing import require_room_for_weights
 from inspan.transport.links import Links
 from inspan.worker.device import open_device
 from inspan.worker.kept import KeptMemory, gpu_library
-from inspan.worker.loading import load_weights
+from inspan.worker.loading import CheckedWeights
 from inspan.worker.loading.drafters import load_drafter
+from inspan.worker.loading.offload import Offload, Survey, plan_offload
 from inspan.worker.start.draft_costs import measure_drafts
 from inspan.worker.start.warm_up import least_plans, warm_up_plans, with_an_adapter
 from inspan.worker.step.adapters import Adapters
@@ -95,9 +99,13 @@ class Startup:
                 "keeper or a spare, so a restart loads the weights again."
             )
         self.memory = KeptMemory(self._device, keeper, load.inherited, heartbeat.tick)
+        self._checked: CheckedWeights[tuple[Decoder, Tower | None]] | None = None
+        self._offload: Offload | None = None
 
     def run(self) -> tuple[Runner, Loaded]:
         device, before, kept = self._device, self._device.memory(), self.memory
+        self._check_weights()
+        offload = self._offload
         limits = self._ask(self._opened(before.total), StepLimits)
         links = self._connect()
         decoder, tower = self._load_model(limits.max_model_len)
@@ -117,10 +125,14 @@ class Startup:
         taken = device.taken(before, kept.weight_bytes)
         memory = Memory(device.is_gpu, is_hosts, before.total, free, taken, device.sharers)
         image_bytes = self._image_bytes(tower, limits) if tower else 0
-        own = max(taken - kept.weight_bytes, 0)
+        costs = Costs(memory, runner.pools.page_bytes, image_bytes)
+        if offload:
+            costs = offload.claim_cache(limits, costs)
+        own = max(costs.memory.taken - kept.weight_bytes, 0)
         spare_bytes = kept.is_kept * (own + device.is_gpu * _GPU_PROCESS_BYTES)
-        costs = Costs(memory, runner.pools.page_bytes, image_bytes, spare_bytes)
-        capacity = self._ask(costs, Capacity)
+        capacity = self._ask(replace(costs, spare_bytes=spare_bytes), Capacity)
+        if offload:
+            offload.fill_cache()
         runner.pools.allocate(capacity.pools, kept.pages)
         self._compile(runner, least_plans(capacity))  # AMD has other kernels for large tensors
         self._meet("allocated")  # graphs and timings both run collectives
@@ -131,7 +143,8 @@ class Startup:
             kept.unlock_cache()
             return runner, Loaded(self._describe(runner), NO_DRAFTS)
         times = measure_drafts(runner, device, capacity, speculation, taken)
-        return runner, Loaded(self._describe(runner), times, kept.describe())
+        held = kept.describe(offload.plan if offload else OffloadPlan())
+        return runner, Loaded(self._describe(runner), times, held)
 
     def _notify(self, text: str) -> None:
         self._engine.send(Notice(text))
@@ -151,12 +164,33 @@ class Startup:
         device = self._device
         # The code of transformers may wait for the device, which a capture forbids.
         can_capture = device.kernels is TRITON and self._spec.family != FALLBACK
+        plan = self._offload.plan if self._offload else OffloadPlan()
         return Opened(
             device.dtype_name,
             "integrated" if device.is_integrated else "discrete" if device.is_gpu else "cpu",
             total_bytes,
-            can_capture,
+            can_capture and not plan.streamed,  # whose copies outlast a step's launches
+            bool(plan.layers),
         )
+
+    def _check_weights(self) -> None:
+        """And choose those that stay in host memory, on which the size of a step depends."""
+        self._heartbeat.enter("loading")
+        load, device, is_asked = self._load, self._device, self._settings.cpu_offload_gb
+        if is_asked and not device.is_discrete:
+            self._notify("--cpu-offload-gb is not needed. This device computes in host memory.")
+        if self._spec.family == FALLBACK:
+            if is_asked and device.is_discrete:
+                seen = "--cpu-offload-gb needs a built-in family, and transformers runs this model."
+                raise bad_setting(seen, "Leave it out.")
+            return
+        survey = Survey() if device.is_discrete else None
+        length = self._settings.max_model_len or self._spec.max_length
+        build = partial(self._build, length, device.kernels, survey)
+        self._checked = checked = CheckedWeights(load, build, self._notify)
+        if survey:
+            decoder = checked.on_meta[0]
+            self._offload = plan_offload(load, device, self.memory, survey, decoder, checked.size)
 
     def _connect(self) -> Links | None:
         placement = self._load.placement
@@ -170,24 +204,33 @@ class Startup:
 
     def _load_model(self, length: int) -> tuple[AnyDecoder, Tower | None]:
         self._heartbeat.enter("loading")
-        spec, device, tick = self._spec, self._device, self._heartbeat.tick
-        kernels, dtype = device.kernels, device.activation_dtype
-
-        def build(
-            spec: ModelSpec, source: WeightSource, torch_device: torch.device
-        ) -> tuple[Decoder, Tower | None]:
-            weights = Weights(source, device.dtype, torch_device, self._shard, memory=self.memory)
-            decoder = Decoder(spec, kernels, weights, length, dtype, tick)
-            if not (spec.vision and self._shard.is_first):
-                return decoder, None
-            return decoder, load_tower(spec, weights, dtype, kernels.threads, tick)
-
-        begin = partial(self._begin_loading, "Loading weights")
-        if spec.family == FALLBACK:
+        device, offload, tick = self._device, self._offload, self._heartbeat.tick
+        on_host = offload.host_bytes if offload else 0
+        begin = partial(self._begin_loading, "Loading weights", on_host=on_host)
+        if self._checked is None:
             from inspan.worker.fallback.loading import load_fallback  # imports transformers
 
             return load_fallback(self._load, device, length, begin, tick, self._notify), None
-        return load_weights(self._load, device.torch_device, build, begin, self._notify)
+        build = partial(self._build, length, (offload or device).kernels, offload)
+        return self._checked.load(device.torch_device, build, begin)
+
+    def _build(
+        self,
+        length: int,
+        kernels: Kernels,
+        host: HostWeights | None,
+        spec: ModelSpec,
+        source: WeightSource,
+        torch_device: torch.device,
+    ) -> tuple[Decoder, Tower | None]:
+        device, dtype, tick = self._device, self._device.activation_dtype, self._heartbeat.tick
+        weights = Weights(source, device.dtype, torch_device, self._shard, memory=self.memory)
+        decoder = Decoder(
+            spec, kernels, dataclasses.replace(weights, host=host), length, dtype, tick
+        )
+        if not (spec.vision and self._shard.is_first):
+            return decoder, None
+        return decoder, load_tower(spec, weights, dtype, kernels.threads, tick)
 
     def _load_drafter(
         self, decoder: AnyDecoder, limits: StepLimits
@@ -203,9 +246,10 @@ class Startup:
             asked, drafts=limits.drafts, drafter=asked.drafter if drafter else None
         ), drafter
 
-    def _begin_loading(self, name: str, size: int) -> Callable[[int], None]:
+    def _begin_loading(self, name: str, size: int, on_host: int = 0) -> Callable[[int], None]:
+        device = self._device
         if not self.memory.is_spare:
-            require_room_for_weights(size, self._device.memory().free, self._device.is_gpu)
+            require_room_for_weights(size - on_host, device.memory().free, device.is_gpu)
         return _Bar(self._engine, name, size).advance
 
     def _image_bytes(self, tower: Tower, limits: StepLimits) -> int:
@@ -257,4 +301,17 @@ class Startup:
             dtype=self._device.dtype_name,
             kernels=self._device.kernels.name,
             graphs=len(runner.graphs),
+            offloaded=self._report_offload(runner),
         )
+
+    def _report_offload(self, runner: Runner) -> Offloaded | None:
+        if not self._offload:
+            return None
+        facts, line = self._offload.report()
+        if experts := self._offload.experts:
+            experts.take_lookups()  # those of the start
+            runner.take_expert_lookups = experts.take_lookups
+        placement = self._load.placement
+        if not self.memory.is_spare:
+            self._notify(f"Rank {placement.rank}: {line}" if len(placement.ranks) > 1 else line)
+        return facts

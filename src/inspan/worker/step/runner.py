@@ -72,6 +72,7 @@ class Runner:
         self._decoding: _Packed | None = None
         self._sampler: Sampler | None = None
         self.drafting: Drafting | None = None
+        self.take_expert_lookups: Callable[[], tuple[int, int]] | None = None
         blocks = list(decoder.caching)
         if shard.is_last:
             self._sampler = Sampler(device, shard, spec.vocab_size, self.slots.state)
@@ -109,6 +110,8 @@ class Runner:
         result = pending.result()
         if self._links:
             self._links.check()  # a sum that gave up must not leave as a token
+        if self.take_expert_lookups:
+            result.expert_lookups = self.take_expert_lookups()
         return result
 
     def rehearse(self, plan: StepPlan) -> None:
