@@ -12,8 +12,11 @@ from msgspec.structs import replace
 
 from inspan.core.errors import InspanError
 from inspan.core.protocol.ranks import LinkRoute, RouteAdvice
+from inspan.core.settings import Settings
 from inspan.engine.ladder import verdict_cache
 from inspan.engine.ladder.link_tester import LinkTester
+from inspan.engine.ladder.rungs import chains
+from inspan.engine.launcher import LocalLauncher
 from tests.engine.scripted_links import CPU, FAST, NO_P2P, NVIDIA, R9700, SIMPLE, SLOW, Rig
 from tests.serving import wait_until
 
@@ -214,3 +217,23 @@ def test_verdicts_that_the_first_release_stored_are_believed(rig, tmp_path, monk
     monkeypatch.setattr(verdict_cache, "__version__", "0.1.0")
     rig.facts = CPU
     assert (rig.choose(), rig.tried) == (LinkRoute("tcp"), ["gloo"])
+
+
+@pytest.mark.parametrize(
+    ("facts", "tp", "cpu_stages", "first_rungs"),
+    [
+        ([NVIDIA, R9700], 2, 0, ["in-graph shm", "gloo"]),
+        ([NVIDIA, NVIDIA, R9700, R9700], 2, 0, ["in-graph shm", "nccl"]),
+        ([CPU, NVIDIA], 1, 1, ["shm", "gloo"]),
+        ([CPU, NVIDIA, NVIDIA], 1, 1, ["shm", "nccl"]),
+        ([CPU, CPU, NVIDIA, NVIDIA], 2, 1, ["in-graph shm", "nccl"]),
+    ],
+)
+def test_the_vendors_library_is_tried_if_any_group_can_use_it(facts, tp, cpu_stages, first_rungs):
+    sizes = {"tensor_parallel_size": tp, "pipeline_parallel_size": len(facts) // tp}
+    settings = Settings(model="", cpu_stages=cpu_stages, **sizes)
+    ranks = LocalLauncher(settings, 0).ranks
+    assert [chain[0].name for chain in chains(settings, ranks, facts)] == first_rungs
+    if "nccl" not in first_rungs:
+        with pytest.raises(InspanError, match="one vendor"):
+            chains(replace(settings, transport="nccl"), ranks, facts)

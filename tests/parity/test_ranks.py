@@ -1,5 +1,7 @@
 """Split over ranks in any way, a model still gives transformers' numbers."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -32,6 +34,9 @@ def check_layout(folder, model, ranks):
     assert [len(ready.workers) for ready in readies] == [size] * ranks["data_parallel_size"]
     assert readies[0].transport == (ranks["transport"] if size > 1 else "none")
     assert_matches(model, results, TOLERANCES["float32"])
+    if "tensor_split" in ranks:
+        held = [worker.weight_bytes for worker in readies[0].workers]
+        assert held[0] > 1.5 * held[1] and held[3] > 1.5 * held[2] > 0
 
 
 @on_the_cpu
@@ -49,6 +54,7 @@ def test_real_weights():
         layout(tp=3, transport="tcp"),
         layout(tp=5),
         layout(pp=4),
+        layout(tp=2, pp=2) | {"tensor_split": [3, 1, 0.2, 1], "cpu_stages": 2},
         pytest.param(layout(dp=2), marks=pytest.mark.unaided),
     ],
     ids=layout_name,
@@ -98,3 +104,43 @@ def test_two_ranks_on_one_card(dtype, ranks, tmp_path, capfd, monkeypatch):
     if ranks["transport"] == "auto":
         assert "nccl" in capfd.readouterr().err  # which refuses two ranks on one card
     assert_matches_in(dtype, model, results)
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize(
+    "dtype, ranks",
+    [
+        ("float32", layout(pp=2, transport="auto") | {"cpu_stages": 1}),
+        ("bfloat16", layout(tp=2, pp=2) | {"cpu_stages": 1, "device_ids": [0, 0]}),
+        ("float32", layout(tp=2) | {"tensor_split": [3, 1], "device_ids": [0, 0]}),
+    ],
+    ids=layout_name,
+)
+def test_unequal_ranks(dtype, ranks, tmp_path):
+    model = saved_model("llama", tmp_path)
+    limits = {"max_num_seqs": 16, "max_num_batched_tokens": 400, "num_gpu_blocks_override": 2000}
+    with LLM(tmp_path, dtype=dtype, **limits, **ranks) as llm:
+        workers = llm._front.replicas[0].ready.workers
+        results = run_traffic(llm, rows=20)
+        assert llm._front.incidents.count == 0
+    on_cpus = ranks.get("cpu_stages", 0) * ranks["tensor_parallel_size"]
+    assert [worker.device == "cpu" for worker in workers] == [w.rank < on_cpus for w in workers]
+    assert all(worker.graphs for worker in workers[on_cpus:])
+    assert_matches_in(dtype, model, results)
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("ranks", [layout(tp=2), layout(pp=2)], ids=layout_name)
+def test_the_larger_card_gets_the_larger_share(ranks, tmp_path, monkeypatch):
+    root = Path(__file__).parents[2]
+    monkeypatch.setenv("PYTHONPATH", f"{root / 'benchmarks/small_cards'}:{root / 'src'}")
+    monkeypatch.setenv("SMALL_CARDS", "1,2")
+    model = saved_model("smollm2", tmp_path)
+    limits = {"max_num_seqs": 256, "max_num_batched_tokens": 400, "keeper": False}
+    with LLM(tmp_path, dtype="float32", device_ids=[0, 0], **limits, **ranks) as llm:
+        small, large = llm._front.replicas[0].ready.workers
+        results = run_traffic(llm, rows=20)
+    assert large.weight_bytes > 1.4 * small.weight_bytes
+    assert_matches_in("float32", model, results)

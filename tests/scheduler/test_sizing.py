@@ -98,7 +98,11 @@ def test_the_slowest_rank_sets_the_steps_size_and_the_graphs():
     assert not limits_on(h100, Opened("bfloat16", "discrete", GIB, False)).graph_tokens
     assert not limits_on(h100, enforce_eager=True).graph_tokens
     with pytest.raises(InspanError, match="bfloat16 and float16"):
-        limits_on(h100, Opened("float16", "discrete", GIB, True))
+        limits_on(h100, Opened("float16", "discrete", GIB, True), tensor_parallel_size=2)
+    assert not limits_on(h100, strix_halo).has_unlike_stages
+    assert limits_on(h100, Opened("float16", "discrete", GIB, True)).has_unlike_stages
+    mixed = limits_on(Opened("bfloat16", "cpu", GIB, False), h100)
+    assert mixed.has_unlike_stages and mixed.graph_tokens == 512
 
 
 def test_a_cache_too_small_for_the_named_length_stops_only_the_first_start():

@@ -1,10 +1,14 @@
 """Every transport gives the sums that float64 does, with the same bits on each rank."""
 
+import itertools
+
 import pytest
 import torch
+from msgspec.structs import replace
 
 from inspan.core.protocol.ranks import LinkRoute
-from tests.transport.ranks import joined, together
+from inspan.transport.links import Links
+from tests.transport.ranks import Store, joined, placements, together
 
 LAYOUTS = [
     ("shm", [0, 0]),
@@ -68,3 +72,34 @@ def test_stages_sum_apart_and_pass_to_their_likes(transport):
 
     ranks = joined(LinkRoute(transport), [0, 0, 1, 1], tensor_size=2)
     assert together(step, ranks, range(4)) == [11, 11, 1111, 1112]
+
+
+@pytest.mark.parametrize("machines", [[0] * 4, [0, 1, 1, 0]])
+def test_a_group_that_the_vendors_library_cannot_join_takes_the_host_path(machines, monkeypatch):
+    """A stage of CPUs, and one of cards whose libraries differ."""
+    versions = itertools.count()
+    monkeypatch.setattr("inspan.transport.links.library_version", lambda: next(versions))
+    places = placements(machines, tensor_size=2)
+    seats = tuple(replace(r, device=None if at < 2 else 0) for at, r in enumerate(places[0].ranks))
+    store, cpu = Store(), torch.device("cpu")
+    ranks = together(
+        lambda at: Links(LinkRoute("nccl"), replace(at, ranks=seats), cpu, store), places
+    )
+    sums = together(lambda links, x: links.all_reduce(x), ranks, torch.arange(4.0)[:, None].clone())
+    assert torch.cat(sums).tolist() == [1, 1, 5, 5]
+    ranks[1].send(torch.ones(3))
+    ranks[3].receive(arrived := torch.zeros(3))
+    assert arrived.all()
+
+
+def test_only_large_sums_and_logits_are_narrowed():
+    ranks = joined(LinkRoute("tcp"), [0, 1])
+    for links in ranks:
+        links.narrows = True
+    small, large = terms(2, (1024,), torch.float32), terms(2, (8, 1024), torch.float32)
+    for given, total in [(small, small.sum(0)), (large, large.bfloat16().sum(0).float())]:
+        sums = together(lambda links, x: links.all_reduce(x.clone()), ranks, given)
+        assert torch.equal(sums[0], total) and torch.equal(sums[1], total)
+    gathered, nothing = together(lambda links, x: links.gather(x), ranks, large)
+    assert torch.equal(gathered, large.bfloat16().float()) and nothing is None
+    assert torch.equal(together(lambda links, x: links.all_gather(x), ranks, large)[0], large)

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from inspan.core.protocol.cuts import Cuts
 from inspan.core.protocol.pools import StepLimits
 from inspan.worker.start import startup
 from tests.capacities import make_capacity
@@ -17,6 +18,8 @@ def test_ranks_meet_between_compiling_and_the_next_collective(graph_tokens, monk
 
     class Watched(startup.Startup):
         def _ask(self, report, kind):
+            if kind is Cuts:
+                return Cuts()
             return capacity if kind is not StepLimits else StepLimits(32, 2, 16, 4, drafts=3)
 
         def _load_model(self, length):

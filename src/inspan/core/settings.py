@@ -28,6 +28,7 @@ DEFAULT_STALL_SECONDS = 25.0
 _Ranks = Annotated[int, Meta(ge=1, le=256)]
 _DeviceId = Annotated[int, Meta(ge=0, lt=1024)]
 _Share = Annotated[float, Meta(gt=0, le=1)]
+_Portion = Annotated[float, Meta(ge=0.001, le=1e12)]
 _Seconds = Annotated[float, Meta(ge=1, le=86400)]
 _Gibibytes = Annotated[float, Meta(ge=0, le=2**20)]
 _Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -177,6 +178,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         "ranks.", "-ep")] = False
     device_ids: Annotated[tuple[_DeviceId, ...] | None, Flag("Ranks", "0,1,…",
         "The GPU of each rank.")] = None
+    cpu_stages: Annotated[int, Meta(ge=0, le=256), Flag("Ranks", "N",
+        "Run the first N pipeline stages on CPUs, and the rest on GPUs.")] = 0
+    tensor_split: Annotated[tuple[_Portion, ...] | None, Flag("Ranks", "3,1,…",
+        "Each rank's share of the model. Default: by their free memory and speed.")] = None
     distributed_executor_backend: Annotated[Literal["mp", "uni", "ray"], Flag("Ranks", "NAME",
         "ray starts the ranks on a cluster.")] = "mp"
     transport: Annotated[_Transport, Flag("Ranks", "NAME", "What joins the ranks.")] = "auto"
@@ -197,6 +202,16 @@ class Settings(Struct, frozen=True, kw_only=True):
     @property
     def replica_size(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def cpu_ranks(self) -> int:
+        """A replica's first, which --cpu-stages keeps off the GPUs."""
+        return self.cpu_stages * self.tensor_parallel_size
+
+    @property
+    def gpu_count(self) -> int:
+        """That all the replicas take, where there are any."""
+        return (self.replica_size - self.cpu_ranks) * self.data_parallel_size
 
     @property
     def stall_seconds(self) -> float:
@@ -225,11 +240,27 @@ def checked_settings(values: dict[str, Any], other_names: Iterable[str] = ()) ->
 
 
 def check_layout(settings: Settings) -> None:
-    ranks = settings.replica_size * settings.data_parallel_size
-    if settings.device_ids is not None and len(settings.device_ids) < ranks:
+    if settings.cpu_stages > (stages := settings.pipeline_parallel_size):
         raise bad_setting(
-            f"There are {ranks} ranks, and --device-ids names {len(settings.device_ids)}.",
+            f"--cpu-stages is {settings.cpu_stages}, and --pipeline-parallel-size is {stages}.",
+            "That counts the stages on CPUs too, so raise it.",
+        )
+    if settings.device_ids is not None and not settings.gpu_count:
+        raise bad_setting(
+            "--device-ids names GPUs, and --cpu-stages leaves no stage for them.",
+            "Raise --pipeline-parallel-size, or leave one of the two out.",
+        )
+    if settings.device_ids is not None and len(settings.device_ids) < settings.gpu_count:
+        raise bad_setting(
+            f"There are {settings.gpu_count} ranks{' on GPUs' * bool(settings.cpu_stages)}, "
+            f"and --device-ids names {len(settings.device_ids)}.",
             "Name a GPU for each rank.",
+        )
+    if (split := settings.tensor_split) is not None and len(split) != settings.replica_size:
+        raise bad_setting(
+            f"--tensor-split has {len(split)} shares, and -tp {settings.tensor_parallel_size} "
+            f"with -pp {stages} needs {settings.replica_size}.",
+            "Give one for each rank, as in `-tp 2 --tensor-split 3,1`.",
         )
     if settings.distributed_executor_backend == "uni" and settings.replica_size > 1:
         raise bad_setting(

@@ -1,17 +1,23 @@
-"""Checking that each rank has the device that it should, and preparing its runtime."""
+"""Each rank's device: that it is the right one, its runtime, and its share of the model."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from inspan.core.errors import Cause, InspanError
+from inspan.core.model.spec import ModelSpec
+from inspan.core.protocol.cuts import Cuts, Measured
+from inspan.core.protocol.messages import Opened, Start
+from inspan.core.protocol.pools import StepLimits
 from inspan.core.protocol.ranks import DeviceFacts, Rank
 from inspan.core.settings import Settings
 from inspan.diagnosis.checks.visibility import cards_in_use, hides_every_gpu, visible_cards
 from inspan.diagnosis.machine.cards import Card
 from inspan.diagnosis.machine.host import Machine
 from inspan.diagnosis.targets import is_minor
+from inspan.scheduler import cutting
+from inspan.scheduler.sizing import room_for_model
 
 _QUEUES = "GPU_MAX_HW_QUEUES"
 
@@ -50,9 +56,11 @@ def require_devices(
     settings: Settings, ranks: Sequence[Rank], facts: Sequence[DeviceFacts]
 ) -> None:
     """Where no machine has a GPU, every rank runs on a CPU."""
-    if not any(found.gpus for found in facts) and settings.device_ids is None:
+    if not (any(found.gpus for found in facts) or settings.device_ids or settings.cpu_stages):
         return
     for rank, found in zip(ranks, facts, strict=True):
+        if rank.device is None:
+            continue
         if rank.device < len(found.gpus):
             if settings.device_ids is None:
                 _refuse_display_gpu(rank, found.gpus)
@@ -62,19 +70,55 @@ def require_devices(
             fix = "Name only GPUs that PyTorch sees, counting from 0, or leave --device-ids out."
         else:
             need = (
-                f"{settings.replica_size * settings.data_parallel_size} GPUs are needed "
-                f"(tensor {settings.tensor_parallel_size} × pipeline "
-                f"{settings.pipeline_parallel_size} × data {settings.data_parallel_size})"
+                f"{settings.gpu_count} GPUs are needed (tensor {settings.tensor_parallel_size} × "
+                f"pipeline {settings.pipeline_parallel_size - settings.cpu_stages} × "
+                f"data {settings.data_parallel_size})"
             )
             fix = (
-                "Lower the parallel sizes, or use several machines with "
-                "--distributed-executor-backend ray. `inspan doctor` finds hidden GPUs."
+                "Lower the parallel sizes, put stages on the CPU with --cpu-stages, or use several "
+                "machines with --distributed-executor-backend ray. `inspan doctor` finds hidden "
+                "GPUs."
             )
         seen = f"{need}, and PyTorch sees {len(found.gpus)} on {rank.host}."
         raise InspanError(Cause.NOT_ENOUGH_GPUS, seen, fix)
 
 
+def agree_on_cuts(
+    start: Start,
+    spec: ModelSpec,
+    limits: StepLimits,
+    devices: Sequence[Opened],
+    measure: Callable[[], list[Measured]],
+    notify: Callable[[str], None],
+) -> Cuts:
+    """A restart cuts as the first start did, unless another machine has taken a rank over."""
+    settings, names = start.settings, tuple(f"{one.name}, {one.total_bytes}" for one in devices)
+    if start.follows or start.cuts.devices == names:
+        return start.cuts
+    rooms = [room_for_model(settings, spec, limits, device) for device in devices]
+    if settings.tensor_split:
+        cuts = cutting.cut_by_hand(settings, spec)
+        notify(f"By --tensor-split, {cutting.describe_cuts(cuts, settings, len(spec.layers))}.")
+    elif cutting.are_alike(devices, rooms):
+        cuts = Cuts()
+    else:
+        ranks = list(map(cutting.RankFacts, devices, rooms, measure()))
+        if (cuts := cutting.choose_cuts(settings, spec, limits, ranks)) != Cuts():
+            found = "; ".join(
+                f"{rank.room / 2**30:.1f} GiB at {rank.measured.bytes_per_second / 1e9:,.0f} GB/s"
+                for rank in ranks
+            )
+            split = ",".join(map(str, cutting.as_tensor_split(cuts, settings, len(spec.layers))))
+            notify(
+                f"The ranks' room and speed differ ({found}), so "
+                f"{cutting.describe_cuts(cuts, settings, len(spec.layers))}. "
+                f"--tensor-split {split} keeps that."
+            )
+    return replace(cuts, devices=names)
+
+
 def _refuse_display_gpu(rank: Rank, gpus: Sequence[str]) -> None:
+    assert rank.device is not None
     large = [at for at, gpu in enumerate(gpus) if not is_minor(gpu.rpartition("(")[2].rstrip(")"))]
     if large and rank.device not in large:
         raise InspanError(

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from inspan.core.errors import bad_setting
 from inspan.core.ipc.channel import Channel
 from inspan.core.ipc.process import Child
-from inspan.core.protocol.ranks import LOOPBACK, Rank
+from inspan.core.protocol.ranks import LOOPBACK, NO_GPUS, Rank
 from inspan.core.settings import Settings
 from inspan.diagnosis.machine.cards import read_amd_cards
 from inspan.engine.cluster.attach import attach
@@ -59,19 +59,22 @@ class Launcher:
 class LocalLauncher(Launcher):
     def __init__(self, settings: Settings, replica: int) -> None:
         super().__init__(settings)
-        numbers = range(replica * settings.replica_size, (replica + 1) * settings.replica_size)
-        all_ranks = settings.replica_size * max(settings.data_parallel_size, replica + 1)
-        threads = max(1, len(os.sched_getaffinity(0)) // all_ranks)
-        devices = settings.device_ids or range(all_ranks)
-        self.ranks = tuple(
-            Rank(0, socket.gethostname(), *LOOPBACK, devices[at], threads) for at in numbers
-        )
+        replicas, cores = max(settings.data_parallel_size, replica + 1), os.sched_getaffinity(0)
+        on_gpus = settings.replica_size - settings.cpu_ranks
+        gpus = (settings.device_ids or range(on_gpus * replicas))[replica * on_gpus :][:on_gpus]
+        threads = max(1, len(cores) // ((settings.cpu_ranks or on_gpus) * replicas))
+        devices = [*[None] * settings.cpu_ranks, *gpus]
+        self.ranks = tuple(Rank(0, socket.gethostname(), *LOOPBACK, at, threads) for at in devices)
 
     def start(
         self, module: str, incoming_type: Any, env: Mapping[str, str]
     ) -> Sequence[RankProcess]:
         env = {**runtime_defaults(read_amd_cards(), os.environ), **env}
-        return [Child(module, incoming_type, env) for _ in self.ranks]
+        return [Child(module, incoming_type, environment_of(rank, env)) for rank in self.ranks]
+
+
+def environment_of(rank: Rank, env: Mapping[str, str]) -> Mapping[str, str]:
+    return {**env, **NO_GPUS} if rank.device is None else env
 
 
 def open_launcher(settings: Settings, replica: int, notify: Notify) -> Launcher:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from inspan.checkpoint.stamps import require_unchanged
 from inspan.core.errors import InspanError
 from inspan.core.ipc.process import UNKILLABLE
+from inspan.core.protocol.cuts import Cuts, Measure, Measured
 from inspan.core.protocol.keeping import Park, Settled
 from inspan.core.protocol.messages import (
     Incident,
@@ -24,7 +25,7 @@ from inspan.core.protocol.messages import (
 )
 from inspan.core.protocol.pools import Capacity, Costs, StepLimits
 from inspan.core.protocol.ranks import DeviceFacts, LinkRoute
-from inspan.engine.devices import require_devices
+from inspan.engine.devices import agree_on_cuts, require_devices
 from inspan.engine.front_link import FrontLink
 from inspan.engine.keeping import beside_spare, open_ledgers
 from inspan.engine.ladder import choose_route
@@ -35,7 +36,7 @@ from inspan.engine.workers import IncidentError, Workers
 from inspan.scheduler.ledger import Ledger
 from inspan.scheduler.sizing import fit_pools, step_limits
 
-_Reply = TypeVar("_Reply", DeviceFacts, Opened, Costs, Loaded, Settled)
+_Reply = TypeVar("_Reply", DeviceFacts, Opened, Measured, Costs, Loaded, Settled)
 
 
 class Supervisor:
@@ -113,6 +114,7 @@ class Supervisor:
             channel.send(
                 Load(settings, own, placement, self._route, start.has_worked, keeper, kept)
             )
+        cuts = self._cut(workers, model) if workers.size > 1 else Cuts()
         limits = step_limits(settings, model, self._gather(workers, Opened), self._tell_once)
         workers.group.send_to_all(limits)
         costs = self._gather(workers, Costs)
@@ -134,7 +136,20 @@ class Supervisor:
             loaded[0].draft_costs,
             all_kept if len(all_kept) == len(loaded) else [],
             spare_bytes,
+            cuts,
         )
+
+    def _cut(self, workers: Workers, model: Model) -> Cuts:
+        start, devices = self._start, self._gather(workers, Opened)
+        limits = step_limits(start.settings, model, devices, self._tell_once)
+
+        def measure() -> list[Measured]:
+            workers.group.send_to_all(Measure(limits))
+            return self._gather(workers, Measured)
+
+        cuts = agree_on_cuts(start, model.spec, limits, devices, measure, self._tell_once)
+        workers.group.send_to_all(cuts)
+        return cuts
 
     def _fit(self, limits: StepLimits, costs: list[Costs]) -> tuple[Capacity, int]:
         """With the bytes that are left for a spare."""

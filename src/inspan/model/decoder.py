@@ -80,14 +80,18 @@ class Decoder:
         self.activation_dtype = activation_dtype
         self._after_layer = after_layer
         self._borrowed_keys = spec.borrowed_keys
-        self._vocabulary = shard.vocabulary(spec.vocab_size)
+        self._embedded = self._vocabulary = own = shard.vocabulary(spec.vocab_size)
+        self._embeds_alone = shard.whole_embedding and shard.is_first
+        if self._embeds_alone:
+            self._embedded = Cut(own.whole, 0, max(own.whole, own.stop))
         self._layer_embeddings = LayerEmbeddings.if_any(spec, kernels, weights)
         if shard.is_first or (shard.is_last and spec.tied_embeddings) or self._layer_embeddings:
-            self._embedding = weights.matrix("embedding", self._vocabulary, spec.hidden_size)
+            self._embedding = weights.matrix("embedding", self._embedded, spec.hidden_size)
         # Models were trained with the scale rounded, which in bfloat16 moves it by up to 0.4%.
         self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=weights.dtype).item()
         self._position_table = None
-        if (first := spec.first_learned_position) is not None and shard.is_first and shard.leads:
+        adds_positions = self._embeds_alone or (shard.is_first and shard.leads)
+        if (first := spec.first_learned_position) is not None and adds_positions:
             rows = Cut(first + spec.max_length, first, first + max_length)
             self._position_table = weights.stacked({"positions": rows}, spec.hidden_size)
 
@@ -111,10 +115,11 @@ class Decoder:
         if shard.is_last:
             self.final_norm = load_norm(spec, weights, "final_norm")
             if spec.tied_embeddings:
-                self._head = ColumnParallel(kernels, self._embedding)
+                table = self._embedding
+                head = table[own.start : own.stop] if self._embeds_alone else table
             else:
                 head = weights.matrix("head", self._vocabulary, spec.hidden_size)
-                self._head = ColumnParallel(kernels, head)
+            self._head = ColumnParallel(kernels, head)
 
     def run_layers(
         self, step: Step, links: Collectives | None, incoming: Tensor | None, keep: Tensor | None
@@ -166,6 +171,6 @@ class Decoder:
 
     def embed(self, tokens: Tensor, positions: Tensor, links: Collectives | None) -> Tensor:
         extras = Extras(self._embedding_scale, self._position_table, positions)
-        first = self._vocabulary.start
+        first = self._embedded.start
         own = self._kernels.embed(tokens, self._embedding, self.activation_dtype, first, extras)
-        return links.all_reduce(own) if links else own
+        return links.all_reduce(own) if links and not self._embeds_alone else own

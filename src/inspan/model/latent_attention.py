@@ -19,7 +19,6 @@ from inspan.model.linear import ColumnParallel, RowParallel
 from inspan.model.norms import load_norm
 from inspan.model.residual import Residual
 from inspan.model.rotary import rotary_table
-from inspan.model.sharding import share
 from inspan.model.weights import Parts, Weights
 
 _NOTHING: Parts = {}
@@ -39,7 +38,7 @@ class LatentAttention(CachingBlock):
     ) -> None:
         """Further parts may share the products that make the queries and the keys."""
         hidden, shard = model.hidden_size, weights.shard
-        heads = share(spec.heads, shard.rank, shard.ranks)
+        heads = shard.part(spec.heads)
         self.layout_key = LatentAttention, heads.size
         self._spec, self._kernels, self._heads = spec, kernels, heads.size
         self._key_size = spec.latent_size + spec.rotary_size

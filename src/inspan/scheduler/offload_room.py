@@ -11,15 +11,12 @@ from inspan.core.protocol.messages import Model, Opened
 from inspan.core.protocol.pools import Costs, Full, Keeps, Memory, StepLimits, Window
 from inspan.core.settings import DEFAULT_GPU_SHARE, Settings
 from inspan.scheduler.offload import Inventory, Room
-from inspan.scheduler.sizing import GPU_RESERVE, cache_bytes, default_step_tokens
+from inspan.scheduler.sizing import STEP_BYTES, cache_bytes, default_step_tokens, working_bytes
 
 PageBytes = list[tuple[Keeps, int]]
 _CACHE_SHARE = 1 / 8  # of the card, for the KV cache
 _DENSE_CONTEXT = 8192  # tokens; there, every step copies as much more as the KV cache takes
 _STATES = 8
-_LIBRARY_BYTES = 256 << 20
-_STEP_BYTES = 32  # for each value of the stream
-_LOGIT_BYTES = 8
 _IMAGE_BYTES = 1 << 30
 _USUAL_LEAST_ROOM = 3 << 29
 _USUAL_BUFFER_SHARE = 1 / 32  # of the weights: about a layer
@@ -36,14 +33,14 @@ def estimate_room(
     """`memory` is from before any weights were loaded."""
     spec, drafter, ranks = model.spec, model.speculation.drafter, settings.tensor_parallel_size
     card = _card_bytes(settings, memory)
-    device = Opened(spec.dtype, "discrete", memory.total, can_capture=False)
+    # A CPU stage sets the size of a step.
+    device = Opened(spec.dtype, "cpu" if settings.cpu_stages else "discrete", memory.total, False)
     usual, paging = (
         settings.max_num_batched_tokens or default_step_tokens(replace(device, pages_experts=pages))
         for pages in (False, bool(inventory.experts))
     )
-    least = GPU_RESERVE + _LIBRARY_BYTES + usual * spec.hidden_size * _STEP_BYTES
-    least += settings.max_num_seqs * spec.vocab_size * _LOGIT_BYTES // ranks
-    more = (paging - usual) * spec.hidden_size * _STEP_BYTES + bool(spec.vision) * _IMAGE_BYTES
+    least = working_bytes(settings, spec, usual)
+    more = (paging - usual) * spec.hidden_size * STEP_BYTES + bool(spec.vision) * _IMAGE_BYTES
     if isinstance(drafter, Mtp):
         least += inventory.total * settings.pipeline_parallel_size // len(spec.layers)
     elif drafter:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import asdict, replace
 
 from inspan.core.errors import Cause, InspanError
+from inspan.core.model.spec import ModelSpec
 from inspan.core.protocol.messages import Model, Opened
 from inspan.core.protocol.pools import (
     Capacity,
@@ -22,7 +23,11 @@ from inspan.core.settings import DEFAULT_GPU_SHARE, Settings
 Notify = Callable[[str], None]
 _GIB = 1 << 30
 _HOST_SHARE_OF_FREE = 0.5  # the rest of the machine has other work to do
+_HOST_SHARE_FOR_MODEL = 0.75
 GPU_RESERVE = 512 << 20  # for graphs, and for libraries that allocate on first use
+_LIBRARY_BYTES = 256 << 20
+STEP_BYTES = 32  # for each value of the stream
+_LOGIT_BYTES = 8
 _MOST_CACHED_TOKENS = 2**31 - 1  # the slot mapping is int32
 _LEAST_SNAPSHOTS_WANTED = 64
 _LEAST_STATES = 4  # that a long context may not squeeze out
@@ -45,12 +50,15 @@ def step_limits(
     settings: Settings, model: Model, ranks: list[Opened], notify: Notify
 ) -> StepLimits:
     spec = model.spec
-    if len(dtypes := {rank.dtype for rank in ranks}) > 1:
-        raise InspanError(
-            Cause.DTYPE_UNSUPPORTED,
-            f"The ranks' devices would compute in {' and '.join(sorted(dtypes))}.",
-            "Name a type that all of them have, such as --dtype half.",
-        )
+    size = settings.tensor_parallel_size
+    for first in range(0, len(ranks), size):
+        if len(dtypes := {rank.dtype for rank in ranks[first : first + size]}) > 1:
+            raise InspanError(
+                Cause.DTYPE_UNSUPPORTED,
+                f"Ranks that split a layer would compute in {' and '.join(sorted(dtypes))}.",
+                "Name a type that all of them have, such as --dtype half, or use "
+                "--pipeline-parallel-size.",
+            )
     default = min(default_step_tokens(rank) for rank in ranks)
     tokens = settings.max_num_batched_tokens or max(default, settings.max_num_seqs)
     whole_image = spec.vision.most_tokens if spec.vision and spec.vision.is_two_way else 0
@@ -62,10 +70,29 @@ def step_limits(
         )
     length = settings.max_model_len or spec.max_length
     slots = min(settings.max_num_seqs, tokens)  # each needs a token a step
-    # All ranks must pad alike, or their collectives would differ.
-    graph_tokens = 0 if settings.enforce_eager else min(tokens, *map(_graph_tokens, ranks))
+    # A stage's ranks must pad alike, or their collectives would differ.
+    on_gpus = min((_graph_tokens(rank) for rank in ranks if rank.kind != "cpu"), default=0)
+    graph_tokens = 0 if settings.enforce_eager else min(tokens, on_gpus)
     drafts = max(min(model.speculation.drafts, tokens - 1, length - 3), 0)
-    return StepLimits(length, slots, tokens, settings.block_size, whole_image, graph_tokens, drafts)
+    types = {"float32" if rank.kind == "cpu" else rank.dtype for rank in ranks}
+    sizes = length, slots, tokens, settings.block_size, whole_image, graph_tokens, drafts
+    return StepLimits(*sizes, has_unlike_stages=len(types) > 1)
+
+
+def room_for_model(settings: Settings, spec: ModelSpec, limits: StepLimits, rank: Opened) -> int:
+    """An estimate, before anything is loaded, of the bytes that weights and the cache may take."""
+    is_gpu, free = rank.kind != "cpu", rank.free_bytes
+    share = _asked_share(settings, is_gpu)
+    if share is None and not is_gpu:
+        return int(free * _HOST_SHARE_FOR_MODEL) // rank.sharers
+    allowed = min(int(rank.total_bytes * (share or DEFAULT_GPU_SHARE)), free) // rank.sharers
+    return max(allowed - working_bytes(settings, spec, limits.max_num_batched_tokens), 0)
+
+
+def working_bytes(settings: Settings, spec: ModelSpec, step_tokens: int) -> int:
+    """An estimate of what a rank needs beside weights and the cache."""
+    logits = settings.max_num_seqs * spec.vocab_size * _LOGIT_BYTES // settings.tensor_parallel_size
+    return GPU_RESERVE + _LIBRARY_BYTES + step_tokens * spec.hidden_size * STEP_BYTES + logits
 
 
 def fit_pools(
@@ -144,9 +171,15 @@ def without(memory: Memory, size: int) -> Memory:
     return replace(memory, free=free, taken=memory.taken + size)
 
 
+def _asked_share(settings: Settings, is_gpu: bool) -> float | None:
+    """In a pipeline that has both, it is for the GPUs alone."""
+    is_beside_gpus = settings.cpu_stages and settings.gpu_count and not is_gpu
+    return None if is_beside_gpus else settings.gpu_memory_utilization
+
+
 def cache_bytes(settings: Settings, memory: Memory) -> int:
     """--gpu-memory-utilization is the part of the device that its ranks may take."""
-    share, free = settings.gpu_memory_utilization, memory.free // memory.sharers
+    share, free = _asked_share(settings, memory.is_gpu), memory.free // memory.sharers
     if share is None and memory.is_hosts:
         return int(free * _HOST_SHARE_OF_FREE)
     allowed = int(memory.total * (share or DEFAULT_GPU_SHARE)) // memory.sharers - memory.taken

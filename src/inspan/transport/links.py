@@ -11,7 +11,7 @@ from inspan.core.ipc.rendezvous import Rendezvous
 from inspan.core.protocol.ranks import LinkRoute, Placement
 from inspan.transport.gloo import GlooGroup
 from inspan.transport.in_graph import InGraph
-from inspan.transport.nccl import NcclGroup
+from inspan.transport.nccl import NcclGroup, library_version
 from inspan.transport.segments import SegmentedGraph, borrowed
 from inspan.transport.staged import Staged
 from inspan.transport.wire_group import WireGroup
@@ -19,6 +19,7 @@ from inspan.transport.wires.bootstrap import Bootstrap
 
 # Some ranks on one transport: a stage, or a pair from two stages, which only sends and receives.
 Group = NcclGroup | Staged
+_NARROW_FROM_BYTES = 32 << 10  # below this, converting takes as long as the bytes that it saves
 
 
 class Collectives(Protocol):
@@ -49,7 +50,7 @@ class _Groups:
         if size > 1:
             ranks = range(rank - placement.tensor_rank, rank - placement.tensor_rank + size)
             self._stage = self._join(ranks)
-            if route.in_graph:
+            if route.in_graph and placement.own.device is not None:
                 self._in_graph = InGraph(route.transport, bootstrap.scoped("board"), ranks, device)
                 self.all.append(self._in_graph)
         # NCCL connects a pair on its first message, and holds up the sender to do so.
@@ -65,6 +66,8 @@ class _Groups:
 
     def _join(self, ranks: Sequence[int]) -> Group:
         transport, bootstrap = self._route.transport, self._bootstrap.scoped(str(ranks))
+        if transport == "nccl" and not _share_a_library(bootstrap, ranks):
+            transport = "tcp" if bootstrap.placement.spans_machines else "shm"
         if transport == "nccl":
             group: Group = NcclGroup(bootstrap, ranks)
         elif transport == "gloo":
@@ -75,11 +78,22 @@ class _Groups:
         return group
 
 
+def _share_a_library(bootstrap: Bootstrap, ranks: Sequence[int]) -> bool:
+    """NCCL joins neither RCCL nor another version of itself, and a CPU has neither."""
+    placement = bootstrap.placement
+    own = "" if placement.own.device is None else f"{bool(torch.version.hip)} {library_version()}"
+    bootstrap.put(f"library-{placement.rank}", own.encode())
+    libraries = {bootstrap.get(f"library-{rank}") for rank in ranks}
+    return len(libraries) == 1 and bool(own)
+
+
 class Links:
     """Every rank makes these at once, on a thread that lasts. They last as long as the process.
 
     Waits release the GIL and yield the core. A dead peer raises; a frozen one is for the engine.
     """
+
+    narrows = False  # whether large float32 sums and gathers travel as bfloat16, on all its stage
 
     def __init__(
         self, route: LinkRoute, placement: Placement, device: torch.device, rendezvous: Rendezvous
@@ -93,6 +107,8 @@ class Links:
         self._bulk_bytes = route.bulk_bytes
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        if self.narrows and _is_wide(x):
+            return x.copy_(self.all_reduce(x.bfloat16()))
         if self._size > 1:
             group = self._groups_for(x).stage(x)
             self._collective(group, group.all_reduce, x)
@@ -108,6 +124,9 @@ class Links:
     def gather(self, x: Tensor) -> Tensor | None:
         if self._size == 1:
             return x[None]
+        if self.narrows and _is_wide(x):
+            gathered = self.gather(x.bfloat16())
+            return None if gathered is None else gathered.float()
         out = x.new_empty(self._size, *x.shape) if self._is_first else None
         self._counted(partial(self._groups_for(x).stage(x).gather, x, out))
         return out
@@ -139,3 +158,7 @@ class Links:
         self.begun += 1
         call(*tensors)
         self.ended += 1
+
+
+def _is_wide(x: Tensor) -> bool:
+    return x.dtype == torch.float32 and x.nbytes >= _NARROW_FROM_BYTES

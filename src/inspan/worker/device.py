@@ -95,13 +95,17 @@ def open_device(
     own = placement.own
     neighbours = [other.device for other in placement.ranks if other.machine == own.machine]
     if not torch.cuda.is_available():
-        require_no_idle_gpu(read_machine(), torch_facts(), notify)
+        if own.device is None:
+            neighbours = [other for other in neighbours if other is None]
+        else:
+            require_no_idle_gpu(read_machine(), torch_facts(), notify)
         torch_device = torch.device("cpu")
         sharers = max(len(neighbours), len(os.sched_getaffinity(0)) // own.threads)
         dtype_name = DTYPE_NAMES.get(settings.dtype, spec.dtype)
         kernels = choose_kernels(torch_device, notify, sharers, may_round=dtype_name != "float32")
         return Device(torch_device, "CPU", 1, kernels, dtype_name, sharers, settings.kv_cache_dtype)
 
+    assert own.device is not None
     torch_device = torch.device("cuda", own.device)
     torch.cuda.set_device(torch_device)
     torch.cuda.set_stream(torch.cuda.Stream(torch_device))  # the default stream cannot be captured

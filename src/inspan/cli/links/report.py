@@ -26,7 +26,7 @@ def report_of(found: LinkReport, spec: ModelSpec | None) -> Report:
                 "host": where.host,
                 "address": where.address,
                 "device": f"gpu {where.device}" if gpus else "cpu",
-                "name": gpus[where.device] if where.device < len(gpus) else None,
+                "name": dict(enumerate(gpus)).get(where.device or 0),
                 "fault": msgspec.structs.asdict(found_there.fault) if found_there.fault else None,
             }
         )

@@ -63,6 +63,7 @@ def reader_of(name: str) -> Callable[[str], Any]:
         "max_model_len": context_length,
         "max_num_queued_reqs": token_count,
         "reasoning_parser": reasoning_parser,
+        "tensor_split": share_list,
         "tool_call_parser": tool_parser,
     }
     return readers.get(name) or readers.get(FLAGS[name].value, str)
@@ -86,6 +87,13 @@ def device_list(text: str) -> list[int]:
         return [int(part) for part in text.strip("[]").split(",")]
     except ValueError:
         raise ArgumentTypeError(f"{text!r} is not a list of GPUs such as 0,1") from None
+
+
+def share_list(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.strip("[]").split(",")]
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a list of shares such as 3,1") from None
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -17,7 +17,7 @@ class Survey(msgspec.Struct, frozen=True, tag=True):
     folder: str
 
 
-class Surveyed(msgspec.Struct, frozen=True, tag=True):
+class Measured(msgspec.Struct, frozen=True, tag=True):
     spec: ModelSpec
     notes: list[str]
 

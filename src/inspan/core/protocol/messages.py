@@ -10,6 +10,7 @@ from inspan.core.ipc.rendezvous import Put
 from inspan.core.model.lora import LoraSpec
 from inspan.core.model.spec import ModelSpec
 from inspan.core.model.speculation import NO_DRAFTS, DraftCosts, Speculation
+from inspan.core.protocol.cuts import Cuts, Measure, Measured
 from inspan.core.protocol.keeping import KeeperAddress, Kept, Park, Resume, Settled
 from inspan.core.protocol.offload import Offloaded
 from inspan.core.protocol.pools import Capacity, Costs, StepLimits
@@ -29,6 +30,7 @@ class Start(msgspec.Struct, frozen=True, tag=True):
     advice: RouteAdvice = RouteAdvice()
     keepers: list[KeeperAddress] = []  # for each rank, or none
     follows: "Ready | None" = None  # for a spare: the engine whose memory it maps
+    cuts: Cuts = Cuts()  # of the life before, since other cuts would round differently
 
 
 class Model(msgspec.Struct, frozen=True, tag=True):
@@ -63,13 +65,19 @@ class Notice(msgspec.Struct, frozen=True, tag=True):
 
 
 class Opened(msgspec.Struct, frozen=True, tag=True):
-    """A rank's device. The engine answers with StepLimits, and the rank's Costs with a Capacity."""
+    """A rank's device. The engine answers with StepLimits, and the rank's Costs with a Capacity.
+
+    One of several ranks sends it twice, and first gets Cuts.
+    """
 
     dtype: Dtype
     kind: Literal["cpu", "integrated", "discrete"]
     total_bytes: int
     can_capture: bool
     pages_experts: bool = False  # from host memory
+    name: str = ""  # equal for devices that are equally fast
+    free_bytes: int = 0
+    sharers: int = 1  # ranks on the device
 
 
 class WorkerInfo(msgspec.Struct, frozen=True):
@@ -82,6 +90,7 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     kernels: str
     graphs: int
     offloaded: Offloaded | None = None
+    weight_bytes: int = 0
 
 
 class Loaded(msgspec.Struct, frozen=True, tag=True):
@@ -111,6 +120,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     draft_costs: DraftCosts = NO_DRAFTS
     kept: list[Kept] = []  # for each rank, or none
     spare_bytes: int = 0  # that each device has left for a spare, if there is to be one
+    cuts: Cuts = Cuts()
 
 
 class Standby(msgspec.Struct, frozen=True, tag=True):
@@ -169,7 +179,19 @@ class Incident(msgspec.Struct, frozen=True, tag=True, kw_only=True):
 
 FrontToEngine = Start | Model | Submit | Abort | Park | Resume
 EngineToFront = Progress | Notice | Ready | Standby | Report | Incident | Fault
-EngineToWorker = Load | Put | StepLimits | Capacity | StepPlan | Masks | Park | Resume
+EngineToWorker = (
+    Load | Put | Measure | Cuts | StepLimits | Capacity | StepPlan | Masks | Park | Resume
+)
 WorkerToEngine = (
-    Pulse | DeviceFacts | Progress | Notice | Opened | Costs | Loaded | Settled | StepResult | Fault
+    Pulse
+    | DeviceFacts
+    | Progress
+    | Notice
+    | Opened
+    | Measured
+    | Costs
+    | Loaded
+    | Settled
+    | StepResult
+    | Fault
 )

@@ -50,6 +50,7 @@ class StepLimits(msgspec.Struct, frozen=True, tag=True):
     whole_image: int = 0  # if a step must take an image whole: the most tokens that one has
     graph_tokens: int = 0  # the most in a graph that takes prompts; 0 for no graphs at all
     drafts: int = 0  # the most in a row
+    has_unlike_stages: bool = False  # in their activations' type, so they exchange float32
 
     @property
     def decoded_tokens(self) -> int:

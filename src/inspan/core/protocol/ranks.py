@@ -6,6 +6,7 @@ import msgspec
 
 TransportName = Literal["none", "nccl", "gloo", "shm", "rdma", "tcp"]
 LOOPBACK = ("127.0.0.1", "lo")  # the address and interface of ranks that are all on one machine
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}  # for a CPU stage's ranks
 
 
 class Rank(msgspec.Struct, frozen=True):
@@ -15,7 +16,7 @@ class Rank(msgspec.Struct, frozen=True):
     host: str
     address: str  # at which the other machines reach this one
     interface: str  # the one that has `address`
-    device: int  # among the GPUs that the process sees; without any, the rank runs on the CPU
+    device: int | None  # among the GPUs that it sees, or None in a CPU stage. Without any: the CPU
     threads: int  # its share of the machine's cores
 
 
@@ -35,6 +36,11 @@ class Placement(msgspec.Struct, frozen=True):
     @property
     def spans_machines(self) -> bool:
         return any(rank.machine != self.own.machine for rank in self.ranks)
+
+    @property
+    def stage_spans_machines(self) -> bool:
+        stage = self.ranks[self.rank - self.tensor_rank :][: self.tensor_size]
+        return any(rank.machine != self.own.machine for rank in stage)
 
     @property
     def tensor_rank(self) -> int:

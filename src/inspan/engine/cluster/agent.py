@@ -42,7 +42,8 @@ class Agent:
         users = next(up for up in psutil.Process().parents() if up.name() == "raylet").environ()
         granted = variables.visible_devices(users, os.environ, list(map(str, ray.get_gpu_ids())))
         machine = read_machine(env=users)
-        require_sound_grant(machine, granted)
+        if ray.get_gpu_ids() or not self._settings.cpu_stages:
+            require_sound_grant(machine, granted)
         os.environ.update(granted | runtime_defaults(machine.cards, os.environ))
         return variables.adopt(os.environ, steering, is_local)
 

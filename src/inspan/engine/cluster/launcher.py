@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,9 @@ from inspan.core.settings import Settings
 from inspan.engine.cluster import copies
 from inspan.engine.cluster.agent_link import AgentLink, RemoteProcess
 from inspan.engine.cluster.nodes import Node, device_resource, live_nodes
-from inspan.engine.cluster.reservation import Reservation, reserve
+from inspan.engine.cluster.reservation import Reservation, reserve, resources_of_ranks
 from inspan.engine.cluster.variables import steering_variables
-from inspan.engine.launcher import Launcher, Notify
+from inspan.engine.launcher import Launcher, Notify, environment_of
 
 LOST_NODE_SECONDS = 300.0  # time for a machine to boot and join again
 SPARE_AFTER_SECONDS = 10.0  # a spare may have to fetch the model, so the lost node goes first
@@ -34,7 +35,9 @@ class RayLauncher(Launcher):
         self._replica = replica
         self._notify = notify
         self._resource = device_resource(live_nodes())  # for good: CPUs are no spare for a GPU
-        if self._resource == "CPU" and replica == 0:
+        if settings.cpu_stages:
+            self._resource = "GPU" if settings.gpu_count else "CPU"
+        elif self._resource == "CPU" and replica == 0:
             notify("Ray counts no GPUs in this cluster, so the ranks run on its CPUs.")
         self._held = self._reserve(avoiding=set())
 
@@ -48,7 +51,8 @@ class RayLauncher(Launcher):
         with contextlib.ExitStack() as on_failure:
             for rank, agent in zip(self.ranks, self._held.agent_of_rank, strict=True):
                 at = rank.address if has_local_rank else agent.node.address
-                process = RemoteProcess(agent, at, self.secret, module, incoming_type, env, silence)
+                own = environment_of(rank, env)
+                process = RemoteProcess(agent, at, self.secret, module, incoming_type, own, silence)
                 on_failure.callback(process.stop, grace_seconds=0)
                 processes.append(process)
             on_failure.pop_all()
@@ -111,12 +115,14 @@ class RayLauncher(Launcher):
     def _move(self, avoiding: set[str]) -> bool:
         """What is held is given up only once there is enough to take its place."""
         nodes = self._candidates(avoiding)
-        room = sum(int(node.free.get(self._resource, 0)) for node in nodes)
+        taken = resources_of_ranks(self.settings, self._resource)
+        room = Counter({kind: sum(int(n.free.get(kind, 0)) for n in nodes) for kind in taken})
         if not self._held.is_released:
             # By address: when Ray is restarted on a machine, our group gets its devices again.
             addresses = {node.address for node in nodes}
-            room += sum(agent.node.address in addresses for agent in self._held.agent_of_rank)
-        if room < self.settings.replica_size:
+            held = zip(taken, self._held.agent_of_rank, strict=True)
+            room.update(kind for kind, agent in held if agent.node.address in addresses)
+        if Counter(taken) - room:
             return False
         self._held.release()
         self._held = self._reserve(avoiding)
@@ -173,13 +179,17 @@ class RayLauncher(Launcher):
             peer = next((other for other in by_weight if other is not agent), agent)
             call = agent.actor.describe_node.remote(chosen[peer] or peer.node.address)
             found[agent] = agent.result(call)
-        ranks = []
+        ranks, first_gpu = [], self.settings.cpu_ranks
+        on_cpus, others = held.agent_of_rank[:first_gpu], held.agent_of_rank[first_gpu:]
         for rank, agent in enumerate(held.agent_of_rank):
             address, interface, cores = found[agent]
             if len(held.agents) == 1:
                 address, interface = LOOPBACK
-            threads = self._share_of_cores(agent.node, cores, held.agent_of_rank.count(agent))
-            device = held.agent_of_rank[:rank].count(agent)
+            if rank < first_gpu:
+                device, threads = None, self._cpu_threads(agent.node, cores, on_cpus.count(agent))
+            else:
+                device = others[: rank - first_gpu].count(agent)
+                threads = self._share_of_cores(agent.node, cores, others.count(agent))
             machine = held.agents.index(agent)
             ranks.append(Rank(machine, agent.node.host, address, interface, device, threads))
         return tuple(ranks)
@@ -187,8 +197,12 @@ class RayLauncher(Launcher):
     def _share_of_cores(self, node: Node, cores: int, ranks_here: int) -> int:
         if self._resource == "GPU":
             return max(1, cores // int(node.total["GPU"]))
+        return self._cpu_threads(node, cores, ranks_here)
+
+    def _cpu_threads(self, node: Node, cores: int, ranks_here: int) -> int:
         replicas = max(self.settings.data_parallel_size, self._replica + 1)
-        even_share = math.ceil(replicas * self.settings.replica_size / len(live_nodes()))
+        on_cpus = self.settings.cpu_ranks or self.settings.replica_size
+        even_share = math.ceil(replicas * on_cpus / len(live_nodes()))
         return max(1, min(cores, int(node.total["CPU"])) // max(ranks_here, even_share))
 
 

@@ -41,31 +41,48 @@ class Reservation:
             ask_head(lambda: ray.util.remove_placement_group(self.group), _GRANT_SECONDS)
 
 
+def resources_of_ranks(settings: Settings, resource: str) -> list[str]:
+    """What each rank takes one of. `resource` is for those outside --cpu-stages."""
+    return ["CPU"] * settings.cpu_ranks + [resource] * (settings.replica_size - settings.cpu_ranks)
+
+
 def reserve(
     settings: Settings, resource: str, secret: bytes, find_nodes: Callable[[], list[Node]]
 ) -> Reservation:
-    """One of `resource` for each rank. Among equals, the earlier nodes are taken."""
+    """Among equals, the earlier nodes are taken."""
     settling = Deadline("Ray's counts to settle", _SETTLE_SECONDS)
     racing = Deadline("Ray to grant devices that it lists as free", _RACE_SECONDS)
-    choose = pack if resource == "GPU" else spread
+    taken = resources_of_ranks(settings, resource)
+    needs, size = Counter(taken), settings.tensor_parallel_size
     while not racing.passed:
-        nodes = find_nodes()
-        free = [int(node.free.get(resource, 0)) for node in nodes]
-        if sum(free) >= settings.replica_size:
-            ranks = choose(free, settings.tensor_parallel_size, settings.pipeline_parallel_size)
-            if reservation := _claim(settings, resource, secret, nodes, ranks):
-                return reservation
-        elif settling.passed or _total(nodes, resource) < settings.replica_size:
-            raise _too_few(settings, resource, nodes)
+        nodes, ranks = find_nodes(), list[int]()
+        for kind, count in needs.items():
+            if sum(_free(nodes, kind)) >= count:
+                ranks += _choose(nodes, kind, size, count // size)
+            elif settling.passed or _total(nodes, kind) < count:
+                raise _too_few(settings, kind, count, nodes)
+        if len(ranks) == len(taken) and (held := _claim(settings, taken, secret, nodes, ranks)):
+            return held
         time.sleep(random.uniform(0.1, 0.5))  # or two replicas could collide again and again
     raise InspanError(Cause.NOT_ENOUGH_GPUS, f"Inspan {racing}.", "Check `ray status`.")
 
 
+def _choose(nodes: list[Node], resource: str, tensor_size: int, stages: int) -> list[int]:
+    free = _free(nodes, resource)
+    if resource == "GPU":
+        return pack(free, tensor_size, stages)
+    # A machine without a card is in the cluster for its CPUs.
+    bare = [0 if node.total.get("GPU") else n for node, n in zip(nodes, free, strict=True)]
+    return spread(bare if sum(bare) >= tensor_size * stages else free, tensor_size, stages)
+
+
 def _claim(
-    settings: Settings, resource: str, secret: bytes, nodes: list[Node], ranks: list[int]
+    settings: Settings, taken: list[str], secret: bytes, nodes: list[Node], ranks: list[int]
 ) -> Reservation | None:
-    counts = Counter(ranks)
-    bundles = [{resource: count, f"node:{nodes[at].address}": _PIN} for at, count in counts.items()]
+    counts = {at: Counter[str]() for at in ranks}
+    for at, resource in zip(ranks, taken, strict=True):
+        counts[at][resource] += 1
+    bundles = [{**own, f"node:{nodes[at].address}": _PIN} for at, own in counts.items()]
     group = ask_head(
         lambda: ray.util.placement_group(bundles), undo=ray.util.remove_placement_group
     )
@@ -73,7 +90,7 @@ def _claim(
     def hire(bundle: int, at: int) -> AgentLink:
         actor = ray.remote(Agent).options(
             num_cpus=0,
-            num_gpus=counts[at] if resource == "GPU" else 0,
+            num_gpus=counts[at]["GPU"],
             max_concurrency=_AGENT_THREADS,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
         )
@@ -88,21 +105,25 @@ def _claim(
     return Reservation(group, list(agents.values()), [agents[at] for at in ranks])
 
 
+def _free(nodes: list[Node], resource: str) -> list[int]:
+    return [int(node.free.get(resource, 0)) for node in nodes]
+
+
 def _total(nodes: list[Node], resource: str) -> int:
     return sum(int(node.total.get(resource, 0)) for node in nodes)
 
 
-def _too_few(settings: Settings, resource: str, nodes: list[Node]) -> InspanError:
+def _too_few(settings: Settings, resource: str, needed: int, nodes: list[Node]) -> InspanError:
     sizes = f"-tp {settings.tensor_parallel_size} x -pp {settings.pipeline_parallel_size}"
     each = " for each replica" if settings.data_parallel_size > 1 else ""
-    free = [int(node.free.get(resource, 0)) for node in nodes]
+    free = _free(nodes, resource)
     by_node = "; ".join(
         f"{node.host}: {count} of {_total([node], resource)}"
         for node, count in zip(nodes, free, strict=True)
     )
     return InspanError(
         Cause.NOT_ENOUGH_GPUS,
-        f"{sizes} needs {settings.replica_size} {resource}{'s' * (settings.replica_size > 1)}"
+        f"{sizes} needs {needed} {resource}{'s' * (needed > 1)}"
         f"{each}, but the Ray cluster has {sum(free)} free of {_total(nodes, resource)} "
         f"({by_node}).",
         "Lower the sizes, join more machines, or end what holds the rest (see `ray status`). "

@@ -1,6 +1,7 @@
 """Trying rungs in throw-away processes, which are kept for as long as they can be trusted."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -88,7 +89,7 @@ class LinkTester:
             answers = self._answers(self._group, Deadline("connecting", self._patience(route)))
         except _Silence as silence:
             return Verdict.failed(route, str(silence))
-        verdict = _judge(route, answers)
+        verdict = _judge(route, answers, [bool(rank.facts.gpus) for rank in devices])
         has_raised = not all(isinstance(answer, TrialResult) for answer in answers)
         if has_raised and (None in answers or not verdict.is_incurable):
             self.close()  # a rank may be stuck, or its GPU spoiled
@@ -129,7 +130,7 @@ class LinkTester:
         return answers
 
 
-def _judge(route: LinkRoute, answers: list[Any]) -> Verdict:
+def _judge(route: LinkRoute, answers: list[Any], on_gpus: list[bool]) -> Verdict:
     if faults := [answer for answer in answers if isinstance(answer, Fault)]:
         # Losing a peer mostly follows from another rank's fault.
         first = min(faults, key=lambda fault: fault.cause == Cause.PEER_UNREACHABLE)
@@ -138,5 +139,7 @@ def _judge(route: LinkRoute, answers: list[Any]) -> Verdict:
     for rank, outcome in enumerate(answers):
         if outcome.first_wrong:
             return Verdict.failed(route, f"Rank {rank} got a wrong {outcome.first_wrong}.")
+    # A CPU stage's sums would hide the difference between the GPUs' ways.
+    timed = list(itertools.compress(answers, on_gpus)) or answers
     sizes = answers[0].seconds
-    return Verdict(route, None, {size: max(o.seconds[size] for o in answers) for size in sizes})
+    return Verdict(route, None, {size: max(o.seconds[size] for o in timed) for size in sizes})

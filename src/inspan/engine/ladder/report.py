@@ -10,7 +10,7 @@ from inspan.core.protocol.ranks import LinkRoute, Rank, TransportName
 from inspan.core.settings import Settings
 from inspan.diagnosis.probe_messages import DeviceTaken
 from inspan.engine.ladder.link_tester import LinkTester
-from inspan.engine.ladder.rungs import chains, rungs_of
+from inspan.engine.ladder.rungs import chains, has_library, rungs_of
 from inspan.engine.ladder.verdict import Verdict, climb, fastest
 from inspan.engine.ladder.verdict_cache import VerdictCache, forget_failures
 from inspan.engine.launcher import Launcher, LocalLauncher, Notify
@@ -49,7 +49,7 @@ def try_every_transport(launcher: Launcher, settings: Settings, notify: Notify) 
         if len({rank.machine for rank in ranks}) > 1:
             transports.remove("shm")
         verdicts = [judge(r) for name in transports for r in rungs_of(name, settings, facts)]
-        if facts[0].gpus:
+        if has_library(settings, facts):
             verdicts += climb(rungs_of("nccl", settings, facts), judge)
     passed = [verdict for verdict in verdicts if not verdict.fault]
     candidates = [[verdict for verdict in passed if verdict.route in chain] for chain in ladder]

@@ -11,7 +11,7 @@ from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.ipc.channel import ChannelClosed
 from inspan.core.ipc.process import Child
-from inspan.core.model.fallback import Survey, Surveyed, refusal
+from inspan.core.model.fallback import Measured, Survey, refusal
 from inspan.core.model.spec import ModelSpec
 from inspan.core.settings import Settings
 from inspan.families import read_spec
@@ -95,8 +95,8 @@ def _require_transformers() -> None:
         raise refusal(f"version {version} is installed, and {_LEAST_VERSION} is needed", fix)
 
 
-def _survey(settings: Settings, folder: Path) -> Surveyed:
-    child: Child[Surveyed] = Child("inspan.worker.fallback", Surveyed | Fault)
+def _survey(settings: Settings, folder: Path) -> Measured:
+    child: Child[Measured] = Child("inspan.worker.fallback", Measured | Fault)
     deadline = Deadline("transformers to read the model's config and code", _SURVEY_SECONDS)
     fix = "Check that `python -c 'import torch, transformers'` works."
     try:

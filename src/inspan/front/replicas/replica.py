@@ -181,7 +181,8 @@ class Replica:
     def _next_start(self) -> Start:
         known, life, keepers = self._history, self._life, self.keeping.addresses
         self._life += 1
-        return Start(known.settings, self.index, life, known.has_worked, known.advice, keepers)
+        start = Start(known.settings, self.index, life, known.has_worked, known.advice, keepers)
+        return replace(start, cuts=self.ready.cuts) if self.ready else start
 
     def _notify(self, text: str) -> None:
         self._on_event(self, Notice(text))

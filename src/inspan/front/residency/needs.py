@@ -98,6 +98,7 @@ class Devices(NamedTuple):
         if settings.distributed_executor_backend == "ray":
             return {}
         count = settings.replica_size * settings.data_parallel_size
+        count = settings.gpu_count if self.are_gpus else count
         places = (settings.device_ids or range(count))[:count] if self.are_gpus else [0] * count
         return Counter(at for at in places if at in self.rooms)
 

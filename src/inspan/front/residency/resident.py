@@ -84,13 +84,15 @@ class Resident:
     def describe(self) -> str:
         readies = [replica.ready for replica in self.front.replicas if replica.ready]
         workers = [worker for ready in readies for worker in ready.workers]
-        devices, capacity = workers[0].device_name, self.front.capacity
+        devices = " and ".join(dict.fromkeys(worker.device_name for worker in workers))
+        dtypes = " and ".join(dict.fromkeys(worker.dtype for worker in workers))
+        capacity = self.front.capacity
         if len(workers) > 1:
             transport = readies[0].transport
             joined = "" if transport == "none" else f", joined by {transport}"
             devices = f"{len(workers)} ranks ({devices}{joined})"
         return (
-            f"{self.name} is on {devices} in {workers[0].dtype}, with a context "
+            f"{self.name} is on {devices} in {dtypes}, with a context "
             f"of {capacity.max_model_len:,} tokens and a cache of {describe_pools(capacity)}."
         )
 

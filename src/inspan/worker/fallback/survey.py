@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from inspan.core.errors import InspanError
-from inspan.core.model.fallback import FALLBACK, Surveyed, refusal
+from inspan.core.model.fallback import FALLBACK, Measured, refusal
 from inspan.core.model.spec import ModelSpec
 from inspan.core.settings import Settings
 from inspan.families.common import read_dtype
@@ -22,7 +22,7 @@ _UNCHECKABLE = {
 }
 
 
-def survey(settings: Settings, folder: str) -> Surveyed:
+def survey(settings: Settings, folder: str) -> Measured:
     source = Source(folder, settings)
     with refusing_failures("reading its config"):
         text = source.config.get_text_config()
@@ -38,7 +38,7 @@ def survey(settings: Settings, folder: str) -> Surveyed:
     except Exception:  # code that reads values stops on the meta device; the worker goes on
         pass
     dtype = read_dtype(source.stored)
-    return Surveyed(
+    return Measured(
         ModelSpec(FALLBACK, vocab_size, hidden_size, (), 0, False, length, dtype), notes
     )
 

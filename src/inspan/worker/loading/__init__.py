@@ -18,19 +18,25 @@ _Built = TypeVar("_Built")
 _Build = Callable[[ModelSpec, WeightSource, torch.device], _Built]
 
 
+def open_source(
+    load: Load, notify: Callable[[str], None]
+) -> tuple[ModelSpec, CheckpointWeights | RandomWeights]:
+    """With the spec as the weights show it to be."""
+    path, spec = Path(load.model.folder), load.model.spec
+    if load.settings.load_format == "dummy":
+        return spec, RandomWeights(path, spec, load.settings.seed or 0)
+    source = CheckpointWeights.of_model(path, spec)
+    if spec.tied_embeddings and source.has_own_head():
+        notify("The stored head differs from the embedding, so the two are not tied.")
+        spec = replace(spec, tied_embeddings=False)
+    return spec, source
+
+
 class CheckedWeights(Generic[_Built]):
     """A first `build` on the meta device checks every tensor, and adds up their bytes."""
 
     def __init__(self, load: Load, build: _Build[_Built], notify: Callable[[str], None]) -> None:
-        path, spec = Path(load.model.folder), load.model.spec
-        source: CheckpointWeights | RandomWeights
-        if load.settings.load_format == "dummy":
-            source = RandomWeights(path, spec, load.settings.seed or 0)
-        else:
-            source = CheckpointWeights.of_model(path, spec)
-            if spec.tied_embeddings and source.has_own_head():
-                notify("The stored head differs from the embedding, so the two are not tied.")
-                spec = replace(spec, tied_embeddings=False)
+        spec, source = open_source(load, notify)
         sizes: list[int] = []
         source.on_bytes = sizes.append
         self.on_meta = build(spec, source, torch.device("meta"))

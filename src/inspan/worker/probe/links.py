@@ -40,8 +40,8 @@ def serve_trials(engine: Channel[Any], placement: Placement) -> None:
 def take_device(rank: Rank) -> torch.device:
     """Makes it current, and runs a tensor on it."""
     torch.set_num_threads(rank.threads)
-    gpus = (rank.device,) if torch.cuda.is_available() else ()
-    if gpus and rank.device >= (count := torch.cuda.device_count()):
+    gpus = (rank.device,) if rank.device is not None and torch.cuda.is_available() else ()
+    if gpus and gpus[0] >= (count := torch.cuda.device_count()):
         seen = f"There is no GPU {rank.device} on {rank.host}, which has {count}."
         raise InspanError(Cause.NOT_ENOUGH_GPUS, seen, "Lower -tp, or correct --device-ids.")
     if problem := run_probe(probe := Probe("tensor", gpus)).detail:
@@ -52,4 +52,4 @@ def take_device(rank: Rank) -> torch.device:
     if not gpus:
         return torch.device("cpu")
     torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
-    return torch.device("cuda", rank.device)
+    return torch.device("cuda", gpus[0])

@@ -17,6 +17,7 @@ from inspan.core.ipc.rendezvous import Rendezvous
 from inspan.core.model.fallback import FALLBACK
 from inspan.core.model.spec import ModelSpec
 from inspan.core.model.speculation import NO_DRAFTS, Speculation
+from inspan.core.protocol.cuts import Cuts, Measure, Measured
 from inspan.core.protocol.messages import Load, Loaded, Notice, Opened, Progress, WorkerInfo
 from inspan.core.protocol.offload import Offloaded, OffloadPlan
 from inspan.core.protocol.pools import Capacity, Costs, Memory, StepLimits
@@ -33,18 +34,19 @@ from inspan.model.vision import Tower, load_tower
 from inspan.model.weights import HostWeights, Weights, WeightSource
 from inspan.scheduler.sizing import require_room_for_weights
 from inspan.transport.links import Links
-from inspan.worker.device import open_device
+from inspan.worker.device import Bytes, open_device
 from inspan.worker.kept import KeptMemory, gpu_library
 from inspan.worker.loading import CheckedWeights
 from inspan.worker.loading.drafters import load_drafter
 from inspan.worker.loading.offload import Offload, Survey, plan_offload
 from inspan.worker.start.draft_costs import measure_drafts
+from inspan.worker.start.measure import device_kind, measure
 from inspan.worker.start.warm_up import least_plans, warm_up_plans, with_an_adapter
 from inspan.worker.step.adapters import Adapters
 from inspan.worker.step.graphs import buckets_for
 from inspan.worker.step.runner import Runner
 
-_Answer = TypeVar("_Answer", StepLimits, Capacity)
+_Answer = TypeVar("_Answer", Cuts, StepLimits, Capacity)
 _PATIENCE_SECONDS = 86400.0  # the engine's watchdog ends the wait if the slowest rank stalls
 _GPU_PROCESS_BYTES = 1 << 30  # a context and graphs, which `taken` leaves out
 _COMPILING = "Compiling kernels"
@@ -79,16 +81,10 @@ class Startup:
         self._spec = load.model.spec
         self._engine = engine
         self._heartbeat = heartbeat
-        self._shard = Shard(
-            placement.tensor_rank,
-            placement.tensor_size,
-            placement.stage,
-            placement.stages,
-            load.settings.enable_expert_parallel,
-        )
+        self._weight_bytes = 0
         self._rendezvous = Rendezvous(engine, placement.rank, len(placement.ranks))
         is_first = load.keeper and not load.inherited
-        probe = SharingProbe(gpu_library(), placement.own.device) if is_first else None
+        probe = SharingProbe(gpu_library(), placement.own.device or 0) if is_first else None
         self._device = open_device(load.settings, self._spec, placement, self._notify)
         heartbeat.is_gpu = self._device.is_gpu
         keeper = KeeperLink(load.keeper) if load.keeper else None
@@ -104,9 +100,11 @@ class Startup:
 
     def run(self) -> tuple[Runner, Loaded]:
         device, before, kept = self._device, self._device.memory(), self.memory
+        is_alone = len(self._load.placement.ranks) == 1
+        self._shard = self._shard_by(Cuts() if is_alone else self._ask(self._opened(before), Cuts))
         self._check_weights()
         offload = self._offload
-        limits = self._ask(self._opened(before.total), StepLimits)
+        limits = self._ask(self._opened(before), StepLimits)
         links = self._connect()
         decoder, tower = self._load_model(limits.max_model_len)
         speculation, drafter = self._load_drafter(decoder, limits)
@@ -116,7 +114,7 @@ class Startup:
             assert isinstance(decoder, Decoder)
             adapters = Adapters(lora, decoder, device, limits.max_num_seqs)
         runner = Runner(decoder, device, links, limits, tower, speculation, drafter, adapters)
-        if device.is_gpu:
+        if device.is_gpu or (self._settings.cpu_stages and self._settings.gpu_count):
             self._warm_up(runner, tower, limits)
 
         self._meet("warm")  # ranks that share a device measure it once all have taken their part
@@ -136,7 +134,7 @@ class Startup:
         runner.pools.allocate(capacity.pools, kept.pages)
         self._compile(runner, least_plans(capacity))  # AMD has other kernels for large tensors
         self._meet("allocated")  # graphs and timings both run collectives
-        if capacity.graph_tokens:
+        if capacity.graph_tokens and device.is_gpu:
             self._capture(runner, capacity)
         self._heartbeat.enter("warming up")
         if kept.is_spare:  # the steps would write to pages, and their times are known
@@ -149,10 +147,14 @@ class Startup:
     def _notify(self, text: str) -> None:
         self._engine.send(Notice(text))
 
-    def _ask(self, report: Opened | Costs, kind: type[_Answer]) -> _Answer:
+    def _ask(self, report: Opened | Measured | Costs, kind: type[_Answer]) -> _Answer:
         with self._heartbeat.waiting():
             self._engine.send(report)
             answer = self._engine.take()  # it answers, or ends this rank, once all have reported
+        if isinstance(answer, Measure):
+            self._heartbeat.enter("compiling")
+            found = measure(self._load, self._device, answer.limits, self._heartbeat.tick)
+            return self._ask(found, kind)
         assert isinstance(answer, kind)
         return answer
 
@@ -160,7 +162,7 @@ class Startup:
         with self._heartbeat.waiting():
             self._rendezvous.share(topic, b"", _PATIENCE_SECONDS)
 
-    def _opened(self, total_bytes: int) -> Opened:
+    def _opened(self, memory: Bytes) -> Opened:
         device = self._device
         # The code of transformers may wait for the device, which a capture forbids.
         can_capture = device.kernels is TRITON and self._spec.family != FALLBACK
@@ -168,10 +170,31 @@ class Startup:
         return Opened(
             device.dtype_name,
             "integrated" if device.is_integrated else "discrete" if device.is_gpu else "cpu",
-            total_bytes,
+            memory.total,
             can_capture and not plan.streamed,  # whose copies outlast a step's launches
             bool(plan.layers),
+            device_kind(device),
+            memory.free,
+            device.sharers,
         )
+
+    def _shard_by(self, cuts: Cuts) -> Shard:
+        placement = self._load.placement
+        return Shard(
+            placement.tensor_rank,
+            placement.tensor_size,
+            placement.stage,
+            placement.stages,
+            self._settings.enable_expert_parallel,
+            cuts.shares and cuts.shares_of(placement.stage, placement.tensor_size),
+            cuts.layers,
+            whole_embedding=self._sums_over_network,
+        )
+
+    @property
+    def _sums_over_network(self) -> bool:
+        """On CPUs, where memory is cheaper than messages. A stage's ranks all find the same."""
+        return not self._device.is_gpu and self._load.placement.stage_spans_machines
 
     def _check_weights(self) -> None:
         """And choose those that stay in host memory, on which the size of a step depends."""
@@ -198,6 +221,7 @@ class Startup:
             return None
         self._heartbeat.enter("connecting")
         links = Links(self._load.route, placement, self._device.torch_device, self._rendezvous)
+        links.narrows = self._sums_over_network and self._device.dtype_name == "bfloat16"
         self._heartbeat.collectives = links
         self._heartbeat.enter("loading")
         return links
@@ -248,6 +272,7 @@ class Startup:
 
     def _begin_loading(self, name: str, size: int, on_host: int = 0) -> Callable[[int], None]:
         device = self._device
+        self._weight_bytes += size
         if not self.memory.is_spare:
             require_room_for_weights(size - on_host, device.memory().free, device.is_gpu)
         return _Bar(self._engine, name, size).advance
@@ -270,18 +295,23 @@ class Startup:
                     runner.rehearse(plan)
 
     def _warm_up(self, runner: Runner, tower: Tower | None, limits: StepLimits) -> None:
+        """A CPU stage has nothing to learn from these steps, and would take minutes over them."""
         self._heartbeat.enter("compiling")
+        is_gpu = self._device.is_gpu
         runner.pools.allocate()
         plans = warm_up_plans(limits)
         if self._load.model.lora:
             plans += with_an_adapter(plans)
         self._compile(runner, plans)
-        if tower:
+        if tower and is_gpu:
             tower(tower.blank_image())
         self._meet("compiled")  # a collective on the device waits only so long
         self._heartbeat.enter("warming up")
         for plan in plans:
-            runner.collect(runner.launch(plan))
+            if is_gpu:
+                runner.collect(runner.launch(plan))
+            else:
+                runner.pass_on(plan)
 
     def _capture(self, runner: Runner, limits: StepLimits) -> None:
         self._heartbeat.enter("capturing")
@@ -302,6 +332,7 @@ class Startup:
             kernels=self._device.kernels.name,
             graphs=len(runner.graphs),
             offloaded=self._report_offload(runner),
+            weight_bytes=self._weight_bytes,
         )
 
     def _report_offload(self, runner: Runner) -> Offloaded | None:

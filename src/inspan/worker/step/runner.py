@@ -22,6 +22,7 @@ from inspan.worker.device import Device
 from inspan.worker.step.adapters import Adapters
 from inspan.worker.step.drafting import Drafting
 from inspan.worker.step.graphs import Graphs
+from inspan.worker.step.handover import Handover
 from inspan.worker.step.images import ImageFeatures
 from inspan.worker.step.pools import Pools
 from inspan.worker.step.results import PendingResult
@@ -84,9 +85,8 @@ class Runner:
         dtypes = device.cache_dtype, device.activation_dtype
         form = CacheFormat(limits.page_size, *dtypes, device.processors, limits.drafts)
         self.pools = Pools(blocks, form, limits, torch_device)
-        if shard.stages > 1:  # at an address that lasts, for graphs
-            shape = limits.max_num_batched_tokens, spec.handed_on(device.activation_dtype.itemsize)
-            self._stream = torch.empty(shape, dtype=device.activation_dtype, device=torch_device)
+        if shard.stages > 1:
+            self._handover = Handover(spec, limits, device)
 
     @property
     def waits_for_earlier_stage(self) -> bool:
@@ -122,6 +122,15 @@ class Runner:
         finally:
             self._links = links
 
+    def pass_on(self, plan: StepPlan) -> None:
+        """Keep the other stages going through a made-up step, without computing it."""
+        assert self._links
+        stream = self._handover.buffer[: sum(plan.counts)]
+        if not self._shard.is_first:
+            self._links.receive(stream)
+        if not self._shard.is_last:
+            self._links.send(stream)
+
     def capture(self, bucket: Bucket) -> None:
         empty = partial(self.slots.pack, nothing := StepPlan(), self.slots.rows(nothing), bucket)
         if self._adapters:
@@ -151,7 +160,7 @@ class Runner:
             )
 
         if links and not shard.is_first:
-            links.receive(self._stream[: rows.bucket.tokens])
+            links.receive(self._handover.buffer[: rows.bucket.tokens])
         if bucket:
             step, outputs = graphs.replay(bucket, packet)
         else:
@@ -159,7 +168,7 @@ class Runner:
             step.image_features = features
             outputs = self._forward(step, prompt_scores)
         if links and not shard.is_last:
-            links.send(self._stream[: rows.bucket.tokens])
+            links.send(self._handover.buffer[: rows.bucket.tokens])
 
         # Masks depend on the step before, so they are awaited once the forward pass is queued.
         masks = await_masks() if plan.awaits_masks else Masks()
@@ -215,11 +224,11 @@ class Runner:
         self._prepare(step)
         step.tapped = dict.fromkeys(self._taps)
         # As the embedding does, the copy ends the layout's kernels before any that overlaps starts.
-        incoming = None if self._shard.is_first else self._stream[:tokens].clone()
+        incoming = None if self._shard.is_first else self._handover.take(tokens)
         needs_all = scores or len(decoder.spec.layers) - 1 in self._taps or not sampler
         stream = decoder.run_layers(step, links, incoming, None if needs_all else step.draw_tokens)
         if not sampler:
-            self._stream[:tokens].copy_(stream.settled())
+            self._handover.put(stream.settled())
             return []
         if scores:
             scores.compute(

@@ -5,11 +5,13 @@ needs the whole vocabulary on one rank, or work from the host, is drawn after it
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from inspan.core.protocol.step import Admission, Masks
 from inspan.kernels.sampling.sample import SETTING_WORDS, Draws, Picks, setting_words
@@ -30,6 +32,9 @@ class Sampler:
         self._torch_device = torch_device
         self._shard = shard
         self._vocab_size = vocab_size
+        self._first_token = shard.vocabulary(vocab_size).start
+        peers = (replace(shard, rank=rank) for rank in range(shard.ranks))
+        self._widths = [peer.vocabulary(vocab_size).size for peer in peers]
         self._state = state
         self._settings = torch.zeros(slots, SETTING_WORDS, dtype=torch.int32, device=torch_device)
         self._back = np.arange(state.next_tokens.shape[1] - 1)
@@ -67,9 +72,8 @@ class Sampler:
     def pick(
         self, logits: Tensor, slots: Tensor, positions: Tensor, links: Collectives | None
     ) -> Tensor:
-        first = self._shard.vocabulary(self._vocab_size).start
-        picks = self._kernels.sample(logits, Draws(slots, positions, self._settings), first)
-        return self._best_of_ranks(picks, links)
+        draws = Draws(slots, positions, self._settings)
+        return self._best_of_ranks(self._kernels.sample(logits, draws, self._first_token), links)
 
     def draw_late(
         self,
@@ -113,9 +117,13 @@ class Sampler:
     def gather(self, logits: Tensor, links: Collectives | None) -> Tensor | None:
         """The whole vocabulary's in float32, on the rank that leads."""
         if links:
+            widths = self._widths  # messages must be of one size
+            if missing := max(widths) - logits.shape[1]:
+                logits = functional.pad(logits, (0, missing))
             if (shares := links.gather(logits)) is None:
                 return None
-            logits = shares.transpose(0, 1).flatten(1)[:, : self._vocab_size]
+            parts = [share[:, :width] for share, width in zip(shares, widths, strict=True)]
+            logits = torch.cat(parts, 1)[:, : self._vocab_size]
         return logits.float().contiguous()
 
     def _best_of_ranks(self, picks: Picks, links: Collectives | None) -> Tensor:
