@@ -37,8 +37,9 @@ def measured(speed):
 
 
 def rank(gib, speed, name=None, kind="discrete"):
-    device = Opened("bfloat16", kind, int(gib * GIB), True, name or f"at {speed}", int(gib * GIB))
-    return RankFacts(device, int(gib * GIB), measured(speed))
+    size = int(gib * GIB)
+    device = Opened("bfloat16", kind, size, True, name=name or f"at {speed}", free_bytes=size)
+    return RankFacts(device, size, measured(speed))
 
 
 def layout(tp=1, pp=1, **more):
