@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 
 import msgspec
@@ -55,6 +56,9 @@ def test_a_healthy_machine_with_no_gpu_has_no_finding_and_is_left_as_it_was(tmp_
     assert report["model"]["runs"] == "native"
     assert report["model"]["weights"] == (model / "model.safetensors").stat().st_size
     assert report["model"]["fits"] is (None if report["nodes"][0]["cards"] else True)
+    if report["model"]["fits"]:
+        assert shlex.split(report["model"]["command"]) == ["inspan", "serve", str(model)]
+        assert f"To serve it:\n  {report['model']['command']}" in page.read_text()
     assert report["libraries"][-1]["targets"] == ["gfx1030", "gfx1100", "gfx1201"]
     assert probes_of(report) == {"tensor": "passed", "matrix product": "passed"}
     assert any("transports" in what for what in report["unchecked"])

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import shlex
 import socket
 import tempfile
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from inspan.cli.doctor.layout import Host, advise_flags
 from inspan.cli.doctor.links import try_transports
 from inspan.cli.doctor.model import ModelFacts, check_fit, check_model
 from inspan.cli.doctor.report import Report
@@ -68,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     for host, node in nodes.items():
         _gather(node.notes, notes, host if on_ray else None)
     check_versions({host: node.machine for host, node in nodes.items()}, notes)
-    facts = _judge_model(list(visits.values()), notes) if model is not None else None
+    facts = _judge_model(model, list(visits.values()), notes) if model is not None else None
     with tempfile.TemporaryDirectory(prefix="inspan-doctor-") as scratch:
         if not on_ray:  # other nodes would make the folder again, and keep it
             os.environ.update(scratch_caches(scratch))
@@ -89,7 +91,7 @@ def _visit(model: str | None, libraries: list[str], probe: bool) -> _Visit:
     return _Visit(node, total, pinnable_bytes(free, total) * has_bus, facts)
 
 
-def _judge_model(visits: list[_Visit], notes: Notes) -> ModelFacts:
+def _judge_model(model: str, visits: list[_Visit], notes: Notes) -> ModelFacts:
     """Nodes that lack the model have said so, and the one that knows most speaks for all."""
     known = [visit.model for visit in visits if visit.model and visit.model.runs]
     if not known:
@@ -98,7 +100,13 @@ def _judge_model(visits: list[_Visit], notes: Notes) -> ModelFacts:
     gpus = [gpu.memory for visit in visits for gpu in visit.node.gpus]
     hosts = [visit.memory for visit in visits if not visit.node.machine.cards]
     pinnable = sum(visit.pinnable for visit in visits) * (facts.runs == "native")
-    return replace(facts, fits=check_fit(facts.weights, gpus, hosts, notes, pinnable))
+    facts = replace(facts, fits=check_fit(facts.weights, gpus, hosts, notes, pinnable))
+    if not facts.fits:
+        return facts
+    nodes = [visit.node for visit in visits]
+    found = [Host(n.gpus, any(port.is_active for port in n.machine.rdma_ports)) for n in nodes]
+    words = ["inspan", "serve", model, *advise_flags(facts, found)]
+    return replace(facts, command=shlex.join(words))
 
 
 def _visit_cluster(visit: "functools.partial[_Visit]", notes: Notes) -> dict[str, _Visit]:

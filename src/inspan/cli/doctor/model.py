@@ -19,7 +19,7 @@ from inspan.checkpoint.locate import (
 )
 from inspan.core.errors import Cause, InspanError
 from inspan.core.model.fallback import FALLBACK
-from inspan.core.model.spec import ModelSpec
+from inspan.core.model.spec import ExpertsBesideMlpSpec, ExpertsSpec, ModelSpec
 from inspan.core.settings import Settings
 from inspan.diagnosis.checks.notes import Notes, size
 from inspan.front.model.adapters import with_base_model
@@ -33,6 +33,8 @@ class ModelFacts(msgspec.Struct, frozen=True):
     runs: Runs = None
     weights: int | None = None  # the bytes of its files
     fits: bool | None = None
+    has_experts: bool = False
+    command: str | None = None  # that serves it on what was found
 
 
 def check_model(model: str, notes: Notes) -> ModelFacts:
@@ -47,18 +49,18 @@ def check_model(model: str, notes: Notes) -> ModelFacts:
         try:
             if local:
                 served = open_model(settings, lambda _: None)
-                return ModelFacts(_runs(served.spec), _size_here(served.folder))
+                return _facts(served.spec, _size_here(served.folder))
             path = locate_checkpoint(settings)
             spec = check_without_weights(settings, path)
             notes.unchecked.append(f"The weights of {model}, which are not downloaded yet.")
-            return ModelFacts(_runs(spec), _size_on_hub(model, path))
+            return _facts(spec, _size_on_hub(model, path))
         except InspanError as error:
             notes.fault(Cause(error.cause), error.seen, error.fix)
             if error.cause == Cause.MODEL_UNSUPPORTED or isinstance(error, hub.HubError):
                 return ModelFacts()
         with contextlib.suppress(InspanError):  # the fault may lie in a file other than the config
             path = locate_checkpoint(settings)
-            return ModelFacts(_runs(spec_of_config(settings, path)))
+            return _facts(spec_of_config(settings, path), None)
     return ModelFacts()
 
 
@@ -90,10 +92,13 @@ def check_fit(
     return weights < total
 
 
-def _runs(spec: ModelSpec | None) -> Runs:
+def _facts(spec: ModelSpec | None, weights: int | None) -> ModelFacts:
     if spec is None:
-        return None
-    return "transformers" if spec.family == FALLBACK else "native"
+        return ModelFacts(weights=weights)
+    blocks = (layer.feed_forward for layer in spec.layers)
+    has_experts = any(isinstance(block, ExpertsSpec | ExpertsBesideMlpSpec) for block in blocks)
+    runs: Runs = "transformers" if spec.family == FALLBACK else "native"
+    return ModelFacts(runs, weights, has_experts=has_experts)
 
 
 def _weight_files(path: Path) -> list[Path]:

@@ -85,6 +85,8 @@ class Report:
         notes, parts = self.notes, []
         if self.model and self.model.runs:
             parts.append(_model(self.model))
+        if self.model and self.model.command:
+            parts.append(f"To serve it:\n  {printable(self.model.command)}")
         if self.transports:
             results = [f"{t.name} {'passed' if t.passed else 'failed'}" for t in self.transports]
             parts.append(f"Transports: {', '.join(results)}.")
