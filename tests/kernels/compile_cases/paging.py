@@ -19,11 +19,11 @@ def launch_paging():
 
 
 def launch_products():
-    matrix, bias = halves(128, 512, 512), halves(128, 512)
-    cache = Mock(borrow=lambda _: [(halves(32, 512, 512), ints(128))])
+    matrix, bias = halves(128, 2048, 2048), halves(128, 2048)
+    cache = Mock(borrow=lambda _: [(halves(32, 2048, 2048), ints(128))])
     layer = Experts(matrix, matrix, Routing(4, True, 0, 128), bias, bias, gated=False, cache=cache)
     for tokens in (1, 4):
-        TRITON.mix_experts(halves(tokens, 512), halves(tokens, 128), layer, ints(4), None, None)
+        TRITON.mix_experts(halves(tokens, 2048), halves(tokens, 128), layer, ints(4), None, None)
 
 
 CASES = {"the cache of experts": launch_paging, "products through it": launch_products}
