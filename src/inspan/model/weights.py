@@ -74,7 +74,7 @@ class HostWeights(Protocol):
     def hold(
         self, layer: int | None, part: str, matrix: Matrix, fill: Callable[[Matrix], None]
     ) -> Matrix:
-        """What stands for `matrix`, which is still empty."""
+        """One like `matrix`, which is hollow, with what `fill` writes to it."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,7 @@ class Weights:
     projections: list[Projection] = field(default_factory=list)
     memory: WeightMemory | None = None
     host: HostWeights | None = None
+    is_hollow: bool = False  # whether a matrix's planes have only their shapes
 
     def stacked(self, parts: Parts, *columns: int | Cut, kind: Kind = "weight") -> Tensor:
         """A plain tensor, however it is stored. Its last dimension may stand for several."""
@@ -156,8 +157,8 @@ class Weights:
     ) -> Matrix:
         first = next(iter(parts))
         if self.host and self.host.takes(self.layer, first):
-            passing = empty(dataclasses.replace(self, memory=None))
-            return self.host.hold(self.layer, first, passing, fill)
+            hollow = empty(dataclasses.replace(self, is_hollow=True))
+            return self.host.hold(self.layer, first, hollow, fill)
         fill(matrix := empty(self))
         return matrix
 
@@ -170,6 +171,8 @@ class Weights:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def _kept(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if self.is_hollow:
+            return torch.empty(shape, dtype=dtype, device="meta")
         if self.memory:
             return self.memory.weight(shape, dtype, self.device)
         return torch.empty(shape, dtype=dtype, device=self.device)

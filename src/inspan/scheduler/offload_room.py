@@ -72,9 +72,10 @@ def most_weights(on_cards: int, pinnable: int) -> int:
 
 
 def _card_bytes(settings: Settings, memory: Memory) -> int:
-    """A number of blocks takes the place of the usual share, as it does in `sizing`."""
-    usual = 1 if settings.num_gpu_blocks_override else DEFAULT_GPU_SHARE
-    share = settings.gpu_memory_utilization or usual
+    """A number of blocks takes the place of the share, as it does in `sizing`."""
+    share = settings.gpu_memory_utilization or DEFAULT_GPU_SHARE
+    if settings.num_gpu_blocks_override:
+        share = 1
     return min(int(memory.total * share), memory.free) // memory.sharers
 
 

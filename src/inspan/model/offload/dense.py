@@ -27,8 +27,9 @@ class StreamedMatrices:
             _Buffer(torch.empty(largest, dtype=torch.uint8, device=device), SideCopy(stream))
             for _ in range(2)
         ]
+        self.scratch = self._buffers[0].memory  # until the first step
         self._sources: list[Tensor] = []
-        self._matrices: list[Matrix] = []
+        self._matrices: list[Matrix] = []  # so that no other takes the identity of one
         self._indices: dict[int, int] = {}
 
     def add(self, matrix: Matrix, source: Tensor) -> None:

@@ -24,7 +24,6 @@ from inspan.model.decoder import Decoder
 from inspan.model.offload.buffers import buffer_bytes, laid_in, row_bytes
 from inspan.model.offload.dense import StreamedMatrices
 from inspan.model.offload.experts import ExpertCaches, LayerCache
-from inspan.model.weights import planes_of
 from inspan.scheduler import offload as policy
 from inspan.scheduler.offload_room import estimate_room, expert_cache_bytes
 from inspan.scheduler.sizing import without
@@ -154,29 +153,30 @@ class Offload:
     def hold(
         self, layer: int | None, part: str, matrix: Matrix, fill: Callable[[Matrix], None]
     ) -> Matrix:
-        """It is made on the card, where conversions are quick, and then moved."""
+        """It is made on the card, where conversions are quick, in a buffer that is still idle."""
+        size = buffer_bytes(matrix)
 
-        def moved(buffer: Tensor, is_fresh: bool) -> Matrix:
-            own = laid_in(buffer, matrix)
+        def moved(scratch: Tensor, buffer: Tensor, is_fresh: bool) -> Matrix:
             if is_fresh:
-                fill(matrix)
-                for target, source in zip(planes_of(own), planes_of(matrix), strict=True):
-                    target.copy_(source)
-            return own
+                fill(laid_in(scratch, matrix))
+                buffer[:size].copy_(scratch[:size])
+            return laid_in(buffer, matrix)
 
+        if layer is None:
+            scratch = torch.empty(size, dtype=torch.uint8, device=self._device.torch_device)
+            return moved(scratch, *self._pin(_name(layer, part), size))
         if len(matrix.shape) == 2:
-            buffer, is_fresh = self._pin(_name(layer, part), buffer_bytes(matrix))
-            own = moved(buffer, is_fresh)
-            if layer is not None:
-                self._streamed.add(own, buffer)
-        elif self._begun is None:
+            buffer, is_fresh = self._pin(_name(layer, part), size)
+            self._streamed.add(own := moved(self._streamed.scratch, buffer, is_fresh), buffer)
+            return own
+        assert self.experts
+        if self._begun is None:
             name = _name(layer, "experts")
             buffer, is_fresh = self._pin(name, _expert_buffers(self._inventory)[name])
-            self._begun = buffer, is_fresh, (own := moved(buffer, is_fresh))
+            self._begun = buffer, is_fresh, (own := moved(self.experts.stage, buffer, is_fresh))
         else:
-            assert self.experts
             (buffer, is_fresh, gate_up), self._begun = self._begun, None
-            own = moved(buffer[buffer_bytes(gate_up) :], is_fresh)
+            own = moved(self.experts.stage, buffer[buffer_bytes(gate_up) :], is_fresh)
             self._layers[id(gate_up)] = self.experts.add(buffer, gate_up, own)
         return own
 

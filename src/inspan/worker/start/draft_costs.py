@@ -19,7 +19,12 @@ _CPU_SIZES = (1, 2, 8)  # a larger step could take many seconds, and grows in pr
 
 
 def measure_drafts(
-    runner: Runner, device: Device, capacity: Capacity, speculation: Speculation, weight_bytes: int
+    runner: Runner,
+    device: Device,
+    capacity: Capacity,
+    speculation: Speculation,
+    weight_bytes: int,
+    tick: Callable[[], None] = lambda: None,
 ) -> DraftCosts:
     """All ranks do this together. No pages are granted, so all rows share page 0."""
     drafting, most = runner.drafting, capacity.decoded_tokens
@@ -51,6 +56,7 @@ def measure_drafts(
             work()
             state.lengths.cpu()  # waits for the device
             times.append(time.perf_counter() - start)
+            tick()
         return min(times)
 
     seconds = [least_seconds(partial(runner.compute, plan_of(size))) for size in sizes]

@@ -140,7 +140,7 @@ class Startup:
         if kept.is_spare:  # the steps would write to pages, and their times are known
             kept.unlock_cache()
             return runner, Loaded(self._describe(runner), NO_DRAFTS)
-        times = measure_drafts(runner, device, capacity, speculation, taken)
+        times = measure_drafts(runner, device, capacity, speculation, taken, self._heartbeat.tick)
         held = kept.describe(offload.plan if offload else OffloadPlan())
         return runner, Loaded(self._describe(runner), times, held)
 
@@ -200,7 +200,7 @@ class Startup:
         """And choose those that stay in host memory, on which the size of a step depends."""
         self._heartbeat.enter("loading")
         load, device, is_asked = self._load, self._device, self._settings.cpu_offload_gb
-        if is_asked and not device.is_discrete:
+        if is_asked and not device.is_discrete and not self._settings.cpu_stages:
             self._notify("--cpu-offload-gb is not needed. This device computes in host memory.")
         if self._spec.family == FALLBACK:
             if is_asked and device.is_discrete:
