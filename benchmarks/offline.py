@@ -10,6 +10,7 @@ import os
 import random
 import statistics
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
@@ -55,6 +56,19 @@ class Subject:
         """The median run. Every prompt is new, so none comes from the prefix cache."""
         return statistics.median(self._run(workload) for _ in range(workload.repeats))
 
+    def decoding_rate(self, context: int, tokens: int = 256) -> float:
+        """One stream's tokens a second after a prompt, whose own time is taken away."""
+        prompt = [{"prompt_token_ids": self._random.choices(range(30_000), k=context)}]
+
+        def seconds(outputs: int) -> float:
+            params = self._api.SamplingParams(max_tokens=outputs, ignore_eos=True, temperature=0)
+            start = time.perf_counter()
+            self._llm.generate(prompt, params, use_tqdm=False)
+            return time.perf_counter() - start
+
+        seconds(1)  # from here on the prefix cache has it
+        return tokens / statistics.median(seconds(1 + tokens) - seconds(1) for _ in range(3))
+
     def _run(self, workload: Workload) -> float:
         prompt_lengths, output_lengths = zip(*workload.requests, strict=True)
         sampling = workload.sampling or {"temperature": 0}
@@ -77,7 +91,11 @@ class Subject:
 
 
 def measure(
-    engine: str, model: str, names: list[str], settings: dict[str, Any]
+    engine: str,
+    model: str,
+    names: list[str],
+    settings: dict[str, Any],
+    contexts: Sequence[int] = (),
 ) -> dict[str, float]:
     if engine == "vllm":
         os.environ.update(VLLM_ENVIRONMENT)
@@ -94,6 +112,8 @@ def measure(
             figures[f"{name}_ms"] = seconds * 1000
         else:
             figures[f"{name}_tokens_per_s"] = outputs / seconds
+    for context in contexts:
+        figures[f"after_{context}_tokens_per_s"] = subject.decoding_rate(context)
     return {name: round(value, 1) for name, value in figures.items()}
 
 
@@ -111,5 +131,7 @@ if __name__ == "__main__":
     parser.add_argument("settings", nargs="*", type=parse_setting, help="NAME=VALUE, passed to LLM")
     parser.add_argument("--engine", choices=["inspan", "vllm"], default="inspan")
     parser.add_argument("--only", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contexts", nargs="*", type=int, default=[], help="time one stream there")
     given = parser.parse_args()
-    print(json.dumps(measure(given.engine, given.model, given.only, dict(given.settings))))
+    figures = measure(given.engine, given.model, given.only, dict(given.settings), given.contexts)
+    print(json.dumps(figures))

@@ -55,6 +55,10 @@ EXPERTS = {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
 }
+# With few heads, ReLU would make ties, which transformers breaks in any order.
+QWEN4 = {"hc_lowrank": 32, "indexer_n_heads": 20, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+QWEN4 |= {"indexer_budget": 24, "indexer_compress_ratio": 4}
+NGRAMS = {"ple_layer_ids": [3], "ngram_vocab_size_base": 50, "split_ngram_parts": 2}
 QWEN = {
     "vision_config": TOWER
     | {"depth": 2, "num_heads": 2, "out_hidden_size": 128, "num_position_embeddings": 25},
@@ -110,6 +114,9 @@ CONFIGS = {
     ),
     "qwen3_5": lambda: transformers.Qwen3_5Config(text_config=QWEN_TEXT, **QWEN),
     "qwen3_5_moe": lambda: transformers.Qwen3_5MoeConfig(text_config=QWEN_TEXT | EXPERTS, **QWEN),
+    "qwen4_exp": lambda: transformers.Qwen4ExpConfig(
+        text_config=QWEN_TEXT | EXPERTS | QWEN4 | NGRAMS | {"eos_token_id": 2}, **QWEN
+    ),
     "qwen3_vl": lambda: transformers.Qwen3VLConfig(text_config=QWEN_VL_TEXT, **QWEN_VL),
     "qwen3_vl_moe": lambda: transformers.Qwen3VLMoeConfig(
         text_config=QWEN_VL_TEXT
@@ -176,7 +183,9 @@ class VisionModel:
 
     def _adds_one(self, name):
         in_text = "language_model" in name and "linear_attn" not in name
-        return "soft_emb" in name or (in_text and self.family.startswith(("gemma3", "qwen3_5")))
+        return "soft_emb" in name or (
+            in_text and self.family.startswith(("gemma3", "qwen3_5", "qwen4"))
+        )
 
     def our_processor(self, **overrides):
         spec = read_spec(Config.of_model(self.folder))

@@ -47,7 +47,7 @@ def run_traffic(llm, model):
     assert same.num_cached_tokens > places[-1]
     assert changed.prompt_token_ids == first.prompt_token_ids
     assert changed.num_cached_tokens <= second_start
-    if "qwen3_5" not in model.family:  # a recurrent state is kept only at a few places
+    if not model.family.startswith(("qwen3_5", "qwen4")):  # a state is kept only at a few places
         assert changed.num_cached_tokens > second_start - PAGE
     assert (_best_scores(first) - _best_scores(changed)).abs().max() > 10 * TOLERANCES["float32"]
 
@@ -72,6 +72,7 @@ def _best_scores(result):
         ("mistral3", layout(pp=2)),
         ("qwen3_5", layout(tp=2, pp=2)),
         ("qwen3_5_moe", layout()),
+        ("qwen4_exp", layout()),
         ("qwen3_vl", layout()),
         ("qwen3_vl_moe", layout(tp=2, pp=2)),
     ],

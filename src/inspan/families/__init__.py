@@ -30,6 +30,7 @@ from inspan.families import (
     qwen3_moe,
     qwen3_next,
     qwen3_vl,
+    qwen4,
 )
 from inspan.families.common import Family, unsupported
 
@@ -56,6 +57,7 @@ FAMILIES: dict[str, Family] = {
         qwen3_5.WITH_IMAGES,
         qwen3_5_moe.FAMILY,
         qwen3_5_moe.WITH_IMAGES,
+        *qwen4.FAMILIES,
         gpt_oss.FAMILY,
         glm4_moe.FAMILY,
         minimax_m2.FAMILY,

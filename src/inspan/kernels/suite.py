@@ -27,6 +27,7 @@ from inspan.kernels.norm import Norm
 from inspan.kernels.packed.layout import Matrix
 from inspan.kernels.sampling import lookup, penalties, sample, token_mask
 from inspan.kernels.step import SlotState, Step
+from inspan.kernels.streams import add, dilated, mix
 
 
 class Product(Protocol):
@@ -68,6 +69,11 @@ class Kernels:
     add_norm: Callable[[Tensor, Tensor | None, Norm], Tensor]
     norm_and_add: Callable[[Tensor, Tensor, Norm], None]
     joint_norm: Callable[[Tensor, joint_norm.JointNorm, joint_norm.OverRanks | None], None]
+    add_to_streams: Callable[
+        [Tensor, add.Output | None, Norm | None, Tensor | None], tuple[Tensor, Tensor | None]
+    ]
+    mix_streams: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
+    convolve_dilated: Callable[[Tensor, dilated.Dilated, Tensor, Tensor, Step], Tensor]
     product: Product
     fused_product: FusedProduct
     add_low_rank: Callable[
@@ -108,6 +114,9 @@ REFERENCE = Kernels(
     add_norm=norm.reference,
     norm_and_add=post_norm.reference,
     joint_norm=joint_norm.reference,
+    add_to_streams=add.reference,
+    mix_streams=mix.reference,
+    convolve_dilated=dilated.reference,
     product=product.reference,
     fused_product=matvec.reference,
     add_low_rank=low_rank.reference,
@@ -141,6 +150,9 @@ TRITON = Kernels(
     add_norm=norm.add_norm,
     norm_and_add=post_norm.norm_and_add,
     joint_norm=joint_norm.joint_norm,
+    add_to_streams=add.add_to_streams,
+    mix_streams=mix.mix_streams,
+    convolve_dilated=dilated.convolve_dilated,
     product=product.product,
     fused_product=matvec.matvec,
     add_low_rank=low_rank.add_low_rank,

@@ -16,12 +16,15 @@ from inspan.core.model.spec import (
     ExpertsBesideMlpSpec,
     ExpertsSpec,
     GatedMlpSpec,
+    IndexedAttentionSpec,
     IndexedLatentSpec,
     LatentAttentionSpec,
     LayerInputSpec,
     MambaSpec,
     ModelSpec,
+    NgramsSpec,
     PlainMlpSpec,
+    StreamMixSpec,
     StreamScaleSpec,
 )
 from inspan.kernels.embed import Extras
@@ -33,6 +36,7 @@ from inspan.model.attention import Attention, BorrowedAttention, PagedAttention
 from inspan.model.blocks import Block, CachingBlock
 from inspan.model.delta_net import DeltaNet
 from inspan.model.experts_beside_mlp import ExpertsBesideMlp
+from inspan.model.indexed_attention import IndexedAttention
 from inspan.model.indexed_latents import IndexedLatents
 from inspan.model.latent_attention import LatentAttention
 from inspan.model.layer_inputs import LayerEmbeddings, LayerInput
@@ -40,14 +44,17 @@ from inspan.model.linear import ColumnParallel
 from inspan.model.mamba import Mamba
 from inspan.model.mlp import Mlp
 from inspan.model.moe import MoE
+from inspan.model.ngrams import Ngrams
 from inspan.model.norms import StreamScale, load_norm
 from inspan.model.residual import Residual
 from inspan.model.sharding import Cut
+from inspan.model.streams import StreamMix, join_streams
 from inspan.model.weights import Weights
 from inspan.transport.links import Collectives
 
 BLOCKS: dict[type, Callable[[ModelSpec, Any, Kernels, Weights], Block]] = {
     AttentionSpec: Attention,
+    IndexedAttentionSpec: IndexedAttention,
     BorrowedAttentionSpec: BorrowedAttention,
     LatentAttentionSpec: LatentAttention,
     IndexedLatentSpec: IndexedLatents,
@@ -59,6 +66,8 @@ BLOCKS: dict[type, Callable[[ModelSpec, Any, Kernels, Weights], Block]] = {
     ExpertsBesideMlpSpec: ExpertsBesideMlp,
     LayerInputSpec: LayerInput,
     StreamScaleSpec: StreamScale,
+    StreamMixSpec: StreamMix,
+    NgramsSpec: Ngrams,
 }
 
 
@@ -114,6 +123,7 @@ class Decoder:
 
         if shard.is_last:
             self.final_norm = load_norm(spec, weights, "final_norm")
+            self._final_mix = spec.final_mix and StreamMix(spec, spec.final_mix, kernels, weights)
             if spec.tied_embeddings:
                 table = self._embedding
                 head = table[own.start : own.stop] if self._embeds_alone else table
@@ -135,6 +145,8 @@ class Decoder:
             if step.image_features:
                 in_images, features = step.image_features
                 incoming[in_images], *deepstack = features.split(self.spec.hidden_size, 1)
+            if self.spec.streams > 1:
+                incoming = incoming.repeat(1, self.spec.streams)
         stream = Residual(incoming, links)
         if self._borrowed_keys and not self.shard.is_first:
             stream.take_selection(self.spec.hidden_size)
@@ -151,6 +163,8 @@ class Decoder:
                 if block is self._last_mixer:  # past it, the other tokens matter to nobody
                     stream.keep = keep
                 block(stream, step)
+            if stream.aside and (index in step.tapped or index + 1 not in self._layers):
+                join_streams(self._kernels, stream, self.spec.streams)
             if index < len(deepstack):
                 stream.settled()[in_images] += deepstack[index]
             if index in step.tapped:
@@ -162,6 +176,8 @@ class Decoder:
 
     def logits(self, stream: Residual, norm: Norm | None = None) -> Tensor:
         """Of this rank's share of the vocabulary. A drafter may bring a final norm of its own."""
+        if self._final_mix and stream.given is None:
+            self._final_mix(stream)
         logits = self._head(stream, norm or self.final_norm)
         if cap := self.spec.logit_cap:
             logits.copy_(logits.float().div_(cap).tanh_().mul_(cap))

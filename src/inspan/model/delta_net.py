@@ -65,6 +65,7 @@ class DeltaNet(CachingBlock):
             exact.stacked({"decay_bias": value_heads}),
             exact.stacked({"delta_norm": spec.value_size}),
             model.norm_eps,
+            spec.sigmoid_gate,
         )
 
     def pool(self, form: CacheFormat) -> PoolSpec:

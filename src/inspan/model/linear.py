@@ -12,7 +12,7 @@ from inspan.kernels.norm import Norm
 from inspan.kernels.packed.layout import Matrix
 from inspan.kernels.suite import Kernels
 from inspan.model.projection import Projection
-from inspan.model.residual import Residual
+from inspan.model.residual import Aside, Residual
 from inspan.model.sharding import Cut
 from inspan.model.weights import Parts, Weights
 
@@ -108,6 +108,8 @@ class RowParallel:
             stream.keep, stream.adapters = None, stream.kept_adapters
             if stream.layer_inputs is not None:
                 stream.layer_inputs = stream.layer_inputs.index_select(0, keep)
+            if stream.aside:
+                stream.aside = Aside(*(part.index_select(0, keep) for part in stream.aside))
         kernels, weight, bias = self._kernels, self._weight, self._bias
         is_fused = len(x) <= kernels.fused_rows
         # Ranks must agree on who adds the residual, though their kernels may differ.

@@ -12,7 +12,8 @@ from inspan.model.weights import Weights
 
 
 def load_norm(model: ModelSpec, weights: Weights, part: str, size: int | None = None) -> Norm:
-    rows = {part: size or model.hidden_size}
+    """Without a `size`, it spans all streams. Of several, a mix applies it for the next block."""
+    rows = {part: size or model.stream_width}
     bias = weights.stacked(rows, kind="bias") if model.norm == "layer" else None
     return Norm(weights.stacked(rows), model.norm_eps, model.norm == "rms_plus_one", bias)
 

@@ -1,6 +1,7 @@
 """The residual stream."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,13 @@ from inspan.kernels.linear.low_rank import AdapterTiles
 from inspan.kernels.norm import Norm
 from inspan.kernels.suite import Kernels
 from inspan.transport.links import Collectives
+
+
+class Aside(NamedTuple):
+    """A model's several streams, while a block adds to zeros in their place: see streams.py."""
+
+    streams: Tensor
+    logits: Tensor  # of their shares of what it adds
 
 
 @dataclass
@@ -24,11 +32,14 @@ class Residual:
     keep: Tensor | None = None  # the only tokens that the next addition goes on with
     given: Tensor | None = None  # what the next block reads, in place of the stream's norm
     layer_inputs: Tensor | None = None  # [tokens, the stage's layers, size]: see layer_inputs.py
+    aside: Aside | None = None
     selection: Tensor | None = None  # of keys, by the latest indexer: see indexed_latents.py
     adapters: AdapterTiles | None = None  # if any token has a LoRA adapter
     kept_adapters: AdapterTiles | None = None  # those of the tokens in `keep`
 
     def normed(self, norm: Norm, kernels: Kernels) -> Tensor:
+        if self.given is not None:
+            return self.given
         pending, self.pending = self.pending, None
         return kernels.add_norm(self.total, pending, norm)
 

@@ -11,8 +11,10 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from inspan.core.model.spec import NgramsSpec
 from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.model.forms import Form, common_form
+from inspan.model.ngram_table import NgramTable
 from inspan.model.projection import Projection
 from inspan.model.sharding import Cut, Shard
 
@@ -54,6 +56,9 @@ class WeightSource(Protocol):
 
     def cache_scale(self, part: str, layer: int | None) -> float | None:
         return None
+
+    def ngram_table(self, layer: int, spec: NgramsSpec) -> NgramTable:
+        raise NotImplementedError
 
 
 class WeightMemory(Protocol):

@@ -40,7 +40,7 @@ def estimate_room(
         for pages in (False, bool(inventory.experts))
     )
     least = working_bytes(settings, spec, usual)
-    more = (paging - usual) * spec.hidden_size * STEP_BYTES + bool(spec.vision) * _IMAGE_BYTES
+    more = (paging - usual) * spec.stream_width * STEP_BYTES + bool(spec.vision) * _IMAGE_BYTES
     if isinstance(drafter, Mtp):
         least += inventory.total * settings.pipeline_parallel_size // len(spec.layers)
     elif drafter:

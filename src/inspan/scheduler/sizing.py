@@ -92,7 +92,7 @@ def room_for_model(settings: Settings, spec: ModelSpec, limits: StepLimits, rank
 def working_bytes(settings: Settings, spec: ModelSpec, step_tokens: int) -> int:
     """An estimate of what a rank needs beside weights and the cache."""
     logits = settings.max_num_seqs * spec.vocab_size * _LOGIT_BYTES // settings.tensor_parallel_size
-    return GPU_RESERVE + _LIBRARY_BYTES + step_tokens * spec.hidden_size * STEP_BYTES + logits
+    return GPU_RESERVE + _LIBRARY_BYTES + step_tokens * spec.stream_width * STEP_BYTES + logits
 
 
 def fit_pools(

@@ -40,7 +40,12 @@ def launch_over_latents():
     )
 
 
+def launch_over_heads():
+    selected(IndexerSpec(4, 128, 2048, 4), bfloat16, lambda _: None)
+
+
 CASES = {
     "DeepSeek V3.2, over 2 GiB": launch_over_latents,
+    "Qwen3.8-Flash-Next, over 2 GiB": launch_over_heads,
     "float32": partial(selected, IndexerSpec(64, 128, 2048), float32, lambda _: None),
 }

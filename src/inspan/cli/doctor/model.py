@@ -19,9 +19,10 @@ from inspan.checkpoint.locate import (
 )
 from inspan.core.errors import Cause, InspanError
 from inspan.core.model.fallback import FALLBACK
-from inspan.core.model.spec import ExpertsBesideMlpSpec, ExpertsSpec, ModelSpec
+from inspan.core.model.spec import ExpertsBesideMlpSpec, ExpertsSpec, ModelSpec, NgramsSpec
 from inspan.core.settings import Settings
 from inspan.diagnosis.checks.notes import Notes, size
+from inspan.families.qwen4 import stays_on_disk
 from inspan.front.model.adapters import with_base_model
 from inspan.front.model.served_model import check_without_weights, open_model, spec_of_config
 from inspan.scheduler.offload_room import most_weights, usual_room_for_weights
@@ -31,7 +32,7 @@ Runs = Literal["native", "transformers"] | None
 
 class ModelFacts(msgspec.Struct, frozen=True):
     runs: Runs = None
-    weights: int | None = None  # the bytes of its files
+    weights: int | None = None  # the bytes of its files, less any table that stays in them
     fits: bool | None = None
     has_experts: bool = False
     command: str | None = None  # that serves it on what was found
@@ -53,6 +54,9 @@ def check_model(model: str, notes: Notes) -> ModelFacts:
             path = locate_checkpoint(settings)
             spec = check_without_weights(settings, path)
             notes.unchecked.append(f"The weights of {model}, which are not downloaded yet.")
+            blocks = (block for layer in spec.layers for block in layer.blocks) if spec else ()
+            if any(isinstance(block, NgramsSpec) for block in blocks):
+                return _facts(spec, None)  # only the files say how much of them is its table
             return _facts(spec, _size_on_hub(model, path))
         except InspanError as error:
             notes.fault(Cause(error.cause), error.seen, error.fix)
@@ -107,7 +111,9 @@ def _weight_files(path: Path) -> list[Path]:
 
 
 def _size_here(path: Path) -> int:
-    return sum(file.stat().st_size for file in _weight_files(path))
+    tensors = open_checkpoint(path).tensors()
+    tables = sum(tensor.size for name, tensor in tensors.items() if stays_on_disk(name))
+    return sum(file.stat().st_size for file in _weight_files(path)) - tables
 
 
 def _size_on_hub(model: str, path: Path) -> int | None:

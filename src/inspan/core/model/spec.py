@@ -96,6 +96,10 @@ class IndexerSpec(msgspec.Struct, frozen=True):
         return self.budget + self.group - 1
 
 
+class IndexedAttentionSpec(AttentionSpec, frozen=True, kw_only=True):
+    indexer: IndexerSpec
+
+
 class IndexedLatentSpec(LatentAttentionSpec, frozen=True, kw_only=True):
     indexer: IndexerSpec
     borrows_selection: bool = False  # from the layer before, and so has no indexer of its own
@@ -112,6 +116,7 @@ class DeltaNetSpec(msgspec.Struct, frozen=True, tag=True):
     # Projections that are stored as one matrix, with all the rows of each key head together.
     fused_inputs: bool = False  # queries, keys, values and the output's gate
     fused_gates: bool = False  # those of writing and of decay
+    sigmoid_gate: bool = False  # on the output, in place of SiLU
 
 
 class MambaSpec(msgspec.Struct, frozen=True, tag=True):
@@ -179,6 +184,25 @@ class StreamScaleSpec(msgspec.Struct, frozen=True, tag=True):
     """The stream is multiplied by one learned number."""
 
 
+class StreamMixSpec(msgspec.Struct, frozen=True, tag=True):
+    """Among several streams, in place of the norm before a block or the head: gates of low rank
+    mix its input from their norms, and each stream gets a share of a block's output.
+    """
+
+    reader: Literal["mixer", "feed_forward", "final"]
+    rank: int
+
+
+class NgramsSpec(msgspec.Struct, frozen=True, tag=True):
+    """Hashes of a token and those before it pick rows of a table, which every stream gains."""
+
+    order: int  # the longest n-gram, and the distance between the convolution's taps
+    heads: int  # each picks one row
+    size: int  # of all heads' rows together
+    taps: int
+    end_token: int
+
+
 class NoBlock(msgspec.Struct, frozen=True, tag=True):
     """In place of the mixer or the feed-forward, where a layer has only the other."""
 
@@ -186,6 +210,7 @@ class NoBlock(msgspec.Struct, frozen=True, tag=True):
 class LayerSpec(msgspec.Struct, frozen=True):
     mixer: (
         AttentionSpec
+        | IndexedAttentionSpec
         | BorrowedAttentionSpec
         | LatentAttentionSpec
         | IndexedLatentSpec
@@ -195,10 +220,12 @@ class LayerSpec(msgspec.Struct, frozen=True):
     )
     feed_forward: GatedMlpSpec | PlainMlpSpec | ExpertsSpec | ExpertsBesideMlpSpec | NoBlock
     after: tuple[LayerInputSpec | StreamScaleSpec, ...] = ()
+    before: tuple[NgramsSpec | StreamMixSpec, ...] = ()
+    between: tuple[StreamMixSpec, ...] = ()
 
     @property
     def blocks(self) -> tuple[msgspec.Struct, ...]:
-        blocks = self.mixer, self.feed_forward, *self.after
+        blocks = *self.before, self.mixer, *self.between, self.feed_forward, *self.after
         return tuple(block for block in blocks if not isinstance(block, NoBlock))
 
 
@@ -219,6 +246,12 @@ class ModelSpec(msgspec.Struct, frozen=True):
     quantisation: Scheme | None = None
     vision: VisionSpec | None = None
     mtp_layer: LayerSpec | None = None  # of a head that drafts tokens, if the config names one
+    streams: int = 1  # residual ones, each of the hidden size
+    final_mix: StreamMixSpec | None = None  # if there are several
+
+    @property
+    def stream_width(self) -> int:
+        return self.streams * self.hidden_size
 
     @property
     def borrowed_keys(self) -> int:
@@ -228,4 +261,4 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     def handed_on(self, value_bytes: int) -> int:
         """A token's values between stages: its stream, and the bits of such a selection."""
-        return self.hidden_size + self.borrowed_keys * 4 // value_bytes
+        return self.stream_width + self.borrowed_keys * 4 // value_bytes

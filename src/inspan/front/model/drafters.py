@@ -59,6 +59,8 @@ def _read(path: Path, asked: SpeculativeConfig, target: ModelSpec) -> DraftModel
     drafter: DraftModel | Dflash | Eagle3
     if method == "draft_model":
         drafter = DraftModel(str(path), read_spec(config.changed(vision_config=None)))
+    elif target.streams > 1:
+        raise misfit(f"it reads one residual stream, and the model has {target.streams}")
     else:
         drafter = (read_dflash if method == "dflash" else read_eagle3)(config, str(path), target)
     scheme = read_scheme(config, asked.quantization, is_gguf(path))

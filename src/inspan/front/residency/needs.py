@@ -19,6 +19,8 @@ from inspan.core.model.spec import (
     ExpertsBesideMlpSpec,
     ExpertsSpec,
     GatedMlpSpec,
+    IndexedAttentionSpec,
+    IndexedLatentSpec,
     LatentAttentionSpec,
     MambaSpec,
     ModelSpec,
@@ -29,6 +31,7 @@ from inspan.core.settings import DEFAULT_GPU_SHARE, DTYPE_BYTES, DTYPE_NAMES, Se
 from inspan.diagnosis import targets
 from inspan.diagnosis.machine.cards import read_amd_cards
 from inspan.diagnosis.probing import Prober
+from inspan.families.qwen4 import stays_on_disk
 from inspan.front.model.served_model import ServedModel
 from inspan.front.residency.policy import WHOLE, Claim
 from inspan.front.residency.shares import Need, Room
@@ -130,7 +133,8 @@ def _weight_bytes(settings: Settings, folder: Path, spec: ModelSpec, value_bytes
     checkpoint = open_checkpoint(folder)
     size = sum(
         math.prod(tensor.shape) * value_bytes if tensor.dtype in FLOAT_TYPES else tensor.size
-        for tensor in checkpoint.tensors().values()
+        for name, tensor in checkpoint.tensors().items()
+        if not stays_on_disk(name)
     )
     if not size:  # pickled files, whose tensors only torch can list
         stored = sum((checkpoint.folder / name).stat().st_size for name in checkpoint.files())
@@ -157,10 +161,14 @@ def _cache_bytes(settings: Settings, spec: ModelSpec, value_bytes: int) -> int:
     tokens = (settings.num_gpu_blocks_override or 0) * settings.block_size
     tokens = tokens or settings.max_model_len or min(spec.max_length, _LEAST_CONTEXT)
     mixers = [layer.mixer for layer in spec.layers]
-    values = sum(2 * one.kv_heads * one.head_size for one in mixers if type(one) is AttentionSpec)
+    values = sum(
+        2 * one.kv_heads * one.head_size for one in mixers if isinstance(one, AttentionSpec)
+    )
     values += sum(
-        one.latent_size + one.rotary_size for one in mixers if type(one) is LatentAttentionSpec
+        one.latent_size + one.rotary_size for one in mixers if isinstance(one, LatentAttentionSpec)
     )
     size = tokens * values * (value_bytes if settings.kv_cache_dtype == "auto" else 1)
+    indexed = (one for one in mixers if isinstance(one, IndexedAttentionSpec | IndexedLatentSpec))
+    size += tokens * sum(one.indexer.size for one in indexed) * value_bytes
     has_states = any(isinstance(one, DeltaNetSpec | MambaSpec) for one in mixers)
     return size * (2 if has_states else 1)  # states take up to half of a cache

@@ -80,7 +80,7 @@ class NormAndAdd:
 
 class DeltaNet:
     def __init__(self, library: Library) -> None:
-        self._run = library.function("delta_net", pointers=11, integers=9, floats=1)
+        self._run = library.function("delta_net", pointers=11, integers=10, floats=1)
 
     def __call__(
         self, inputs: Tensor, weights: DeltaWeights, state: LayerState, layout: StateLayout
@@ -96,7 +96,7 @@ class DeltaNet:
                 *(address(rows, int32), kept),
                 *(len(rows), len(inputs), len(weights.filters), *state.records.shape[2:]),
                 *(weights.key_heads, weights.value_heads, weights.key_size, weights.value_size),
-                weights.output_eps,
+                *(int(weights.sigmoid_gate), weights.output_eps),
             )
         return out
 

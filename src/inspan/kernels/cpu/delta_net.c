@@ -10,6 +10,7 @@ typedef struct {
     const Row *rows;
     const int32_t *kept;  // for each row, if they are decoding
     int64_t taps, drafts, record_size, key_heads, value_heads, key_size, value_size, channels;
+    bool sigmoid_gate;
     float eps;
 } DeltaNet;
 
@@ -102,7 +103,9 @@ static void norm_and_gate(const DeltaNet *d, const float *gates, float *out) {
     for (int64_t i = 0; i < d->value_size; i += LANES) {
         int64_t left = d->value_size - i;
         Floats normed = load_some(out + i, left, 0) * scale * load_some(d->gain + i, left, 0);
-        store_some(out + i, normed * silu(load_some(gates + i, left, 0)), left);
+        Floats gate = load_some(gates + i, left, 0);
+        gate = d->sigmoid_gate ? 1 / (1 + exponential(-gate)) : silu(gate);
+        store_some(out + i, normed * gate, left);
     }
 }
 
@@ -147,11 +150,12 @@ bool delta_net(const float *inputs, const float *filters, const float *log_rates
                const float *decay_bias, const float *gain, float *recent, float *memory,
                float *records, float *out, const Row *rows, const int32_t *kept, int64_t row_count,
                int64_t tokens, int64_t taps, int64_t drafts, int64_t record_size, int64_t key_heads,
-               int64_t value_heads, int64_t key_size, int64_t value_size, float eps) {
+               int64_t value_heads, int64_t key_size, int64_t value_size, int64_t sigmoid_gate,
+               float eps) {
     int64_t values = value_heads * value_size, channels = 2 * key_heads * key_size + values;
     DeltaNet d = {inputs, filters, log_rates, decay_bias, gain, recent, memory, records, out, rows,
                   kept, taps, drafts, record_size, key_heads, value_heads, key_size, value_size,
-                  channels, eps};
+                  channels, sigmoid_gate, eps};
     for_each(run_key_head, &d, row_count * key_heads, tokens * values * key_size > 1 << 16);
     return true;
 }

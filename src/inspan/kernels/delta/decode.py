@@ -41,6 +41,7 @@ def decode(
             weights.output_eps,
         ),
         **weights.sizes,
+        SIGMOID=weights.sigmoid_gate,
         TAPS=taps,
         DRAFTS=state.drafts,
         RECORD=record,
@@ -98,6 +99,7 @@ def _decode_row(
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
+    SIGMOID: tl.constexpr,
     DRAFTS: tl.constexpr,
     RECORD: tl.constexpr,
     STAGE: tl.constexpr,
@@ -146,7 +148,7 @@ def _decode_row(
         results = run_staged(
             held, memories, records, count, stage, KEY_SIZE, VALUE_SIZE, RECORD, STAGE, TILE_TOKENS
         )
-        results = gated(results, gating, gains[None, :], eps, VALUE_SIZE)
+        results = gated(results, gating, gains[None, :], eps, VALUE_SIZE, SIGMOID)
         tl.store(out + (token + index) * VALUE_HEADS * VALUE_SIZE + places, results, inside)
         return
 
@@ -164,7 +166,7 @@ def _decode_row(
 
     memory *= tl.exp(log_kept)
     memory += key * (write * (value - tl.sum(memory * key, 0)))[None, :]
-    result = gated(tl.sum(memory * query, 0), output_gates, gains, eps, VALUE_SIZE)
+    result = gated(tl.sum(memory * query, 0), output_gates, gains, eps, VALUE_SIZE, SIGMOID)
 
     tl.store(memories, memory, in_memory)
     tl.store(out + token * VALUE_HEADS * VALUE_SIZE + columns, result, value_dims < VALUE_SIZE)

@@ -1,4 +1,4 @@
-"""The RMS norm of each value head's output, times the SiLU of its gate."""
+"""The RMS norm of each value head's output, times the SiLU or the sigmoid of its gate."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ def reference(heads: Tensor, inputs: Tensor, weights: DeltaWeights) -> Tensor:
     """From [tokens, value heads, value size] to [tokens, values], in float32."""
     scale = torch.rsqrt(heads.square().mean(2, keepdim=True) + weights.output_eps)
     gates = inputs[:, weights.filters.shape[1] : -2 * weights.value_heads]
-    return (heads * scale * weights.gain).flatten(1) * torch.nn.functional.silu(gates.float())
+    function = torch.sigmoid if weights.sigmoid_gate else torch.nn.functional.silu
+    return (heads * scale * weights.gain).flatten(1) * function(gates.float())
 
 
 def norm_and_gate(out: Tensor, inputs: Tensor, weights: DeltaWeights, layout: StateLayout) -> None:
@@ -29,6 +30,7 @@ def norm_and_gate(out: Tensor, inputs: Tensor, weights: DeltaWeights, layout: St
         VALUE_SIZE=weights.value_size,
         CHANNELS=weights.filters.shape[1],
         WIDTH=inputs.shape[1],
+        SIGMOID=weights.sigmoid_gate,
         TILE_TOKENS=SPAN,
         TILE_VALUES=padded(weights.value_size),
         num_warps=target().warps(512),
@@ -37,10 +39,16 @@ def norm_and_gate(out: Tensor, inputs: Tensor, weights: DeltaWeights, layout: St
 
 @jit()
 def gated(
-    x: tl.tensor, gates: tl.tensor, gain: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr
+    x: tl.tensor,
+    gates: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    SIZE: tl.constexpr,
+    SIGMOID: tl.constexpr,
 ) -> tl.tensor:
     scale = tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / SIZE + eps)
-    return x * scale * gain * activate(gates.to(tl.float32), "silu")
+    wide = gates.to(tl.float32)
+    return x * scale * gain * (tl.sigmoid(wide) if SIGMOID else activate(wide, "silu"))
 
 
 @jit()
@@ -54,6 +62,7 @@ def _norm_and_gate(
     VALUE_SIZE: tl.constexpr,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
+    SIGMOID: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_VALUES: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -68,4 +77,4 @@ def _norm_and_gate(
     out += (first + index) * VALUE_HEADS * VALUE_SIZE + columns
     x = tl.load(out, inside, other=0.0).to(tl.float32)
     gates = tl.load(inputs + (first + index) * WIDTH + CHANNELS + columns, inside, other=0.0)
-    tl.store(out, gated(x, gates, gains, eps, VALUE_SIZE), inside)
+    tl.store(out, gated(x, gates, gains, eps, VALUE_SIZE, SIGMOID), inside)

@@ -19,6 +19,7 @@ class DeltaWeights(NamedTuple):
     decay_bias: Tensor
     gain: Tensor  # of the norm on each value head's output
     eps: float
+    sigmoid_gate: bool = False  # on the output, in place of SiLU
 
     @property
     def value_heads(self) -> int:

@@ -12,11 +12,12 @@ from inspan.checkpoint.quantisation import MATRIX_TENSORS, find_matrix
 from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor, Tensors
 from inspan.core.errors import Cause, InspanError
 from inspan.core.model.quantisation import Scheme
-from inspan.core.model.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec, NgramsSpec
 from inspan.families import FAMILIES
 from inspan.families.towers import TEXT_ONLY
 from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.model.forms import Form
+from inspan.model.ngram_table import NgramTable
 from inspan.model.weights import Piece, WeightSource, bytes_of, planes_of
 from inspan.worker.loading.files import CPU, Files
 from inspan.worker.loading.formats import read_scale, rounded_to_fp8, stored_quantised
@@ -26,6 +27,7 @@ from inspan.worker.loading.leftovers import (
     refuse_lost_tensors,
     tell_of_unused,
 )
+from inspan.worker.loading.ngram_tables import stored_table
 from inspan.worker.loading.packing import deinterleaved, fill_quantised
 from inspan.worker.loading.pickled import read_pickled
 from inspan.worker.loading.quantised import Quantised
@@ -138,6 +140,13 @@ class CheckpointWeights(WeightSource):
             return None
         self._used.add(name)
         return read_scale(self._files, self._floats(name), name)
+
+    def ngram_table(self, layer: int, spec: NgramsSpec) -> NgramTable:
+        module = self._names["ngram_table"].format(layer=layer)
+        own = {name: one for name, one in self._tensors.items() if name.startswith(f"{module}.")}
+        self._used.update(own)
+        within = {name.removeprefix(f"{module}."): one for name, one in own.items()}
+        return stored_table(self._path, within, module, spec)
 
     def _fill_plain(self, destination: Tensor, stored: StoredTensor, piece: Piece) -> None:
         if stored.encoding:

@@ -20,6 +20,7 @@ from inspan.model.drafters.dflash import BlockDrafter
 from inspan.model.drafters.draft_model import SmallModel
 from inspan.model.drafters.eagle3 import EagleLayer
 from inspan.model.drafters.mtp import MtpHead
+from inspan.model.drafters.streams_mtp import StreamsMtpHead
 from inspan.model.drafters.tapping import OwnTables
 from inspan.model.weights import WeightMemory, Weights, WeightSource
 from inspan.worker.device import Device
@@ -74,7 +75,8 @@ def load_drafter(
             return BlockDrafter(asked, target, kernels, own, tables, load.model.speculation.drafts)
         if isinstance(asked, Eagle3):
             return EagleLayer(asked, target, kernels, own, tables)
-        return MtpHead(replace(target.spec, max_length=length), target, kernels, own)
+        head = StreamsMtpHead if target.spec.streams > 1 else MtpHead
+        return head(replace(target.spec, max_length=length), target, kernels, own)
 
     sizes: list[int] = []
     source.on_bytes = sizes.append

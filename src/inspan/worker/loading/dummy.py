@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from inspan.checkpoint.layouts import open_checkpoint
-from inspan.core.model.spec import ModelSpec
+from inspan.core.model.spec import ModelSpec, NgramsSpec
 from inspan.families import FAMILIES
 from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.kernels.toolchain import ceil_div
 from inspan.model.forms import Form
+from inspan.model.ngram_table import NgramTable
 from inspan.model.weights import Piece, WeightSource, bytes_of, planes_of
 from inspan.worker.loading import ggml
+from inspan.worker.loading.ngram_tables import random_table
 from inspan.worker.loading.packing import fill_quantised
 from inspan.worker.loading.quantised import Quantised, Read, form_of_rule, with_byte_codes
 
@@ -64,6 +66,9 @@ class RandomWeights(WeightSource):
             if not is_whole:
                 destination.copy_(whole[tuple(slice(cut.start, cut.stop) for cut in piece.cuts)])
             self.on_bytes(size)
+
+    def ngram_table(self, layer: int, spec: NgramsSpec) -> NgramTable:
+        return random_table(spec, self._seed_of("ngram_table", layer), _SPREAD)
 
     def _generator(self, piece: Piece, device: torch.device) -> torch.Generator:
         return torch.Generator(device).manual_seed(self._seed_of(*piece[:3], piece.expert))

@@ -12,7 +12,7 @@ class Handover:
     """Its buffer has an address that lasts, for graphs."""
 
     def __init__(self, spec: ModelSpec, limits: StepLimits, device: Device) -> None:
-        self._hidden = spec.hidden_size
+        self._width = spec.stream_width
         self._own = device.activation_dtype
         sent = torch.float32 if limits.has_unlike_stages else self._own
         shape = limits.max_num_batched_tokens, spec.handed_on(sent.itemsize)
@@ -29,7 +29,7 @@ class Handover:
 
     def _recast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Columns past the stream's hold bits, and not numbers."""
-        stream, rest = x[:, : self._hidden].to(dtype), x[:, self._hidden :]
+        stream, rest = x[:, : self._width].to(dtype), x[:, self._width :]
         if not rest.shape[1]:
             return stream
         return torch.cat([stream, rest.flatten().clone().view(dtype).view(len(x), -1)], 1)
