@@ -7,6 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from inspan import LLM, SamplingParams
+from inspan.front.replicas.keeping import Keeping
 from tests.recovery.sabotage.sitecustomize import Trigger
 from tests.recovery.support import (
     complete,
@@ -17,7 +19,7 @@ from tests.recovery.support import (
     streamed_text,
     text_of,
 )
-from tests.serving import is_alive, wait_until
+from tests.serving import is_alive, wait_until, write_tiny_model
 
 FLAGS = "--keeper", "--enable-sleep-mode"
 PROMPT = list(range(1000, 1100))
@@ -121,3 +123,19 @@ def test_where_sharing_fails_a_line_says_so_and_the_server_works(tmp_path):
         assert "cannot share this device's memory: the process that tried it exited" in server.log
         assert complete(server, max_tokens=3).usage.completion_tokens == 3
         assert (replica(server)["keeper_pids"], replica(server)["spare"]["state"]) == ([], "none")
+
+
+def test_a_sleep_without_room_ends_the_workers_and_keeps_the_keeper(tmp_path, monkeypatch):
+    monkeypatch.setattr(Keeping, "may_park", lambda _: False)
+    settings = {"load_format": "dummy", "max_model_len": 64, "num_gpu_blocks_override": 8}
+    params = SamplingParams(temperature=0, max_tokens=4)
+    with LLM(write_tiny_model(tmp_path), **settings, enable_sleep_mode=True) as llm:
+        (replica,) = llm._front.replicas
+        before, keepers = llm.generate("Hi", params), replica.keeping.describe()["keeper_pids"]
+        worker = psutil.Process(replica.ready.workers[0].pid)
+        llm.sleep()
+        files = [str(file.readlink()) for file in Path(f"/proc/{keepers[0]}/fd").iterdir()]
+        assert not is_alive(worker) and not any("memfd" in file for file in files)
+        llm.wake_up()
+        assert replica.keeping.describe()["keeper_pids"] == keepers
+        assert llm.generate("Hi", params)[0].outputs[0].text == before[0].outputs[0].text

@@ -1,4 +1,3 @@
-import asyncio
 import os
 import signal
 
@@ -45,9 +44,9 @@ def test_a_spare_has_the_weights_and_the_cache_and_can_sleep(model, tmp_path):
         results = llm.generate([prompt], scored(8))
         promote_spare(llm)
         results += llm.generate([prompt], scored(8))
-        spare, front = worker(llm), llm._front
-        for work in (front.sleep, front.wake):
-            asyncio.run_coroutine_threadsafe(work(), front.failure.get_loop()).result(60)
+        spare = worker(llm)
+        llm.sleep()
+        llm.wake_up()
         results += llm.generate([prompt], scored(8))
         assert worker(llm) == spare and spare.graphs
     assert [result.num_cached_tokens for result in results] == [0, 32, 0]
