@@ -146,7 +146,7 @@ def test_an_engine_that_did_not_run_condemns_nobody_whose_pulses_it_has_not_read
 
 def test_a_step_is_bounded_by_measured_ones_in_tokens_and_context():
     now = [0.0]
-    times = StepTimes(lambda: now[0])
+    times = StepTimes(True, lambda: now[0])
 
     def allowed_then_taking(seconds, starts, counts, **rest):
         times.begin(StepPlan(starts=starts, counts=counts, **rest))

@@ -17,9 +17,11 @@ class StepTimes:
     """A step that is n times another in every measure takes at most n times as long.
 
     Images, scored prompts and new adapters cost what no measure shows, so they have no bound.
+    Nor has any step unless the model `is_steady`, as one with a cache of experts is not.
     """
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, is_steady: bool, clock: Callable[[], float] = time.monotonic) -> None:
+        self._is_steady = is_steady
         self._clock = clock
         self._in_flight: deque[_Size | None] = deque()
         self._since = 0.0  # the oldest has had the device
@@ -31,7 +33,8 @@ class StepTimes:
         tokens, contexts = sum(plan.counts), sum(plan.starts)
         pairs = sum(map(operator.mul, plan.counts, plan.starts)) + tokens * max(plan.counts)
         size = tokens.bit_length(), contexts.bit_length(), pairs.bit_length()
-        self._in_flight.append(None if plan.images or plan.scored_rows or plan.adapters else size)
+        is_bounded = self._is_steady and not (plan.images or plan.scored_rows or plan.adapters)
+        self._in_flight.append(size if is_bounded else None)
 
     def end(self, steps: int) -> None:
         """Those that are heard of together are each given the whole time."""

@@ -73,8 +73,8 @@ class Supervisor:
             start = self._start
             workers, ready = self._bring_up(start)
             is_steady = not any(one.offloaded and one.offloaded.experts for one in ready.workers)
-            if ready.kept and is_steady and start.settings.stall_timeout is None:
-                workers.times = StepTimes()  # a wrong verdict costs little
+            if ready.kept and start.settings.stall_timeout is None:
+                workers.times = StepTimes(is_steady)  # a wrong verdict costs little
             ledgers = open_ledgers(start.keepers[0], ready.capacity) if ready.kept else []
             if start.follows:
                 self._stand_by(workers, ready, ledgers)

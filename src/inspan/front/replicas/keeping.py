@@ -1,6 +1,7 @@
 """What a replica has beside its engine: keepers, a spare, and what is known of their memory."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
 import psutil
@@ -100,19 +101,18 @@ class Keeping:
         """Whether the workers should wait with the weights in host memory."""
         kept = self.holds.kept if self.holds else []
         needed = 0 if self._has_host_copy else sum(rank.parked_bytes for rank in kept)
-        free, total = host_memory()
-        has_room = free - needed > max(_LEAST_HOST_RESERVE, total * _HOST_RESERVE_SHARE)
-        self._has_host_copy = has_room and all(rank.is_worth_parking for rank in kept)
+        self._has_host_copy = _has_room(needed) and all(rank.is_worth_parking for rank in kept)
         return self._has_host_copy
 
     async def free_devices(self) -> None:
-        """Once the workers have ended. Named host memory stays."""
+        """Once the workers have ended. Named host memory stays, where there is room."""
         self._writers = set()
-        if keepers := self._keepers:
-            try:
+        with contextlib.suppress(OSError):
+            if keepers := self._keepers:
                 await asyncio.to_thread(keepers.free_devices)
-            except OSError:
-                self.end()
+                if _has_room(0):
+                    return
+        self.end()
 
     def end(self) -> None:
         self.spare.end()
@@ -133,3 +133,8 @@ class Keeping:
             f"The keeper (pid {pid}) has ended or frozen. Serving goes on, but the restart that "
             f"comes {which} loads the weights again."
         )
+
+
+def _has_room(size: int) -> bool:
+    free, total = host_memory()
+    return free - size > max(_LEAST_HOST_RESERVE, total * _HOST_RESERVE_SHARE)
