@@ -18,10 +18,9 @@ from torch import Tensor
 from inspan.core.model.spec import Activation
 from inspan.kernels.linear import activation as activations
 from inspan.kernels.linear.activation import activate, gate_with
-from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, target, tl
+from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
 
 _FEW_TOKENS, _MANY_TOKENS = 256, 1024
-_MOST_SPLITS = 32
 
 
 class LowRank(NamedTuple):
@@ -55,8 +54,7 @@ class _Tile(NamedTuple):
     columns: int
     steps: int  # how many runs of those columns a program takes
     outputs: int
-    shrink_warps: int = 4
-    expand_warps: int = 4
+    expand_warps: int
 
 
 def held_rank(rank: int) -> int:
@@ -107,8 +105,8 @@ def add_low_rank(
 ) -> Tensor:
     (a, b, sizes), table = factors, tiles.table
     (_, parts, rank, columns), tile_tokens = a.shape, table.shape[1] - 2
-    tile = _tile_for(len(x), columns, x.itemsize)
-    splits, tile_rank = ceil_div(columns, tile.columns * tile.steps), min(rank, 32)
+    tile = _tile_for(len(x), columns, tile_rank := min(rank, 32), x.itemsize)
+    splits = ceil_div(columns, tile.columns * tile.steps)
     shrunk = x.new_empty(len(table), splits, parts, tile_tokens, rank, dtype=torch.float32)
     shape = {
         "PARTS": parts,
@@ -125,7 +123,6 @@ def add_low_rank(
         COLUMNS=columns,
         STEPS=tile.steps,
         TILE_COLUMNS=tile.columns,
-        num_warps=tile.shrink_warps,
         num_stages=2 if tile.steps < 4 or len(x) <= _FEW_TOKENS else 3,
     )
     result = out.new_empty(len(x), sizes[0]) if gated else out
@@ -146,15 +143,15 @@ def add_low_rank(
     return result
 
 
-def _tile_for(tokens: int, columns: int, itemsize: int) -> _Tile:
+def _tile_for(tokens: int, columns: int, rank: int, itemsize: int) -> _Tile:
     """A few tokens are bound by latency, so each program makes a single round of loads."""
     if tokens <= _FEW_TOKENS:
-        width = (256 if target().rdna else 1024) // itemsize
-        return _Tile(width, ceil_div(columns, width * _MOST_SPLITS), 128)
+        values = 2048 if target().rdna else 16384 if target().hopper else 8192  # of A
+        most_splits = 8 if target().rdna else 32
+        width = max(min(values // rank // (1 if itemsize == 2 else 4), padded(columns)), 16)
+        return _Tile(width, ceil_div(columns, width * most_splits), 128, 4)
     width = (128 if target().rdna else 256) // itemsize
-    return _Tile(
-        width, ceil_div(columns, width * (4 if tokens <= _MANY_TOKENS else 1)), 128, expand_warps=8
-    )
+    return _Tile(width, ceil_div(columns, width * (4 if tokens <= _MANY_TOKENS else 1)), 128, 8)
 
 
 @jit()

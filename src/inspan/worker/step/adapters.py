@@ -18,7 +18,7 @@ _ALIGN = 64  # values
 
 
 class Adapters:
-    """A slot is one run of memory, at an address that lasts, so loading it is one copy."""
+    """A slot is one run of memory, at an address that lasts."""
 
     def __init__(self, spec: LoraSpec, decoder: Decoder, device: Device, sequences: int) -> None:
         self._rank = held_rank(spec.rank)
@@ -62,22 +62,19 @@ class Adapters:
         return sort_into_tiles(self._in_use[slots], self._ranks)
 
     def _load(self, load: AdapterLoad) -> None:
-        """The copy is queued behind the steps that may still use the slot's last adapter."""
+        """The copies are queued behind the steps that may still use the slot's last adapter."""
         stored = read_factors(_content(load))
         by_part: dict[object, Factors] = {
             (one.layer, part): one for one in stored for part in one.parts
         }
-        slot = self._memory[load.slot : load.slot + 1]
-        staged = slot if slot.is_cpu else torch.empty_like(slot, device="cpu", pin_memory=True)
-        staged.zero_()
-        for projection, (a, b, sizes) in zip(self._projections, self._views(staged), strict=True):
+        slot = self._memory[load.slot : load.slot + 1].zero_()
+        for projection, (a, b, sizes) in zip(self._projections, self._views(slot), strict=True):
             inputs, parts = projection.inputs, projection.parts.items()
             for (part, rows), own_a, own_b in zip(parts, a[0], b[0].split(sizes), strict=True):
                 if found := by_part.get((projection.layer, part)):
-                    whole_a, whole_b = _matrices(found)
+                    whole_a, whole_b = _matrices(found, slot.device)
                     own_a[: found.rank] = whole_a[:, inputs.start : inputs.stop]
                     own_b[:, : found.rank] = whole_b[rows.start : rows.stop].float() * found.scale
-        slot.copy_(staged, non_blocking=True)
         self._ranks[load.slot] = max((one.rank for one in stored), default=0)
 
     def _views(self, memory: Tensor) -> list[LowRank]:
@@ -99,10 +96,11 @@ def _content(load: AdapterLoad) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
-def _matrices(factors: Factors) -> tuple[Tensor, Tensor]:
-    """By way of a copy, since values in the file may lie at any address."""
+def _matrices(factors: Factors, device: torch.device) -> tuple[Tensor, Tensor]:
+    """They travel as bytes, since they may lie at any address, and the device converts them."""
+    dtype = getattr(torch, factors.dtype)
     a, b = (
-        torch.frombuffer(values, dtype=torch.uint8).clone().view(getattr(torch, factors.dtype))
+        torch.frombuffer(values, dtype=torch.uint8).to(device, copy=True).view(dtype)
         for values in (factors.a, factors.b)
     )
     return a.view(factors.rank, -1), b.view(-1, factors.rank)
