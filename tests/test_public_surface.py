@@ -108,6 +108,8 @@ def test_each_request_field_is_where_its_route_is_described():
         "/v1/messages": [section("## Messages")],
         "/v1/messages/count_tokens": [section("## Messages")],
     }
+    pooling = "/v1/embeddings /classify /score /v1/score /rerank /v1/rerank /v2/rerank"
+    described |= dict.fromkeys(pooling.split(), (section("## Routes", "embeddings.md"),))
     assert not [
         (route, field)
         for route, field in map(str.split, sorted(pinned("field")))

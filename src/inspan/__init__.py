@@ -8,9 +8,16 @@ from inspan.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from inspan.core.errors import InspanError, RequestError
+    from inspan.front.pooling.params import PoolingParams
     from inspan.front.python_api.inputs import TextPrompt, TokensPrompt
     from inspan.front.python_api.llm import LLM
     from inspan.front.python_api.lora import LoRARequest
+    from inspan.front.python_api.pooling import (
+        ClassificationOutput,
+        EmbeddingOutput,
+        PoolingRequestOutput,
+        ScoringOutput,
+    )
     from inspan.front.python_api.results import (
         CompletionOutput,
         Logprob,
@@ -21,14 +28,19 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "ClassificationOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
     "InspanError",
     "LoRARequest",
     "Logprob",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
@@ -46,11 +58,16 @@ _MODULES = {
     "RequestMetrics": "front.python_api.results",
     "TextPrompt": "front.python_api.inputs",
     "TokensPrompt": "front.python_api.inputs",
+    "PoolingParams": "front.pooling.params",
+    "PoolingRequestOutput": "front.python_api.pooling",
+    "EmbeddingOutput": "front.python_api.pooling",
+    "ClassificationOutput": "front.python_api.pooling",
+    "ScoringOutput": "front.python_api.pooling",
     "InspanError": "core.errors",
     "RequestError": "core.errors",
 }
 # Scripts for vLLM import some of those names from these modules.
-for _alias in ("inputs", "lora", "lora.request", "outputs", "sampling_params"):
+for _alias in ("inputs", "lora", "lora.request", "outputs", "pooling_params", "sampling_params"):
     sys.modules[f"{__name__}.{_alias}"] = sys.modules[__name__]
 
 

@@ -120,7 +120,7 @@ def test_the_text_part_is_found_under_either_prefix(prefix):
         (QWEN3_MOE | {"use_sliding_window": True}, "use_sliding_window"),
         (OPT | {"do_layer_norm_before": False}, "do_layer_norm_before set to false"),
         (OPT | {"word_embed_proj_dim": 512}, "another width"),
-        (OPT | {"activation_function": "gelu"}, "'gelu'"),
+        (OPT | {"activation_function": "mish"}, "'mish'"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "inverse_layer"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "mistral4"),
     ],

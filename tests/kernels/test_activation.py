@@ -17,7 +17,7 @@ def test_kernel_matches_reference(rows, width, dtype):
 
 @runs_kernel
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("function", ["gelu_tanh", "relu", "squared_relu"])
+@pytest.mark.parametrize("function", ["gelu", "gelu_tanh", "relu", "squared_relu"])
 def test_other_functions(function, gated):
     x = normal(3, 1100, scale=3)
     x[0, :2] = floats([-1e4, 1e4])

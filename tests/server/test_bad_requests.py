@@ -186,3 +186,10 @@ def test_an_unknown_field_is_logged_once_and_as_text(server):
     assert server.log.count(r"'odd\n\x1b[2J'") == 1
     assert "\x1b[2J" not in server.log
     assert "store" not in server.log
+
+
+def test_a_model_that_generates_makes_no_embeddings_or_scores(server):
+    for route in "/v1/embeddings", "/rerank":
+        fields = {"input": "a"} if "embed" in route else {"query": "a", "documents": ["b"]}
+        response = server.http.post(route, json=fields)
+        assert response.status_code == 400 and "--runner pooling" in response.text

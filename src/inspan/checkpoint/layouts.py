@@ -12,6 +12,7 @@ from inspan.checkpoint.config import Config
 from inspan.checkpoint.gguf import GgufCheckpoint
 from inspan.checkpoint.gguf.sets import is_gguf
 from inspan.checkpoint.mistral import PARAMS_FILE, MistralCheckpoint
+from inspan.checkpoint.modules import folders_with_weights
 from inspan.checkpoint.tensors import Tensors
 from inspan.checkpoint.weight_files import check_pickled, entry_file, files_of, find_tensors
 
@@ -48,6 +49,8 @@ class HuggingFaceCheckpoint:
     def files(self, with_weights: bool = True) -> list[str]:
         entry = self.folder / entry_file(self.folder)
         weights = [entry.name, *files_of(entry)] if with_weights else []
+        for own in folders_with_weights(self.folder) if with_weights else ():
+            weights.append(f"{own}/{entry_file(self.folder / own)}")
         return sorted({"config.json", *weights})
 
 

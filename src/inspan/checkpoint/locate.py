@@ -17,10 +17,12 @@ from inspan.checkpoint.gguf.sets import (
 )
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.mistral import CONSOLIDATED_INDEX_FILE, PARAMS_FILE
+from inspan.checkpoint.modules import MODULES_FILE, folders_with_weights, module_configs
 from inspan.checkpoint.weight_files import (
     ENTRY_FILES,
     INDEX_FILE,
     PICKLED_FILE,
+    SINGLE_FILE,
     entry_file,
     files_of,
 )
@@ -45,6 +47,7 @@ _SMALL_FILES = [
     "additional_chat_templates/tool_use.jinja",
     "preprocessor_config.json",
     "processor_config.json",
+    MODULES_FILE,
     INDEX_FILE,
     CONSOLIDATED_INDEX_FILE,
 ]
@@ -180,6 +183,10 @@ def fetch_weights(model: str, path: Path) -> None:
         within = checkpoint.folder.relative_to(snapshot.folder)
         snapshot.fetch([str(within / name) for name in checkpoint.files()], shows_bars=True)
         return
+    for own in folders_with_weights(path):
+        for name in (SINGLE_FILE, PICKLED_FILE):
+            if not (path / own / entry_file(path / own)).exists():
+                snapshot.fetch([f"{own}/{name}"])
     for entry in ENTRY_FILES:
         snapshot.fetch([entry], shows_bars=True)
         if (path / entry).exists():
@@ -245,6 +252,7 @@ def _gguf_in(settings: Settings, folder: Path, snapshot: hub.Snapshot | None) ->
 def _fetch_start(model: str, snapshot: hub.Snapshot) -> Path:
     if not (wanted := split_name(model)[1]):
         snapshot.fetch(_SMALL_FILES)
+        snapshot.fetch(module_configs(snapshot.folder))
         return snapshot.folder
     return snapshot.folder / pick(snapshot.names(), wanted, snapshot.repo)
 

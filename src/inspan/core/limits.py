@@ -16,6 +16,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     prompt_bytes: _Count | None = None  # None follows the context's length
     messages: _Count = 10_000
     choices: _Count = 1024
+    texts: _Count = 2048
     stop_strings: _Count = 256
     stop_characters: _Count = 4096
     bad_words: _Count = 1024

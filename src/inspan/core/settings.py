@@ -82,6 +82,14 @@ class Settings(Struct, frozen=True, kw_only=True):
         "Values that win over config.json's, such as rope_parameters for YaRN.")] = {}
     model_impl: Annotated[Literal["auto", "vllm", "transformers"], Flag("Model", "NAME",
         "Whose layers run. vllm means Inspan's own.")] = "auto"
+    runner: Annotated[Literal["auto", "generate", "pooling"], Flag("Model", "NAME",
+        "pooling serves embeddings or scores, and generate text. auto follows the "
+        "checkpoint.")] = "auto"
+    convert: Annotated[Literal["auto", "none", "embed", "classify"], Flag("Model", "NAME",
+        "As --runner pooling, but the start fails if the checkpoint is for the other "
+        "task.")] = "auto"
+    task: Annotated[Literal["auto", "generate", "embed", "classify", "score"], Flag("Model", "NAME",
+        "The older name of those two.")] = "auto"
     trust_remote_code: Annotated[bool, Flag("Model", "",
         "Let transformers run code from the model's repository. Built-in families run "
         "none.")] = False

@@ -16,6 +16,7 @@ from inspan.engine.grammar.guides import Guides, Matcher
 from inspan.engine.watchdog import Work, timeouts_for, timeouts_for_the_bus
 from inspan.engine.workers import Workers
 from inspan.scheduler.ledger import Ledger
+from inspan.scheduler.packing import PackingScheduler
 from inspan.scheduler.scheduler import Scheduler
 
 _LEAST_STEPS_IN_FLIGHT = 2  # the device runs one while the next is planned and launched
@@ -37,7 +38,8 @@ class StepLoop:
         self._workers = workers
         self._life = ready.life
         adapter_slots = front.model.lora.slots if front.model and front.model.lora else 0
-        self._scheduler = Scheduler(
+        is_encoder = front.model and front.model.spec.is_encoder
+        self._scheduler = (PackingScheduler if is_encoder else Scheduler)(
             ready.capacity, stages, settings.enable_prefix_caching, ready.draft_costs, adapter_slots
         )
         self._scheduler.inherit(ledgers)

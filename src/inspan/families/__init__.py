@@ -3,6 +3,7 @@
 from inspan.checkpoint.config import Config
 from inspan.core.model.spec import ModelSpec
 from inspan.families import (
+    bert,
     deepseek_v2,
     deepseek_v3,
     deepseek_v32,
@@ -70,6 +71,7 @@ FAMILIES: dict[str, Family] = {
         deepseek_v32.FAMILY,
         glm_moe_dsa.FAMILY,
         idefics3.FAMILY,
+        *bert.FAMILIES,
     )
 }
 

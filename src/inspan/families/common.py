@@ -15,6 +15,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "relu": "relu",
     "relu2": "squared_relu",
+    "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",

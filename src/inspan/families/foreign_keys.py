@@ -23,7 +23,8 @@ _HONOURED_ELSEWHERE: dict[str, Any] = {
 }
 # For training, other tasks, tokens' names and other parts of Inspan, or implied by other keys.
 _HARMLESS = re.compile(
-    r"""_.*|.*(token_id|token_index|drop|dropout|_version|_stats|dtype)|id2label|label2id
+    r"""_.*|.*(token_id|token_index|drop|dropout(_prob)?|_version|_stats|dtype)
+    |id2label|label2id
     |(summary|router|init|mtp|unsloth|pretraining)_.*|initializer_range|problem_type|return_dict
     |(quantization|compression|vision|perceiver|transformers.js|is_llama)_config|is_decoder
     |output_(attentions|hidden_states|past|router_logits)|use_(cache|bfloat16|resampler)|prefix

@@ -87,7 +87,8 @@ class Front:
         """Returns once every replica has made a real token."""
         try:
             self.model = await self._unless_failed(in_daemon_thread(self._open_model))
-            tell(describe_speculation(self.settings, self.model.speculation))
+            if not self.model.spec.pooling:
+                tell(describe_speculation(self.settings, self.model.speculation))
             if self.settings.keeper and self.settings.distributed_executor_backend == "ray":
                 tell("Under Ray there is no keeper or spare, so a restart loads the weights again.")
             self.admission = Admission(
@@ -356,7 +357,7 @@ class Front:
 
 def _asked_capacity(settings: Settings, model: ServedModel) -> Capacity:
     """Enough to check requests by, until a replica says what fits."""
-    length = settings.max_model_len or model.spec.max_length
+    length = settings.max_model_len or model.spec.default_length
     return Capacity(length, settings.max_num_seqs, 0, settings.block_size, pools=(Pool(Full(), 0),))
 
 

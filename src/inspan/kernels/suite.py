@@ -10,7 +10,7 @@ from torch import Tensor
 from inspan.core.model.spec import Activation, IndexerSpec
 from inspan.core.model.speculation import Lookup
 from inspan.kernels import embed, joint_norm, norm, post_norm, step
-from inspan.kernels.attention import paged, paged_cache, rope
+from inspan.kernels.attention import paged, paged_cache, rope, text_attention
 from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, LayerCache, WorkLists
 from inspan.kernels.delta import net, recurrent_state
 from inspan.kernels.delta.recurrent_state import LayerState, StateLayout
@@ -68,6 +68,7 @@ class Kernels:
     embed: Callable[[Tensor, Matrix, torch.dtype, int, embed.Extras], Tensor]
     add_norm: Callable[[Tensor, Tensor | None, Norm], Tensor]
     norm_and_add: Callable[[Tensor, Tensor, Norm], None]
+    add_layer_norm: Callable[[Tensor, Tensor, Norm], Tensor]  # as `add_norm`; it may spoil the sum
     joint_norm: Callable[[Tensor, joint_norm.JointNorm, joint_norm.OverRanks | None], None]
     add_to_streams: Callable[
         [Tensor, add.Output | None, Norm | None, Tensor | None], tuple[Tensor, Tensor | None]
@@ -86,6 +87,7 @@ class Kernels:
     gather_experts: Callable[[paging.Buffers, paging.Residence, range], None]
     rope_and_cache: Callable[[Tensor, Tensor, Tensor, rope.Rope, LayerCache], Tensor]
     attention: Callable[[Tensor, LayerCache, AttentionLayout, HeadExtras], Tensor]
+    text_attention: Callable[[Tensor, Tensor, Tensor, text_attention.TextSpans], Tensor]
     plan_latents: Callable[[Step, int, torch.dtype, int], WorkLists | None]
     store_latents: Callable[[Tensor, Tensor, AttentionLayout, store.LatentRope, Tensor], Tensor]
     latent_attention: Callable[[Tensor, Tensor, Tensor, AttentionLayout, float], Tensor]
@@ -113,6 +115,7 @@ REFERENCE = Kernels(
     embed=embed.reference,
     add_norm=norm.reference,
     norm_and_add=post_norm.reference,
+    add_layer_norm=norm.reference,
     joint_norm=joint_norm.reference,
     add_to_streams=add.reference,
     mix_streams=mix.reference,
@@ -125,6 +128,7 @@ REFERENCE = Kernels(
     gather_experts=paging.gather_reference,
     rope_and_cache=rope.reference,
     attention=paged.reference,
+    text_attention=text_attention.reference,
     plan_latents=paged.plan_reference,
     store_latents=store.reference,
     latent_attention=attend.reference,
@@ -149,6 +153,7 @@ TRITON = Kernels(
     embed=embed.embed,
     add_norm=norm.add_norm,
     norm_and_add=post_norm.norm_and_add,
+    add_layer_norm=norm.add_norm,
     joint_norm=joint_norm.joint_norm,
     add_to_streams=add.add_to_streams,
     mix_streams=mix.mix_streams,
@@ -161,6 +166,7 @@ TRITON = Kernels(
     gather_experts=paging.gather,
     rope_and_cache=rope.rope_and_cache,
     attention=paged.paged_attention,
+    text_attention=text_attention.text_attention,
     plan_latents=attend.plan_latents,
     store_latents=store.store_latents,
     latent_attention=attend.latent_attention,

@@ -46,6 +46,7 @@ from inspan.model.mlp import Mlp
 from inspan.model.moe import MoE
 from inspan.model.ngrams import Ngrams
 from inspan.model.norms import StreamScale, load_norm
+from inspan.model.pooling_head import PoolingHead
 from inspan.model.residual import Residual
 from inspan.model.sharding import Cut
 from inspan.model.streams import StreamMix, join_streams
@@ -124,12 +125,15 @@ class Decoder:
         if shard.is_last:
             self.final_norm = load_norm(spec, weights, "final_norm")
             self._final_mix = spec.final_mix and StreamMix(spec, spec.final_mix, kernels, weights)
-            if spec.tied_embeddings:
+            if spec.pooling:
+                self.pooling_head = PoolingHead(spec, weights)
+            elif spec.tied_embeddings:
                 table = self._embedding
                 head = table[own.start : own.stop] if self._embeds_alone else table
+                self._head = ColumnParallel(kernels, head)
             else:
                 head = weights.matrix("head", self._vocabulary, spec.hidden_size)
-            self._head = ColumnParallel(kernels, head)
+                self._head = ColumnParallel(kernels, head)
 
     def run_layers(
         self, step: Step, links: Collectives | None, incoming: Tensor | None, keep: Tensor | None

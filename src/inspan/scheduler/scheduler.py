@@ -19,7 +19,7 @@ from inspan.scheduler.drafts import Record, choose_drafts
 from inspan.scheduler.ledger import Ledger
 from inspan.scheduler.sequence import NO_SLOT, PromptWork, Sequence
 
-_NAN_FAULT = Fault(
+NAN_FAULT = Fault(
     Cause.NAN_LOGITS.value,
     "The model's output for this request was not a number.",
     "float16 overflows in some models: try --dtype bfloat16 or float32. Else check the weights.",
@@ -162,7 +162,7 @@ class Scheduler:
                 if not sequence.in_flight:
                     self._release(sequence)
             elif tokens[:1] == [NAN_TOKEN]:
-                outputs.append(Output(sequence.request.id, [], fault=_NAN_FAULT))
+                outputs.append(Output(sequence.request.id, [], fault=NAN_FAULT))
                 self._end(sequence)
             else:
                 sequence.tokens += tokens
@@ -175,6 +175,8 @@ class Scheduler:
                     self._drafts += [(checked, kept)] * bool(checked)
                 if tokens:
                     outputs += self._outputs(sequence, tokens, result.logprobs.get(row))
+                    if result.vectors:
+                        outputs[-1].vectors = result.vectors[row]
         return outputs
 
     def _admit_waiting(self) -> None:
@@ -299,7 +301,7 @@ class Scheduler:
         has_failed = not output.finish_reason and tokens[-1] == NAN_TOKEN
         if output.finish_reason or has_failed:
             self._end(sequence)
-        return [output, *[Output(request.id, [], fault=_NAN_FAULT)] * has_failed]
+        return [output, *[Output(request.id, [], fault=NAN_FAULT)] * has_failed]
 
     def _leave_queue(self, sequence: Sequence) -> None:
         del self._waiting[bisect.bisect_left(self._waiting, sequence.turn, key=_TURN)]

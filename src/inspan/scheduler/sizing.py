@@ -30,6 +30,7 @@ STEP_BYTES = 32  # for each value of the stream
 _LOGIT_BYTES = 8
 _MOST_CACHED_TOKENS = 2**31 - 1  # the slot mapping is int32
 _LEAST_SNAPSHOTS_WANTED = 64
+_ENCODER_STEP_TOKENS = 2048
 _LEAST_STATES = 4  # that a long context may not squeeze out
 
 
@@ -60,6 +61,8 @@ def step_limits(
                 "--pipeline-parallel-size.",
             )
     default = min(default_step_tokens(rank) for rank in ranks)
+    if spec.is_encoder:  # no stream waits for its steps
+        default = max(default, _ENCODER_STEP_TOKENS)
     tokens = settings.max_num_batched_tokens or max(default, settings.max_num_seqs)
     whole_image = spec.vision.most_tokens if spec.vision and spec.vision.is_two_way else 0
     if tokens < whole_image:
@@ -68,7 +71,7 @@ def step_limits(
             "This model takes each image in one step. "
             f"Serving with --max-num-batched-tokens {tokens}."
         )
-    length = settings.max_model_len or spec.max_length
+    length = settings.max_model_len or spec.default_length
     slots = min(settings.max_num_seqs, tokens)  # each needs a token a step
     # A stage's ranks must pad alike, or their collectives would differ.
     on_gpus = min((_graph_tokens(rank) for rank in ranks if rank.kind != "cpu"), default=0)
@@ -99,6 +102,8 @@ def fit_pools(
     settings: Settings, limits: StepLimits, ranks: list[Costs], is_restart: bool, notify: Notify
 ) -> Capacity:
     """Each pool is as large as the rank that has least room for it allows."""
+    if not any(rank.page_bytes for rank in ranks):  # an encoder
+        return Capacity(**asdict(limits), pools=(Pool(Full(), 1),))
     kept = dict.fromkeys([Full(), *(keeps for rank in ranks for keeps, _ in rank.page_bytes)])
     windows = [keeps for keeps in kept if isinstance(keeps, Window)]
     window = max(windows, key=lambda one: one.tokens, default=None)

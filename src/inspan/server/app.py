@@ -35,6 +35,7 @@ from inspan.server.openai import errors as openai_errors
 from inspan.server.openai.responses import routes as responses
 from inspan.server.openapi import describe_api, redoc
 from inspan.server.page import chat_routes
+from inspan.server.pooling import embeddings, scoring
 
 # Each protocol's routes, with its way of reporting an error.
 _PROTOCOLS: list[tuple[list[Route], ErrorSender]] = [
@@ -43,6 +44,7 @@ _PROTOCOLS: list[tuple[list[Route], ErrorSender]] = [
     ([*scaling.ROUTES, *sleeping.ROUTES], openai_errors.send_error),
     ([*tokenizing.ROUTES, *inference.ROUTES, *invocations.ROUTES], openai_errors.send_error),
     ([*responses.ROUTES, *adapters.ROUTES], openai_errors.send_error),
+    ([*embeddings.ROUTES, *scoring.ROUTES], openai_errors.send_error),
     (messages.ROUTES, anthropic_errors.send_error),
 ]
 

@@ -81,6 +81,7 @@ class Service:
         self, prompt: Sized, prompt_field: str, max_tokens: int | None = None, max_field: str = ""
     ) -> None:
         """Without `max_tokens`, the front shortens the output to fit."""
+        self.front.model.require_generation()
         limit = self.front.capacity.max_model_len
         if len(prompt) >= limit:
             raise ContextExceeded(

@@ -1,6 +1,7 @@
 """A model's tokenizer: text to token ids, and each token's bytes."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -121,6 +122,17 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         tokens: list[int] = encoding.ids
         return tokens
+
+    def encodings(
+        self, texts: Sequence[str | tuple[str, str]], add_special_tokens: bool
+    ) -> list[tokenizers.Encoding]:
+        """Of texts or pairs that are valid Unicode, on all cores."""
+        return list(self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens))
+
+    def beginning(self, text: str, tokens: int) -> str:
+        """As much of it as so many tokens spell."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+        return text if len(encoding) <= tokens else text[: encoding.offsets[tokens - 1][1]]
 
     def as_json(self) -> str:
         source: str = self._backend.to_str()

@@ -40,7 +40,7 @@ NEEDLESS = [
         mm-processor-device= mm-shm-cache-max-object-size-mb= mm-tensor-ipc=
         model-loader-extra-config= moe-backend= multi-step-stream-outputs
         num-scheduler-steps= offload-backend= offload-num-in-group= offload-params=...
-        offload-prefetch-step= optimization-level,-O= performance-mode= pooler-config=
+        offload-prefetch-step= optimization-level,-O= performance-mode=
         preemption-mode= prefill-schedule-interval= prefix-cache-retention-interval=
         prefix-caching-hash-algo= prefix-match-unit= pt-load-map-location=
         renderer-num-workers= replayssm-buffer-len= safetensors-load-strategy=

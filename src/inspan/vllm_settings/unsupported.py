@@ -38,9 +38,13 @@ UNSUPPORTED = [
         "Set rope_scaling, rope_theta or sliding_window with --hf-overrides.",
     ),
     *unsupported(
-        """runner=auto|generate task=auto|generate convert=auto enable-prompt-embeds
-        enable-mm-embeds mm-encoder-only""",
-        "Inspan only generates text, from text and images.",
+        "enable-prompt-embeds enable-mm-embeds mm-encoder-only",
+        "A model's input is text, token ids or images.",
+    ),
+    *unsupported(
+        "pooler-config= override-pooler-config=",
+        "Pooling follows the checkpoint's own files.",
+        "Leave it out, or change a copy of 1_Pooling/config.json.",
     ),
     *unsupported(
         "default-mm-loras=",

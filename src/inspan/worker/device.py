@@ -130,7 +130,9 @@ def _gpu_dtype(asked: str, spec: ModelSpec, card: str, notify: Callable[[str], N
                 Cause.DTYPE_UNSUPPORTED, f"The {card} has no bfloat16.", "Use --dtype half."
             )
         return DTYPE_NAMES[asked]
-    dtype: Dtype = "bfloat16" if spec.dtype != "float16" and has_fast_bfloat16() else "float16"
+    # An encoder's norms keep its values small, so it has more use for float16's three more bits.
+    suits_half = spec.dtype == "float16" or (spec.is_encoder and spec.dtype == "float32")
+    dtype: Dtype = "bfloat16" if not suits_half and has_fast_bfloat16() else "float16"
     if dtype != spec.dtype:
         notify(f"Running the {spec.dtype} checkpoint in {dtype}; --dtype overrides this.")
     return dtype

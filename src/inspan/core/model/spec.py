@@ -4,12 +4,13 @@ from typing import Literal
 
 import msgspec
 
+from inspan.core.model.pooling import PoolingSpec
 from inspan.core.model.quantisation import Scheme
 from inspan.core.model.vision import VisionSpec
 from inspan.core.settings import Dtype
 
 # The last makes g × sigmoid(1.702 g) × (u + 1) of a gate g ≤ 7 and its partner |u| ≤ 7.
-Activation = Literal["silu", "gelu_tanh", "relu", "squared_relu", "clamped_silu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "squared_relu", "clamped_silu"]
 
 
 class RopeSpec(msgspec.Struct, frozen=True):
@@ -248,6 +249,15 @@ class ModelSpec(msgspec.Struct, frozen=True):
     mtp_layer: LayerSpec | None = None  # of a head that drafts tokens, if the config names one
     streams: int = 1  # residual ones, each of the hidden size
     final_mix: StreamMixSpec | None = None  # if there are several
+    pooling: PoolingSpec | None = None  # the head, if it makes vectors and not tokens
+    is_encoder: bool = False  # every token sees its whole text, and norms come after the blocks
+    token_types: int = 0  # an encoder's rows for the two parts of a pair
+
+    @property
+    def default_length(self) -> int:
+        """What is served without --max-model-len."""
+        usual = self.pooling.usual_length if self.pooling else None
+        return min(usual or self.max_length, self.max_length)
 
     @property
     def stream_width(self) -> int:

@@ -41,6 +41,14 @@ class Constraint(msgspec.Struct, frozen=True):
     starts_after: str = ""  # the output is free until it has this text
 
 
+class Texts(msgspec.Struct, frozen=True, array_like=True):
+    """Makes a prompt one or more texts, which lie end to end and each get a vector."""
+
+    lengths: list[int]
+    second_parts: list[int]  # for each: how many tokens at its end have the second token type
+    unpooled: int = 0  # tokens at the start of each
+
+
 class Request(msgspec.Struct, frozen=True):
     id: int
     prompt: list[int]
@@ -52,6 +60,12 @@ class Request(msgspec.Struct, frozen=True):
     cache_salt: str = ""  # only requests with the same one share a prefix
     priority: int = 0  # lower runs first
     adapter: Adapter | None = None
+    texts: Texts | None = None
+
+    @property
+    def context(self) -> int:
+        """What it needs of a model's length, beside `max_tokens`. A vector takes no position."""
+        return max(self.texts.lengths) - 1 if self.texts else len(self.prompt)
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
@@ -74,3 +88,4 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True):
     fault: Fault | None = None
     refusal: str | None = None  # why its grammar cannot be used
     prompt_logprobs: list[TokenLogprobs] | None = None  # with the first token; none for token 0
+    vectors: bytes = b""  # float32, for each of its texts

@@ -3,7 +3,7 @@
 import msgspec
 
 from inspan.core.model.vision import Image
-from inspan.core.protocol.request import Sampling, TokenLogprobs
+from inspan.core.protocol.request import Sampling, Texts, TokenLogprobs
 
 NAN_TOKEN = -1  # sampled in place of a token when a row's logits are not numbers
 NO_ADAPTER = -1
@@ -64,6 +64,7 @@ class StepPlan(msgspec.Struct, tag=True, omit_defaults=True):
     scored_rows: dict[int, int] = {}  # those whose prompt is scored, and how many top tokens each
     images: list[tuple[int, Image]] = []  # those that a slot reaches in this step
     adapters: list[AdapterLoad] = []
+    texts: list[Texts] = []  # for an encoder: those of each row
 
 
 class Masks(msgspec.Struct, tag=True):
@@ -85,3 +86,4 @@ class StepResult(msgspec.Struct, tag=True):
     checked: list[int] = []  # with speculation, for each row: how many drafts it checked,
     matches: list[int] = []  # and the length of the match that it has found since
     expert_lookups: tuple[int, int] | None = None  # new hits and misses in the cache of experts
+    vectors: list[bytes] = []  # for each row, from a model that makes them: as in `Output`

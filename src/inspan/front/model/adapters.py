@@ -42,6 +42,9 @@ class Adapters:
         if model.family == FALLBACK:
             seen = "LoRA needs a built-in family, and this model runs through transformers."
             raise InspanError(Cause.MODEL_UNSUPPORTED, seen, peft.MERGE)
+        if model.pooling:
+            seen = "LoRA adapters apply only to models that generate text."
+            raise InspanError(Cause.MODEL_UNSUPPORTED, seen, peft.MERGE)
         self._settings = settings
         self._arrange = FAMILIES[model.family].arrange
         self._targets = lora_targets(model)

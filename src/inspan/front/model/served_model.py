@@ -34,6 +34,7 @@ from inspan.families import FAMILIES
 from inspan.front.model import overrides
 from inspan.front.model.adapters import Adapters
 from inspan.front.model.fallback import choose_spec
+from inspan.front.model.pooling import pooling_spec, with_tokenizer
 from inspan.front.model.speculation import choose_speculation
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.conversation import plain_messages
@@ -64,8 +65,13 @@ class ServedModel:
             )
         return self.tokenizer
 
+    def require_generation(self) -> None:
+        if head := self.spec.pooling:
+            raise RequestError(f"The model does not generate text. {head.purpose}", "model")
+
     @functools.cached_property
     def habits(self) -> Habits:
+        self.require_generation()
         self.require_tokenizer("messages")
         if self.chat_template is None:
             raise RequestError(
@@ -138,7 +144,7 @@ def _read_config(
     config = overrides.model_config(settings, checkpoint, notify).overridden(settings.hf_overrides)
     if not settings.max_images:
         config = config.changed(vision_config=None)
-    spec = choose_spec(settings, path, config, notify)
+    spec = pooling_spec(settings, path, config) or choose_spec(settings, path, config, notify)
     if scheme := read_scheme(config, settings.quantization, is_gguf(path)):
         spec = replace(spec, quantisation=scheme)
     return config, spec
@@ -159,6 +165,8 @@ def _open(settings: Settings, path: Path, notify: Callable[[str], None]) -> Serv
     chat_template = overrides.chat_template(settings, tokenizer, notify) if tokenizer else None
     images = _open_images(settings, path, checkpoint, spec, tokenizer, notify)
     spec = replace(spec, vision=images.spec if images else None)
+    if spec.pooling:
+        spec = with_tokenizer(settings, spec, tokenizer, chat_template, notify)
     speculation = choose_speculation(settings, spec, tokenizer, notify)
     if settings.load_format != "dummy":
         fetch_weights(settings.model, path)

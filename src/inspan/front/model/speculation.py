@@ -32,7 +32,7 @@ _NAMES = {
 def choose_speculation(
     settings: Settings, spec: ModelSpec, tokenizer: Tokenizer | None, notify: Callable[[str], None]
 ) -> Speculation:
-    if _why_off(settings):
+    if _why_off(settings) or spec.pooling:
         return Speculation()
     asked = settings.speculative_config or SpeculativeConfig()
     drafter: DrafterSpec | None

@@ -1,12 +1,17 @@
 """A Front on its own thread, for callers that block, even inside a notebook's event loop."""
 
 import asyncio
+import contextlib
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings
+from inspan.front.display import progress_bars
 from inspan.front.front import Front
+from inspan.front.requests.admission import CheckedJob
+from inspan.front.requests.completion import Delta, Generation
 
 _Result = TypeVar("_Result")
 _CLOSE_SECONDS = 30.0
@@ -42,6 +47,24 @@ class BackgroundFront:
             await asyncio.shield(in_turn())
 
         self.run(shielded())
+
+    async def complete(
+        self, jobs: list[CheckedJob], show_progress: bool
+    ) -> tuple[Generation, dict[int, Delta]]:
+        """With each choice whole, by its index."""
+        if self.front.is_asleep:
+            raise InspanError(Cause.NOT_READY, "The model is asleep.", "Call `wake_up` first.")
+        wholes: dict[int, Delta] = {}
+        with contextlib.ExitStack() as stack:
+            generation = stack.enter_context(self.front.generate(jobs, streams=False))
+            bars = progress_bars()
+            if show_progress and bars.console.is_terminal:
+                stack.enter_context(bars)
+            task = bars.add_task("Running", total=len(generation.completions))
+            async for deltas in generation.deltas():
+                wholes.update((delta.index, delta) for delta in deltas)
+                bars.advance(task, len(deltas))
+        return generation, wholes
 
     def close(self) -> None:
         if self._thread.is_alive():

@@ -1,6 +1,5 @@
 """The engine as a Python object."""
 
-import contextlib
 import dataclasses
 import os
 import uuid
@@ -13,11 +12,12 @@ import msgspec
 from inspan.core.errors import Cause, InspanError, RequestError
 from inspan.core.model.lora import Adapter
 from inspan.core.settings import checked_settings
-from inspan.front.display import progress_bars, tell
+from inspan.front.display import tell
 from inspan.front.model import overrides
 from inspan.front.python_api import inputs
 from inspan.front.python_api.background import BackgroundFront
 from inspan.front.python_api.lora import GivenLoras, RecentAdapters, one_for_each
+from inspan.front.python_api.pooling import PoolingMethods
 from inspan.front.python_api.results import (
     RequestOutput,
     completion_output,
@@ -26,7 +26,6 @@ from inspan.front.python_api.results import (
 )
 from inspan.front.python_api.tokenizer import as_transformers
 from inspan.front.requests.admission import MODELS_DEFAULTS, CheckedJob
-from inspan.front.requests.completion import Delta
 from inspan.front.requests.params import Form, SamplingParams
 from inspan.front.requests.prompts import Job, Priority, Prompt
 from inspan.text.content import Part, images_in, plain_content
@@ -53,7 +52,7 @@ class _Tokenized(NamedTuple):
     cache_salt: str = ""
 
 
-class LLM:
+class LLM(PoolingMethods):
     """Loads a model in processes of its own. `settings` are the flags of `inspan serve`.
 
     The processes end with `shutdown`, with a `with` block, or when the object is dropped.
@@ -244,18 +243,7 @@ class LLM:
     async def _complete(
         self, prompts: list[_Tokenized], jobs: list[CheckedJob], show_progress: bool
     ) -> list[RequestOutput]:
-        if self._front.is_asleep:
-            raise InspanError(Cause.NOT_READY, "The model is asleep.", "Call `wake_up` first.")
-        wholes: dict[int, Delta] = {}
-        with contextlib.ExitStack() as stack:
-            generation = stack.enter_context(self._front.generate(jobs, streams=False))
-            bars = progress_bars()
-            if show_progress and bars.console.is_terminal:
-                stack.enter_context(bars)
-            task = bars.add_task("Generating", total=len(generation.completions))
-            async for deltas in generation.deltas():
-                wholes.update((delta.index, delta) for delta in deltas)
-                bars.advance(task, len(deltas))
+        generation, wholes = await self._background.complete(jobs, show_progress)
 
         results = []
         first = 0

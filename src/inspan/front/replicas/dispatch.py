@@ -228,16 +228,16 @@ class Dispatcher:
                     continue
             request, made = completion.request, completion.tokens
             # A restart can shorten the context, and a chat with no limit asks for all of it.
-            room = max(lane.capacity.max_model_len for lane in lanes) - len(request.prompt)
+            room = max(lane.capacity.max_model_len for lane in lanes) - request.context
             if room <= len(made):
-                self._fail(completion, _no_longer_fits(len(request.prompt) + len(made)))
+                self._fail(completion, _no_longer_fits(request.context + len(made)))
                 continue
             del self._unplaced[request_id]
             if made or room < request.max_tokens:
                 request = replace(
                     request, output=list(made), max_tokens=min(request.max_tokens, room)
                 )
-            length = len(request.prompt) + request.max_tokens
+            length = request.context + request.max_tokens
             lanes = [lane for lane in lanes if lane.capacity.max_model_len >= length]
             lane = _best_lane(lanes, request)
             completion.replica = lane.replica.index

@@ -55,10 +55,9 @@ class Admission:
         )
 
     def check(self, job: Job) -> CheckedJob:
+        self._model.require_generation()
         check_limits(job, self._settings.request_limits)
-        if job.priority and self._settings.scheduling_policy == "fcfs":
-            message = "`priority` must be 0 with --scheduling-policy fcfs. Leave either out."
-            raise RequestError(message, "priority")
+        self.check_priority(job.priority)
         if job.params.stop:
             self._model.require_tokenizer("stop")
         if job.form:
@@ -69,6 +68,11 @@ class Admission:
         sampling = self._sampling(job.params)
         return CheckedJob(job, [self._request(job, prompt, sampling) for prompt in job.prompts])
 
+    def check_priority(self, priority: int) -> None:
+        if priority and self._settings.scheduling_policy == "fcfs":
+            message = "`priority` must be 0 with --scheduling-policy fcfs. Leave either out."
+            raise RequestError(message, "priority")
+
     def top_count(self, wanted: int | None, param: str) -> int | None:
         if wanted is not None and 0 <= (most := self._settings.max_logprobs) < wanted:
             message = f"`{param}` is {wanted:,}, and the server's --max-logprobs is {most:,}."
@@ -76,7 +80,7 @@ class Admission:
         return wanted and min(wanted, self._model.spec.vocab_size)
 
     def _request(self, job: Job, prompt: Prompt, sampling: Sampling) -> Request:
-        if not (tokens := self._checked_tokens(prompt.tokens, "prompt")):
+        if not (tokens := self.checked_tokens(prompt.tokens, "prompt")):
             raise RequestError("The prompt is empty. Give it at least one token.", "prompt")
         return Request(
             0,
@@ -107,11 +111,11 @@ class Admission:
     def _sampling(self, params: SamplingParams) -> Sampling:
         given = {name: getattr(params, name) for name in MODELS_DEFAULTS}
         own = {k: getattr(self._model.defaults, k) if v is None else v for k, v in given.items()}
-        stop_tokens = frozenset(self._checked_tokens(params.stop_token_ids or (), "stop_token_ids"))
+        stop_tokens = frozenset(self.checked_tokens(params.stop_token_ids or (), "stop_token_ids"))
         if not params.ignore_eos:
             stop_tokens |= self._eos_tokens
         name = "allowed_token_ids"
-        allowed = frozenset(self._checked_tokens(params.allowed_token_ids or (), name))
+        allowed = frozenset(self.checked_tokens(params.allowed_token_ids or (), name))
         if allowed and params.min_tokens and allowed <= stop_tokens:
             raise RequestError(f"`{name}` has only stop tokens, which `min_tokens` forbids.", name)
         if params.min_tokens and len(stop_tokens) == self._model.spec.vocab_size:
@@ -128,7 +132,7 @@ class Admission:
             repetition_penalty=own["repetition_penalty"],
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
-            logit_bias=dict(zip(self._checked_tokens(bias, "logit_bias"), amounts, strict=True)),
+            logit_bias=dict(zip(self.checked_tokens(bias, "logit_bias"), amounts, strict=True)),
             min_tokens=params.min_tokens,
             stop_tokens=stop_tokens,
             allowed_tokens=allowed,
@@ -137,7 +141,7 @@ class Admission:
             prompt_logprobs=self.top_count(params.prompt_logprobs, "prompt_logprobs"),
         )
 
-    def _checked_tokens(self, values: Iterable[int], param: str) -> list[int]:
+    def checked_tokens(self, values: Iterable[int], param: str) -> list[int]:
         try:
             tokens = list(map(operator.index, values))
         except TypeError:

@@ -44,6 +44,7 @@ class Completion:
         self.request = request
         self.siblings = siblings  # the indices of its prompt's choices
         self.tokens: list[int] = []
+        self.vectors = b""
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.is_open = True
@@ -73,7 +74,7 @@ class Completion:
             self.cached_tokens = output.cached_tokens
             self._prompt_logprobs = output.prompt_logprobs
         if self._is_prompt_only:
-            self.finish_reason = "length"
+            self.finish_reason, self.vectors = "length", output.vectors
             return
         for position, token in enumerate(output.tokens):
             self.tokens.append(token)

@@ -61,6 +61,11 @@ def countable_tokens(context: int) -> int:
     return max(context, _LEAST_CONTEXT)
 
 
+def most_prompt_bytes(context: int, limits: Limits) -> int:
+    """Tokenising takes a hundred bytes of memory for each of the text's."""
+    return limits.prompt_bytes or countable_tokens(context) * _BYTES_A_TOKEN
+
+
 def encode_prompt(
     model: ServedModel,
     text: str,
@@ -71,8 +76,7 @@ def encode_prompt(
 ) -> Prompt:
     stop_if_abandoned()
     tokenizer = model.require_tokenizer("prompt")
-    # Tokenising takes a hundred bytes of memory for each of the text's.
-    most = limits.prompt_bytes or countable_tokens(context) * _BYTES_A_TOKEN
+    most = most_prompt_bytes(context, limits)
     if len(text) > most or len(data := text.encode(errors="replace")) > most:
         raise PromptTooLong(
             context, f"the prompt has over {most:,} bytes", which_limit("prompt_bytes")

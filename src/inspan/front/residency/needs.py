@@ -158,8 +158,10 @@ def _rows(block: object) -> int:
 
 def _cache_bytes(settings: Settings, spec: ModelSpec, value_bytes: int) -> int:
     """For one sequence of the context's length, or the pages that the user has asked for."""
+    if spec.is_encoder:
+        return 0
     tokens = (settings.num_gpu_blocks_override or 0) * settings.block_size
-    tokens = tokens or settings.max_model_len or min(spec.max_length, _LEAST_CONTEXT)
+    tokens = tokens or settings.max_model_len or min(spec.default_length, _LEAST_CONTEXT)
     mixers = [layer.mixer for layer in spec.layers]
     values = sum(
         2 * one.kv_heads * one.head_size for one in mixers if isinstance(one, AttentionSpec)

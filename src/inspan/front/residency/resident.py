@@ -91,9 +91,11 @@ class Resident:
             transport = readies[0].transport
             joined = "" if transport == "none" else f", joined by {transport}"
             devices = f"{len(workers)} ranks ({devices}{joined})"
+        is_encoder = self.front.model.spec.is_encoder
+        cache = "" if is_encoder else f" and a cache of {describe_pools(capacity)}"
         return (
             f"{self.name} is on {devices} in {dtypes}, with a context "
-            f"of {capacity.max_model_len:,} tokens and a cache of {describe_pools(capacity)}."
+            f"of {capacity.max_model_len:,} tokens{cache}."
         )
 
     def require_ready(self) -> None:

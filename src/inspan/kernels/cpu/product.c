@@ -16,7 +16,7 @@
 #define PASS_ROWS 96  // the rows of one task: few enough to stay in a core's cache
 
 // As in product.py.
-typedef enum { NONE, SILU, GELU_TANH, RELU, CLAMPED_SILU, SQUARED_RELU } Activation;
+typedef enum { NONE, SILU, GELU_TANH, RELU, CLAMPED_SILU, SQUARED_RELU, GELU } Activation;
 
 typedef struct {
     const float *x;
@@ -175,7 +175,17 @@ INLINE Floats biased(const Product *p, const float *sums, int64_t output, int64_
     return p->bias ? values + widen_some(p->format, p->bias, output, count) : values;
 }
 
+// The normal distribution function, to 1e-7: formula 7.1.26 of Abramowitz and Stegun.
+INLINE Floats normal_below(Floats x) {
+    Floats z = choose(x < 0, -x, x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z), series = {0};
+    const float terms[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    UNROLLED for (int i = 0; i < 5; i++) series = (series + terms[i]) * t;
+    Floats tail = 0.5f * series * exponential(-z * z);
+    return choose(x < 0, tail, 1 - tail);
+}
+
 INLINE Floats activate(Activation function, Floats x) {
+    if (function == GELU) return x * normal_below(x);
     if (function == RELU) return choose(x < 0, splat(0), x);
     if (function == SQUARED_RELU) return choose(x < 0, splat(0), x * x);
     if (function == CLAMPED_SILU) {

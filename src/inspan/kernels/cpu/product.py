@@ -13,7 +13,8 @@ from inspan.kernels.norm import Norm
 from inspan.kernels.packed.layout import LEVELS, Matrix, Packed, ordered
 
 # As in product.c.
-_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3, "clamped_silu": 4, "squared_relu": 5}
+_NAMES = None, "silu", "gelu_tanh", "relu", "clamped_silu", "squared_relu", "gelu"
+_ACTIVATIONS = {name: number for number, name in enumerate(_NAMES)}
 _LEVELS = {name: torch.tensor(levels, dtype=float32) for name, levels in LEVELS.items()}
 
 

@@ -14,6 +14,7 @@ from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, tl
 _BLOCK = 1024
 _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": torch.nn.functional.silu,
+    "gelu": torch.nn.functional.gelu,
     "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
     "relu": torch.relu,
     "squared_relu": lambda x: x.relu().square(),
@@ -63,6 +64,8 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
         result = tl.where(x < 0.0, 0.0, x)  # which keeps a NaN
     elif FUNCTION == "squared_relu":
         result = tl.where(x < 0.0, 0.0, x * x)
+    elif FUNCTION == "gelu":
+        result = 0.5 * x * (1.0 + tl.erf(x * 0.7071067812))
     elif FUNCTION == "gelu_tanh":  # (1 + tanh(y)) / 2 is the sigmoid of 2y
         result = x / (1.0 + tl.exp(-x * (1.5957691216 + 0.0713548163 * x * x)))
     elif FUNCTION == "clamped_silu":

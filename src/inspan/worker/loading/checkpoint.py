@@ -10,10 +10,12 @@ from inspan.checkpoint.files import damaged
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.quantisation import MATRIX_TENSORS, find_matrix
 from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor, Tensors
+from inspan.checkpoint.weight_files import find_tensors
 from inspan.core.errors import Cause, InspanError
 from inspan.core.model.quantisation import Scheme
 from inspan.core.model.spec import ModelSpec, NgramsSpec
 from inspan.families import FAMILIES
+from inspan.families.pooling import as_whole_model, head_names
 from inspan.families.towers import TEXT_ONLY
 from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.model.forms import Form
@@ -56,7 +58,13 @@ class CheckpointWeights(WeightSource):
         cls, path: Path, spec: ModelSpec, names: Mapping[str, str] | None = None
     ) -> "CheckpointWeights":
         family = FAMILIES[spec.family]
-        tensors = family.arrange(open_checkpoint(path).tensors(read_pickled))
+        tensors = open_checkpoint(path).tensors(read_pickled)
+        tensors = family.arrange(as_whole_model(spec, tensors) if spec.pooling else tensors)
+        if spec.pooling:
+            names = {**family.weight_names, **head_names(spec.pooling)}
+            for own in filter(None, (layer.folder for layer in spec.pooling.layers)):
+                found = find_tensors(path / own, read_pickled)
+                tensors |= {f"{own}/{name}": tensor for name, tensor in found.items()}
         spare = family.spare_prefixes(spec)
         tensors = {name: one for name, one in tensors.items() if not name.startswith(spare)}
         if spec.tied_embeddings:  # a writer that drops duplicates may have kept either name

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from msgspec.structs import replace
@@ -29,6 +29,7 @@ from inspan.kernels.toolchain import compiling_only
 from inspan.model.blocks import AnyDecoder
 from inspan.model.decoder import Decoder
 from inspan.model.drafters.base import Drafter
+from inspan.model.encoder import Encoder
 from inspan.model.sharding import Shard
 from inspan.model.vision import Tower, load_tower
 from inspan.model.weights import HostWeights, Weights, WeightSource
@@ -44,6 +45,7 @@ from inspan.worker.start.measure import device_kind, measure
 from inspan.worker.start.warm_up import least_plans, warm_up_plans, with_an_adapter
 from inspan.worker.step.adapters import Adapters
 from inspan.worker.step.graphs import buckets_for
+from inspan.worker.step.pooling import runner_for
 from inspan.worker.step.runner import Runner
 
 _Answer = TypeVar("_Answer", Cuts, StepLimits, Capacity)
@@ -113,7 +115,8 @@ class Startup:
         if lora := self._load.model.lora:
             assert isinstance(decoder, Decoder)
             adapters = Adapters(lora, decoder, device, limits.max_num_seqs)
-        runner = Runner(decoder, device, links, limits, tower, speculation, drafter, adapters)
+        kind = runner_for(self._spec)
+        runner = kind(decoder, device, links, limits, tower, speculation, drafter, adapters)
         if device.is_gpu or (self._settings.cpu_stages and self._settings.gpu_count):
             self._warm_up(runner, tower, limits)
 
@@ -166,6 +169,7 @@ class Startup:
         device = self._device
         # The code of transformers may wait for the device, which a capture forbids.
         can_capture = device.kernels is TRITON and self._spec.family != FALLBACK
+        can_capture &= not self._spec.is_encoder
         plan = self._offload.plan if self._offload else OffloadPlan()
         return Opened(
             device.dtype_name,
@@ -207,8 +211,8 @@ class Startup:
                 seen = "--cpu-offload-gb needs a built-in family, and transformers runs this model."
                 raise bad_setting(seen, "Leave it out.")
             return
-        survey = Survey() if device.is_discrete else None
-        length = self._settings.max_model_len or self._spec.max_length
+        survey = Survey() if device.is_discrete and not self._spec.is_encoder else None
+        length = self._settings.max_model_len or self._spec.default_length
         build = partial(self._build, length, device.kernels, survey)
         self._checked = checked = CheckedWeights(load, build, self._notify)
         if survey:
@@ -249,6 +253,8 @@ class Startup:
     ) -> tuple[Decoder, Tower | None]:
         device, dtype, tick = self._device, self._device.activation_dtype, self._heartbeat.tick
         weights = Weights(source, device.dtype, torch_device, self._shard, memory=self.memory)
+        if spec.is_encoder:  # its runner asks nothing of it that only a decoder has
+            return cast(Decoder, Encoder(spec, kernels, weights, length, dtype, tick)), None
         decoder = Decoder(
             spec, kernels, dataclasses.replace(weights, host=host), length, dtype, tick
         )

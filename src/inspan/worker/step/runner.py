@@ -75,7 +75,7 @@ class Runner:
         self.drafting: Drafting | None = None
         self.take_expert_lookups: Callable[[], tuple[int, int]] | None = None
         blocks = list(decoder.caching)
-        if shard.is_last:
+        if shard.is_last and not spec.pooling:
             self._sampler = Sampler(device, shard, spec.vocab_size, self.slots.state)
         if self._sampler and limits.drafts:
             self.drafting = Drafting(
@@ -183,6 +183,10 @@ class Runner:
                 matches = [self.drafting.matches] if self.drafting else []
                 download = Download([drawn, *matches], self._device.torch_device)
                 return PendingResult(download, rows, scores, prompt_scores)
+        return self._unsampled(outputs, rows)
+
+    def _unsampled(self, outputs: list[Tensor], rows: Rows) -> PendingResult:
+        """The result of a rank that has no tokens to report."""
         return PendingResult(Download([], self._device.torch_device))
 
     def _record(self, plan: StepPlan) -> None:

@@ -64,6 +64,12 @@ class Download:
         return self._event is None or self._event.query()
 
     def lists(self) -> list[list[Any]]:
+        return [tensor.tolist() for tensor in self._arrived()]
+
+    def arrays(self) -> list[Array]:
+        return [tensor.numpy() for tensor in self._arrived()]
+
+    def _arrived(self) -> list[Tensor]:
         if self._event is not None:
             self._event.synchronize()
-        return [tensor.tolist() for tensor in self._tensors]
+        return self._tensors

@@ -1,0 +1,1 @@
+"""The routes for embeddings, reranking and classification, in the shapes that vLLM has."""
