@@ -23,7 +23,7 @@ CASES: dict[str, tuple[dict[str, dict[str, Any]], list[float]]] = {
     "gpt-oss-120b": ({"inspan": AS_24_GB, "vllm": AS_24_GB | {"cpu_offload_gb": 46}}, [0, 1, 1.5]),
     "qwen3-30b-a3b-awq": (
         {engine: AS_24_GB | {"cpu_offload_gb": 7.3} for engine in ("inspan", "vllm")},
-        [0, 1, 1.3, 1.4, 1.5, 4],
+        [0, 1, 1.4, 1.5, 1.6, 1.7, 6],
     ),
 }
 COMMON = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 16384}
@@ -45,6 +45,19 @@ def show(**figures: object) -> None:
     print(json.dumps(rounded), flush=True)
 
 
+def bus_bytes_per_second() -> float:
+    """By the copy engine, which is a tenth faster than the kernel that loads experts."""
+    import torch
+
+    source = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
+    target, times = torch.empty_like(source, device="cuda"), []
+    for _ in range(5):
+        start = time.perf_counter()
+        target.copy_(source)
+        times.append(time.perf_counter() - start)
+    return len(source) / min(times)
+
+
 def time_inspan(model: str, settings: dict[str, Any], skews: list[float]) -> None:
     paths = [str(HERE / "forced_routing"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -60,7 +73,7 @@ def time_inspan(model: str, settings: dict[str, Any], skews: list[float]) -> Non
     with api.LLM(model, **common | settings) as llm:
         tally = llm._front.dispatcher.tallies[0]
         facts = llm._front.replicas[0].ready.workers[0].offloaded
-        cached, bus = facts.cached_experts / facts.experts, facts.bus_bytes_per_second
+        cached, bus = facts.cached_experts / facts.experts, bus_bytes_per_second()
         show(ready_s=time.perf_counter() - start, cached_share=cached, bus_gb_per_s=bus / 1e9)
 
         def measured(skew: float, prompt: int, output: int) -> tuple[float, float, int]:

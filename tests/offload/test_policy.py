@@ -84,7 +84,7 @@ def test_gpt_oss_on_24_gb():
     assert describe(GPT_OSS, plan, 25e9) == (
         "Of 61.00 GiB of weights, 57.81 GiB lie in pinned host memory: the embedding and the "
         "experts of 36 layers (the card caches 27 of 128 in each). If experts are chosen evenly, "
-        "a token waits for 1.40 GiB at 25 GB/s, so one stream gets at most 16.6 tokens a second."
+        "a token waits for 1.40 GiB at 25 GB/s, so one stream gets up to 16.6 tokens a second."
     )
     # A host of 64 GB cannot hold all the experts, so some layers stay on the card.
     tight = choose_offload(GPT_OSS, room._replace(host=pinnable_bytes(57 * GIB, 62 * GIB)), None)

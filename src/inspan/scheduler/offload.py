@@ -158,7 +158,7 @@ def describe(inventory: Inventory, plan: OffloadPlan, bus_bytes_per_second: floa
     if moved:
         cost = (
             f"{'If experts are chosen evenly, a' if missed else 'A'} token waits for "
-            f"{_gib(moved)} at {bus_bytes_per_second / 1e9:.0f} GB/s, so one stream gets at most "
+            f"{_gib(moved)} at {bus_bytes_per_second / 1e9:.0f} GB/s, so one stream gets up to "
             f"{bus_bytes_per_second / moved:,.1f} tokens a second."
         )
     return (

@@ -30,7 +30,7 @@ from inspan.scheduler.sizing import without
 from inspan.worker.device import Device
 from inspan.worker.kept import KeptMemory
 
-_TIMED_BYTES = 64 << 20
+_TIMED_BYTES, _TIMED_COPIES = 32 << 20, 16
 
 
 class Survey:
@@ -200,9 +200,10 @@ class Offload:
         times = []
         for _ in range(3):
             start = time.perf_counter()
-            target.copy_(source)  # which waits
+            for copy in range(1, _TIMED_COPIES + 1):  # the last waits for all
+                target.copy_(source, non_blocking=copy < _TIMED_COPIES)
             times.append(time.perf_counter() - start)
-        facts = self._inventory, self.plan, len(source) / min(times)
+        facts = self._inventory, self.plan, _TIMED_COPIES * len(source) / min(times)
         return policy.summary(*facts), policy.describe(*facts)
 
     def _pin(self, name: str, size: int) -> tuple[Tensor, bool]:
