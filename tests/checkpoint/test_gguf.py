@@ -187,7 +187,7 @@ def add_raw(name, dtype, shape):
 @pytest.mark.parametrize(
     "change, words",
     [
-        (add_raw("blk.0.x.weight", "IQ2_XS", (1, 74)), "dtype-unsupported.*blk.0.x.weight.*IQ2_XS"),
+        (add_raw("blk.0.x.weight", "TQ2_0", (1, 66)), "dtype-unsupported.*blk.0.x.weight.*TQ2_0"),
         (add_raw("blk.0.ssm_a", "F32", (1, 4)), "model-unsupported.*blk.0.ssm_a"),
         (lambda w: w.add_string("general.architecture", "phi3"), "model-unsupported.*'phi3'"),
         (lambda w: w.add_string("general.architecture", "clip"), "vision tower"),

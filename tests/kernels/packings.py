@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import bfloat16, float16, float32, int8, int16, uint8
 
+from inspan.kernels.packed.grids import GRIDS
 from inspan.kernels.packed.layout import Packed, Packing, unpacked
 
 # The packing, the scales' type, and the other planes.
@@ -17,6 +18,7 @@ FORMS = {
     "Q4_K": (Packing(4, 256), float16, {"floors": float16, "steps": int16}),
     "Q6_K": (Packing(6, 256, zero=32, group=16), float16, {"steps": int8}),
     "IQ4_XS": (Packing(4, 256, "iq4"), float16, {"steps": int8}),
+    **{name: (Packing.of_grid(name), float16, {}) for name in GRIDS},
     "MXFP4": (Packing(4, 32, "fp4"), uint8, {}),
     "NVFP4": (Packing(4, 0, "fp4", group=16), float32, {"steps": uint8}),
     "AWQ": (Packing(4, 128), bfloat16, {"zeros": uint8}),
@@ -36,6 +38,8 @@ def empty_packed(name, *shape, device="meta"):
     planes |= {"codes": (columns * packing.low_bits // 8, uint8), "scales": (blocks, scale_type)}
     if packing.high_bits:
         planes["high"] = (columns * packing.high_bits // 8, uint8)
+    if packing.grid and packing.grid.extra_bytes:
+        planes["steps"] = (columns // 32 * packing.grid.extra_bytes, uint8)
     tensors = {
         plane: torch.empty(*rows, width, dtype=dtype, device=device)
         for plane, (width, dtype) in planes.items()

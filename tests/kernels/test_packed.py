@@ -170,7 +170,7 @@ def test_other_tiles(tile, dtype, gated, monkeypatch):
 
 
 @runs_kernel
-@cases("name", [gpu_only(name) for name in ("AWQ", "Q4_K", "Q6_K", "MXFP4", "NVFP4")])
+@cases("name", [gpu_only(name) for name in ("AWQ", "Q4_K", "Q6_K", "MXFP4", "NVFP4", "IQ2_S")])
 def test_unpacking_to_bfloat16_as_amd_cards_do(name, monkeypatch):
     card = replace(target(), hopper=False, capability=0)
     monkeypatch.setattr(tile_sums, "target", lambda: card)
@@ -205,6 +205,8 @@ def test_inputs_are_rounded_as_torch_rounds_them(scale):
         ("NVFP4", 1, 3, 64, 32, float32),
         ("AWQ", 5, 3, 64, 32, float32),
         gpu_only("MXFP4", 4, 8, 2880, 2880, bfloat16),
+        gpu_only("IQ2_XXS", 4, 8, 1024, 768, bfloat16),
+        gpu_only("IQ3_S", 1, 8, 1024, 768, bfloat16),
         gpu_only("NVFP4", 4, 8, 1024, 768, bfloat16),
         gpu_only("AWQ", 1, 8, 1024, 768, bfloat16),
         gpu_only("MXFP4", 700, 8, 2880, 2880, bfloat16),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inspan.kernels.packed.layout import Packed, Packing
+from inspan.kernels.packed.layout import UNIT, Packed, Packing
 from inspan.kernels.toolchain import ceil_div
 
 
@@ -37,6 +37,9 @@ class Form(NamedTuple):
                 return allocate([*rows, size], dtype)
             return torch.empty(*rows, size, dtype=dtype, device=device)
 
+        steps = plane(columns // packing.group, self.steps) if self.steps else None
+        if packing.grid and packing.grid.extra_bytes:
+            steps = plane(columns // UNIT * packing.grid.extra_bytes)
         return Packed(
             packing,
             plane(columns * packing.low_bits // 8),
@@ -44,7 +47,7 @@ class Form(NamedTuple):
             plane(columns * packing.high_bits // 8) if packing.high_bits else None,
             plane(blocks, self.scales) if self.floors else None,
             plane(blocks) if self.zeros else None,
-            plane(columns // packing.group, self.steps) if self.steps else None,
+            steps,
             torch.tensor(self.order, dtype=torch.int32).to(device) if self.order else None,
             self.input_scale,
         )
@@ -67,4 +70,6 @@ def common_form(forms: Sequence[Form]) -> Form | None:
         )
     if any(f.packing.levels == "fp8" or f.packing.has_fp8_steps or f.zeros for f in forms):
         return None
+    if any(packing.grid for packing in packings):
+        scales = torch.float32  # which can take in a grid's halvings
     return Form(Packing(8, block, zero=128, group=16), scales, floors=True, steps=torch.int16)

@@ -27,6 +27,10 @@ def launch_shared_scales():
     TRITON.fused_product(halves(1, HIDDEN), empty_packed("IQ4_XS", HIDDEN, HIDDEN), None)
 
 
+def launch_grids():
+    TRITON.fused_product(halves(1, HIDDEN), empty_packed("IQ2_XS", HIDDEN, HIDDEN), None)
+
+
 def launch_several_tokens():
     launch_product("Q6_K", 64)
     ordered = with_order(empty_packed("AWQ", HIDDEN, HIDDEN), HIDDEN)
@@ -50,6 +54,7 @@ CASES = {
     "packed, shared scales": launch_shared_scales,
     "packed, the loop of Q4_K": lambda: launch_product("Q4_K", 4),
     "packed, several tokens": launch_several_tokens,
+    "packed, a grid": launch_grids,
     "NVFP4": lambda: launch_product("NVFP4", 4),
     "fp8 weights": launch_fp8,
     "MXFP4 experts": launch_experts,

@@ -144,16 +144,21 @@ static void multiply_quantised(const Product *p, int64_t first_row, int64_t rows
     Floats values[rows > 1 ? 8 * p->steps : 1];
     const char *weights[4];
     Prefetch none = {(const char *)values, 0};
+    uint8_t room[room_to_look_up(p->quantised)];
     for (int64_t quad = 0; quad < width; quad += 4) {
         int64_t first = output + quad, count = smaller(4, width - quad);
+        const Packed *matrix = p->quantised;
+        Packed found;
+        if (matrix->grid.table)
+            found = look_up_rows(matrix, first, count, room), matrix = &found, first = 0;
         if (rows == 1) {
             const Floats *x = p->packed + first_row * p->steps * 2;
-            Quad totals = p->rounded ? multiply_rounded(p->quantised, first, count, p->rounded)
-                                     : multiply_rows(p->quantised, first, count, x);
+            Quad totals = p->rounded ? multiply_rounded(matrix, first, count, p->rounded)
+                                     : multiply_rows(matrix, first, count, x);
             memcpy(&out[0][quad], &totals, sizeof totals);
             continue;
         }
-        unpack_rows(p->quantised, first, count, (float *)values);
+        unpack_rows(matrix, first, count, (float *)values);
         for (int i = 0; i < 4; i++) weights[i] = (const char *)(values + 2 * i * p->steps);
         for (int64_t row = 0; row < rows; row += TILE_ROWS) {
             const Floats *x = p->packed + (first_row + row) * p->steps * 2;
@@ -162,6 +167,10 @@ static void multiply_quantised(const Product *p, int64_t first_row, int64_t rows
                     multiply_tile(FLOAT32, height, x, weights, p->columns, &none, &out[row][quad]);
         }
     }
+    if (!p->quantised->grid.table) return;
+    float fraction = 1.0f / (1 << p->quantised->grid.halvings);
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t i = 0; i < width; i++) out[row][i] *= fraction;
 }
 
 static void multiply(const Product *p, int64_t first_row, int64_t rows, int64_t output,

@@ -10,6 +10,7 @@ from inspan.core.model.spec import Activation
 from inspan.kernels import norm as rms
 from inspan.kernels.cpu.library import FORMATS, Library, address
 from inspan.kernels.norm import Norm
+from inspan.kernels.packed import grids
 from inspan.kernels.packed.layout import LEVELS, Matrix, Packed, ordered
 
 # As in product.c.
@@ -74,13 +75,19 @@ class Product:
 def _describe(matrix: Packed) -> "ctypes.Array[ctypes.c_int64]":
     """The `Packed` of packed.h, all of whose fields have 64 bits."""
     packing, scale_type, steps = matrix.packing, matrix.scales.dtype, matrix.steps
+    step_bytes, lookup = 0 if steps is None else steps.element_size(), [0] * 5
+    if grid := packing.grid:
+        table = address(grids.table(packing.levels, matrix.codes.device), torch.uint8)
+        lookup = [table, grid.keys, grid.key_bits, grid.nudges, grid.halvings]
+        packing, step_bytes = packing.looked_up, grid.extra_bytes
     tensors = matrix.codes, matrix.high, matrix.scales, matrix.floors, matrix.zeros, steps
     fields = [
         *(0 if t is None else address(t, t.dtype) for t in (*tensors, _LEVELS.get(packing.levels))),
         *(*matrix.shape, packing.bits, packing.levels == "fp8"),
         *(packing.zero, packing.group, packing.block),
-        0 if steps is None else steps.element_size(),
+        step_bytes,
         packing.has_fp8_steps,
         -1 if scale_type == torch.uint8 else FORMATS[scale_type],
+        *lookup,
     ]
     return (ctypes.c_int64 * len(fields))(*fields)

@@ -18,7 +18,7 @@ from inspan.kernels.linear.tile_product import tile_product
 from inspan.kernels.packed import fp8_inputs, tile_sums
 from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.kernels.packed.many_tokens import library_product
-from inspan.kernels.packed.planes import operand
+from inspan.kernels.packed.planes import kernel_packing, operand
 from inspan.kernels.packed.reorder import reorder
 from inspan.kernels.packed.tile_sums import PackedTile
 from inspan.kernels.tiles import tunable
@@ -174,7 +174,7 @@ def _choose_tile(
     if x.dtype == dtype:
         if tokens > _MOST_UNPACKING_TOKENS:
             return None
-        kind = weight.packing.bits, weight.steps is not None
+        kind = kernel_packing(weight.packing).bits, weight.steps is not None
         return packed_tile_for(tile_sums.token_tile(tokens), len(weight), columns, *kind)
     # PyTorch's fp8 product takes a scale for each row on these terms alone.
     fits = dtype == torch.bfloat16 and not weight.packing.block and len(weight) % 16 == 0

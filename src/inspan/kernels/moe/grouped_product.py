@@ -12,7 +12,7 @@ from inspan.kernels.linear.tile_product import tile_product
 from inspan.kernels.moe.expert_routing import Groups
 from inspan.kernels.packed import fp8_inputs, tile_sums
 from inspan.kernels.packed.layout import Matrix, Packed
-from inspan.kernels.packed.planes import operand
+from inspan.kernels.packed.planes import kernel_packing, operand
 from inspan.kernels.packed.reorder import reorder
 from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
@@ -79,7 +79,7 @@ def grouped_product(
     if isinstance(weight, Packed) and x_scales is None:
         # Room for twice the average, since an expert's second tile unpacks its weights again.
         size = 16 if x.dtype == torch.float32 else tile_sums.token_tile(2 * average or 1)
-        tile = packed_tile_for(size, columns, weight.packing.bits)
+        tile = packed_tile_for(size, columns, kernel_packing(weight.packing).bits)
         pairs, each = tile.tokens, tile.rows // (1 + gated)
         options = tile_sums.launch_options(tile, weight, x.dtype)
     else:

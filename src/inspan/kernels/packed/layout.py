@@ -4,6 +4,7 @@
 
 A row has a scale, a floor and a zero for each block of columns, and a step and a lift for each
 group. A step or a lift that is absent is one, and a floor that is absent is zero.
+Where a code is a key to several levels at once, `grids` says what the planes hold.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from inspan.kernels.packed import grids
+
 UNIT = 32  # columns; a matrix and its blocks are whole numbers of these
 LEVELS = {
     "fp4": (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6),
@@ -26,15 +29,32 @@ _PLANES = ("codes", "high", "scales", "floors", "zeros", "steps")
 
 
 class Packing(NamedTuple):
-    bits: Literal[2, 3, 4, 5, 6, 8]
+    bits: int  # 2 to 6, or 8
     block: int  # a power of two, or 0 for a whole row; a row's last block may be short
-    # "whole": the code itself. "fp8": e4m3, never 0x80, which is NaN on some cards. Else LEVELS.
-    levels: Literal["whole", "fp8", "fp4", "iq4"] = "whole"
+    # "whole": the code itself. "fp8": e4m3, never 0x80, which is NaN on some cards.
+    # Else one of LEVELS or of GRIDS.
+    levels: str = "whole"
     zero: int = 0  # of every block, unless there are `zeros`
-    group: Literal[16, 32] = 32
+    group: int = 32  # or 16
+
+    @classmethod
+    def of_grid(cls, name: str) -> Packing:
+        grid = grids.GRIDS[name]
+        return cls(grid.bits, 256, name, group=UNIT // grid.groups)
+
+    @property
+    def grid(self) -> grids.Grid | None:
+        return grids.GRIDS.get(self.levels)
+
+    @property
+    def looked_up(self) -> Packing:
+        """A grid's or IQ4's, once its levels are in a byte each."""
+        return self._replace(bits=8, levels="whole", zero=grids.ZERO if self.grid else 128)
 
     @property
     def low_bits(self) -> int:
+        if grid := self.grid:
+            return grid.keys // 4
         return {3: 2, 5: 4, 6: 4}.get(self.bits, self.bits)
 
     @property
@@ -112,8 +132,19 @@ def unpack_bits(packed: Tensor, bits: int) -> Tensor:
     return words.view(torch.uint8).bitwise_and_((1 << bits) - 1)
 
 
+def without_grid(matrix: Packed) -> Packed:
+    """The same values, with a byte for each code if it had a grid."""
+    packing = matrix.packing
+    if not (grid := packing.grid):
+        return matrix
+    codes, steps = grids.codes_and_steps(packing.levels, matrix.codes, matrix.high, matrix.steps)
+    scales = matrix.scales.float() * 0.5**grid.halvings
+    return Packed(packing.looked_up, codes, scales, steps=steps, order=matrix.order)
+
+
 def unpacked(matrix: Packed) -> Tensor:
     """Its values in float32, with the columns as they are stored."""
+    matrix = without_grid(matrix)
     packing, columns = matrix.packing, matrix.shape[-1]
 
     def spread(plane: Tensor, size: int = packing.block or columns) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from inspan.kernels.packed.look_up import looked_up
 from inspan.kernels.packed.planes import factors, low_words, repeated
 from inspan.kernels.toolchain import jit, tl
 
@@ -10,18 +11,19 @@ from inspan.kernels.toolchain import jit, tl
 def paired_values(
     planes: tl.tuple, loaded: tl.tuple, PACKING: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """The 32 values of each of `load_units`' units, but for IQ4 and whole codes of 8 bits.
+    """The 32 values of each of `load_units`' units, but for IQ4 and stored whole codes of 8 bits.
 
-    Pairs share a word's halves, so its columns come out as 0 4 1 5 2 6 3 7, or in fp8 as 0 2 1 3.
+    Pairs share a word's halves, so its columns come out as 0 4 1 5 2 6 3 7, or bytes as 0 2 1 3.
     """
     IS_BRAIN: tl.constexpr = tl.bfloat16 == DTYPE
     BITS: tl.constexpr = PACKING.low_bits
     SIGNS: tl.constexpr = 0x80008000 - 2**32
+    loaded = looked_up(planes, loaded, PACKING)
     multiplier, offset = factors(planes, loaded[3], PACKING)
     rest = 0
     if PACKING.levels == "whole":  # a code is added to a float whose last place is one
         BASE: tl.constexpr = 0x43004300 if IS_BRAIN else 0x64006400
-        pairs = _merged(_in_halves(loaded[0], BITS), 2**BITS - 1, BASE)
+        pairs = _merged(_in_halves(low_words(loaded, BITS), BITS), 2**BITS - 1, BASE)
         if PACKING.high_bits:
             high = _in_halves(loaded[2], PACKING.high_bits) << BITS
             pairs = _merged(high, 2**PACKING.bits - 2**BITS, pairs)
@@ -82,4 +84,4 @@ def _in_halves(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
         place = tl.arange(0, 4)[None, None, :] * (8 * BITS) % 32
         words = (repeated(words, 4) >> place) & (2 ** (8 * BITS) - 1)
         words |= words << (16 - 4 * BITS)
-    return repeated(words, 16) >> tl.arange(0, 16)[None, None, :] % 4 * BITS
+    return repeated(words, 16) >> tl.arange(0, 16)[None, None, :] % (2 if BITS == 8 else 4) * BITS

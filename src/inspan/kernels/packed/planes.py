@@ -6,12 +6,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from inspan.kernels.packed.layout import Matrix, Packed
-from inspan.kernels.toolchain import jit, load_runs, tl
+from inspan.kernels.packed import grids
+from inspan.kernels.packed.layout import Matrix, Packed, Packing
+from inspan.kernels.toolchain import jit, load_runs, target, tl
 
 
 class KernelPacking(NamedTuple):
-    """A `Packing` with its properties as fields, since Triton 3.8 hands a kernel nothing else."""
+    """A `Packing` with its properties as fields, since Triton 3.8 hands a kernel nothing else.
+
+    Up to `high_bits` it is of the codes that `looked_up` gives, and the rest is of what is stored.
+    """
 
     bits: int
     block: int
@@ -20,6 +24,26 @@ class KernelPacking(NamedTuple):
     group: int
     low_bits: int
     high_bits: int
+    stored_low: int
+    stored_high: int
+    extra_bytes: int = 0
+    keys: int = 0  # from here on, a `Grid`
+    key_bits: int = 0
+    groups: int = 0
+    step_bits: int = 0
+    halvings: int = 0
+    nudges: int = 0
+    has_parity: bool = False
+
+
+def kernel_packing(stored: Packing) -> KernelPacking:
+    grid = stored.grid
+    is_looked_up = grid or (stored.levels == "iq4" and target().capability)
+    own = stored.looked_up if is_looked_up else stored
+    rest = (grid.extra_bytes, *grid) if grid else ()
+    return KernelPacking(
+        *own, own.low_bits, own.high_bits, stored.low_bits, stored.high_bits, *rest
+    )
 
 
 def operand(weight: Matrix) -> tuple[Tensor | tuple[Tensor | None, ...], KernelPacking | None]:
@@ -28,7 +52,8 @@ def operand(weight: Matrix) -> tuple[Tensor | tuple[Tensor | None, ...], KernelP
         return weight, None
     planes = weight.codes, weight.high, weight.scales, weight.floors, weight.zeros, weight.steps
     packing = weight.packing
-    return planes, KernelPacking(*packing, packing.low_bits, packing.high_bits)
+    table = grids.table(packing.levels, weight.codes.device) if packing.grid else None
+    return (*planes, table), kernel_packing(packing)
 
 
 @jit()
@@ -45,15 +70,15 @@ def load_units(
     `row` and `unit` end in an axis of one, along which the results lie: words of codes, more of
     those (no load is wider than 16 bytes), words of high bits, and what `factors` takes.
     """
-    LOW: tl.constexpr = PACKING.low_bits
+    LOW: tl.constexpr = PACKING.stored_low
     index = row * (columns // 32) + unit
     codes = planes[0].to(tl.pointer_type(tl.int32))
     first = load_runs(codes, index * LOW + tl.arange(0, 4 if LOW == 8 else LOW), inside)
     second, high = first, first  # a loop cannot carry None
     if LOW == 8:
         second = load_runs(codes + 4, index * LOW + tl.arange(0, 4), inside)
-    if PACKING.high_bits:
-        words = index * PACKING.high_bits + tl.arange(0, PACKING.high_bits)
+    if PACKING.stored_high:
+        words = index * PACKING.stored_high + tl.arange(0, PACKING.stored_high)
         high = load_runs(planes[1].to(tl.pointer_type(tl.int32)), words, inside)
     return first, second, high, load_factors(planes, row, unit, inside, columns, PACKING, 1)
 
@@ -81,11 +106,26 @@ def load_factors(
         floor = load_runs(planes[3], block, inside)
     if planes[4] is not None:
         zero = load_runs(planes[4], block, inside)
-    if planes[5] is not None:
+    if PACKING.extra_bytes:
+        step = _load_extra(planes[5], row * (columns // 32) + unit, inside, PACKING.extra_bytes)
+    elif planes[5] is not None:
         GROUPS: tl.constexpr = 32 // PACKING.group
         group = (row * (columns // 32) + unit) * GROUPS + tl.arange(0, RUN * GROUPS)
         step = load_runs(planes[5], group, inside)
     return scale, floor, zero, step
+
+
+@jit()
+def _load_extra(
+    plane: tl.tensor, index: tl.tensor, inside: tl.tensor, BYTES: tl.constexpr
+) -> tl.tensor:
+    if BYTES == 2:
+        extra = load_runs(plane.to(tl.pointer_type(tl.uint16)), index, inside).to(tl.int32)
+    else:
+        extra = load_runs(plane, index * BYTES, inside).to(tl.int32)
+        for byte in tl.static_range(1, BYTES):
+            extra |= load_runs(plane + byte, index * BYTES, inside).to(tl.int32) << 8 * byte
+    return extra
 
 
 @jit()
@@ -97,7 +137,7 @@ def factors(planes: tl.tuple, loaded: tl.tuple, PACKING: tl.constexpr) -> tl.tup
     else:
         multiplier = scale.to(tl.float32)
     offset = floor.to(tl.float32)
-    if planes[5] is not None:
+    if planes[5] is not None and not PACKING.keys:
         steps = step.to(tl.int32)
         if planes[3] is not None:
             HALF: tl.constexpr = step.dtype.primitive_bitwidth // 2
@@ -151,9 +191,25 @@ def low_words(loaded: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
     """All of each unit's words of codes."""
     words = loaded[0]
     if BITS == 8:
-        both = tl.permute(tl.join(words, loaded[1]), 0, 1, 3, 2)
-        words = tl.reshape(both, (both.shape[0], both.shape[1], 8))
+        words = joined(words, loaded[1])
     return words
+
+
+@jit()
+def joined(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """One after the other, along the last axis."""
+    both = tl.permute(tl.join(first, second), 0, 1, 3, 2)
+    return tl.reshape(both, (both.shape[0], both.shape[1], 2 * first.shape[2]))
+
+
+@jit()
+def pick(values: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    """values[:, :, INDEX], which costs nothing once compiled."""
+    bits = values.to(tl.int32, bitcast=True)
+    is_wanted = tl.arange(0, values.shape[2])[None, None, :] == (
+        INDEX if values.shape[2] > 1 else 0
+    )
+    return tl.sum(tl.where(is_wanted, bits, 0), 2).to(values.dtype, bitcast=True)
 
 
 @jit()

@@ -9,7 +9,8 @@ Tensors are [rows, units, n]. A thread has one unit of 32 columns, in every row 
 from __future__ import annotations
 
 from inspan.kernels.norm import gain_of
-from inspan.kernels.packed.planes import factors, load_factors, load_units, tiny_levels
+from inspan.kernels.packed.look_up import looked_up
+from inspan.kernels.packed.planes import factors, load_factors, load_units, pick, tiny_levels
 from inspan.kernels.toolchain import await_inputs, jit, load_runs, tl
 
 
@@ -38,7 +39,8 @@ def packed_row_sums(
     squares = tl.zeros((1, UNITS), tl.float32)
     for start in range(0, COLUMNS // 32, UNITS):
         ahead = _load(planes, row, start + UNITS, COLUMNS, UNITS, PACKING)
-        multipliers, offsets = factors(planes, loaded[3], PACKING)
+        found = looked_up(planes, loaded, PACKING)
+        multipliers, offsets = factors(planes, found[3], PACKING)
         multipliers, offsets = _by_unit(multipliers, UNITS), _by_unit(offsets, UNITS)
         inside = unit + start < COLUMNS // 32
         for group in tl.static_range(GROUPS):
@@ -51,13 +53,13 @@ def packed_row_sums(
                     squares += tl.sum(inputs * inputs, 2)
                     inputs *= gain_of(load_runs(gain, column, inside), PLUS_ONE)
                 total += tl.sum(inputs, 2)
-                words = loaded[1] if LOW == 8 and piece >= 2 else loaded[0]
+                words = found[1] if LOW == 8 and piece >= 2 else found[0]
                 dots = _add_piece(dots, words, inputs, piece, LOW, PACKING)
                 if HIGH:
-                    dots = _add_piece(dots, loaded[2], inputs * 2**LOW, piece, HIGH, PACKING)
-            products += dots * _pick(multipliers, group)
+                    dots = _add_piece(dots, found[2], inputs * 2**LOW, piece, HIGH, PACKING)
+            products += dots * pick(multipliers, group)
             if PACKING.levels == "whole":  # no others have offsets
-                products -= total * 2.0**-49 * _pick(offsets, group)
+                products -= total * 2.0**-49 * pick(offsets, group)
         loaded = ahead
     return tl.sum(products, 1) * 2.0**49, tl.sum(squares, 1)
 
@@ -76,7 +78,7 @@ def _load(
     IS_PLAIN: tl.constexpr = planes[5] is None or PACKING.block < 256
     HAS_RUNS: tl.constexpr = PACKING.group == 32 and (PACKING.block == 32 or not IS_PLAIN)
     LONGEST: tl.constexpr = (row.shape[0] | ALL) & -(row.shape[0] | ALL)  # that divides both
-    RUN: tl.constexpr = LONGEST if HAS_RUNS else 1
+    RUN: tl.constexpr = LONGEST if HAS_RUNS and not PACKING.keys else 1
     unit = start + tl.arange(0, UNITS)[None, :, None]
     low, more, high, _ = load_units(planes, row, unit, unit < ALL, COLUMNS, PACKING)
     unit = start + tl.arange(0, UNITS // RUN)[None, :, None] * RUN
@@ -100,20 +102,10 @@ def _add_piece(
     """Adds the products of a unit's eight columns from 8 × PIECE, times 2⁻⁴⁹."""
     eight = tl.arange(0, 8)[None, None, :]
     FIRST: tl.constexpr = PIECE * BITS // 4 % 4
-    word = _pick(words, FIRST)[:, :, None]
+    word = pick(words, FIRST)[:, :, None]
     if BITS == 8:
-        word = tl.where(eight < 4, word, _pick(words, FIRST + 1)[:, :, None])
+        word = tl.where(eight < 4, word, pick(words, FIRST + 1)[:, :, None])
     tiny, power = tiny_levels(word, (PIECE * 8 + eight) * BITS % 32, BITS, PACKING)
     terms = tiny * (inputs * power)
     # Adding to the first term, and not to the sum, makes every term one multiply-add.
     return tl.sum(tl.where(eight == 0, terms + dots[:, :, None], terms), 2)
-
-
-@jit()
-def _pick(values: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
-    """values[:, :, INDEX], which costs nothing once compiled."""
-    bits = values.to(tl.int32, bitcast=True)
-    is_wanted = tl.arange(0, values.shape[2])[None, None, :] == (
-        INDEX if values.shape[2] > 1 else 0
-    )
-    return tl.sum(tl.where(is_wanted, bits, 0), 2).to(values.dtype, bitcast=True)

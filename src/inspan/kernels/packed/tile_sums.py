@@ -16,7 +16,7 @@ import torch
 
 from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.kernels.packed.pairs import paired_values
-from inspan.kernels.packed.planes import load_units
+from inspan.kernels.packed.planes import kernel_packing, load_units
 from inspan.kernels.packed.unpack import scaled_values
 from inspan.kernels.toolchain import await_inputs, jit, load_runs, padded, target, tl
 
@@ -71,11 +71,12 @@ class Plan(NamedTuple):
 def launch_options(tile: PackedTile, weight: Matrix, dtype: torch.dtype) -> dict[str, Any]:
     """For a kernel that calls `tile_product`."""
     assert isinstance(weight, Packed)
-    card, packing = target(), weight.packing
-    has_pairs = packing.levels in ("fp4", "fp8") or (packing.levels == "whole" and packing.bits < 8)
+    card, packing = target(), kernel_packing(weight.packing)
+    is_narrow = packing.levels == "whole" and (packing.bits < 8 or packing.keys > 0)
+    has_pairs = packing.levels in ("fp4", "fp8") or is_narrow
     in_pairs = has_pairs and card.capability >= 80 and dtype != torch.float32
     run = 32 if not card.capability else 2 if card.hopper and tile.tokens > 8 else 4
-    is_long = weight.codes.numel() >= 1 << 33
+    is_long = weight.codes.numel() * (4 if packing.keys else 1) >= 1 << 33
     options: dict[str, Any] = {"PLAN": Plan(tile.threads // 32, run, in_pairs, is_long)}
     if card.hopper and packing.bits <= 4 and tile.threads * tile.crowd == 512:  # or fewer fit
         options["maxnreg"] = 128

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from inspan.kernels.packed.layout import Packed
+from inspan.kernels.packed.look_up import looked_up
 from inspan.kernels.packed.planes import (
     factors,
     load_units,
@@ -49,6 +50,7 @@ def scaled_values(
 ) -> tl.tensor:
     """The 32 values of each of `load_units`' units. In bfloat16, they are times 2⁻⁴⁹."""
     LOW: tl.constexpr = PACKING.low_bits
+    loaded = looked_up(planes, loaded, PACKING)
     multiplier, offset = factors(planes, loaded[3], PACKING)
     # RDNA would round to bfloat16 in software. Cutting off a value that is a little too large errs
     # by 0.7 of the last place at most, and by nothing on average.

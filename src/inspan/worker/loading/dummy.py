@@ -13,7 +13,7 @@ from torch import Tensor
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.core.model.spec import ModelSpec, NgramsSpec
 from inspan.families import FAMILIES
-from inspan.kernels.packed.layout import Matrix, Packed
+from inspan.kernels.packed.layout import Matrix, Packed, unpacked
 from inspan.kernels.toolchain import ceil_div
 from inspan.model.forms import Form
 from inspan.model.ngram_table import NgramTable
@@ -101,6 +101,13 @@ class RandomWeights(WeightSource):
 def _random_matrix(form: Form, rows: int, columns: int, generator: torch.Generator) -> Packed:
     """Its values are centred on zero, or the sums of long rows would grow with their length."""
     packing, device = form.packing, generator.device
+    if packing.grid:  # any bytes are keys, signs and steps
+        matrix = form.empty([rows], columns, device)
+        for plane in planes_of(matrix):
+            plane.random_(256, generator=generator)
+        matrix.scales.fill_(1)
+        matrix.scales.fill_(_SPREAD / unpacked(matrix[:1]).std())
+        return matrix
     blocks, levels = ceil_div(columns, packing.block or columns), 1 << packing.bits
 
     def between(low: int, high: int, size: int, dtype: torch.dtype = torch.uint8) -> Tensor:

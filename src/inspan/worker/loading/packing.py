@@ -2,11 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from inspan.kernels.packed.layout import LEVELS, UNIT, Matrix, Packed, pack_bits, unpacked
+from inspan.kernels.packed.layout import (
+    LEVELS,
+    UNIT,
+    Matrix,
+    Packed,
+    pack_bits,
+    unpacked,
+    without_grid,
+)
 from inspan.model.sharding import Cut
 from inspan.model.weights import bytes_of
 from inspan.worker.loading.quantised import Quantised
@@ -38,7 +47,7 @@ def fill_quantised(
         if head:
             stored = stored.map(lambda plane: deinterleaved(plane, head))
         own = chunk if isinstance(chunk, Packed) else packed[: len(chunk)]
-        _store(own, pick(stored if _are_kin(stored, own) else _widened(stored)))
+        _store(own, pick(stored if _are_kin(stored, own) else _widened(without_grid(stored))))
         if isinstance(chunk, Tensor):
             chunk.copy_(_in_input_order(unpacked(own), own.order, columns.size))
         on_bytes(bytes_of(chunk))
@@ -71,10 +80,20 @@ class _Picker:
             self._blocks = in_block // (stored.block or cover.size)
         else:
             self._blocks = torch.from_numpy(source.groups).to(device)[in_block]
-        if destination.steps is not None:
+        if wanted.grid:
+            self._units = one_of_each(UNIT) // UNIT
+        elif destination.steps is not None:
             self._groups = one_of_each(wanted.group) // stored.group
 
     def __call__(self, stored: Packed) -> Packed:
+        if stored.packing.grid:  # whose units stay whole, and padding multiplies no input
+            units = stored.shape[1] // UNIT
+            taken: dict[str, Any] = {
+                name: torch.unflatten(plane, 1, (units, -1)).index_select(1, self._units).flatten(1)
+                for name, plane in stored.planes.items()
+                if name != "scales"
+            }
+            return Packed(stored.packing, scales=_taken(stored.scales, self._blocks), **taken)
         return Packed(
             stored.packing,
             _taken(stored.codes, self._columns),
@@ -92,18 +111,23 @@ def _taken(plane: Tensor, columns: slice | Tensor) -> Tensor:
 
 
 def _store(destination: Packed, stored: Packed) -> None:
-    packing, codes = destination.packing, stored.codes
+    planes = stored.planes
+    if not destination.packing.grid:
+        planes |= _packed_codes(destination, stored)
+    for name, plane in planes.items():
+        getattr(destination, name).copy_(plane)
+
+
+def _packed_codes(destination: Packed, stored: Packed) -> dict[str, Tensor]:
+    packing, codes, planes = destination.packing, stored.codes, {}
     if destination.zeros is not None and stored.zeros is None:
-        destination.zeros.fill_(stored.packing.zero)
+        planes["zeros"] = codes.new_full((), stored.packing.zero)
     elif destination.zeros is None and packing.zero != stored.packing.zero:
         codes = codes + (packing.zero - stored.packing.zero)
     if destination.high is not None:
-        destination.high.copy_(pack_bits(codes >> packing.low_bits, packing.high_bits))
+        planes["high"] = pack_bits(codes >> packing.low_bits, packing.high_bits)
         codes = codes & (1 << packing.low_bits) - 1
-    planes = stored.planes
-    planes["codes"] = codes if packing.low_bits == 8 else pack_bits(codes, packing.low_bits)
-    for name, plane in planes.items():
-        getattr(destination, name).copy_(plane)
+    return planes | {"codes": pack_bits(codes, packing.low_bits)}
 
 
 def _are_kin(one: Packed, other: Packed) -> bool:

@@ -62,7 +62,8 @@ def form_of_rule(rule: Rule, scales: torch.dtype, input_scale: float | None = No
 
 
 def with_byte_codes(form: Form) -> Packing:
-    return form.packing._replace(bits=8)
+    """A grid is read as it is held."""
+    return form.packing if form.packing.grid else form.packing._replace(bits=8)
 
 
 def _even_part(size: int) -> int:
