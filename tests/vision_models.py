@@ -96,7 +96,7 @@ CONFIGS = {
             "layer_types": ["full_attention", "sliding_attention", "full_attention"],
         },
         vision_config=BLOCKS
-        | {"num_key_value_heads": 2, "head_dim": 24, "position_embedding_size": 210}
+        | {"num_key_value_heads": 2, "head_dim": 24, "position_embedding_size": 840}
         | {"use_clipped_linears": True, "standardize": True},
         boi_token_id=ID("<start_of_image>"),
         eoi_token_id=ID("<end_of_image>"),

@@ -39,17 +39,62 @@ HYBRID = {
     "ssm.time_step_rank": VALUE_HEADS,
     "ssm.inner_size": VALUES,
 }
+SIGMOIDS = SPARSE | {
+    "leading_dense_block_count": 1,
+    "rope.dimension_count": 32,
+    "expert_shared_count": 1,
+    "expert_gating_func": 2,
+    "expert_weights_scale": 2.5,
+    "expert_weights_norm": True,
+}
+WITH_A_HEAD = {"block_count": 3, "nextn_predict_layers": 1}
+LATENT, PLAIN, VALUE = 96, 64, 128
+LATENT_KEYS = SIGMOIDS | {
+    "attention.head_count_kv": 1,
+    "attention.q_lora_rank": HIDDEN,
+    "attention.kv_lora_rank": LATENT,
+    "attention.key_length": LATENT + 32,
+    "attention.value_length": LATENT,
+    "attention.key_length_mla": PLAIN + 32,
+    "attention.value_length_mla": VALUE,
+    "attention.layer_norm_rms_epsilon": 1e-6,
+    "expert_group_count": 2,
+    "expert_group_used_count": 1,
+    "rope.scaling.type": "yarn",
+    "rope.scaling.factor": 40.0,
+    "rope.scaling.original_context_length": 4096,
+    "rope.scaling.yarn_log_multiplier": 0.0707,
+}
 METADATA = {
-    "glm4moe": SPARSE
+    "glm4moe": SIGMOIDS | WITH_A_HEAD,
+    "deepseek2": LATENT_KEYS,
+    "minimax-m2": SPARSE | {"rope.dimension_count": 32, "expert_gating_func": 2},
+    "qwen3vlmoe": SPARSE | {"rope.dimension_sections": [11, 11, 10, 0], "n_deepstack_layers": 0},
+    "gemma4": SPARSE
+    | {  # all that any of its sizes has
+        "block_count": 4,
+        "feed_forward_length": [HIDDEN] * 2 + [2 * HIDDEN] * 2,
+        "attention.head_count_kv": [2, 1] * 2,
+        "attention.sliding_window": 16,
+        "attention.sliding_window_pattern": [True, False] * 2,
+        "attention.shared_kv_layers": 2,
+        **dict.fromkeys(["attention.key_length", "attention.value_length"], 128),
+        **dict.fromkeys(["attention.key_length_swa", "attention.value_length_swa"], 64),
+        "rope.dimension_count": 128,
+        "rope.dimension_count_swa": 64,
+        "rope.freq_base_swa": 1000.0,
+        "embedding_length_per_layer_input": 64,
+        "final_logit_softcapping": 3.0,
+    },
+    "nemotron_h_moe": SIGMOIDS
+    | {key: value for key, value in HYBRID.items() if key.startswith("ssm.")}
     | {
         "block_count": 3,
-        "nextn_predict_layers": 1,
-        "leading_dense_block_count": 1,
-        "rope.dimension_count": 32,
-        "expert_shared_count": 1,
-        "expert_gating_func": 2,
-        "expert_weights_scale": 2.5,
-        "expert_weights_norm": True,
+        "feed_forward_length": [0, 0, HIDDEN],
+        "attention.head_count_kv": [0, 2, 0],
+        "attention.layer_norm_epsilon": 1e-5,
+        "expert_shared_feed_forward_length": HIDDEN,
+        "moe_latent_size": HIDDEN,
     },
     "qwen35": HYBRID,
     "qwen35moe": HYBRID | SPARSE | {"expert_shared_feed_forward_length": HIDDEN},
@@ -98,6 +143,35 @@ ROUTED = {"ffn_gate_inp.weight": (EXPERTS, HIDDEN)}
 ROUTED |= {f"ffn_{product}_exps.weight": (EXPERTS, *SQUARE) for product in PRODUCTS}
 SHARED = {"ffn_gate_inp_shexp.weight": (1, HIDDEN)}
 SHARED |= {f"ffn_{product}_shexp.weight": SQUARE for product in PRODUCTS}
+DENSE = {f"ffn_{product}.weight": SQUARE for product in PRODUCTS}
+BIASED = ROUTED | {"exp_probs_b.bias": (EXPERTS,)}
+BIASED_AND_SHARED = BIASED | {name: shape for name, shape in SHARED.items() if "inp" not in name}
+PLAIN_NORMS = {"attn_norm.weight": (HIDDEN,), "ffn_norm.weight": (HIDDEN,)}
+LATENT_ATTENTION = PLAIN_NORMS | {
+    "attn_q_a.weight": SQUARE,
+    "attn_q_a_norm.weight": (HIDDEN,),
+    "attn_q_b.weight": (4 * (PLAIN + 32), HIDDEN),
+    "attn_kv_a_mqa.weight": (LATENT + 32, HIDDEN),
+    "attn_kv_a_norm.weight": (LATENT,),
+    "attn_k_b.weight": (4, LATENT, PLAIN),
+    "attn_v_b.weight": (4, VALUE, LATENT),
+    "attn_output.weight": (HIDDEN, 4 * VALUE),
+}
+MAMBA = {
+    "ssm_in.weight": (VALUES + CHANNELS + VALUE_HEADS, HIDDEN),
+    "ssm_conv1d.weight": (CHANNELS, 4),
+    "ssm_conv1d.bias": (CHANNELS,),
+    "ssm_dt.bias": (VALUE_HEADS,),
+    **dict.fromkeys(["ssm_a", "ssm_d"], (VALUE_HEADS, 1)),
+    "ssm_norm.weight": (KEY_HEADS, VALUES // KEY_HEADS),
+    "ssm_out.weight": (HIDDEN, VALUES),
+}
+LAYER_INPUTS = {
+    "per_layer_token_embd.weight": (VOCAB, 4 * 64),
+    "per_layer_model_proj.weight": (4 * 64, HIDDEN),
+    "per_layer_proj_norm.weight": (64,),
+    "rope_freqs.weight": (64,),
+}
 # What newer converters join, and along which dimension.
 FUSED = {
     "attn_qkv_gate": (["attn_qkv", "attn_gate"], 0),
@@ -107,16 +181,23 @@ FUSED = {
 }
 
 
-def write_noise(architecture, path, fused=False):
+def write_noise(architecture, path, fused=False, only_head=False, name="Noise"):
+    """`only_head` writes the MTP head of an architecture whose usual file here has none."""
     writer = gguf.GGUFWriter(path, architecture)
-    for key, value in (COMMON | METADATA[architecture]).items():
+    writer.add_name(name)
+    for key, value in (
+        COMMON | METADATA[architecture] | (WITH_A_HEAD if only_head else {})
+    ).items():
         add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
         add[bool] = writer.add_bool
         add.get(type(value), writer.add_array)(f"{architecture}.{key}", value)
     add_byte_vocabulary(writer)
     shapes = dict.fromkeys(["token_embd.weight", "output.weight"], (VOCAB, HIDDEN))
     shapes["output_norm.weight"] = (HIDDEN,)
+    shapes |= LAYER_INPUTS if architecture == "gemma4" else {}
     layers = _layers(architecture)
+    if only_head:
+        layers = [{}, {}, layers[-1] | DRAFTING]
     for index, layer in enumerate(layers):
         shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
     random = np.random.default_rng(0)
@@ -164,14 +245,26 @@ def _layers(architecture):
         matrices = ATTENTION | ROUTED
         biases = {name.replace("weight", "bias"): shape[:-1] for name, shape in matrices.items()}
         return [NORMS | matrices | biases | {"attn_sinks.weight": (4,)}] * 2
-    dense = {f"ffn_{product}.weight": SQUARE for product in PRODUCTS}
+    if architecture == "deepseek2":
+        return [LATENT_ATTENTION | DENSE, LATENT_ATTENTION | BIASED_AND_SHARED]
+    if architecture == "minimax-m2":
+        joint = {"attn_q_norm.weight": (HIDDEN,), "attn_k_norm.weight": (128,)}
+        return [PLAIN_NORMS | ATTENTION | joint | BIASED] * 2
+    if architecture == "qwen3vlmoe":
+        return [PLAIN_NORMS | GATED_ATTENTION | ATTENTION | ROUTED] * 2
+    if architecture == "gemma4":
+        return [_gemma4_layer(size, widths * HIDDEN) for widths in (1, 2) for size in (64, 128)]
+    if architecture == "nemotron_h_moe":
+        sparse = {name: shape for name, shape in BIASED_AND_SHARED.items() if "gate_e" not in name}
+        del sparse["ffn_gate_shexp.weight"]
+        sparse |= dict.fromkeys(["ffn_latent_down.weight", "ffn_latent_up.weight"], SQUARE)
+        return [{"attn_norm.weight": (HIDDEN,)} | block for block in (MAMBA, ATTENTION, sparse)]
     if architecture == "glm4moe":
         biases = {f"attn_{part}.bias": ATTENTION[f"attn_{part}.weight"][:1] for part in "qkv"}
         mixer = NORMS | GATED_ATTENTION | ATTENTION | biases
-        shared = {name: shape for name, shape in SHARED.items() if "inp" not in name}
-        sparse = mixer | ROUTED | shared | {"exp_probs_b.bias": (EXPERTS,)}
-        return [mixer | dense, sparse, sparse | DRAFTING]
-    rest = NORMS | (dense if architecture == "qwen35" else ROUTED | SHARED)
+        sparse = mixer | BIASED_AND_SHARED
+        return [mixer | DENSE, sparse, sparse | DRAFTING]
+    rest = NORMS | (DENSE if architecture == "qwen35" else ROUTED | SHARED)
     if architecture == "qwen3next":
         gates = ("ssm_beta.weight", "ssm_alpha.weight")
         delta_net = {name: shape for name, shape in DELTA_NET.items() if name not in gates}
@@ -180,8 +273,30 @@ def _layers(architecture):
     return [rest | DELTA_NET, rest | GATED_ATTENTION, rest | GATED_ATTENTION | DRAFTING]
 
 
+def _gemma4_layer(head_size, width):
+    norms = ["post_ffw_norm", "post_ffw_norm_1", "post_ffw_norm_2", "pre_ffw_norm_2", "post_norm"]
+    shapes = {
+        **dict.fromkeys(norms, (HIDDEN,)),
+        **dict.fromkeys(["attn_q_norm", "attn_k_norm"], (head_size,)),
+        **dict.fromkeys(["attn_k", "attn_v"] if head_size == 64 else ["attn_k"], (128, HIDDEN)),
+        **dict.fromkeys(["ffn_gate", "ffn_up"], (width, HIDDEN)),
+        "attn_q": (4 * head_size, HIDDEN),
+        "attn_output": (HIDDEN, 4 * head_size),
+        "ffn_down": (HIDDEN, width),
+        "inp_gate": (64, HIDDEN),
+        "proj": (HIDDEN, 64),
+        "layer_output_scale": (1,),
+    }
+    scales = {"ffn_gate_inp.scale": (HIDDEN,), "ffn_down_exps.scale": (EXPERTS,)}
+    own = {f"{name}.weight": shape for name, shape in shapes.items()}
+    return NORMS | PLAIN_NORMS | ROUTED | scales | own
+
+
 def _noise(random, name, shape):
     if name.endswith("ssm_a"):
-        return -np.exp(np.linspace(-6, 0, shape[0]))
+        return -np.exp(np.linspace(-6, 0, shape[0])).reshape(shape)
+    if name == "rope_freqs.weight":
+        return np.where(np.arange(shape[0]) < shape[0] // 4, 1, 1e30)
     is_matrix = len(shape) > 1 and name.endswith("weight")
-    return random.normal("norm" in name, shape[-1] ** -0.5 if is_matrix else 0.2, shape)
+    is_gain = "norm" in name or "scale" in name
+    return random.normal(is_gain, shape[-1] ** -0.5 if is_matrix else 0.2, shape)

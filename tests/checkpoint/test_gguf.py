@@ -16,6 +16,7 @@ from inspan.checkpoint.gguf.sets import pick
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.locate import locate_checkpoint
 from inspan.core.errors import InspanError
+from inspan.core.model.speculation import Mtp
 from inspan.core.settings import Settings
 from inspan.families import read_spec
 from inspan.model.rotary import rotary_table
@@ -31,6 +32,7 @@ from tests.checkpoint.gguf_files import (
     values_of,
 )
 from tests.checkpoint.gguf_noise import write_noise
+from tests.checkpoint.mock_hub import REPO, mock_hub
 
 SMALL = {"hidden_size": 64, "intermediate_size": 32}
 
@@ -76,7 +78,7 @@ def test_a_file_is_the_model_that_it_was_made_from(model_type, saved, tmp_path):
         np.testing.assert_allclose(values_of(stored), originals[name], atol=1e-6, err_msg=name)
 
 
-@pytest.mark.parametrize("architecture", ["qwen35moe", "gpt-oss"])
+@pytest.mark.parametrize("architecture", ["qwen35moe", "gpt-oss", "minimax-m2"])
 def test_fused_tensors_come_apart(architecture, tmp_path):
     plain, fused = (
         open_checkpoint(write_noise(architecture, tmp_path / f"{fused}.gguf", fused))
@@ -191,6 +193,9 @@ def add_raw(name, dtype, shape):
         (add_raw("blk.0.ssm_a", "F32", (1, 4)), "model-unsupported.*blk.0.ssm_a"),
         (lambda w: w.add_string("general.architecture", "phi3"), "model-unsupported.*'phi3'"),
         (lambda w: w.add_string("general.architecture", "clip"), "vision tower"),
+        (lambda w: w.add_string("general.architecture", "gemma4-assistant"), "is a drafter"),
+        (add_raw("blk.0.ffn_up.scale", "F32", (1, 4)), "model-unsupported.*ffn_up.scale"),
+        (lambda w: w.add_head_count_kv([2, 1]), "num_key_value_heads"),
         (lambda w: w.add_rope_dimension_count(32), "rope on a part"),
         (lambda w: w.add_causal_attention(False), "is_causal"),
         (lambda w: w.add_uint32("prism.hadamard.version", 1), "Hadamard"),
@@ -241,5 +246,30 @@ def test_a_flag_for_another_layout_is_refused(write, settings):
         opened(write(), **settings)
 
 
-def test_a_file_with_only_an_mtp_head_is_no_model():
+def test_a_file_with_only_an_mtp_head_is_no_model(tmp_path):
     assert pick(["mtp-Qwen-Q8_0.gguf", "Qwen-Q8_0.gguf"], "Q8_0", "repo") == "Qwen-Q8_0.gguf"
+    with pytest.raises(InspanError, match=r"only an MTP head(.|\n)*beside"):
+        opened(write_noise("deepseek2", tmp_path / "mtp-m.gguf", only_head=True))
+
+
+def test_an_mtp_head_is_read_beside_its_own_model_alone(tmp_path):
+    path = write_noise("deepseek2", tmp_path / "m.gguf")
+    alone = open_checkpoint(path).tensors()
+    (tmp_path / "mtp-0.gguf").write_bytes(b"GGUF")
+    write_noise("deepseek2", tmp_path / "mtp-a.gguf", only_head=True, name="Other")
+    assert opened(path).speculation.drafter is None
+    head = write_noise("deepseek2", tmp_path / "mtp-b.gguf", only_head=True)
+    served, tensors = opened(path), open_checkpoint(path).tensors()
+    assert served.speculation.drafter == Mtp() and len(served.spec.layers) == 2
+    assert tensors.items() > alone.items() and tensors["mtp.layers.0.enorm.weight"].path == head
+    assert open_checkpoint(path).files() == ["m.gguf", "mtp-b.gguf"]
+
+
+def test_from_the_hub_one_mtp_head_comes_unless_nothing_drafts(tmp_path):
+    head = write_noise("deepseek2", tmp_path / "head", only_head=True).read_bytes()
+    files = dict.fromkeys(["mtp-m-BF16.gguf", "mtp-m-Q8_0.gguf"], head)
+    files["m-F32.gguf"] = write_noise("deepseek2", tmp_path / "model").read_bytes()
+    with mock_hub(files, tmp_path / "cache") as hub:
+        opened(REPO, speculation=False)
+        assert hub.sent == ["m-F32.gguf"]
+        assert opened(REPO).speculation.drafter == Mtp() and hub.sent[1:] == ["mtp-m-Q8_0.gguf"]

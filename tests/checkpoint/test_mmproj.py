@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 
 from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.locate import fetch_copy
+from inspan.core.model.vision import CLIP_BOUNDS
 from inspan.core.settings import Settings
 from inspan.families import FAMILIES, read_spec
 from inspan.front.model.served_model import open_model
@@ -21,12 +22,24 @@ from tests.vision_models import TEXT, VisionModel
 
 KINDS = {
     "gemma3": ("gemma3", "gemma3"),
+    "gemma4": ("gemma4", "gemma4v"),
+    "qwen3_vl": ("qwen3vl", "qwen3vl_merger"),
     "idefics3": ("llama", "idefics3"),
     "mistral3": ("llama", "pixtral"),
     "qwen3_5": ("qwen35", "qwen3vl_merger"),
 }
 # The converter names these itself.
 QWEN = {"merger.norm": "v.post_ln", "merger.linear_fc1": "mm.0", "merger.linear_fc2": "mm.2"}
+QWEN |= {
+    f"deepstack_merger_list.{index}.{part}": f"v.deepstack.{layer}.{part.removeprefix('linear_')}"
+    for index, layer in enumerate([0, 1, 3])
+    for part in ("norm", "linear_fc1", "linear_fc2")
+}
+GEMMA4_MARKS = {
+    "<start_of_image>": "<|image>",
+    "<end_of_image>": "<image|>",
+    "<image_soft_token>": "<|image|>",
+}
 
 
 def write_text_model(model, path, name="Tiny VL"):
@@ -34,16 +47,24 @@ def write_text_model(model, path, name="Tiny VL"):
     architecture = KINDS[model.family][0]
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_name(name)
-    values = HYBRID if architecture == "qwen35" else {}
-    values = values | {"block_count": 1, "nextn_predict_layers": 0, "context_length": 512}
+    values = {"rope.dimension_sections": [12, 10, 10, 0], "attention.key_length_swa": 64}
+    values = HYBRID if architecture == "qwen35" else values
+    values = values | {"block_count": 4, "nextn_predict_layers": 0, "context_length": 512}
     values |= {"embedding_length": 128, "feed_forward_length": 32, "attention.head_count": 2}
     for key, value in (values | {"attention.sliding_window": 8}).items():
         add = writer.add_array if isinstance(value, list) else writer.add_uint32
         add(f"{architecture}.{key}", value)
     writer.add_layer_norm_rms_eps(1e-6)
-    byte_level_vocabulary(model.tokenizer.backend_tokenizer.to_str(), "gpt-2")(writer)
+    vocabulary = model.tokenizer.backend_tokenizer.to_str()
+    if architecture == "gemma4":
+        writer.add_head_count_kv(2)
+        writer.add_embedding_length_per_layer_input(0)
+        for ours, googles in GEMMA4_MARKS.items():
+            vocabulary = vocabulary.replace(ours, googles)
+    byte_level_vocabulary(vocabulary, "gpt-2")(writer)
     writer.add_tensor("token_embd.weight", np.ones((TEXT["vocab_size"], 128), np.float32))
-    writer.add_tensor("blk.0.attn_norm.weight", np.ones(128, np.float32))
+    for layer in range(4):
+        writer.add_tensor(f"blk.{layer}.attn_norm.weight", np.ones(128, np.float32))
     finish(writer)
     return path
 
@@ -52,7 +73,12 @@ def write_tower(model, path, swapped=False):
     spec = read_spec(open_checkpoint(model.folder).config()).vision
     writer = gguf.GGUFWriter(path, "clip")
     writer.add_name("tiny-vl")
-    writer.add_clip_projector_type(KINDS[model.family][1])
+    if model.family == "gemma4":
+        writer.add_clip_vision_projector_type("gemma4v")
+        writer.add_tensor("a.blk.0.ln1.weight", np.ones(8, np.float32))
+    else:
+        writer.add_clip_projector_type(KINDS[model.family][1])
+    writer.add_vision_is_deepstack_layers([n in spec.deepstack for n in range(spec.layers)])
     writer.add_vision_projection_dim(128)
     writer.add_vision_image_size(getattr(model.config.vision_config, "image_size", spec.side * 4))
     writer.add_vision_patch_size(spec.patch_size)
@@ -65,7 +91,7 @@ def write_tower(model, path, swapped=False):
     writer.add_vision_use_silu(spec.activation == "silu")
     writer.add_vision_image_mean([0.25] * 3)
     writer.add_vision_image_std([0.5] * 3)
-    table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 3)
+    table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 4)
     for name, values in load_file(model.folder / "model.safetensors").items():
         if any(word in name for word in ("language_model", "head.", "text_model")):
             continue
@@ -73,6 +99,9 @@ def write_tower(model, path, swapped=False):
         name = name.replace("model.visual.", "visual.")
         if model.family == "gemma3":
             name = name.replace("vision_tower.", "vision_tower.vision_model.")
+        if model.family == "gemma4":
+            writer.add_tensor(*as_gemma4s_converter(name, values, table))
+            continue
         module, _, kind = name.rpartition(".")
         own = QWEN.get(module.removeprefix("visual.")) or table.get_name(module)
         if swapped:
@@ -86,6 +115,16 @@ def write_tower(model, path, swapped=False):
             writer.add_tensor(f"{own}.{kind}", values + ("soft_emb" in name))
     finish(writer)
     return path
+
+
+def as_gemma4s_converter(name, values, table):
+    name = name.replace("model.vision_tower.encoder.", "vision_model.model.").replace(".linear", "")
+    if "input_proj" in name:
+        values = values.reshape(-1, 4, 4, 3).transpose(0, 3, 1, 2).copy()
+    endings = [".weight", *(f".{bound}" for bound in CLIP_BOUNDS)]
+    return table.get_name(name + ".weight" * name.endswith("_table"), endings), np.atleast_1d(
+        values
+    )
 
 
 def start(model, **settings):
@@ -104,7 +143,7 @@ def test_a_tower_is_the_one_that_it_was_made_from(family, tmp_path):
     )
     assert notes == []
     assert replace(ours.spec.vision, most_tokens=0) == replace(theirs.spec.vision, most_tokens=0)
-    assert ours.images._mean == pytest.approx([63.75] * 3)
+    assert ours.images._mean == pytest.approx([0 if family == "gemma4" else 63.75] * 3)
 
     stored = FAMILIES[family].arrange(open_checkpoint(tmp_path).tensors())
     names = {name: name.rpartition(".")[0] for name in stored if name.startswith("vision.")}

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from inspan.checkpoint.ggml import BLOCKS
-from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor
+from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor, TiledHeads
+from inspan.kernels.packed.grids import GRIDS, ZERO, table
 from inspan.model.sharding import Cut
 from inspan.model.weights import bytes_of
 from inspan.worker.loading import packing
@@ -43,6 +44,24 @@ def test_any_cut(name, tmp_path):
         expected = values[5:20, start:stop]
         assert torch.equal(values_of(weights.matrix("a", rows, columns), columns.size), expected)
         assert torch.equal(weights.stacked({"a": rows}, columns).cpu(), expected)
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_a_grid_is_that_of_the_gguf_package(name):
+    theirs = getattr(pytest.importorskip("gguf").quants, name)
+    theirs.init_grid()
+    levels = table(name, torch.device("cpu")).numpy().astype(int) - ZERO
+    assert np.array_equal((levels - 1) / 8 if "IQ1" in name else levels, theirs.grid[0, 0])
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "IQ1_M", "IQ2_XXS"])
+def test_columns_of_tiled_heads(name, tmp_path):
+    stored, values = random_blocks(tmp_path / "blocks", name)
+    weights = weights_of(
+        {"a.weight": dataclasses.replace(stored, tiled=TiledHeads(1, 0, 2, 3, 128))}
+    )
+    expected = values.view(ROWS, 3, 2, 128).transpose(1, 2).flatten(1)[:, 384:]
+    assert torch.equal(values_of(weights.matrix("a", ROWS, Cut(COLUMNS, 384, 768)), 384), expected)
 
 
 @pytest.mark.parametrize("gate", ["Q4_0", "Q4_K", "Q6_K"])

@@ -21,6 +21,11 @@ from tests.parity.support import scored
         ("qwen35moe", "Q4_K_M", 2, 1e-3),
         ("qwen3next", "Q4_K_M", 1, 1e-3),
         ("glm4moe", "Q4_K_M", 1, 1e-3),
+        ("deepseek2", "Q4_K_M", 2, 1e-3),
+        ("minimax-m2", "Q4_K_M", 1, 1e-3),
+        ("nemotron_h_moe", "Q4_K_M", 1, 1e-3),
+        ("qwen3vlmoe", "IQ3_S", 1, 1e-3),
+        ("gemma4", "Q4_K_M", 1, 2e-2),  # llama.cpp takes GELU from a table in float16
         ("gpt-oss", "MXFP4_MOE", 1, 2e-2),  # llama.cpp rounds the ends of YaRN's ramp
     ],
 )
@@ -31,6 +36,8 @@ def test_log_probabilities(architecture, kind, ranks, tolerance, tmp_path, monke
     packed, unpacked = tmp_path / "packed.gguf", tmp_path / "unpacked.gguf"
     run("llama-quantize", write_noise(architecture, tmp_path / "noise.gguf"), packed, kind, 1)
     run("llama-quantize", "--allow-requantize", packed, unpacked, "F32", 1)
+    if architecture == "deepseek2":
+        write_noise(architecture, tmp_path / "mtp-noise.gguf", only_head=True)
     prompt = random.Random(0).choices(range(3, VOCAB), k=70)
     limits = {"max_model_len": 128, "num_gpu_blocks_override": 16}
     with LLM(packed, dtype="float32", tensor_parallel_size=ranks, **limits) as llm:

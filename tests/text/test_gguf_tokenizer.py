@@ -1,5 +1,6 @@
 """Tokenizers rebuilt from GGUF files, against those that the files were made from."""
 
+import itertools
 import json
 from unittest import mock
 
@@ -14,8 +15,9 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from inspan.core.errors import InspanError
 from inspan.engine.grammar.matcher import _vocabulary
+from inspan.text import bpe
 from inspan.text.tokenizer import Tokenizer
-from tests.checkpoint.gguf_files import byte_level_vocabulary, finish
+from tests.checkpoint.gguf_files import byte_level_vocabulary, finish, needs, run
 from tests.checkpoint.mistral_files import DATA, write_tekken
 from tests.serving import model_folder
 from tests.text.samples import texts
@@ -103,10 +105,8 @@ def o200k():
         return openai_public.o200k_base()["pat_str"]
 
 
-@pytest.mark.parametrize("pre", ["qwen2", "llama-bpe", "gpt-2", "tekken", "qwen35", "gpt-4o"])
-def test_each_way_of_splitting_words(pre, tmp_path):
-    """On one small vocabulary, with each family's rules as transformers or Mistral has them."""
-    source = json.loads(Tokenizer(write_tekken(tmp_path, 3)).as_json())
+def small_vocabulary(folder):
+    source = json.loads(Tokenizer(write_tekken(folder, 3)).as_json())
     vocab, merges = source["model"]["vocab"], list(map(tuple, source["model"]["merges"]))
     for left, right in (
         "20",
@@ -123,6 +123,13 @@ def test_each_way_of_splitting_words(pre, tmp_path):
         vocab.setdefault(left + right, len(vocab))
         merges.append((left, right))
     source["model"]["merges"] = merges
+    return source, vocab, merges
+
+
+@pytest.mark.parametrize("pre", ["qwen2", "llama-bpe", "gpt-2", "tekken", "qwen35", "gpt-4o"])
+def test_each_way_of_splitting_words(pre, tmp_path):
+    """On one small vocabulary, with each family's rules as transformers or Mistral has them."""
+    source, vocab, merges = small_vocabulary(tmp_path)
     theirs = tokenizers.Tokenizer.from_str(json.dumps(source))
     if pre in ("llama-bpe", "gpt-4o"):
         words = tokenizers.Regex(TikTokenConverter().pattern if pre == "llama-bpe" else o200k())
@@ -138,6 +145,44 @@ def test_each_way_of_splitting_words(pre, tmp_path):
     for text in ("cats's 12345", "hé́e̖\u0332 नमस्ते"):
         assert ours.encode(text, False) == theirs.encode(text, add_special_tokens=False).ids
     assert ours.encode("") == ([1] if pre in ("llama-bpe", "tekken") else [])
+
+
+PROSE = (
+    "It's 2025: cats's 12345 ./runIt\n/x  \r\n\n 中文abc。かなカナ 한글 héllo HTTPServer ($5)!  "
+)
+
+
+def by_llama_cpp(ours, text):
+    flags = "--ids", "--no-bos", "--no-escape", "--log-disable"
+    return json.loads(run("llama-tokenize", "-m", ours.path, "-p", text, *flags))
+
+
+@needs("llama-tokenize")
+@pytest.mark.parametrize("pre", ["deepseek-llm", "deepseek-v3", "kimi-k2", "minimax-m2"])
+def test_words_are_split_as_by_llama_cpp(pre, tmp_path):
+    """Any two bytes of the text can merge, so nearly every cut shows."""
+    text = PROSE.lower() if pre == "kimi-k2" else PROSE  # Kimi cuts at capitals, and llama.cpp not
+    characters = bpe.spelled(text.encode())
+    merges = list(dict.fromkeys(itertools.pairwise(characters)))
+    for order in (merges, merges[::-1]):
+        vocab = bpe.token_ids([*bpe.BYTE_OF_CHARACTER, *map("".join, order)])
+        source = {"added_tokens": [], "model": {"vocab": vocab, "merges": order}}
+        ours = rebuilt(tmp_path, byte_level_vocabulary(json.dumps(source), pre))
+        assert ours.encode(text, False) == by_llama_cpp(ours, text)
+
+
+def test_gemma_4_has_its_merges_listed(tmp_path):
+    def add(writer):
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_list(["<bos>", "<turn|>", "a", "▁", "aa", "▁a", "<0xC3>", "<0xA9>"])
+        writer.add_token_types([3, 3, 1, 1, 1, 1, 6, 6])
+        writer.add_token_merges(["▁ a", "a a"])
+        writer.add_bos_token_id(0)
+        writer.add_add_space_prefix(False)
+
+    ours = rebuilt(tmp_path, add)
+    assert ours.encode("aa aaé<turn|>") == [0, 4, 5, 2, 6, 7, 1]
+    assert ours.decode([5, 6, 7]) == " aé"
 
 
 def test_an_unknown_way_of_splitting_is_refused(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from inspan.checkpoint import hub
 from inspan.checkpoint.config import GENERATION_FILE, QUANTISER_FILES
-from inspan.checkpoint.gguf.remote import fetch_tower
+from inspan.checkpoint.gguf.remote import fetch_companions
 from inspan.checkpoint.gguf.sets import (
     is_gguf,
     models_among,
@@ -204,8 +204,8 @@ def fetch_copy(settings: Settings, theirs: Path) -> Path:
         snapshot = hub.Snapshot.at(repo, hub.snapshot_folder(repo, commit, cache))
         snapshot.fetch(parts(str(within)), shows_bars=True)
         with contextlib.suppress(hub.HubError):  # the copies are compared afterwards
-            if settings.max_images:
-                fetch_tower(current_snapshot(repo, commit, cache), snapshot.folder / within)
+            listed = current_snapshot(repo, commit, cache)
+            fetch_companions(listed, snapshot.folder / within, settings)
         return snapshot.folder / within
     own = locate(repo, commit, cache) / within
     if settings.load_format != "dummy":

@@ -57,6 +57,8 @@ class StoredTensor:
     # What llama.cpp's converter has made of each of transformers' values.
     encoding: Literal["", "plus_one", "minus_exp"] = ""
     tiled: TiledHeads | None = None
+    # What holds its values instead: each head's first rows transposed, and its other rows.
+    by_head: "tuple[StoredTensor, StoredTensor] | None" = None
 
     @property
     def block(self) -> Block:

@@ -8,8 +8,9 @@ from pathlib import Path
 from inspan.checkpoint.config import Config
 from inspan.checkpoint.gguf.config import model_config, sampling_config
 from inspan.checkpoint.gguf.header import Header, read_set
+from inspan.checkpoint.gguf.mtp import can_take_head, head_beside, with_head
 from inspan.checkpoint.gguf.names import renamed_tensors
-from inspan.checkpoint.gguf.sets import parts, towers_near
+from inspan.checkpoint.gguf.sets import files_near, heads_among, parts, towers_near
 from inspan.checkpoint.gguf.tower import Tower, can_have_tower
 from inspan.checkpoint.tensors import Tensors
 from inspan.checkpoint.weight_files import check_pickled
@@ -21,8 +22,20 @@ class GgufCheckpoint:
         self._path = path
 
     @functools.cached_property
-    def _header(self) -> Header:
+    def _own(self) -> Header:
         return read_set(self._path)
+
+    @functools.cached_property
+    def _head(self) -> Header | None:
+        return head_beside(self._path, self._own) if files_near(self._path, heads_among) else None
+
+    @property
+    def _header(self) -> Header:
+        return with_head(self._own, self._head) if self._head else self._own
+
+    @property
+    def lacks_head(self) -> bool:
+        return can_take_head(self._header)
 
     @functools.cached_property
     def tower(self) -> Tower | None:
@@ -47,6 +60,7 @@ class GgufCheckpoint:
 
     def files(self, with_weights: bool = True) -> list[str]:
         own = parts(self._path.name)
-        if all((self.folder / name).exists() for name in own) and self.tower:
-            own.append(os.path.relpath(self.tower.path, self.folder))
+        if all((self.folder / name).exists() for name in own):
+            others = filter(None, [self.tower.header if self.tower else None, self._head])
+            own += [os.path.relpath(header.metadata.path, self.folder) for header in others]
         return own

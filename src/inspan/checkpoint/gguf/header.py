@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import os
+import re
 import struct
 from collections.abc import Callable
 from dataclasses import replace
@@ -64,6 +65,11 @@ def read_header(path: Path) -> Header:
             return _Reader(path, data).header()
         except (struct.error, OverflowError):
             raise damaged(path, "is cut short, or has a broken header") from None
+
+
+def title(metadata: Config) -> str:
+    """What a model's files have in common, however each one's converter spelled it."""
+    return re.sub(r"[\W_]", "", metadata.get("general.name", str, "").lower())
 
 
 def write_stand_in(path: Path, size: int, read: Callable[[int], bytes]) -> None:

@@ -1,4 +1,4 @@
-"""A GGUF model on the hub: its header before its weights, and its tower after them."""
+"""A GGUF model on the hub: its header before its weights, and its other files after them."""
 
 import contextlib
 import tempfile
@@ -8,26 +8,35 @@ from pathlib import Path
 
 from inspan.checkpoint.gguf import GgufCheckpoint
 from inspan.checkpoint.gguf.header import write_stand_in
-from inspan.checkpoint.gguf.sets import parts, tower_folders, towers_among
+from inspan.checkpoint.gguf.sets import Among, folders_near, heads_among, parts, towers_among
 from inspan.checkpoint.hub import Snapshot
 from inspan.core.errors import InspanError
+from inspan.core.settings import Settings
 
 
-def fetch_tower(snapshot: Snapshot, path: Path) -> None:
-    """The mmproj file of a GGUF model on the hub, if it has one."""
+def fetch_companions(snapshot: Snapshot, path: Path, settings: Settings) -> None:
+    """The mmproj and MTP files of a GGUF model on the hub, if it has them and they will be used."""
+    towers, heads = (_names_near(snapshot, path, among) for among in (towers_among, heads_among))
+    checkpoint = GgufCheckpoint(path)
+    if towers and settings.max_images and checkpoint.lacks_tower:
+        snapshot.fetch(towers[:1], shows_bars=True)
+    if heads and settings.speculation and checkpoint.lacks_head:
+        with contextlib.suppress(InspanError):  # the model runs without it
+            snapshot.fetch(heads[:1], shows_bars=True)
+
+
+def _names_near(snapshot: Snapshot, path: Path, among: Among) -> list[str]:
     folders = [
         folder.relative_to(snapshot.folder)
-        for folder in tower_folders(path)
+        for folder in folders_near(path)
         if folder.is_relative_to(snapshot.folder)
     ]
     names = [Path(name) for name in snapshot.names()]
-    towers = [
-        str(folder / tower)
+    return [
+        str(folder / own)
         for folder in folders
-        for tower in towers_among(name.name for name in names if name.parent == folder)
+        for own in among(name.name for name in names if name.parent == folder)
     ]
-    if towers and GgufCheckpoint(path).lacks_tower:
-        snapshot.fetch(towers[:1], shows_bars=True)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ ROPE_DIVISORS = "rope_freqs.weight"
 _LLAMA3_LENGTH = 8192
 _LLAMA3_RAMP = (1.0, 4.0)
 _MOST_DIVISORS = 1024
+_STILL = 1e20  # a divisor above this stands for a pair that does not turn, as in Gemma 4
 # Not yarn_attn_factor, which llama.cpp ignores too: its converter writes two unlike things there.
 _SCALING_KEYS = {
     "factor": "factor",
@@ -40,19 +41,18 @@ def rope_parameters(
         raise unsupported_in(metadata.path, f"both {ROPE_DIVISORS} and {kind} scaling")
     plain = {"rope_theta": theta, "partial_rotary_factor": share, "rope_type": "default"}
     if divisors:
-        return plain | _llama3_scaling(metadata, divisors, theta, head_size)
+        return plain | _scaling(metadata, _read_divisors(divisors, head_size // 2), theta)
     return plain if kind == "none" else plain | {"rope_type": kind, "mscale": 1.0, **scaling}
 
 
-def _llama3_scaling(
-    metadata: Config, stored: StoredTensor, theta: float, head_size: int
-) -> dict[str, Any]:
+def _scaling(metadata: Config, divisors: tuple[float, ...], theta: float) -> dict[str, Any]:
     """The file has what each frequency is divided by. These are the settings that give that."""
-    divisors = _read_divisors(stored, head_size // 2)
-    factor = max(divisors)
+    factor, moving = max(divisors), divisors.count(1)
     if factor == 1:
         return {"rope_type": "default"}
-    turns = [_LLAMA3_LENGTH / math.tau / theta ** (2 * i / head_size) for i in range(len(divisors))]
+    if min(divisors[moving:]) > _STILL:
+        return {"rope_type": "proportional", "partial_rotary_factor": moving / len(divisors)}
+    turns = [_LLAMA3_LENGTH / math.tau / theta ** (i / len(divisors)) for i in range(len(divisors))]
     # From 1 for a frequency that is left alone, in a straight line to 0 for the most slowed.
     kept = [(factor / divisor - 1) / (factor - 1) for divisor in divisors]
     points = list(zip(turns, kept, strict=True))

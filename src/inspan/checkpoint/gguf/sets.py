@@ -1,7 +1,7 @@
 """The names of GGUF files: the parts of a split set, and picking one model among several."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 
 from inspan.core.errors import Cause, InspanError
@@ -11,6 +11,7 @@ _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", 
 _ENDING = r"(-\d{5}-of-\d{5})?\.gguf"
 _TOWER_TYPES = ("bf16", "f16", "f32")
 _MOST_LISTED = 30
+Among = Callable[[Iterable[str]], list[str]]  # picks the files of one kind
 
 
 def is_gguf(path: Path) -> bool:
@@ -50,17 +51,27 @@ def towers_among(names: Iterable[str]) -> list[str]:
     return sorted(towers, key=lambda name: ([t not in name.lower() for t in _TOWER_TYPES], name))
 
 
-def tower_folders(model: Path) -> list[Path]:
-    """A split set often has a folder of its own, below its tower's."""
+def heads_among(names: Iterable[str]) -> list[str]:
+    """The best first: a head only guesses, so 8 bits are plenty."""
+    heads = (name for name in names if re.fullmatch(r"mtp-[^/]*\.gguf", name))
+    return sorted(heads, key=lambda name: ("q8_0" not in name.lower(), name))
+
+
+def folders_near(model: Path) -> list[Path]:
+    """A split set often has a folder of its own, below that of its tower and its MTP head."""
     return [model.parent, model.parent.parent] if len(parts(model.name)) > 1 else [model.parent]
 
 
-def towers_near(model: Path) -> list[Path]:
+def files_near(model: Path, among: Among) -> list[Path]:
     return [
         folder / name
-        for folder in tower_folders(model)
-        for name in towers_among(path.name for path in folder.glob("*mmproj*"))
+        for folder in folders_near(model)
+        for name in among(path.name for path in folder.glob("*.gguf"))
     ]
+
+
+def towers_near(model: Path) -> list[Path]:
+    return files_near(model, towers_among)
 
 
 def pick(names: Iterable[str], wanted: str, place: str) -> str:

@@ -1,6 +1,7 @@
 """An mmproj file: the vision tower that llama.cpp keeps apart from its model."""
 
 import contextlib
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,76 +10,19 @@ from typing import Any
 
 from inspan.checkpoint.config import Config, Positive, Size
 from inspan.checkpoint.files import damaged, unsupported_in
-from inspan.checkpoint.gguf.header import Header, read_header
+from inspan.checkpoint.gguf.header import Header, read_header, title
+from inspan.checkpoint.gguf.projectors import PROJECTORS, Projector
 from inspan.checkpoint.gguf.sets import towers_near
 from inspan.checkpoint.tensors import StoredTensor, Tensors
 from inspan.core.errors import InspanError
 
-_SIGLIP = {
-    "v.patch_embd": "embeddings.patch_embedding",
-    "v.position_embd": "embeddings.position_embedding",
-    "v.post_ln": "post_layernorm",
-    "ln1": "encoder.layers.{}.layer_norm1",
-    "ln2": "encoder.layers.{}.layer_norm2",
-    **{f"attn_{part}": f"encoder.layers.{{}}.self_attn.{part}_proj" for part in "qkv"},
-    "attn_out": "encoder.layers.{}.self_attn.out_proj",
-    "ffn_up": "encoder.layers.{}.mlp.fc1",
-    "ffn_down": "encoder.layers.{}.mlp.fc2",
-}
-# By the file's projector type: each part's name in transformers' tower.
-_NAMES = {
-    "gemma3": _SIGLIP
-    | {"mm.soft_emb_norm": "mm_soft_emb_norm", "mm.input_projection": "mm_input_projection"},
-    "idefics3": _SIGLIP | {"mm.model.fc": "modality_projection.proj"},
-    "pixtral": {
-        "v.patch_embd": "patch_conv",
-        "v.pre_ln": "ln_pre",
-        "ln1": "transformer.layers.{}.attention_norm",
-        "ln2": "transformer.layers.{}.ffn_norm",
-        **{f"attn_{part}": f"transformer.layers.{{}}.attention.{part}_proj" for part in "qkv"},
-        "attn_out": "transformer.layers.{}.attention.o_proj",
-        **{
-            f"ffn_{part}": f"transformer.layers.{{}}.feed_forward.{part}_proj"
-            for part in ("gate", "up", "down")
-        },
-        "mm.input_norm": "norm",
-        "mm.patch_merger": "patch_merger.merging_layer",
-        "mm.1": "linear_1",
-        "mm.2": "linear_2",
-    },
-    "qwen3vl_merger": {
-        "v.patch_embd": "patch_embed.proj",
-        "v.position_embd": "pos_embed",
-        "v.post_ln": "merger.norm",
-        "ln1": "blocks.{}.norm1",
-        "ln2": "blocks.{}.norm2",
-        "attn_qkv": "blocks.{}.attn.qkv",
-        "attn_out": "blocks.{}.attn.proj",
-        "ffn_up": "blocks.{}.mlp.linear_fc1",
-        "ffn_down": "blocks.{}.mlp.linear_fc2",
-        "mm.0": "merger.linear_fc1",
-        "mm.2": "merger.linear_fc2",
-    },
-}
-# The projector type and the text model's architecture -> the whole model's type.
-_WHOLE_TYPES = {
-    ("gemma3", "gemma3"): "gemma3",
-    ("idefics3", "llama"): "idefics3",
-    ("pixtral", "llama"): "mistral3",
-    ("pixtral", "mistral3"): "mistral3",
-    ("qwen3vl_merger", "qwen35"): "qwen3_5",
-    ("qwen3vl_merger", "qwen35moe"): "qwen3_5_moe",
-}
-# Gemma's own image token has no row in the embedding, so the converter leaves it out.
-_IMAGE_TOKENS = {
-    "gemma3": ("<image_soft_token>", "[multimodal]"),
-    "idefics3": ("<image>",),
-    "pixtral": ("[IMG]",),
-    "qwen3vl_merger": ("<|image_pad|>",),
-}
-_NAME = re.compile(r"(?:v\.blk\.(?P<layer>\d+)\.)?(?P<part>.+)\.(?P<kind>weight|bias)")
+_NAME = re.compile(
+    r"(?:v\.(?P<list>blk|deepstack)\.(?P<layer>\d{1,9})\.)?(?P<part>.*?)"
+    r"(?P<ending>\.(?:weight|bias|(?:in|out)put_(?:min|max)))?",
+    re.DOTALL,
+)
 _PATCHES, _SECOND_FRAME = "v.patch_embd.weight", "v.patch_embd.weight.1"
-_TEXT_COPY = "v.token_embd.img_break"
+_UNUSED = ("v.token_embd.img_break", "a.", "mm.a.")  # a copy of the model's, and audio
 
 
 @dataclass(frozen=True)
@@ -101,44 +45,48 @@ class Tower:
 
     def config(self, text: Config) -> Config:
         """The whole model's."""
-        get, kind, tensors = self._get, self._kind, self.header.tensors
+        get, projector, tensors = self._get, self._projector, self.header.tensors
         edge, patch = get("image_size", Size), get("patch_size", Size)
         layers, heads = get("block_count", Size), get("attention.head_count", Size)
-        gelu = "gelu" if kind == "pixtral" else "gelu_pytorch_tanh"
+        uses_silu = self.header.metadata.get("clip.use_silu", bool, False)
+        hidden_size, eps = (
+            get("embedding_length", Size),
+            get("attention.layer_norm_epsilon", Positive),
+        )
         merge = get("spatial_merge_size", Size, 2)
-        scale = get("projector.scale_factor", Size, 4)
-        feeding = get("is_deepstack_layers", list[bool], [])
-        tower = {
-            "hidden_size": get("embedding_length", Size),
+        scale = get("projector.scale_factor", Size, projector.scale_factor)
+        positions = tensors.get("v.position_embd.weight")
+        tower = {  # in every family's spelling
+            "hidden_size": hidden_size,
             "intermediate_size": get("feed_forward_length", Size),
             **dict.fromkeys(["num_hidden_layers", "depth"], layers),
-            **dict.fromkeys(["num_attention_heads", "num_heads"], heads),
-            "hidden_act": "silu"
-            if self.header.metadata.get("clip.use_silu", bool, False)
-            else gelu,
-            "layer_norm_eps": get("attention.layer_norm_epsilon", Positive),
+            **dict.fromkeys(["num_attention_heads", "num_heads", "num_key_value_heads"], heads),
+            **dict.fromkeys(["layer_norm_eps", "rms_norm_eps"], eps),
+            "head_dim": hidden_size // heads,
+            "hidden_act": "silu" if uses_silu else projector.activation,
             "image_size": edge,
             "patch_size": patch,
             "num_position_embeddings": (edge // patch) ** 2,
             "spatial_merge_size": merge,
-            "deepstack_visual_indexes": [layer for layer, feeds in enumerate(feeding) if feeds],
+            "deepstack_visual_indexes": self._feeding_layers,
+            "position_embedding_size": positions and math.prod(positions.shape[1:-1]),
+            "pooling_kernel_size": scale,
+            "use_clipped_linears": "v.blk.0.attn_q.input_max" in tensors,
+            "standardize": "v.std_bias" in tensors,
         }
-        if kind == "pixtral" and text.get("model_type", str) == "llama":
+        if self._kind == "pixtral" and text.get("model_type", str) == "llama":
             text = text.changed(model_type="mistral", sliding_window=None)
         values = {
-            "model_type": _WHOLE_TYPES[kind, self.model.get("general.architecture", str)],
+            "model_type": projector.model_types[self.model.get("general.architecture", str)],
             "text_config": text.as_dict(),
             "vision_config": tower,
             "tie_word_embeddings": text.get("tie_word_embeddings", bool),
-            "image_token_id": self._token(_IMAGE_TOKENS[kind]),
+            **{key: self._token(spellings) for key, spellings in projector.tokens.items()},
+            "mm_tokens_per_image": (edge // patch // scale) ** 2,
             "scale_factor": scale,
             "spatial_merge_size": merge,
             "multimodal_projector_bias": "mm.1.bias" in tensors,
         }
-        if kind == "gemma3":
-            values["mm_tokens_per_image"] = (edge // patch // scale) ** 2
-            values["boi_token_id"] = self._token(["<start_of_image>"])
-            values["eoi_token_id"] = self._token(["<end_of_image>"])
         return Config(text.path, values)
 
     def image_config(self) -> Config:
@@ -153,44 +101,55 @@ class Tower:
         return Config(self.path, values)
 
     def tensors(self) -> Tensors:
-        stored, names = dict(self.header.tensors), _NAMES[self._kind]
-        stored.pop(_TEXT_COPY, None)
+        stored = {
+            name: t for name, t in self.header.tensors.items() if not name.startswith(_UNUSED)
+        }
         if (second := stored.pop(_SECOND_FRAME, None)) and _PATCHES in stored:
             stored[_PATCHES] = _as_frames(stored[_PATCHES], second)
+        names, converted = dict(self._projector.names), self._projector.converted
         if self._has_swapped_names():
-            names = names | {"ffn_up": names["ffn_down"], "ffn_down": names["ffn_up"]}
+            names |= {"ffn_up": names["ffn_down"], "ffn_down": names["ffn_up"]}
         head = self._get("embedding_length", Size) // self._get("attention.head_count", Size)
+        mergers = {str(layer): str(index) for index, layer in enumerate(self._feeding_layers)}
         renamed = {}
         for name, tensor in stored.items():
             found = _NAME.fullmatch(name)
-            if not found or (part := found["part"]) not in names:
+            assert found
+            within, layer, part, ending = found.groups("")
+            if part + ending not in names and part not in names:
                 raise unsupported_in(self.path, f"the tensor {name[:80]!r}")
-            if part == "mm.soft_emb_norm":
-                tensor = replace(tensor, encoding="plus_one")
-            elif part == "mm.input_projection":
-                tensor = tensor.transposed()
-            elif part in ("attn_q", "attn_k") and self._kind == "pixtral":
-                tensor = replace(tensor, interleaved_head=head)
-            renamed[f"vision.{names[part].format(found['layer'])}.{found['kind']}"] = tensor
+            own = names.get(part + ending) or names[part] + ending
+            own = own.format(mergers.get(layer, layer) if within == "deepstack" else layer)
+            renamed[f"vision.{own}"] = (
+                converted[part](tensor, head) if part in converted else tensor
+            )
         return renamed
 
     @property
     def _kind(self) -> str:
-        kind: str = self.header.metadata.get("clip.projector_type", str)
+        """A file that has an audio tower too names each apart."""
+        both = self.header.metadata.get("clip.projector_type", str, "")
+        kind: str = self._get("projector_type", str, both)
         return kind
+
+    @property
+    def _projector(self) -> Projector:
+        return PROJECTORS[self._kind]
+
+    @property
+    def _feeding_layers(self) -> list[int]:
+        feeding = self._get("is_deepstack_layers", list[bool], [])
+        return [layer for layer, feeds in enumerate(feeding) if feeds]
 
     def _get(self, key: str, value_type: Any, *default: Any) -> Any:
         return self.header.metadata.get(f"clip.vision.{key}", value_type, *default)
 
     def _belongs(self) -> bool:
         architecture = self.model.get("general.architecture", str)
-        titles = {
-            re.sub(r"[\W_]", "", metadata.get("general.name", str, "").lower())
-            for metadata in (self.model, self.header.metadata)
-        }
         return (
-            (self._kind, architecture) in _WHOLE_TYPES
-            and len(titles) == 1
+            self._kind in PROJECTORS
+            and architecture in self._projector.model_types
+            and title(self.model) == title(self.header.metadata)
             and self._get("projection_dim", Size)
             == self.model.get(f"{architecture}.embedding_length", Size)
             and (self._kind != "pixtral" or "mm.patch_merger.weight" in self.header.tensors)
@@ -211,7 +170,8 @@ class Tower:
 
 
 def can_have_tower(model: Config) -> bool:
-    return model.get("general.architecture", str) in {text for _, text in _WHOLE_TYPES}
+    architecture = model.get("general.architecture", str)
+    return any(architecture in projector.model_types for projector in PROJECTORS.values())
 
 
 def _as_frames(first: StoredTensor, second: StoredTensor) -> StoredTensor:

@@ -77,4 +77,5 @@ def differences(by_host: Mapping[str, Description]) -> str:
 def _model_files(settings: Settings, path: Path) -> list[Path]:
     checkpoint = open_checkpoint(path)
     names = checkpoint.files(settings.load_format != "dummy")
-    return [checkpoint.folder / n for n in names if settings.max_images or "mmproj" not in n]
+    names = [name for name in names if settings.max_images or "mmproj" not in name]
+    return [checkpoint.folder / n for n in names if settings.speculation or "mtp-" not in n]

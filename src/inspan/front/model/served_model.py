@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config, GenerationDefaults
 from inspan.checkpoint.gguf import GgufCheckpoint
-from inspan.checkpoint.gguf.remote import fetch_tower, without_weights
+from inspan.checkpoint.gguf.remote import fetch_companions, without_weights
 from inspan.checkpoint.gguf.sets import is_gguf, towers_near
 from inspan.checkpoint.hub import HubError
 from inspan.checkpoint.layouts import Checkpoint, open_checkpoint
@@ -113,8 +113,8 @@ def open_model(settings: Settings, notify: Callable[[str], None]) -> ServedModel
         if _is_gguf_to_fetch(settings, path):
             check_without_weights(settings, path)
             fetch_weights(settings.model, path)
-        if is_gguf(path) and is_from_hub(settings.model) and settings.max_images:
-            fetch_tower(snapshot_of(settings.model, path), path)
+        if is_gguf(path) and is_from_hub(settings.model):
+            fetch_companions(snapshot_of(settings.model, path), path, settings)
         return _open(settings, path, notify)
     except HubError as error:  # a new commit's weights failed to come, and an older may be whole
         return _open(settings, cached_checkpoint(settings, error, notify), notify)
