@@ -68,6 +68,10 @@ LATENT_KEYS = SIGMOIDS | {
 METADATA = {
     "glm4moe": SIGMOIDS | WITH_A_HEAD,
     "deepseek2": LATENT_KEYS,
+    "glm-dsa": LATENT_KEYS
+    | {"attention.indexer.head_count": 2, "attention.indexer.key_length": 64}
+    | {"attention.indexer.top_k": 128, "attention.indexer.types": [True, False]}
+    | {"rope.scaling.type": "none", "rope.scaling.factor": 1.0},
     "minimax-m2": SPARSE | {"rope.dimension_count": 32, "expert_gating_func": 2},
     "qwen3vlmoe": SPARSE | {"rope.dimension_sections": [11, 11, 10, 0], "n_deepstack_layers": 0},
     "gemma4": SPARSE
@@ -157,6 +161,12 @@ LATENT_ATTENTION = PLAIN_NORMS | {
     "attn_v_b.weight": (4, VALUE, LATENT),
     "attn_output.weight": (HIDDEN, 4 * VALUE),
 }
+INDEXER = {
+    **dict.fromkeys(["indexer.k_norm.weight", "indexer.k_norm.bias"], (64,)),
+    "indexer.proj.weight": (2, HIDDEN),
+    "indexer.attn_k.weight": (64, HIDDEN),
+    "indexer.attn_q_b.weight": (128, HIDDEN),
+}
 MAMBA = {
     "ssm_in.weight": (VALUES + CHANNELS + VALUE_HEADS, HIDDEN),
     "ssm_conv1d.weight": (CHANNELS, 4),
@@ -245,8 +255,9 @@ def _layers(architecture):
         matrices = ATTENTION | ROUTED
         biases = {name.replace("weight", "bias"): shape[:-1] for name, shape in matrices.items()}
         return [NORMS | matrices | biases | {"attn_sinks.weight": (4,)}] * 2
-    if architecture == "deepseek2":
-        return [LATENT_ATTENTION | DENSE, LATENT_ATTENTION | BIASED_AND_SHARED]
+    if architecture in ("deepseek2", "glm-dsa"):
+        mixer = LATENT_ATTENTION | (INDEXER if architecture == "glm-dsa" else {})
+        return [mixer | DENSE, mixer | BIASED_AND_SHARED]
     if architecture == "minimax-m2":
         joint = {"attn_q_norm.weight": (HIDDEN,), "attn_k_norm.weight": (128,)}
         return [PLAIN_NORMS | ATTENTION | joint | BIASED] * 2

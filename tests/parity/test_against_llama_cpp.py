@@ -22,6 +22,7 @@ from tests.parity.support import scored
         ("qwen3next", "Q4_K_M", 1, 1e-3),
         ("glm4moe", "Q4_K_M", 1, 1e-3),
         ("deepseek2", "Q4_K_M", 2, 1e-3),
+        ("glm-dsa", "Q8_0", 1, 1e-3),  # within the indexer's budget, where every key is read
         ("minimax-m2", "Q4_K_M", 1, 1e-3),
         ("nemotron_h_moe", "Q4_K_M", 1, 1e-3),
         ("qwen3vlmoe", "IQ3_S", 1, 1e-3),

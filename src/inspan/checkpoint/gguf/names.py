@@ -60,7 +60,7 @@ def renamed_tensors(header: Header, config: Config) -> Tensors:
             renamed |= {own.format(expert=e): one for e, one in enumerate(_unstacked(name, tensor))}
         else:
             renamed[own] = architecture.converted(part, tensor, config)
-    return architecture.join(renamed)
+    return architecture.join(renamed, config)
 
 
 def _name_in(names: Mapping[str, str], prefix: str, part: str, kind: str) -> str | None:

@@ -5,9 +5,9 @@
 
 #define STEP (2 * LANES)  // the columns that are unpacked at a time
 
-typedef struct {
+typedef struct {  // as in grids.py
     const void *table;  // absent, unless the matrix has a grid
-    int64_t keys, key_bits, nudges, halvings;  // of the scales
+    int64_t keys, key_bits, groups, step_bits, halvings, nudges, has_parity;
 } Grid;
 
 // As in product.py. With a grid, `bits` and `zero` are those of the codes that are looked up.

@@ -75,10 +75,10 @@ class Product:
 def _describe(matrix: Packed) -> "ctypes.Array[ctypes.c_int64]":
     """The `Packed` of packed.h, all of whose fields have 64 bits."""
     packing, scale_type, steps = matrix.packing, matrix.scales.dtype, matrix.steps
-    step_bytes, lookup = 0 if steps is None else steps.element_size(), [0] * 5
+    step_bytes, lookup = 0 if steps is None else steps.element_size(), [0] * 8
     if grid := packing.grid:
         table = address(grids.table(packing.levels, matrix.codes.device), torch.uint8)
-        lookup = [table, grid.keys, grid.key_bits, grid.nudges, grid.halvings]
+        lookup = [table, *grid]
         packing, step_bytes = packing.looked_up, grid.extra_bytes
     tensors = matrix.codes, matrix.high, matrix.scales, matrix.floors, matrix.zeros, steps
     fields = [

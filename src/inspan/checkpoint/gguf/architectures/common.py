@@ -73,7 +73,7 @@ class Architecture:
     outer_names: Mapping[str, str] = field(default_factory=dict)
     mtp_names: Mapping[str, str] = field(default_factory=dict)  # without these, no head is read
     fused_rows: Callable[[str, bool, Config], dict[str, int]] = attention_rows
-    join: Callable[[Tensors], Tensors] = dict  # what the converter cut apart
+    join: Callable[[Tensors, Config], Tensors] = lambda tensors, _: tensors  # what was cut apart
 
 
 def norms_plus_one(part: str, tensor: StoredTensor, config: Config) -> StoredTensor:

@@ -1,8 +1,9 @@
 """DeepSeek, Kimi and GLM: experts that are routed alike, and mostly latent attention."""
 
 from dataclasses import replace
+from functools import partial
 
-from inspan.checkpoint.config import Size
+from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.files import damaged, unsupported_in
 from inspan.checkpoint.gguf.architectures.common import (
     EXPERTS,
@@ -27,11 +28,18 @@ _LATENT = {
     "attn_kv_a_norm": "self_attn.kv_a_layernorm",
     **{f"attn_{part}_b": f"self_attn.{part}_b_proj" for part in ("kv", "k", "v")},
 }
+_INDEXED = _LATENT | {
+    "indexer.attn_q_b": "self_attn.indexer.wq_b",
+    "indexer.attn_k": "self_attn.indexer.wk",
+    "indexer.k_norm": "self_attn.indexer.k_norm",
+    "indexer.proj": "self_attn.indexer.weights_proj",
+}
 _MTP_HEAD = {
     **{f"nextn.{part}": f"mtp.layers.0.{part}" for part in ("eh_proj", "enorm", "hnorm")},
     "nextn.shared_head_norm": "mtp.layers.0.shared_head.norm",
 }
 _SCORING = {1: "softmax", 2: "sigmoid"}
+_GLM_5_2_LENGTH = 1 << 20
 
 
 def routed_experts(keys: Keys, common: Values) -> Values:
@@ -79,8 +87,27 @@ def _deepseek2(keys: Keys, common: Values) -> Values:
     return values | older if values["scoring_func"] == "softmax" else values
 
 
-def _with_whole_kv_b(tensors: Tensors) -> Tensors:
-    joined = dict(tensors)
+def _indexed(keys: Keys, common: Values) -> Values:
+    return _latent(keys, common) | {
+        "index_n_heads": keys("attention.indexer.head_count", Size),
+        "index_head_dim": keys("attention.indexer.key_length", Size),
+        "index_topk": keys("attention.indexer.top_k", Size),
+    }
+
+
+def _glm_dsa(keys: Keys, common: Values) -> Values:
+    """Early files of GLM-5.2 do not say which layers select. llama.cpp knows them by length too."""
+    period = 4 if common["max_position_embeddings"] >= _GLM_5_2_LENGTH else 1
+    usual = [layer < 2 or (layer - 2) % period == 0 for layer in range(keys.layers)]
+    selects = keys("attention.indexer.types", list[bool], usual)[: keys.layers]
+    return _indexed(keys, common) | {"indexer_types": ["full" if s else "shared" for s in selects]}
+
+
+def _with_whole_kv_b(tensors: Tensors, config: Config) -> Tensors:
+    """And without the copies of an indexer that a file may have in layers which borrow."""
+    kinds = enumerate(config.get("indexer_types", list[str], []))
+    spare = tuple(f"model.layers.{n}.self_attn.indexer." for n, kind in kinds if kind == "shared")
+    joined = {name: tensor for name, tensor in tensors.items() if not name.startswith(spare)}
     for name in filter(lambda name: name.endswith(".k_b_proj.weight"), tensors):
         keys, values = joined.pop(name), joined.pop(name.replace(".k_b_", ".v_b_"), None)
         if not values or len(keys.shape) != 3 or keys.shape[:2] != values.shape[::2]:
@@ -97,9 +124,10 @@ def _by_head(keys: StoredTensor, values: StoredTensor) -> StoredTensor:
     )
 
 
+_with_latents = partial(Architecture, mtp_names=_MTP_HEAD, join=_with_whole_kv_b)
 ARCHITECTURES = {
     "glm4moe": Architecture("glm4_moe", _ROUTED, routed_experts, mtp_names=_MTP_HEAD),
-    "deepseek2": Architecture(
-        "deepseek_v3", _LATENT, _deepseek2, mtp_names=_MTP_HEAD, join=_with_whole_kv_b
-    ),
+    "deepseek2": _with_latents("deepseek_v3", _LATENT, _deepseek2),
+    "deepseek32": _with_latents("deepseek_v32", _INDEXED, _indexed),
+    "glm-dsa": _with_latents("glm_moe_dsa", _INDEXED, _glm_dsa),
 }
