@@ -24,8 +24,8 @@ from tests.kernels.packings import FORMS, random_packed
 HIDDEN, WIDTH, HEADS = 4096, 14336, 6144  # Llama-3.1-8B
 EXPERTS, ACTIVE, EXPERT_WIDTH = 32, 4, 2880  # gpt-oss-20b
 LAYERS = 4  # enough that no weights stay in a card's cache
-FORMATS = ["16 bits", "AWQ", "Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "IQ3_S", "IQ2_XXS", "IQ1_S"]
-FORMATS += ["MXFP4", "fp8", "MXFP4 experts"]
+FORMATS = ["16 bits", "AWQ", "Q4_K", "Q6_K", "Q8_0", "MXFP4", "fp8", "MXFP4 experts"]
+FORMATS += ["IQ4_XS", "IQ3_S", "IQ2_S", "IQ2_XXS", "IQ1_M", "IQ1_S"]
 Layer = Callable[[Tensor, Tensor | None], Tensor | None]  # takes and gives what is yet to be added
 
 

@@ -61,7 +61,7 @@ class Survey:
     def inventory(self, decoder: Decoder, device: Device, total: int) -> policy.Inventory:
         def is_read_in_place(name: str, table: Matrix) -> bool:
             is_head = decoder.spec.tied_embeddings and name == _name(None, "embedding")
-            has_grid = isinstance(table, Packed) and getattr(table.packing, "grid", None)
+            has_grid = isinstance(table, Packed) and table.packing.grid
             return not (is_head or has_grid or (device.is_gpu and device.kernels is REFERENCE))
 
         blocks = (layer.feed_forward for layer in decoder.spec.layers)
