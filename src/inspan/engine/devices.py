@@ -70,7 +70,8 @@ def require_devices(
             fix = "Name only GPUs that PyTorch sees, counting from 0, or leave --device-ids out."
         else:
             need = (
-                f"{settings.gpu_count} GPUs are needed (tensor {settings.tensor_parallel_size} × "
+                f"{settings.gpu_count} {'GPUs are' if settings.gpu_count > 1 else 'GPU is'} needed "
+                f"(tensor {settings.tensor_parallel_size} × "
                 f"pipeline {settings.pipeline_parallel_size - settings.cpu_stages} × "
                 f"data {settings.data_parallel_size})"
             )

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from inspan.core.model.spec import AttentionSpec, ModelSpec
 from inspan.core.model.speculation import Convolution, Dflash, Selector
@@ -114,8 +115,11 @@ class BlockDrafter(Tapping):
         best, columns = logits.topk(min(selector.candidates, logits.shape[1]), sorted=False)
         best = best.float()
         if links:
-            everyones = links.all_gather(best).transpose(0, 1).flatten(1)
-            least = everyones.topk(min(selector.candidates, everyones.shape[1])).values[:, -1:]
+            offered = best
+            if missing := selector.candidates - best.shape[1]:  # messages must be of one size
+                offered = functional.pad(best, (0, missing), value=-math.inf)
+            everyones = links.all_gather(offered).transpose(0, 1).flatten(1)
+            least = everyones.topk(selector.candidates).values[:, -1:]
             best = best.masked_fill(best < least, -math.inf)
         return best, columns
 
