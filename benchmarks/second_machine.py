@@ -1,6 +1,6 @@
 """What a second CPU host adds, and what uneven cuts add where the two differ. Needs four cores.
 
-python benchmarks/second_machine.py benchmarks/shapes/qwen3-0.6b
+python benchmarks/second_machine.py benchmarks/shapes/qwen3-1.7b
 
 With root and `ip`, the hosts are network namespaces. Without, they meet on loopback.
 """

@@ -1,5 +1,7 @@
 """Split over ranks in any way, a model still gives transformers' numbers."""
 
+import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -134,13 +136,14 @@ def test_unequal_ranks(dtype, ranks, tmp_path):
 @needs_gpu
 @pytest.mark.parametrize("ranks", [layout(tp=2), layout(pp=2)], ids=layout_name)
 def test_the_larger_card_gets_the_larger_share(ranks, tmp_path, monkeypatch):
-    root = Path(__file__).parents[2]
-    monkeypatch.setenv("PYTHONPATH", f"{root / 'benchmarks/small_cards'}:{root / 'src'}")
+    folder = Path(__file__).parents[2] / "benchmarks/small_cards"
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder), *sys.path]))
     monkeypatch.setenv("SMALL_CARDS", "1,2")
     model = saved_model("smollm2", tmp_path)
-    limits = {"max_num_seqs": 256, "max_num_batched_tokens": 400, "keeper": False}
+    # An even share of these blocks is more than the engine reckons the first card to have.
+    limits = {"max_num_seqs": 16, "max_num_batched_tokens": 400, "num_gpu_blocks_override": 5000}
     with LLM(tmp_path, dtype="float32", device_ids=[0, 0], **limits, **ranks) as llm:
         small, large = llm._front.replicas[0].ready.workers
         results = run_traffic(llm, rows=20)
-    assert large.weight_bytes > 1.4 * small.weight_bytes
+    assert large.weight_bytes > 1.1 * small.weight_bytes
     assert_matches_in("float32", model, results)

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from inspan.core.errors import Cause, InspanError
 
-_SPIN_SECONDS = 150e-6  # a few times what it takes to wake a sleeper
+_SPIN_SECONDS = 2e-3  # waking takes 0.1 ms, and CPU ranks drift this far apart within a block
 _TIME_SLICE_SECONDS = 1e-3
 _CROWDED_SECONDS = 20e-3
 _SHORTEST_SLEEP_SECONDS = 100e-6  # the kernel would oversleep a shorter one by half or more
