@@ -23,7 +23,7 @@ CASES: dict[str, tuple[dict[str, dict[str, Any]], list[float]]] = {
     "gpt-oss-120b": ({"inspan": AS_24_GB, "vllm": AS_24_GB | {"cpu_offload_gb": 46}}, [0, 1, 1.5]),
     "qwen3-30b-a3b-awq": (
         {engine: AS_24_GB | {"cpu_offload_gb": 7.3} for engine in ("inspan", "vllm")},
-        [0, 1, 1.4, 1.5, 1.6, 1.7, 6],
+        [0, 1, 1.3, 1.4, 1.5, 6],
     ),
 }
 COMMON = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 16384}
