@@ -130,6 +130,7 @@ def test_the_page_is_current():
         ("m --enable-prefix-caching=False", {"enable_prefix_caching": False}, []),
         ("m --tensor-parallel 2 –seed 3", {"tensor_parallel_size": 2, "seed": 3}, []),
         ("m --hf-overrides.rope_theta 5", {"hf_overrides": {"rope_theta": 5}}, []),
+        ("m --cpu-offload-gb 1.5", {"cpu_offload_gb": 1.5}, []),
         ("m -O3 -cc.mode=0", {}, ["--compilation-config", "--optimization-level"]),
         ("m --load-format fastsafetensors", {"load_format": "auto"}, ["--load-format"]),
         (

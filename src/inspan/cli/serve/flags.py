@@ -55,6 +55,7 @@ def reader_of(name: str) -> Callable[[str], Any]:
         "N": int,
         "SECONDS": float,
         "SHARE": float,
+        "GIB": float,
         "TOKENS": token_count,
         "JSON": json_object,
         "LIST": text_list,
