@@ -9,8 +9,11 @@ import transformers
 from inspan.checkpoint.config import Config
 from inspan.core.errors import InspanError
 from inspan.core.model.spec import IndexerSpec, NgramsSpec
+from inspan.core.protocol.messages import Model, Opened
+from inspan.core.settings import Settings
 from inspan.families import read_spec
 from inspan.families.foreign_keys import unread_keys
+from inspan.scheduler.sizing import step_limits
 
 FLASH_NEXT = json.loads(
     (Path(__file__).parents[2] / "benchmarks/shapes/qwen3.8-flash-next-cut/config.json").read_text()
@@ -51,3 +54,10 @@ def test_a_sparse_config_gets_the_defaults_of_transformers(family):
 def test_what_would_run_wrongly_is_refused_by_name(changes, words):
     with pytest.raises(InspanError, match=words):
         read_spec(Config(Path("config.json"), FLASH_NEXT | changes))
+
+
+def test_a_step_fits_a_launch():
+    model = Model("", read_spec(Config(Path("config.json"), FLASH_NEXT)))
+    asked, said = Settings(model="", max_num_batched_tokens=131072), []
+    limits = step_limits(asked, model, [Opened("bfloat16", "discrete", 1 << 36, True)], said.append)
+    assert limits.max_num_batched_tokens == 32768 and "tokens 32768" in said[0]

@@ -55,6 +55,7 @@ def noisy(model):
 
 
 def saved_model(family, folder, **changes):
+    pytest.importorskip(f"transformers.models.{family.removesuffix('_text')}")
     torch.manual_seed(0)
     values = copy.deepcopy(CONFIGS[family] | changes)
     values["rope_parameters"]["partial_rotary_factor"] = 0.25

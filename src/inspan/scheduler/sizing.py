@@ -26,6 +26,7 @@ _HOST_SHARE_OF_FREE = 0.5  # the rest of the machine has other work to do
 _HOST_SHARE_FOR_MODEL = 0.75
 GPU_RESERVE = 512 << 20  # for graphs, and for libraries that allocate on first use
 _LIBRARY_BYTES = 256 << 20
+_MOST_INDEXED_TOKENS = 32768  # each is a row of a launch's grid, which has at most 65,535
 STEP_BYTES = 32  # for each value of the stream
 _LOGIT_BYTES = 8
 _MOST_CACHED_TOKENS = 2**31 - 1  # the slot mapping is int32
@@ -64,6 +65,12 @@ def step_limits(
     if spec.is_encoder:  # no stream waits for its steps
         default = max(default, _ENCODER_STEP_TOKENS)
     tokens = settings.max_num_batched_tokens or max(default, settings.max_num_seqs)
+    if spec.is_indexed and tokens > _MOST_INDEXED_TOKENS:
+        tokens = _MOST_INDEXED_TOKENS
+        notify(
+            "Indexed attention takes no larger step. "
+            f"Serving with --max-num-batched-tokens {tokens}."
+        )
     whole_image = spec.vision.most_tokens if spec.vision and spec.vision.is_two_way else 0
     if tokens < whole_image:
         tokens = whole_image

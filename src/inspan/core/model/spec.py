@@ -264,6 +264,11 @@ class ModelSpec(msgspec.Struct, frozen=True):
         return self.streams * self.hidden_size
 
     @property
+    def is_indexed(self) -> bool:
+        kinds = IndexedAttentionSpec, IndexedLatentSpec
+        return any(isinstance(layer.mixer, kinds) for layer in self.layers)
+
+    @property
     def borrowed_keys(self) -> int:
         """The width of a selection of keys, if any layer borrows one."""
         mixers = (one.mixer for one in self.layers if isinstance(one.mixer, IndexedLatentSpec))
