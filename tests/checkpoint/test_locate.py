@@ -162,3 +162,19 @@ def test_a_hub_that_does_not_answer(monkeypatch):
     monkeypatch.setattr(hf_api.api, "endpoint", f"http://127.0.0.1:{free_port()}")
     with pytest.raises(InspanError, match="hub-unreachable"):
         start()
+
+
+@pytest.mark.parametrize("failing", [{}, {"^/api/": 404}])
+def test_the_files_of_sentence_transformers_modules_come_too(hub, failing):
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3": "Normalize"}
+    modules = [{"path": at, "type": f"sentence_transformers.{kind}"} for at, kind in kinds.items()]
+    hub.failing = failing
+    hub.files |= {
+        "modules.json": json.dumps(modules).encode(),
+        "1_Pooling/config.json": b'{"pooling_mode": "lasttoken"}',
+        "2_Dense/config.json": b'{"out_features": 5}',
+        "2_Dense/pytorch_model.bin": b"weights",
+    }
+    model, _ = start()
+    assert (model.spec.pooling.width, model.spec.pooling.activation) == (5, "normalise")
+    assert (model.folder / "2_Dense/pytorch_model.bin").read_bytes() == b"weights"
