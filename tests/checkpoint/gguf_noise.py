@@ -10,6 +10,7 @@ import numpy as np
 from tests.checkpoint.gguf_files import VOCAB, add_byte_vocabulary, finish
 from tests.serving import free_port, wait_until
 
+KINDS = gguf.GGUFValueType
 HIDDEN, EXPERTS = 256, 4
 KEY_HEADS, VALUE_HEADS, DELTA_HEAD = 2, 6, 128
 VALUES = VALUE_HEADS * DELTA_HEAD
@@ -102,6 +103,25 @@ METADATA = {
     },
     "qwen35": HYBRID,
     "qwen35moe": HYBRID | SPARSE | {"expert_shared_feed_forward_length": HIDDEN},
+    "qwen4exp": HYBRID
+    | SPARSE
+    | {
+        "expert_shared_feed_forward_length": HIDDEN,
+        "hyper_connection.count": 2,
+        "hyper_connection.low_rank": 32,
+        "attention.indexer.head_count": 2,
+        "attention.indexer.key_length": 64,
+        "attention.indexer.top_k": 16,
+        "attention.compress_ratios": [0, 4, 4],
+        "ple.layers": [0],
+        "ple.ngram_size": 3,
+        "ple.heads_per_ngram": 1,
+        "ple.conv_kernel": 4,
+        "ple.eos_token_id": 7,
+        "ple.layer_multipliers": (2**44 + 1, 3, 5),
+        "ple.head_offsets": (0, 11),
+        "ple.head_vocab_sizes": (11, 13),
+    },
     "qwen3next": HYBRID
     | SPARSE
     | {"expert_shared_feed_forward_length": HIDDEN, "block_count": 2, "nextn_predict_layers": 0},
@@ -176,6 +196,14 @@ MAMBA = {
     "ssm_norm.weight": (KEY_HEADS, VALUES // KEY_HEADS),
     "ssm_out.weight": (HIDDEN, VALUES),
 }
+LAST_NORM = {"output_norm.weight": (HIDDEN,)}
+NGRAMS = {
+    "per_layer_token_embd.weight": (24, 64),
+    "blk.0.ple_key.weight": (2 * HIDDEN, 128),
+    "blk.0.ple_value.weight": (HIDDEN, 128),
+    "blk.0.ple_conv1d.weight": (2 * HIDDEN, 4),
+    **{f"blk.0.ple_norm_{part}.weight": (2 * HIDDEN,) for part in ("key", "query", "conv")},
+}
 LAYER_INPUTS = {
     "per_layer_token_embd.weight": (VOCAB, 4 * 64),
     "per_layer_model_proj.weight": (4 * 64, HIDDEN),
@@ -191,7 +219,7 @@ FUSED = {
 }
 
 
-def write_noise(architecture, path, fused=False, only_head=False, name="Noise"):
+def write_noise(architecture, path, fused=False, only_head=False, name="Noise", rounded=()):
     """`only_head` writes the MTP head of an architecture whose usual file here has none."""
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_name(name)
@@ -200,11 +228,13 @@ def write_noise(architecture, path, fused=False, only_head=False, name="Noise"):
     ).items():
         add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
         add[bool] = writer.add_bool
+        add[tuple] = lambda key, longs: writer.add_key_value(key, longs, KINDS.ARRAY, KINDS.UINT64)
         add.get(type(value), writer.add_array)(f"{architecture}.{key}", value)
     add_byte_vocabulary(writer)
     shapes = dict.fromkeys(["token_embd.weight", "output.weight"], (VOCAB, HIDDEN))
-    shapes["output_norm.weight"] = (HIDDEN,)
-    shapes |= LAYER_INPUTS if architecture == "gemma4" else {}
+    shapes |= {"gemma4": LAST_NORM | LAYER_INPUTS, "qwen4exp": NGRAMS | _mix("output_hc")}.get(
+        architecture, LAST_NORM
+    )
     layers = _layers(architecture)
     if only_head:
         layers = [{}, {}, layers[-1] | DRAFTING]
@@ -220,7 +250,8 @@ def write_noise(architecture, path, fused=False, only_head=False, name="Noise"):
                     joined = np.concatenate([tensors.pop(name) for name in names], dimension)
                     tensors[f"blk.{index}.{whole}.{kind}"] = joined
     for name, values in tensors.items():
-        writer.add_tensor(name, values.astype(np.float32))
+        kind = gguf.GGMLQuantizationType["Q8_0" if name.endswith(rounded) else "F32"]
+        writer.add_tensor(name, gguf.quantize(values.astype(np.float32), kind), raw_dtype=kind)
     finish(writer)
     return path
 
@@ -265,6 +296,15 @@ def _layers(architecture):
         return [PLAIN_NORMS | GATED_ATTENTION | ATTENTION | ROUTED] * 2
     if architecture == "gemma4":
         return [_gemma4_layer(size, widths * HIDDEN) for widths in (1, 2) for size in (64, 128)]
+    if architecture == "qwen4exp":
+        rest = (
+            ROUTED | SHARED | _mix("hc_attn", "down_inject", 34) | _mix("hc_ffn", "down_inject", 34)
+        )
+        indexed = rest | GATED_ATTENTION | {f"indexer.{part}_norm.weight": (64,) for part in "qk"}
+        indexed |= {"indexer.q_proj.weight": (128, HIDDEN), "indexer.k_proj.weight": (64, HIDDEN)}
+        head = DRAFTING | _mix("nextn.hc_head") | {"nextn.hnorm.weight": (2 * HIDDEN,)}
+        del head["nextn.shared_head_norm.weight"]
+        return [rest | DELTA_NET, indexed, indexed | head]
     if architecture == "nemotron_h_moe":
         sparse = {name: shape for name, shape in BIASED_AND_SHARED.items() if "gate_e" not in name}
         del sparse["ffn_gate_shexp.weight"]
@@ -282,6 +322,11 @@ def _layers(architecture):
         delta_net["ssm_ba.weight"] = (2 * VALUE_HEADS, HIDDEN)
         return [rest | delta_net, rest | GATED_ATTENTION]
     return [rest | DELTA_NET, rest | GATED_ATTENTION, rest | GATED_ATTENTION | DRAFTING]
+
+
+def _mix(name, down="down", rows=32):
+    shapes = {"norm": (2 * HIDDEN,), down: (rows, 2 * HIDDEN), "up": (2 * HIDDEN, 32)}
+    return {f"{name}_{part}.weight": shape for part, shape in shapes.items()}
 
 
 def _gemma4_layer(head_size, width):

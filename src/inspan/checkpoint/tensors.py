@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from inspan.checkpoint.files import damaged
 from inspan.checkpoint.ggml import BLOCKS, Block
 from inspan.core.settings import Dtype
 
@@ -38,6 +39,14 @@ class TiledHeads(NamedTuple):
             start += count
 
 
+class Halves(NamedTuple):
+    """A matrix that GGUF stores in two, with each head's first rows apart from its others."""
+
+    first: "StoredTensor"  # [heads, rows, columns], as is the second
+    second: "StoredTensor"
+    is_transposed: bool  # the first, which is then [heads, columns, rows]
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """Its values lie row after row from `offset`, unless it has `strides`, in bytes.
@@ -57,8 +66,7 @@ class StoredTensor:
     # What llama.cpp's converter has made of each of transformers' values.
     encoding: Literal["", "plus_one", "minus_exp"] = ""
     tiled: TiledHeads | None = None
-    # What holds its values instead: each head's first rows transposed, and its other rows.
-    by_head: "tuple[StoredTensor, StoredTensor] | None" = None
+    halves: Halves | None = None  # which then hold its values
 
     @property
     def block(self) -> Block:
@@ -105,3 +113,21 @@ class StoredTensor:
 
 
 Tensors = dict[str, StoredTensor]
+
+
+def joined(
+    first: StoredTensor, second: StoredTensor | None, name: str, is_transposed: bool = False
+) -> StoredTensor:
+    """The matrix of these `Halves`, which need no dimension for a single head."""
+    stacks = [replace(one, shape=(1, *one.shape)[-3:]) for one in (first, second) if one]
+    shapes = [stack.shape for stack in stacks]
+    if is_transposed:
+        shapes[0] = stacks[0].transposed().shape
+    if [*map(len, shapes)] != [3, 3] or shapes[0][::2] != shapes[1][::2]:
+        raise damaged(first.path, f"has {name} without the tensor that completes it")
+    heads, rows, columns = shapes[0]
+    shape, halves = (
+        (heads * (rows + shapes[1][1]), columns),
+        Halves(stacks[0], stacks[1], is_transposed),
+    )
+    return replace(first, dtype="F32", shape=shape, size=sum(s.size for s in stacks), halves=halves)

@@ -36,10 +36,10 @@ def model_config(header: Header) -> Config:
         raise damaged(metadata.path, "holds only an MTP head", _ONLY_A_HEAD)
     if keys.layers < 1:
         raise damaged(metadata.path, "has no layers")
+    architecture = ARCHITECTURES[keys.architecture]
     for layer in range(keys.layers):
-        _require(header, f"blk.{layer}.attn_norm.weight")
-    common, architecture = _common_values(keys), ARCHITECTURES[keys.architecture]
-    common["model_type"] = architecture.model_type
+        _require(header, f"blk.{layer}.{architecture.first_norm}.weight")
+    common = {"model_type": architecture.model_type, **_common_values(keys)}
     return Config(metadata.path, common | architecture.config(keys, common))
 
 
@@ -53,7 +53,7 @@ def sampling_config(metadata: Config) -> Config:
 
 def _common_values(keys: Keys) -> Values:
     """A size that is listed by layer stays a list, which only some architectures make sense of."""
-    metadata, tensors = keys.header
+    metadata, tensors, _ = keys.header
     queries = (tensor for name, tensor in tensors.items() if _QUERIES.fullmatch(name))
     stored_type = next((tensor.dtype for tensor in queries if len(tensor.shape) == 2), "")
     hidden_size, heads = keys("embedding_length", Size), keys("attention.head_count", Size)

@@ -35,11 +35,12 @@ _FIRST_BYTES = 1 << 20
 class Header(NamedTuple):
     metadata: Config
     tensors: Tensors  # under the file's own names
+    longs: Tensors  # where the metadata's lists of 64-bit integers lie, by their keys
 
 
 def read_set(first: Path) -> Header:
     """The first file has the metadata, and any file may have tensors."""
-    metadata, tensors = read_header(first)
+    metadata, tensors, longs = read_header(first)
     names = parts(first.name)
     count = metadata.get("split.count", int, 0) or 1
     if count != len(names):
@@ -53,7 +54,7 @@ def read_set(first: Path) -> Header:
     if (expected := metadata.get("split.tensors.count", int, 0)) not in (0, len(tensors)):
         problem = f"and its other parts have {len(tensors)} of {expected} tensors"
         raise damaged(first, problem, "Download the whole set again.")
-    return Header(metadata, tensors)
+    return Header(metadata, tensors, longs)
 
 
 def read_header(path: Path) -> Header:
@@ -95,6 +96,7 @@ class _Reader:
         self._path = path
         self._data = data
         self._position = len(MAGIC)
+        self._longs: Tensors = {}
 
     def header(self) -> Header:
         if (version := self._number("I")) not in _VERSIONS:
@@ -105,7 +107,7 @@ class _Reader:
                 "Use a little-endian file of version 2 or 3.",
             )
         tensor_count, value_count = self._count(), self._count()
-        values = {self._string(): self._value() for _ in range(value_count)}
+        values = {(key := self._string()): self._value(key) for _ in range(value_count)}
         metadata = Config(self._path, values)
         listed = [self._tensor() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", Size, 32)
@@ -123,7 +125,7 @@ class _Reader:
             tensors[name] = replace(tensor, offset=data_start + tensor.offset)
         if tensors:
             require_size(self._path, data_start + end)
-        return Header(metadata, tensors)
+        return Header(metadata, tensors, self._longs)
 
     def _tensor(self) -> tuple[str, StoredTensor]:
         name = self._string()
@@ -145,11 +147,15 @@ class _Reader:
         size = math.prod(shape) // block.values * block.bytes
         return name, StoredTensor(self._path, dtype, shape, offset, size)
 
-    def _value(self) -> Any:
+    def _value(self, key: str) -> Any:
         kind = self._number("I")
         if kind == _ARRAY:
-            kind = self._number("I")
-            return self._values(kind, self._count())
+            kind, count = self._number("I"), self._count()
+            if _NUMBERS.get(kind) in ("Q", "q"):
+                self._longs[key] = StoredTensor(
+                    self._path, "I64", (count,), self._position, 8 * count
+                )
+            return self._values(kind, count)
         (value,) = self._values(kind, 1)
         # What the writer meant: 0.6, and not the 0.60000002 that 32 bits make of it.
         return float(f"{value:.7g}") if _NUMBERS.get(kind) == "f" else value

@@ -35,7 +35,8 @@ def with_head(model: Header, head: Header) -> Header:
         f"{keys.architecture}.{key}": keys(key, int, 0)
         for key in ("block_count", "nextn_predict_layers")
     }
-    return Header(model.metadata.changed(**counts), model.tensors | _layer_tensors(head))
+    tensors = model.tensors | _layer_tensors(head)
+    return model._replace(metadata=model.metadata.changed(**counts), tensors=tensors)
 
 
 def _keys(header: Header) -> Keys:

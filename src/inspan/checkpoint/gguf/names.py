@@ -7,7 +7,7 @@ from dataclasses import replace
 from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.files import damaged
 from inspan.checkpoint.gguf.architectures import ARCHITECTURES, architecture_name
-from inspan.checkpoint.gguf.architectures.common import PRODUCTS, Architecture
+from inspan.checkpoint.gguf.architectures.common import PRODUCTS, Architecture, Keys
 from inspan.checkpoint.gguf.header import Header
 from inspan.checkpoint.gguf.rope import ROPE_DIVISORS
 from inspan.checkpoint.tensors import StoredTensor, Tensors
@@ -34,7 +34,8 @@ _MOST_EXPERTS = 1024
 
 
 def renamed_tensors(header: Header, config: Config) -> Tensors:
-    architecture = ARCHITECTURES[architecture_name(header.metadata)]
+    keys = Keys(header, architecture_name(header.metadata))
+    architecture = ARCHITECTURES[keys.architecture]
     in_layers = {**_IN_LAYERS, **architecture.names}
     outside = {**_OUTSIDE_LAYERS, **architecture.outer_names}
     layers = config.get("num_hidden_layers", Size)
@@ -60,7 +61,7 @@ def renamed_tensors(header: Header, config: Config) -> Tensors:
             renamed |= {own.format(expert=e): one for e, one in enumerate(_unstacked(name, tensor))}
         else:
             renamed[own] = architecture.converted(part, tensor, config)
-    return architecture.join(renamed, config)
+    return architecture.rearranged(renamed, keys)
 
 
 def _name_in(names: Mapping[str, str], prefix: str, part: str, kind: str) -> str | None:

@@ -139,6 +139,7 @@ PROJECTORS = {
             "qwen3vlmoe": "qwen3_vl_moe",
             "qwen35": "qwen3_5",
             "qwen35moe": "qwen3_5_moe",
+            "qwen4exp": "qwen4_exp",
         },
         _QWEN,
         {"image_token_id": ("<|image_pad|>",)},

@@ -21,9 +21,9 @@ from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.model.forms import Form
 from inspan.model.ngram_table import NgramTable
 from inspan.model.weights import Piece, WeightSource, bytes_of, planes_of
-from inspan.worker.loading.by_head import fill_by_head
 from inspan.worker.loading.files import CPU, Files
 from inspan.worker.loading.formats import read_scale, rounded_to_fp8, stored_quantised
+from inspan.worker.loading.halves import fill_from_halves
 from inspan.worker.loading.leftovers import (
     as_first_expert,
     is_needless,
@@ -162,8 +162,8 @@ class CheckpointWeights(WeightSource):
             values = self._files.read(stored, destination.device, *piece.cuts).float()
             destination.copy_(values - 1 if stored.encoding == "plus_one" else (-values).log())
             self.on_bytes(destination.nbytes)
-        elif stored.by_head:
-            fill_by_head(destination, self._files, stored, piece.cuts[0])
+        elif stored.halves:
+            fill_from_halves(destination, self._files, stored.halves, piece.cuts[0])
             self.on_bytes(destination.nbytes)
         elif len(stored.shape) > len(piece.cuts):  # a convolution's, with a row for each output
             rows, columns = piece.cuts

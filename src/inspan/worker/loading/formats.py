@@ -2,9 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -34,8 +32,7 @@ def stored_quantised(files: Files, matrix: StoredMatrix, module: str) -> Quantis
     if rule is None and matrix.codes.tiled and matrix.codes.tiled.dimension:
         return _with_tiled_columns(files, matrix.codes, matrix.codes.tiled)
     if rule is None:
-        form, take_apart = ggml.TYPES[matrix.codes.dtype]
-        reader = partial(_ggml, files, matrix.codes, with_byte_codes(form), take_apart)
+        form, reader = ggml.TYPES[matrix.codes.dtype][0], partial(_ggml, files, matrix.codes)
         return Quantised(form, reader, interleaved_head=head)
     if rule.symmetric and matrix.zeros:  # GPTQ stores them anyway, and its `sym` can be wrong
         first = _zeros(files.read(matrix.zeros.rows(0, 1), CPU), rule)
@@ -83,33 +80,27 @@ def read_scale(files: Files, stored: StoredTensor, name: str) -> float:
     return scale
 
 
-def _ggml(
-    files: Files,
-    stored: StoredTensor,
-    packing: Packing,
-    take_apart: Callable[[Tensor], dict[str, Tensor]],
-    device: torch.device,
-) -> Read:
+def _ggml(files: Files, stored: StoredTensor, device: torch.device) -> Read:
     values, size = stored.block
     shape = (stored.shape[0], stored.shape[1] // values, size)
     blocks = dataclasses.replace(stored, dtype="U8", shape=shape, strides=(*stored.steps, 1))
 
     def read(rows: Cut, columns: Cut) -> Packed:
-        planes = take_apart(files.read(blocks, device, rows, _runs(columns, values)))
-        flat: dict[str, Any] = {name: plane.flatten(1) for name, plane in planes.items()}
-        return Packed(packing, **flat)
+        return ggml.as_matrix(
+            stored.dtype, files.read(blocks, device, rows, _runs(columns, values))
+        )
 
     return read
 
 
 def _with_tiled_columns(files: Files, stored: StoredTensor, tiled: TiledHeads) -> Quantised:
     """A block may span two heads, which part here, so each takes a copy of its scale."""
-    form, take_apart = ggml.TYPES[stored.dtype]
+    form = ggml.TYPES[stored.dtype][0]
     block = math.gcd(form.packing.block, tiled.size)
     if block % UNIT:
         raise unsupported_in(stored.path, f"{stored.dtype} over heads of size {tiled.size}")
     as_stored = dataclasses.replace(stored, tiled=None)
-    read_stored = partial(_ggml, files, as_stored, with_byte_codes(form), take_apart)
+    read_stored = partial(_ggml, files, as_stored)
     form = form._replace(packing=form.packing._replace(block=block))
     blocks = stored.shape[1] // block
 

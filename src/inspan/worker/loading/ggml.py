@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from inspan.kernels.packed.grids import GRIDS, planes_of
-from inspan.kernels.packed.layout import Packing, pack_bits, unpack_bits
+from inspan.kernels.packed.layout import Packed, Packing, pack_bits, unpack_bits
 from inspan.model.forms import Form
+from inspan.worker.loading.quantised import with_byte_codes
 
 _Planes = dict[str, Tensor]
 _Parts = tuple[Tensor, Tensor, Tensor | None, Tensor]  # a scale's bytes, and what `planes_of` takes
@@ -170,3 +172,10 @@ TYPES: dict[str, tuple[Form, Callable[[Tensor], _Planes]]] = {
     "IQ4_XS": (_form(Packing(4, 256, "iq4"), steps=torch.int8), _iq4_xs),
     "MXFP4": (Form(Packing(4, 32, "fp4"), torch.uint8), _mxfp4),
 }
+
+
+def as_matrix(dtype: str, blocks: Tensor) -> Packed:
+    """With a byte for each code."""
+    form, take_apart = TYPES[dtype]
+    planes: dict[str, Any] = {name: one.flatten(1) for name, one in take_apart(blocks).items()}
+    return Packed(with_byte_codes(form), **planes)

@@ -15,10 +15,13 @@ import torch
 from numpy.typing import NDArray
 
 from inspan.checkpoint.files import damaged
-from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor, Tensors
+from inspan.checkpoint.ggml import BLOCKS
+from inspan.checkpoint.tensors import StoredTensor, Tensors
 from inspan.core.errors import Cause, InspanError
 from inspan.core.model.spec import NgramsSpec
+from inspan.kernels.packed.layout import unpacked
 from inspan.model.ngram_table import Longs, NgramTable
+from inspan.worker.loading import ggml
 from inspan.worker.loading.files import CPU, TYPES, Files
 from inspan.worker.loading.formats import read_scale
 
@@ -113,7 +116,7 @@ def stored_table(path: Path, own: Tensors, module: str, spec: NgramsSpec) -> Ngr
     )
     kind, *others = {shard.dtype for shard in shards} or {"F32"}
     has_own_scales = any(name.startswith("shard_") and "." in name for name in own)
-    if others or has_own_scales or kind not in (*FLOAT_TYPES, "F8_E4M3"):
+    if others or has_own_scales or kind not in (*BLOCKS, "F8_E4M3"):
         raise InspanError(
             Cause.DTYPE_UNSUPPORTED,
             f"The n-gram table {module} in {path} is quantised in a way that Inspan does not read.",
@@ -124,12 +127,22 @@ def stored_table(path: Path, own: Tensors, module: str, spec: NgramsSpec) -> Ngr
         raise damaged(path, f"needs rows of {width} values in {module}", _SAME_MODEL)
     if sizes.min() < 1 or offsets.min() < 0 or (sizes > rows - offsets).any():
         raise damaged(path, f"has hashes that lead past the {rows:,} rows of {module}", _SAME_MODEL)
+    multipliers, read = longs("layer_multipliers", spec.order), StoredRows(shards).read
+    if kind in ggml.TYPES:
+        return NgramTable(
+            multipliers, sizes, offsets, lambda rows: _floats(kind, read(rows)), torch.float32
+        )
     dtype, scale = TYPES[kind], 1.0
     if kind == "F8_E4M3":
         dtype = torch.float8_e4m3fn
         scale = read_scale(files, tensor("weight_scale"), f"{module}.weight_scale")
-    multipliers = longs("layer_multipliers", spec.order)
-    return NgramTable(multipliers, sizes, offsets, StoredRows(shards).read, dtype, scale)
+    return NgramTable(multipliers, sizes, offsets, read, dtype, scale)
+
+
+def _floats(kind: str, rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """From the bytes of a GGML type to those of float32."""
+    blocks = torch.from_numpy(rows).view(len(rows), -1, BLOCKS[kind].bytes)
+    return unpacked(ggml.as_matrix(kind, blocks)).contiguous().view(torch.uint8).numpy()
 
 
 def random_table(spec: NgramsSpec, seed: int, spread: float) -> NgramTable:

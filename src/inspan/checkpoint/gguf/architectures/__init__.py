@@ -1,13 +1,14 @@
 """Each architecture that llama.cpp names and Inspan runs."""
 
 from inspan.checkpoint.config import Config
-from inspan.checkpoint.gguf.architectures import delta_nets, gemma, llama, nemotron, routed
+from inspan.checkpoint.gguf.architectures import delta_nets, gemma, llama, nemotron, qwen4, routed
 from inspan.checkpoint.gguf.architectures.common import Architecture
 from inspan.core.errors import Cause, InspanError
 
 ARCHITECTURES: dict[str, Architecture] = {
     **llama.ARCHITECTURES,
     **delta_nets.ARCHITECTURES,
+    **qwen4.ARCHITECTURES,
     **gemma.ARCHITECTURES,
     **routed.ARCHITECTURES,
     **nemotron.ARCHITECTURES,

@@ -42,6 +42,12 @@ class Keys:
             raise damaged(self.header.metadata.path, problem)
         return listed[: self.layers]
 
+    def longs(self, key: str) -> StoredTensor:
+        """A list of 64-bit integers, as a tensor that lies in the header."""
+        if not (stored := self.header.longs.get(f"{self.architecture}.{key}")):
+            raise damaged(self.header.metadata.path, f"has no 64-bit integers for {key}")
+        return stored
+
     def has_tensor(self, ending: str) -> bool:
         return any(name.endswith(ending) for name in self.header.tensors)
 
@@ -73,7 +79,9 @@ class Architecture:
     outer_names: Mapping[str, str] = field(default_factory=dict)
     mtp_names: Mapping[str, str] = field(default_factory=dict)  # without these, no head is read
     fused_rows: Callable[[str, bool, Config], dict[str, int]] = attention_rows
-    join: Callable[[Tensors, Config], Tensors] = lambda tensors, _: tensors  # what was cut apart
+    # For what no table of names can say, once all tensors have theirs.
+    rearranged: Callable[[Tensors, Keys], Tensors] = lambda tensors, _: tensors
+    first_norm: str = "attn_norm"  # which every layer has
 
 
 def norms_plus_one(part: str, tensor: StoredTensor, config: Config) -> StoredTensor:

@@ -1,10 +1,9 @@
 """DeepSeek, Kimi and GLM: experts that are routed alike, and mostly latent attention."""
 
-from dataclasses import replace
 from functools import partial
 
-from inspan.checkpoint.config import Config, Size
-from inspan.checkpoint.files import damaged, unsupported_in
+from inspan.checkpoint.config import Size
+from inspan.checkpoint.files import unsupported_in
 from inspan.checkpoint.gguf.architectures.common import (
     EXPERTS,
     PRODUCTS,
@@ -12,7 +11,7 @@ from inspan.checkpoint.gguf.architectures.common import (
     Keys,
     Values,
 )
-from inspan.checkpoint.tensors import StoredTensor, Tensors
+from inspan.checkpoint.tensors import Tensors, joined
 
 _ROUTED = {
     **EXPERTS,
@@ -95,39 +94,38 @@ def _indexed(keys: Keys, common: Values) -> Values:
     }
 
 
-def _glm_dsa(keys: Keys, common: Values) -> Values:
-    """Early files of GLM-5.2 do not say which layers select. llama.cpp knows them by length too."""
-    period = 4 if common["max_position_embeddings"] >= _GLM_5_2_LENGTH else 1
+def _selecting_layers(keys: Keys) -> list[bool]:
+    """Early files of GLM-5.2 do not say. llama.cpp knows those by their length too."""
+    period = 4 if keys("context_length", Size) >= _GLM_5_2_LENGTH else 1
     usual = [layer < 2 or (layer - 2) % period == 0 for layer in range(keys.layers)]
-    selects = keys("attention.indexer.types", list[bool], usual)[: keys.layers]
-    return _indexed(keys, common) | {"indexer_types": ["full" if s else "shared" for s in selects]}
+    listed: list[bool] = keys("attention.indexer.types", list[bool], usual)
+    return listed[: keys.layers]
 
 
-def _with_whole_kv_b(tensors: Tensors, config: Config) -> Tensors:
-    """And without the copies of an indexer that a file may have in layers which borrow."""
-    kinds = enumerate(config.get("indexer_types", list[str], []))
-    spare = tuple(f"model.layers.{n}.self_attn.indexer." for n, kind in kinds if kind == "shared")
-    joined = {name: tensor for name, tensor in tensors.items() if not name.startswith(spare)}
+def _glm_dsa(keys: Keys, common: Values) -> Values:
+    kinds = ["full" if selects else "shared" for selects in _selecting_layers(keys)]
+    return _indexed(keys, common) | {"indexer_types": kinds}
+
+
+def _with_whole_kv_b(tensors: Tensors, keys: Keys) -> Tensors:
+    own = dict(tensors)
     for name in filter(lambda name: name.endswith(".k_b_proj.weight"), tensors):
-        keys, values = joined.pop(name), joined.pop(name.replace(".k_b_", ".v_b_"), None)
-        if not values or len(keys.shape) != 3 or keys.shape[:2] != values.shape[::2]:
-            raise damaged(keys.path, "has an attn_k_b with no attn_v_b that fits it")
-        joined[name.replace(".k_b_", ".kv_b_")] = _by_head(keys, values)
-    return joined
+        parts = own.pop(name), own.pop(name.replace(".k_b_", ".v_b_"), None)
+        own[name.replace(".k_b_", ".kv_b_")] = joined(*parts, "attn_k_b", is_transposed=True)
+    return own
 
 
-def _by_head(keys: StoredTensor, values: StoredTensor) -> StoredTensor:
-    heads, latent, key_size = keys.shape
-    shape = heads * (key_size + values.shape[1]), latent
-    return replace(
-        keys, dtype="F32", shape=shape, size=keys.size + values.size, by_head=(keys, values)
-    )
+def _without_spare_indexers(tensors: Tensors, keys: Keys) -> Tensors:
+    """A file may have copies in the layers that borrow a selection."""
+    borrowers = (layer for layer, selects in enumerate(_selecting_layers(keys)) if not selects)
+    spare = tuple(f"model.layers.{layer}.self_attn.indexer." for layer in borrowers)
+    return _with_whole_kv_b({n: t for n, t in tensors.items() if not n.startswith(spare)}, keys)
 
 
-_with_latents = partial(Architecture, mtp_names=_MTP_HEAD, join=_with_whole_kv_b)
+_drafting = partial(Architecture, mtp_names=_MTP_HEAD)
 ARCHITECTURES = {
-    "glm4moe": Architecture("glm4_moe", _ROUTED, routed_experts, mtp_names=_MTP_HEAD),
-    "deepseek2": _with_latents("deepseek_v3", _LATENT, _deepseek2),
-    "deepseek32": _with_latents("deepseek_v32", _INDEXED, _indexed),
-    "glm-dsa": _with_latents("glm_moe_dsa", _INDEXED, _glm_dsa),
+    "glm4moe": _drafting("glm4_moe", _ROUTED, routed_experts),
+    "deepseek2": _drafting("deepseek_v3", _LATENT, _deepseek2, rearranged=_with_whole_kv_b),
+    "deepseek32": _drafting("deepseek_v32", _INDEXED, _indexed, rearranged=_with_whole_kv_b),
+    "glm-dsa": _drafting("glm_moe_dsa", _INDEXED, _glm_dsa, rearranged=_without_spare_indexers),
 }
