@@ -67,6 +67,11 @@ LATENT_KEYS = SIGMOIDS | {
     "rope.scaling.yarn_log_multiplier": 0.0707,
 }
 METADATA = {
+    "gpt2": {
+        "context_length": 256,
+        "attention.head_count_kv": 4,
+        "attention.layer_norm_epsilon": 1e-5,
+    },
     "glm4moe": SIGMOIDS | WITH_A_HEAD,
     "deepseek2": LATENT_KEYS,
     "glm-dsa": LATENT_KEYS
@@ -235,6 +240,8 @@ def write_noise(architecture, path, fused=False, only_head=False, name="Noise", 
     shapes |= {"gemma4": LAST_NORM | LAYER_INPUTS, "qwen4exp": NGRAMS | _mix("output_hc")}.get(
         architecture, LAST_NORM
     )
+    if architecture == "gpt2":
+        shapes |= {"position_embd.weight": (256, HIDDEN), "output_norm.bias": (HIDDEN,)}
     layers = _layers(architecture)
     if only_head:
         layers = [{}, {}, layers[-1] | DRAFTING]
@@ -283,9 +290,10 @@ def llama_cpp(path):
 
 def _layers(architecture):
     if architecture == "gpt-oss":
-        matrices = ATTENTION | ROUTED
-        biases = {name.replace("weight", "bias"): shape[:-1] for name, shape in matrices.items()}
-        return [NORMS | matrices | biases | {"attn_sinks.weight": (4,)}] * 2
+        return [NORMS | _with_biases(ATTENTION | ROUTED) | {"attn_sinks.weight": (4,)}] * 2
+    if architecture == "gpt2":
+        matrices = {f"{part}.weight": SQUARE for part in ("attn_output", "ffn_up", "ffn_down")}
+        return [_with_biases(PLAIN_NORMS | matrices | {"attn_qkv.weight": (768, HIDDEN)})] * 2
     if architecture in ("deepseek2", "glm-dsa"):
         mixer = LATENT_ATTENTION | (INDEXER if architecture == "glm-dsa" else {})
         return [mixer | DENSE, mixer | BIASED_AND_SHARED]
@@ -322,6 +330,12 @@ def _layers(architecture):
         delta_net["ssm_ba.weight"] = (2 * VALUE_HEADS, HIDDEN)
         return [rest | delta_net, rest | GATED_ATTENTION]
     return [rest | DELTA_NET, rest | GATED_ATTENTION, rest | GATED_ATTENTION | DRAFTING]
+
+
+def _with_biases(shapes):
+    return shapes | {
+        name.replace("weight", "bias"): own[:-1] or own for name, own in shapes.items()
+    }
 
 
 def _mix(name, down="down", rows=32):

@@ -50,7 +50,7 @@ def path(tmp_path_factory):
 def test_gguf(model_type, tmp_path, path):
     small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     whole = convert(save_model(model_type, tmp_path, **small), tmp_path / "whole.gguf")
-    content, (metadata, tensors) = whole.read_bytes(), read_gguf_header(whole)
+    content, (metadata, tensors, _) = whole.read_bytes(), read_gguf_header(whole)
     # Most of a header is the vocabulary's text. The numbers lie just after the names.
     ends = [content.index(name.encode()) + len(name) for name in (*metadata._values, *tensors)]
     after_names = st.builds(int.__add__, st.sampled_from(ends), st.sampled_from([0, 4, 8, 12, 20]))

@@ -17,7 +17,7 @@ from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.locate import locate_checkpoint
 from inspan.core.errors import InspanError
 from inspan.core.model.speculation import Mtp
-from inspan.core.settings import Settings
+from inspan.core.settings import Settings, SpeculativeConfig
 from inspan.families import read_spec
 from inspan.model.rotary import rotary_table
 from inspan.worker.loading.files import CPU, Files
@@ -146,6 +146,14 @@ def test_another_config_can_be_given(write, saved, tmp_path):
     assert opened(write(), hf_config_path=str(tmp_path)).spec.max_length == 65536
 
 
+def test_a_config_whose_text_part_is_no_family_can_be_given(tmp_path):
+    path = write_noise("qwen3vlmoe", tmp_path / "m.gguf")
+    text = open_checkpoint(path).config().as_dict()
+    text |= {"model_type": "qwen3_vl_moe_text", "max_position_embeddings": 999}
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": text}))
+    assert opened(path, hf_config_path=str(tmp_path)).spec.max_length == 999
+
+
 def test_the_file_keeps_its_vocabulary_and_type_under_another_config(write, saved, tmp_path):
     given = json.loads((saved("llama") / "config.json").read_text())
     given |= {"vocab_size": given["vocab_size"] + 64, "dtype": "float16"}
@@ -272,4 +280,8 @@ def test_from_the_hub_one_mtp_head_comes_unless_nothing_drafts(tmp_path):
     with mock_hub(files, tmp_path / "cache") as hub:
         opened(REPO, speculation=False)
         assert hub.sent == ["m-F32.gguf"]
-        assert opened(REPO).speculation.drafter == Mtp() and hub.sent[1:] == ["mtp-m-Q8_0.gguf"]
+        asked = {"speculative_config": SpeculativeConfig(method="mtp")}
+        assert (
+            opened(REPO, **asked, download_dir=str(tmp_path / "new")).speculation.drafter == Mtp()
+        )
+        assert hub.sent[1:] == ["m-F32.gguf", "mtp-m-Q8_0.gguf"]

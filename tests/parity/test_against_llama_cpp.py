@@ -27,6 +27,7 @@ from tests.parity.support import scored
         ("nemotron_h_moe", "Q4_K_M", 1, 1e-3),
         ("qwen3vlmoe", "IQ3_S", 1, 1e-3),
         ("gemma4", "Q4_K_M", 1, 2e-2),  # llama.cpp takes GELU from a table in float16
+        ("gpt2", "Q4_K_M", 1, 2e-2),
         ("gpt-oss", "MXFP4_MOE", 1, 2e-2),  # llama.cpp rounds the ends of YaRN's ramp
     ],
 )

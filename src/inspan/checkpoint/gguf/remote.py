@@ -48,6 +48,9 @@ def without_weights(snapshot: Snapshot, path: Path) -> Iterator[Path | None]:
             have_come = all(
                 _copy_header(snapshot, within / name, folder) for name in parts(path.name)
             )
+            for head in _names_near(snapshot, path, heads_among)[:1]:  # or `mtp` would be refused
+                with contextlib.suppress(InspanError):
+                    _copy_header(snapshot, Path(head), folder)
             yield Path(folder, path.name) if have_come else None
         except InspanError as error:
             seen = error.seen.replace(folder, str(snapshot.repo / within))

@@ -19,6 +19,7 @@ from inspan.checkpoint.locate import Notify, locate
 from inspan.checkpoint.mistral import PARAMS_FILE
 from inspan.core.errors import InspanError, RequestError, bad_setting
 from inspan.core.settings import Settings
+from inspan.families import FAMILIES
 from inspan.text import mistral_chat
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.tekken import TEKKEN_FILE
@@ -35,7 +36,10 @@ def model_config(settings: Settings, checkpoint: Checkpoint, notify: Notify) -> 
         return given
     own = checkpoint.text_config()
     # A GGUF file holds the text model alone, and knows best how its weights are stored.
-    return (given.section("text_config") or given).changed(
+    text = given.section("text_config") or given
+    if text.get("model_type", str, "") not in FAMILIES:  # as Qwen3-VL's, which is never alone
+        text = text.changed(model_type=own.get("model_type", str))
+    return text.changed(
         architectures=None,
         quantization_config=None,
         dtype=own.get("dtype", str),

@@ -1,7 +1,15 @@
 """Each architecture that llama.cpp names and Inspan runs."""
 
 from inspan.checkpoint.config import Config
-from inspan.checkpoint.gguf.architectures import delta_nets, gemma, llama, nemotron, qwen4, routed
+from inspan.checkpoint.gguf.architectures import (
+    delta_nets,
+    gemma,
+    gpt2,
+    llama,
+    nemotron,
+    qwen4,
+    routed,
+)
 from inspan.checkpoint.gguf.architectures.common import Architecture
 from inspan.core.errors import Cause, InspanError
 
@@ -12,6 +20,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     **gemma.ARCHITECTURES,
     **routed.ARCHITECTURES,
     **nemotron.ARCHITECTURES,
+    **gpt2.ARCHITECTURES,
 }
 _DRAFTER = "This file is a drafter. The model's own file runs without it."
 _NO_MODELS = {
