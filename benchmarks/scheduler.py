@@ -7,13 +7,17 @@ import random
 import statistics
 import time
 
+from msgspec.structs import replace
+
 from inspan.core.protocol.pools import Capacity, Full, Pool
 from inspan.core.protocol.request import Request, Sampling
 from inspan.core.protocol.step import StepPlan, StepResult
+from inspan.core.protocol.tiers import Tiers, Transferred
 from inspan.scheduler.scheduler import Scheduler
 
 RUNNING = 256
-QUEUE_LENGTHS = (100, 10_000)
+HOST = Tiers("", page_bytes=(2 << 20,), host=(16_384,))
+CASES = (100, None), (10_000, None), (100, HOST)  # the queue's length, and the tiers
 PROMPT_LENGTH = 128
 MOST_NEW_TOKENS = 512
 WARM_UP_STEPS = 600  # until requests end and begin at a steady rate
@@ -27,10 +31,10 @@ CAPACITY = Capacity(
 )
 
 
-def step_microseconds(waiting: int) -> list[float]:
+def step_microseconds(waiting: int, tiers: Tiers | None) -> list[float]:
     """Each step is a `plan` and a `complete`, with one more step in flight as in the engine."""
     generator = random.Random(0)
-    scheduler = Scheduler(CAPACITY)
+    scheduler = Scheduler(replace(CAPACITY, tiers=tiers))
     added = 0
     previous: StepPlan | None = None
     costs = []
@@ -46,6 +50,9 @@ def step_microseconds(waiting: int) -> list[float]:
         previous = scheduler.plan()
         if result:
             scheduler.complete(result)
+        if scheduler.tiers:
+            for transfer in scheduler.take_transfers():
+                scheduler.tiers.complete(Transferred(transfer.number))
         costs.append((time.perf_counter() - start) * 1e6)
     return costs[WARM_UP_STEPS:]
 
@@ -56,11 +63,11 @@ def result_of(plan: StepPlan) -> StepResult:
 
 
 def main() -> None:
-    print(f"{'running':>8} {'waiting':>8} {'median µs':>10} {'p99 µs':>8}")
-    for waiting in QUEUE_LENGTHS:
-        costs = step_microseconds(waiting)
+    print(f"{'running':>8} {'waiting':>8} {'evicts to':>10} {'median µs':>10} {'p99 µs':>8}")
+    for waiting, tiers in CASES:
+        costs, place = step_microseconds(waiting, tiers), "the host" if tiers else "nowhere"
         median, p99 = statistics.median(costs), statistics.quantiles(costs, n=100)[98]
-        print(f"{RUNNING:>8} {waiting:>8,} {median:>10.0f} {p99:>8.0f}")
+        print(f"{RUNNING:>8} {waiting:>8,} {place:>10} {median:>10.0f} {p99:>8.0f}")
 
 
 if __name__ == "__main__":

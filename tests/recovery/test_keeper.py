@@ -1,6 +1,7 @@
 """Weights and finished pages outlive workers and engines, and a spare takes over."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -85,13 +86,32 @@ def test_a_lost_spare_is_no_incident_and_the_cache_survives_without_it(server):
     assert server.status()["restarts"] == restarts + 1
 
 
-def test_a_sleep_keeps_the_workers_and_frees_the_cache_and_the_spare(server):
+def test_a_sleep_keeps_the_workers_and_the_pages_and_frees_the_spare(server):
     (spare,), workers = ready_spare(server)["worker_pids"], pids(server)
     assert cached_tokens(server) == PAGED
     server.http.post("/sleep").raise_for_status()
     assert not psutil.pid_exists(spare)
     server.http.post("/wake_up").raise_for_status()
-    assert pids(server) == workers and cached_tokens(server) == 0
+    assert pids(server) == workers and cached_tokens(server) == PAGED
+
+
+def test_the_hosts_tier_outlives_a_killed_worker_but_not_a_crash(server):
+    def loaded():
+        line = r'inspan:kv_tier_moved_bytes_total{.*way="load"} (.*)'
+        return float(re.findall(line, server.http.get("/metrics").text)[0])
+
+    other = [3000, *PROMPT]
+    complete(server, other, 1)
+    for route in ("/sleep", "/wake_up"):
+        server.http.post(route).raise_for_status()
+    ready_spare(server)
+    with restarting(server):
+        before = loaded()
+        os.kill(pids(server)[0], signal.SIGKILL)
+        assert cached_tokens(server) == PAGED and loaded() > before
+    with restarting(server):
+        os.kill(pids(server)[0], signal.SIGSEGV)
+        assert complete(server, other, 1).usage.prompt_tokens_details.cached_tokens == 0
 
 
 def test_weights_that_have_changed_are_loaded_again(server):
@@ -134,8 +154,9 @@ def test_a_sleep_without_room_ends_the_workers_and_keeps_the_keeper(tmp_path, mo
         before, keepers = llm.generate("Hi", params), replica.keeping.describe()["keeper_pids"]
         worker = psutil.Process(replica.ready.workers[0].pid)
         llm.sleep()
-        files = [str(file.readlink()) for file in Path(f"/proc/{keepers[0]}/fd").iterdir()]
-        assert not is_alive(worker) and not any("memfd" in file for file in files)
+        files = Path(f"/proc/{keepers[0]}/fd").iterdir()
+        blocks = sum(file.stat().st_blocks for file in files if "memfd" in str(file.readlink()))
+        assert not is_alive(worker) and blocks * 512 < 1 << 20  # the pages of the host's tier
         llm.wake_up()
         assert replica.keeping.describe()["keeper_pids"] == keepers
         assert llm.generate("Hi", params)[0].outputs[0].text == before[0].outputs[0].text

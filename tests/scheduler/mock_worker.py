@@ -37,6 +37,7 @@ class Tenant:
     known: int
     received: list = field(default_factory=list)  # the starts of those whose pixels came
     position: int | None = None
+    drafted: int = 0  # how many drafts held in its last row, which its state has yet to take in
     tables: dict = field(default_factory=lambda: defaultdict(dict))  # by pool and index
 
     @property
@@ -83,9 +84,7 @@ class Worker:
             self._tenants[admission.slot] = Tenant(
                 admission.sampling, inputs, admission.prompt_length, admission.images, len(inputs)
             )
-        for copy in plan.copies:
-            content = [] if copy.source is None else self._pages[copy.pool, copy.source, 0]
-            self._pages[copy.pool, copy.target, 0] = content
+        self.make_copies(plan.copies)
         for grant in plan.grants:
             for index, page in enumerate(grant.pages, grant.first):
                 assert index * self._capacity.page_size < self._capacity.max_model_len
@@ -119,6 +118,11 @@ class Worker:
         ]
         return rows, StepResult(sampled, {}, scores, checked, matches=[3] * len(rows))
 
+    def make_copies(self, copies):
+        for copy in copies:
+            content = [] if copy.source is None else self._pages[copy.pool, copy.source, 0]
+            self._pages[copy.pool, copy.target, 0] = content
+
     def _decode(self, tenant, slot, count):
         """Drafts that do not hold leave rubbish in their places."""
         start, size = tenant.position, self._capacity.page_size
@@ -129,11 +133,21 @@ class Worker:
             ):
                 self._pages[index, tenant.tables[index][position // size], position % size] = None
                 row.pages_written.add((index, tenant.tables[index][position // size]))
+        self._wind_states(tenant, start - tenant.drafted, start)
         for position in range(start, start + count):
             row.pages_read |= self._compute(tenant, slot, position, position + 1).pages_read
             if self._sample(tenant) == [NAN_TOKEN] or not self._holds(tenant):
                 break
+        self._wind_states(tenant, tenant.position, start + 1)
+        tenant.drafted = tenant.position - start - 1
         return row
+
+    def _wind_states(self, tenant, before, after):
+        for index, pool in enumerate(self._capacity.pools):
+            if isinstance(pool.keeps, State):
+                cell = index, tenant.tables[index][0], 0
+                assert self._pages[cell] == tenant.tokens[:before]
+                self._pages[cell] = tenant.tokens[:after]
 
     def _see_images(self, tenant, sent, start, end):
         reached = [image for image in tenant.images if image.start < end and start < image.stop]

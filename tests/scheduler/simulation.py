@@ -51,7 +51,10 @@ def undisturbed(request):
 
 class Simulation:
     def __init__(self, capacity, depth=2, stages=1, draft_costs=NO_DRAFTS, holds=None):
-        self.scheduler = Scheduler(capacity, stages, draft_costs=draft_costs)
+        self.now = 0.0
+        self.scheduler = Scheduler(
+            capacity, stages, draft_costs=draft_costs, clock=lambda: self.now
+        )
         self._stages = stages
         self.plans = []
         self.tokens = {}
@@ -64,6 +67,10 @@ class Simulation:
         self._first_starts = {}
         self._in_flight = deque()
         self._written = []  # by each plan
+
+    @property
+    def is_busy(self):
+        return bool(self._in_flight)
 
     def add(self, request):
         self._requests[request.id] = request
@@ -99,7 +106,7 @@ class Simulation:
             self.plans.append(plan)
             self._written.append(self._worker._pages.written)
         assert self.scheduler.steps_in_flight == len(self._in_flight)
-        assert self._in_flight or not self._open, "the engine would sleep on an open request"
+        assert self.is_busy or not self._open, "the engine would sleep on an open request"
         occupancy = self.scheduler.occupancy
         assert occupancy.running + occupancy.waiting == len(self._open)
 
@@ -130,7 +137,7 @@ class Simulation:
         # Far more than it takes: each request recomputed token by token for each of its tokens.
         for _ in range((len(self._open) + 3) * self._capacity.max_model_len**2):
             self.launch()
-            if not self._in_flight:
+            if not self.is_busy:
                 break
             self.collect()
         assert not self._open and not self._in_flight

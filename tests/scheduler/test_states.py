@@ -5,8 +5,10 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from inspan.core.model.speculation import DraftCosts, Lookup, Speculation
 from inspan.scheduler.scheduler import Scheduler
 from tests.capacities import make_capacity
+from tests.scheduler import mock_worker
 from tests.scheduler.simulation import Simulation, make_request
 
 TEXT = random.Random(1).choices(range(10, 99), k=400)
@@ -84,8 +86,21 @@ def test_a_prompt_that_stops_for_a_snapshot_does_not_hold_up_a_later_requests_st
 
 
 def test_on_a_gpu_a_short_prompt_takes_one_step_and_no_snapshot():
-    simulation = Simulation(replace(capacity(), graph_tokens=512))
-    run(simulation, TEXT[:64])
-    assert (simulation.plans[0].counts, snapshots(simulation)) == ([64], 0)
+    simulation = Simulation(replace(capacity(), graph_tokens=256))
+    run(simulation, TEXT[:250])
+    assert (simulation.plans[0].counts, snapshots(simulation)) == ([250], 0)
     run(simulation, TEXT[:300])
     assert snapshots(simulation) == 1
+
+
+@pytest.mark.parametrize("depth, stages, drafts", [(2, 1, 0), (2, 2, 0), (2, 1, 2), (1, 1, 2)])
+def test_an_agents_next_turn_resumes_within_its_last_reply(depth, stages, drafts, monkeypatch):
+    monkeypatch.setattr(mock_worker, "_NAN_ODDS", 1 << 32)
+    always = DraftCosts(Speculation(drafts, is_fixed=True, lookup=Lookup()))
+    simulation = Simulation(replace(capacity(states=6), drafts=drafts), depth, stages, always)
+    run(simulation, TEXT[200:240])
+    simulation.add(make_request(1, TEXT[:40], max_tokens=300))
+    simulation.drain()
+    (cached,) = run(simulation, TEXT[:40] + simulation.tokens[1] + OPENING)
+    assert cached >= (272 if drafts else 336)
+    assert run(simulation, TEXT[200:250]) == [32], "a reply must hold one snapshot, not many"

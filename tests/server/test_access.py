@@ -65,3 +65,14 @@ def test_what_the_flags_admit(options, on_loopback, host, origin, passes):
         assert (error.status, passes) == (403, False)
     else:
         assert passes
+
+
+def test_a_key_owns_the_same_prefixes_wherever_it_stands_in_the_list():
+    """Or after a restart, a disk would show one key another's."""
+
+    def owners(*keys):
+        access = Access(ServerOptions(model_names=("m",), api_keys=keys), True)
+        return {key: access.owner({"headers": [(b"x-api-key", key.encode())]}) for key in keys}
+
+    first, second = owners("a", "b"), owners("c", "a")
+    assert first["a"] == second["a"] and len({*first.values(), *second.values(), 0}) == 4

@@ -1,6 +1,9 @@
 """What the user asked of the engine. Names and meanings are vLLM's."""
 
 import difflib
+import errno
+import os
+import tempfile
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
@@ -20,6 +23,7 @@ DTYPE_NAMES: dict[str, Dtype] = {
     "float32": "float32",
 }
 DEFAULT_GPU_SHARE = 0.9
+DEFAULT_DISK_GIB = 64
 DEFAULT_MAX_IMAGES = 64
 DEFAULT_LORAS = 4
 DEFAULT_LORA_RANK = 16
@@ -170,6 +174,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     seed: Annotated[_Seed | None, Flag("Engine", "N",
         "Seeds the requests that bring no seed. Default: random.")] = None
 
+    kv_offloading_size: Annotated[Annotated[float, Meta(ge=0, le=2**20)] | None, Flag(
+        "Cache tiers", "GIB", "The most host memory for the pages that a replica evicts, or 0 for "
+        "none. Default: a quarter of what is free, for all models and replicas together.")] = None
+    kv_disk_dir: Annotated[Annotated[str, Meta(min_length=1)] | None, Flag("Cache tiers", "FOLDER",
+        "Keep pages here too, where they survive a restart. They hold what prompts said.")] = None
+    kv_disk_size: Annotated[Annotated[float, Meta(gt=0, le=2**30)] | None, Flag("Cache tiers",
+        "GIB", f"The most for all of that folder. Default: {DEFAULT_DISK_GIB}.")] = None
+
     speculation: Annotated[bool, Flag("Speculation", "",
         "Check several guessed tokens in a step. The text stays the same.")] = True
     speculative_config: Annotated[SpeculativeConfig | None, Flag("Speculation", "JSON",
@@ -244,7 +256,31 @@ def checked_settings(values: dict[str, Any], other_names: Iterable[str] = ()) ->
             )
     settings = Settings(**checked_fields(Settings, values))
     check_layout(settings)
+    _check_tiers(settings)
     return settings
+
+
+def _check_tiers(settings: Settings) -> None:
+    if settings.kv_disk_size and not settings.kv_disk_dir:
+        raise bad_setting("--kv-disk-size has no folder to bound.", "Add --kv-disk-dir.")
+    if settings.kv_disk_dir and settings.kv_offloading_size == 0:
+        seen = "Pages reach --kv-disk-dir through host memory, and --kv-offloading-size is 0."
+        raise bad_setting(seen, "Raise it, or leave it out.")
+    if (settings.kv_disk_dir or settings.kv_offloading_size) and not settings.enable_prefix_caching:
+        seen = "--kv-offloading-size and --kv-disk-dir keep prefixes, and prefix caching is off."
+        raise bad_setting(seen, "Leave them out, or leave out --no-enable-prefix-caching.")
+
+
+def require_disk_folder(settings: Settings) -> None:
+    """A full disk is no error, since it costs only misses."""
+    if folder := os.path.expanduser(settings.kv_disk_dir or ""):
+        try:
+            os.makedirs(folder, 0o700, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                seen = f"--kv-disk-dir {folder} cannot be written: {error.strerror}."
+                raise bad_setting(seen, "Name a folder of your own.") from None
 
 
 def check_layout(settings: Settings) -> None:

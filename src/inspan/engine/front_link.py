@@ -14,7 +14,7 @@ class FrontLink:
         self.channel = channel
         self.send = channel.send
         self.model: Model | None = None
-        self.wants_parking = False
+        self.wants_parking = self.only_saves = False
         self.resume: Resume | None = None  # until it is taken
         self._starts: list[Start] = []
 
@@ -35,7 +35,7 @@ class FrontLink:
                 self._starts.append(message)
                 self.wants_parking, self.resume = False, None
             elif isinstance(message, Park):
-                self.wants_parking = True
+                self.wants_parking, self.only_saves = True, message.only_saves
             elif isinstance(message, Resume):
                 self.wants_parking, self.resume = False, message
             elif isinstance(message, Model):

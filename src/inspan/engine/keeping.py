@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from inspan.core.errors import InspanError
 from inspan.core.protocol.keeping import KeeperAddress
 from inspan.core.protocol.pools import Capacity, Costs
-from inspan.keeper.link import CACHE, KeeperLink, keeper_failed
+from inspan.keeper.link import CACHE, TIER, KeeperLink, keeper_failed
 from inspan.keeper.region import named_memory
 from inspan.scheduler.ledger import Ledger, ledger_bytes
 
@@ -34,12 +34,22 @@ def beside_spare(ranks: list[Costs], fit: Callable[[list[Costs]], Capacity]) -> 
 
 
 def open_ledgers(address: KeeperAddress, capacity: Capacity) -> list[Ledger]:
-    """One for each pool."""
-    keeper = KeeperLink(address)
+    """One for each pool, and then for each of the host's."""
+    keeper, host = KeeperLink(address), capacity.tiers.host if capacity.tiers else ()
     try:
         return [
-            Ledger(named_memory(keeper, f"{CACHE}ledger-{index}", ledger_bytes(pool.size))[0])
-            for index, pool in enumerate(capacity.pools)
+            Ledger(named_memory(keeper, f"{place}ledger-{index}", ledger_bytes(size))[0])
+            for place, sizes in ((CACHE, [pool.size for pool in capacity.pools]), (TIER, host))
+            for index, size in enumerate(sizes)
         ]
+    except OSError as error:
+        raise keeper_failed(error) from None
+
+
+def drop_tiers(addresses: list[KeeperAddress]) -> None:
+    """The first has the ledgers, which must not outlive the pages."""
+    try:
+        for address in addresses:
+            KeeperLink(address).drop(TIER)
     except OSError as error:
         raise keeper_failed(error) from None

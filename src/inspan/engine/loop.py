@@ -9,10 +9,12 @@ from msgspec.structs import replace
 from inspan.core.protocol.messages import Occupancy, Ready, Report, Submit
 from inspan.core.protocol.request import Constraint, Sampling
 from inspan.core.protocol.step import Masks, StepPlan, StepResult
+from inspan.core.protocol.tiers import Transferred
 from inspan.core.settings import Settings
 from inspan.engine.adapters import AdapterFiles, with_contents
 from inspan.engine.front_link import FrontLink
 from inspan.engine.grammar.guides import Guides, Matcher
+from inspan.engine.tiers import Courier
 from inspan.engine.watchdog import Work, timeouts_for, timeouts_for_the_bus
 from inspan.engine.workers import Workers
 from inspan.scheduler.ledger import Ledger
@@ -32,6 +34,7 @@ class StepLoop:
         settings: Settings,
         ready: Ready,
         ledgers: list[Ledger],
+        distrusts_from: int,
     ):
         stages = settings.pipeline_parallel_size
         self._front = front
@@ -42,7 +45,8 @@ class StepLoop:
         self._scheduler = (PackingScheduler if is_encoder else Scheduler)(
             ready.capacity, stages, settings.enable_prefix_caching, ready.draft_costs, adapter_slots
         )
-        self._scheduler.inherit(ledgers)
+        self._scheduler.inherit(ledgers, distrusts_from)
+        self._courier = Courier(self._scheduler, workers, settings.stall_seconds, front.notify)
         self._adapter_files = AdapterFiles()
         self._shares_files = settings.distributed_executor_backend != "ray"
         self._guides = Guides(self._scheduler, self._compile)
@@ -61,6 +65,7 @@ class StepLoop:
 
     def run(self) -> None:
         """Until the front wants the workers parked, and no step is in flight."""
+        self._courier.send()
         while self._timeouts or not self._front.wants_parking:
             if guides := self._guides:
                 self._workers.wait(self._front.channel, guides.bell, seconds=guides.seconds_to_wait)
@@ -70,6 +75,9 @@ class StepLoop:
             self._advance(self._ended_steps())
             owing = [rank for rank, results in enumerate(self._results) if not results]
             self._workers.watch(Work(owing, self._timeouts[0]) if self._timeouts else None)
+            self._courier.watch(self._timeouts)
+        self._scheduler.wind_down()
+        self._courier.finish(self._front)
 
     def _take_orders(self) -> None:
         for order in self._front.orders():
@@ -93,6 +101,8 @@ class StepLoop:
                 if new := message.expert_lookups:
                     hits, misses = self._expert_lookups or (0, 0)
                     self._expert_lookups = hits + new[0], misses + new[1]
+            elif isinstance(message, Transferred):
+                self._courier.hear(rank, message)
         ended = []
         while all(self._results):
             ended.append([results.popleft() for results in self._results][self._sampling_rank])
@@ -120,9 +130,10 @@ class StepLoop:
             self._timeouts.append(timeouts_for(plan) + self._bus_timeouts)
             if times := self._workers.times:
                 times.begin(plan)
-        occupancy = scheduler.occupancy
-        if ended or outputs or sizes or occupancy != self._reported:
-            counts = scheduler.take_drafts(), self._expert_lookups
+        self._courier.send()
+        occupancy, tiers = scheduler.occupancy, self._courier.take_use()
+        if ended or outputs or sizes or tiers or occupancy != self._reported:
+            counts = scheduler.take_drafts(), self._expert_lookups, tiers
             self._front.send(Report(outputs, occupancy, bool(ended), started, sizes, *counts))
             self._reported, self._expert_lookups = occupancy, None
 

@@ -9,7 +9,7 @@ from inspan.checkpoint.stamps import require_unchanged
 from inspan.core.errors import InspanError
 from inspan.core.ipc.process import UNKILLABLE
 from inspan.core.protocol.cuts import Cuts, Measure, Measured
-from inspan.core.protocol.keeping import Park, Settled
+from inspan.core.protocol.keeping import Park, Resume, Settled
 from inspan.core.protocol.messages import (
     Incident,
     Load,
@@ -32,6 +32,7 @@ from inspan.engine.ladder import choose_route
 from inspan.engine.launcher import Launcher
 from inspan.engine.loop import StepLoop
 from inspan.engine.step_times import StepTimes
+from inspan.engine.tiers import choose_tiers
 from inspan.engine.workers import IncidentError, Workers
 from inspan.scheduler.ledger import Ledger
 from inspan.scheduler.sizing import fit_pools, step_limits
@@ -76,16 +77,18 @@ class Supervisor:
             if ready.kept and start.settings.stall_timeout is None:
                 workers.times = StepTimes(is_steady)  # a wrong verdict costs little
             ledgers = open_ledgers(start.keepers[0], ready.capacity) if ready.kept else []
-            if start.follows:
-                self._stand_by(workers, ready, ledgers)
+            since = (
+                self._stand_by(workers, ready, ledgers) if start.follows else start
+            ).distrusts_from
             while True:
-                loop = StepLoop(self._front, workers, start.settings, ready, ledgers)
+                loop = StepLoop(self._front, workers, start.settings, ready, ledgers, since)
                 self._front.send(ready)
                 loop.run()
-                workers.group.send_to_all(Park())
-                self._gather(workers, Settled)
+                if not self._front.only_saves:
+                    workers.group.send_to_all(Park())
+                    self._gather(workers, Settled)
                 ledgers = open_ledgers(start.keepers[0], ready.capacity)
-                self._stand_by(workers, ready, ledgers)
+                since = self._stand_by(workers, ready, ledgers).distrusts_from
         except IncidentError as error:
             route = self._route if self._start.settings.replica_size > 1 else None
             computing = loop.requests_in_flight if loop else []
@@ -119,6 +122,10 @@ class Supervisor:
         workers.group.send_to_all(limits)
         costs = self._gather(workers, Costs)
         capacity, spare_bytes = self._fit(limits, costs)
+        if not start.follows:
+            machines = len({rank.machine for rank in launcher.ranks})
+            tiers = choose_tiers(start, model, limits, capacity, costs, machines)
+            capacity = replace(capacity, tiers=tiers)
         workers.group.send_to_all(capacity)
         loaded = self._gather(workers, Loaded)
         require_unchanged(model.stamps)  # while they were being read
@@ -169,7 +176,7 @@ class Supervisor:
                 self._tell_once(line)
         return fit(costs, notify=self._tell_once), spare_bytes
 
-    def _stand_by(self, workers: Workers, ready: Ready, ledgers: list[Ledger]) -> None:
+    def _stand_by(self, workers: Workers, ready: Ready, ledgers: list[Ledger]) -> Resume:
         self._front.send(Standby(ready.workers))
         while not (order := self._front.resume):
             self._turn(workers)
@@ -178,6 +185,7 @@ class Supervisor:
         for ledger in () if order.is_trusted else ledgers:
             ledger.clear()
         self._gather(workers, Settled)
+        return order
 
     def _choose_route(self) -> LinkRoute:
         start, notify = self._start, self._front.notify

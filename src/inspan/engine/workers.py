@@ -60,6 +60,10 @@ class Workers:
         if stall:
             raise self._stall(stall)
 
+    def stalled(self, rank: int, seconds: float) -> IncidentError:
+        """For a caller that has a deadline of its own."""
+        return self._stall(Stall(rank, seconds, is_silent=False))
+
     def _activity(self, rank: int) -> Activity:
         return activity(self.group.processes[rank].pid)
 

@@ -14,7 +14,7 @@ from inspan.core.errors import Cause, Fault, InspanError, as_fault
 from inspan.core.protocol.messages import Model, Notice, Progress, Ready, Report
 from inspan.core.protocol.pools import Capacity, Full, Pool
 from inspan.core.protocol.request import Request, Sampling
-from inspan.core.settings import Settings, check_layout
+from inspan.core.settings import Settings, check_layout, require_disk_folder
 from inspan.front.display import StartupDisplay, tell
 from inspan.front.model.adapters import open_adapters, with_base_model
 from inspan.front.model.served_model import ServedModel, open_model
@@ -42,7 +42,9 @@ class Front:
     admission: Admission
     capacity: Capacity  # that of the replica with the shortest context
 
-    def __init__(self, settings: Settings, asleep: bool = False) -> None:
+    def __init__(self, settings: Settings, asleep: bool = False, company: int = 1) -> None:
+        """`company` is how many models the server has."""
+        self._company = company
         settings, self._own_adapter = with_base_model(settings, tell)
         self.settings = settings
         self.incidents = Incidents(settings)
@@ -102,8 +104,10 @@ class Front:
             self._display.close()
         self._has_started = True
 
-    async def sleep(self, level: int = 1) -> None:
+    async def sleep(self, level: int = 1, keeps_tiers: bool = False) -> None:
         """Returns once the devices are free. At level 1 the weights may wait in host memory.
+
+        So may the cache, and with `keeps_tiers` at level 2 too.
 
         Open requests and new ones are deferred until `wake`, and then go on from their tokens.
         A front that has failed is as good as new afterwards. Calls to this and to `wake` must
@@ -118,8 +122,9 @@ class Front:
         self.dispatcher.defer_unplaced()
         self._sleepers += awake
         ending = list(self._sleepers)
-        if level == 1 and not self.failure.done():  # in turn, as each may take host memory
-            ending = [replica for replica in awake if not await replica.sleep()]
+        if (level == 1 or keeps_tiers) and not self.failure.done():
+            asked = awake if level == 1 else ending  # in turn, as each may take host memory
+            ending = [replica for replica in asked if not await replica.sleep(level == 1)]
         await self._end_sleepers(ending)
         if self.failure.done() and self.failure.result().cause != Cause.SHUT_DOWN:
             self.failure = asyncio.get_running_loop().create_future()
@@ -248,6 +253,7 @@ class Front:
             raise InspanError(Cause.NOT_READY, "A scaling is under way.", "Wait for it to end.")
 
     def _open_model(self) -> ServedModel:
+        require_disk_folder(self.settings)
         model = open_model(self.settings, tell)
         adapters = open_adapters(self.settings, model.spec, self._own_adapter, tell)
         return dataclasses.replace(model, adapters=adapters)
@@ -278,6 +284,7 @@ class Front:
         own = self.model
         tokenizer_folder = str(own.tokenizer.path) if own.tokenizer else ""
         model = Model(str(own.folder), own.spec, tokenizer_folder, own.stamps, own.speculation)
+        model = replace(model, company=self._company)
         for replica in replicas:
             replica.load(replace(model, lora=own.adapters.spec) if own.adapters else model)
         for start in starts:

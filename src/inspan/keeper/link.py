@@ -12,6 +12,7 @@ from inspan.core.protocol.keeping import KeeperAddress
 
 # The first part of a name says what the memory holds.
 WEIGHTS, CACHE, HOST = "weights/", "cache/", "host/"
+TIER = f"{HOST}tier/"
 _ANSWER_SECONDS = 20.0
 _CREDENTIALS = struct.Struct("iII")
 _Verb = Literal["put", "get", "drop"]

@@ -1,28 +1,37 @@
 """All the pools, under one rule: a sequence resumes only where each has what that place needs."""
 
 import bisect
+import time
 from collections import deque
 from collections.abc import Iterable
+from functools import partial
 
 from inspan.core.protocol.pools import Capacity, State, Window
 from inspan.core.protocol.step import Copy, Grant, StepPlan
+from inspan.core.protocol.tiers import Transfer
 from inspan.scheduler.ledger import Ledger
 from inspan.scheduler.pages import PagePool
-from inspan.scheduler.policy import Policy, Prefix
+from inspan.scheduler.policy import Has, Policy, Prefix
 from inspan.scheduler.sequence import Sequence
 from inspan.scheduler.states import StatePolicy
+from inspan.scheduler.tiers.hierarchy import Hierarchy
+from inspan.scheduler.tiers.tier import Clock, Names, Taking
 from inspan.scheduler.windows import WindowPolicy
 
 _POLICIES: dict[type, type[Policy]] = {Window: WindowPolicy, State: StatePolicy}
+_MOST_FETCHES = 6  # then a sequence computes what it lacks, so that evictions cannot starve it
 
 
 class Cache:
-    def __init__(self, capacity: Capacity, reuses_pages: bool) -> None:
+    def __init__(
+        self, capacity: Capacity, reuses_pages: bool, clock: Clock = time.monotonic
+    ) -> None:
         self._pages = PagePool(capacity.pages)
         self._page_size = capacity.page_size
         self._reuses_pages = reuses_pages
         self._copies: list[Copy] = []
         self._copying: deque[list[Copy]] = deque()  # by the steps in flight
+        self._copied: list[Copy] = []  # with a transfer, since the last plan
         self._policies = [
             _POLICIES[type(pool.keeps)](capacity, index, self._copies, reuses_pages)
             for index, pool in enumerate(capacity.pools)
@@ -30,14 +39,19 @@ class Cache:
         ]
         self._pools = [self._pages, *(policy.pool for policy in self._policies)]
         self._resumes_anywhere = not any(pool.keeps.in_place for pool in capacity.pools)
+        self._on_device: list[Has] = [pool.has for pool in self._pools]
+        self._least_gain = capacity.free_pages
+        self.tiers = Hierarchy(self._pools, capacity, clock) if capacity.tiers else None
 
     @property
     def used(self) -> tuple[int, ...]:
         return tuple(pool.used for pool in self._pools)
 
-    def inherit(self, ledgers: list[Ledger]) -> None:
+    def inherit(self, ledgers: list[Ledger], distrusts_from: int) -> None:
         for pool, ledger in zip(self._pools, ledgers, strict=False):
             pool.inherit(ledger)
+        if self.tiers:
+            self.tiers.open(ledgers[len(self._pools) :], distrusts_from)
 
     def find(self, sequence: Sequence) -> Prefix:
         size = self._page_size
@@ -47,12 +61,16 @@ class Cache:
             if page is None:
                 break
             pages.append(page)
-        skipped, before = len(pages), None
-        while skipped != before:  # where one pool falls back to, another may have nothing
-            before, skipped = skipped, sequence.last_cut(skipped * size) // size
-            for policy in self._policies:
-                skipped = policy.resumable(sequence, skipped)
-        return Prefix(pages[:skipped], len(pages))
+        return Prefix(pages[: self._resumable(sequence, len(pages), self._on_device)], len(pages))
+
+    def fetches(self, sequence: Sequence, prefix: Prefix) -> bool:
+        """Whether it is to wait for a longer prefix from a lower tier."""
+        if self.tiers and sequence.fetches < _MOST_FETCHES:
+            length = -(-len(sequence.tokens) // self._page_size)
+            sequence.fetch = self.tiers.fetch(partial(self._needs, sequence, prefix), length)
+            sequence.fetches += sequence.fetch is not None
+            return sequence.fetch is not None
+        return False
 
     def awaited(
         self, sequence: Sequence, prefix: Prefix, others: Iterable[Sequence]
@@ -64,6 +82,8 @@ class Cache:
         return None
 
     def has_room(self, claims: list[int]) -> bool:
+        if self.tiers and self.tiers.is_clearing:
+            return False
         return all(pool.available >= n for pool, n in zip(self._pools, claims, strict=False))
 
     def admit(self, sequence: Sequence, prefix: Prefix, slot: int) -> bool:
@@ -76,6 +96,14 @@ class Cache:
         sequence.claims = [] if self.has_room(claims) else claims
         if sequence.claims:
             return False
+        if self.tiers:
+            others = zip(self._policies, claims[1:], strict=True)
+            soon: list[Taking] = [
+                ([], claim + policy.soon_after(fresh)) for policy, claim in others
+            ]
+            if self.tiers.clears_way([(prefix.pages, fresh), *soon]):
+                return False
+        sequence.fetch, sequence.fetches = None, 0
         sequence.slot, sequence.pages = slot, self._pages.acquire(prefix.pages, fresh)
         sequence.computed = sequence.planned = skipped * self._page_size
         for policy in self._policies:
@@ -108,8 +136,17 @@ class Cache:
 
     def take_copies(self) -> list[Copy]:
         copies, self._copies[:] = self._copies[:], []
-        self._copying.append(copies)
+        self._copying.append(self._copied + copies)
+        self._copied.clear()
         return copies
+
+    def take_transfers(self) -> list[Transfer]:
+        """The first has the copies that were asked for before, as it may move one's cell."""
+        transfers = self.tiers.take_transfers() if self.tiers else []
+        if transfers and self._copies:
+            transfers[0].copies, self._copies[:] = self._copies[:], []
+            self._copied += transfers[0].copies
+        return transfers
 
     def after_copying(self) -> None:
         """The oldest step has ended. This comes before its rows, which may name a page anew."""
@@ -126,7 +163,10 @@ class Cache:
     def after_computing(self, sequence: Sequence, step_start: int) -> None:
         """Offer what a step that ended well has completed to later requests."""
         size = self._page_size
-        new_pages = range(step_start // size, sequence.computed // size * self._reuses_pages)
+        first, end = step_start // size, sequence.computed // size
+        if first == end and not self._policies:  # as for most rows that decode
+            return
+        new_pages = range(first, end * self._reuses_pages)
         for index in new_pages:
             self._pages.publish(sequence.pages[index], sequence.page_hash(index, size))
         for policy in self._policies:
@@ -136,6 +176,26 @@ class Cache:
         self._pages.release(sequence.pages)
         for policy in self._policies:
             policy.release(sequence)
+
+    def _resumable(self, sequence: Sequence, most: int, finders: list[Has]) -> int:
+        size, skipped, before = self._page_size, most, None
+        while skipped != before:  # where one pool falls back to, another may have nothing
+            before, skipped = skipped, sequence.last_cut(skipped * size) // size
+            for policy, has in zip(self._policies, finders[1:], strict=True):
+                skipped = policy.resumable(sequence, skipped, has)
+        return skipped
+
+    def _needs(self, sequence: Sequence, prefix: Prefix, finders: list[Has], most: int) -> Names:
+        """For a longer prefix, with at most so many more full pages. Nothing if there is none."""
+        size, shared = self._page_size, prefix.shared
+        end = min(sequence.reusable // size, shared + most)
+        while shared < end and finders[0](sequence.page_hash(shared, size)):
+            shared += 1
+        least = len(prefix.pages) + self._least_gain
+        if shared <= least or (skipped := self._resumable(sequence, shared, finders)) <= least:
+            return []
+        names = [sequence.page_hash(index, size) for index in range(skipped)]
+        return [names, *(policy.needs(sequence, skipped) for policy in self._policies)]
 
     def _promised(self, sequence: Sequence, prefix: Prefix, other: Sequence) -> int:
         """The position at which `other` will have more for it, or 0."""

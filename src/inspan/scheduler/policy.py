@@ -1,12 +1,15 @@
 """What the cache asks of each pool beside the full one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 from inspan.core.protocol.pools import Capacity
 from inspan.core.protocol.step import Copy, StepPlan
 from inspan.scheduler.pages import PagePool
 from inspan.scheduler.sequence import Sequence
+
+Has = Callable[[bytes], bool]  # whether there is a page of that name
 
 
 class Prefix(NamedTuple):
@@ -26,8 +29,12 @@ class Policy(ABC):
         self._reuses = reuses
 
     @abstractmethod
-    def resumable(self, sequence: Sequence, most: int) -> int:
+    def resumable(self, sequence: Sequence, most: int, has: Has) -> int:
         """The most pages, up to `most`, that this pool lets it skip."""
+
+    @abstractmethod
+    def needs(self, sequence: Sequence, skipped: int) -> list[bytes]:
+        """The names of the pages that it resumes from."""
 
     def promised(self, sequence: Sequence, skipped: int, most: int, other: Sequence) -> int:
         """How many pages, up to `most`, `other` is about to let it skip, if more than `skipped`."""
@@ -36,6 +43,10 @@ class Policy(ABC):
     @abstractmethod
     def claim(self, sequence: Sequence, skipped: int) -> int:
         """How many pages must be available for it to start."""
+
+    @abstractmethod
+    def soon_after(self, fresh: int) -> int:
+        """How many more the first steps of a prompt of `fresh` pages may take."""
 
     @abstractmethod
     def start(self, sequence: Sequence, prefix: Prefix) -> None: ...

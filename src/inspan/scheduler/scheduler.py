@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import time
 from collections import deque
 from operator import attrgetter
 
@@ -18,6 +19,7 @@ from inspan.scheduler.cache import Cache
 from inspan.scheduler.drafts import Record, choose_drafts
 from inspan.scheduler.ledger import Ledger
 from inspan.scheduler.sequence import NO_SLOT, PromptWork, Sequence
+from inspan.scheduler.tiers.tier import Clock
 
 NAN_FAULT = Fault(
     Cause.NAN_LOGITS.value,
@@ -44,11 +46,14 @@ class Scheduler:
         reuses_pages: bool = True,
         draft_costs: DraftCosts = NO_DRAFTS,
         adapter_slots: int = 0,
+        clock: Clock = time.monotonic,
     ) -> None:
         self.just_started: list[int] = []  # the requests that have their first row in the last plan
         self._stages = stages
         self._capacity = capacity
-        self._cache = Cache(capacity, reuses_pages)
+        self._cache = Cache(capacity, reuses_pages, clock)
+        self.tiers = self._cache.tiers
+        self.take_transfers = self._cache.take_transfers  # after every `plan`, even of None
         self._adapters = AdapterSlots(adapter_slots)
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._open: dict[int, Sequence] = {}
@@ -75,9 +80,16 @@ class Scheduler:
         waiting = len(self._open) - self._begun
         return Occupancy(self._begun, waiting, self._preemptions, self._cache.used)
 
-    def inherit(self, ledgers: list[Ledger]) -> None:
-        """Before any request: the finished pages that an earlier scheduler left in each pool."""
-        self._cache.inherit(ledgers)
+    def inherit(self, ledgers: list[Ledger], distrusts_from: int = 0) -> None:
+        """Before any request: the pages that were left on the device, the host and the disk."""
+        self._cache.inherit(ledgers, distrusts_from)
+
+    def wind_down(self) -> None:
+        """Before a sleep, with no step in flight: drop every request, and save the idle pages."""
+        for request_id in list(self._open):
+            self.abort(request_id)
+        if self.tiers:
+            self.tiers.host.keep_all()
 
     def newest_draws(self) -> list[tuple[int, int, int]]:
         """For each row of the last plan that samples: the row, its request, and which token."""
@@ -116,8 +128,8 @@ class Scheduler:
         """The next step, or None if nothing can run before a result or a request comes."""
         self._newest = None
         while not self._cache.extend(self._running.values()):
-            if self._in_flight:
-                return None  # those steps may free pages, and until they end none can be taken
+            if self._in_flight or (self.tiers and self.tiers.host.is_loading):
+                return None  # those may free pages, and until they end none can be taken
             self._preempt(max(self._running.values(), key=_TURN))
         self._admit_waiting()
 
@@ -180,9 +192,11 @@ class Scheduler:
         return outputs
 
     def _admit_waiting(self) -> None:
-        """One that waits for another's prefix, or for an adapter, is passed but claims a slot."""
+        """One that waits for its prefix, or for an adapter, is passed but claims a slot."""
         if not self._waiting or not self._free_slots:
             return
+        if self.tiers:
+            self.tiers.check_time()
         rivals = [s for s in self._running.values() if s.computed < len(s.request.prompt)]
         unplanned = sum(max(len(s.tokens) - s.planned, 0) for s in rivals)
         cache, admitted = self._cache, []
@@ -191,7 +205,7 @@ class Scheduler:
             is_full = unplanned >= self._capacity.max_num_batched_tokens
             if is_full and len(rivals) >= _MOST_RIVALS and sequence.turn > rivals[-1].turn:
                 break
-            if sequence.paused or sequence.awaits_another:
+            if sequence.paused or sequence.awaits_prefix:
                 continue
             if sequence.adapter_digest and not self._adapters.has_room(sequence, self._arrivals):
                 continue
@@ -199,7 +213,7 @@ class Scheduler:
                 break
             prefix = cache.find(sequence)
             sequence.awaited = cache.awaited(sequence, prefix, rivals)
-            if sequence.awaited:
+            if sequence.awaited or cache.fetches(sequence, prefix):
                 continue
             if not cache.admit(sequence, prefix, self._free_slots[-1]):
                 break
@@ -286,7 +300,10 @@ class Scheduler:
         self, sequence: Sequence, tokens: list[int], logprobs: list[TokenLogprobs] | None
     ) -> list[Output]:
         """`tokens` are its newest, and may go past its end."""
-        request = sequence.request
+        request, last = sequence.request, tokens[-1]
+        goes_on = len(sequence.tokens) < sequence.final_length and last != NAN_TOKEN
+        if goes_on and not sequence.owes_scores and request.sampling.stop_tokens.isdisjoint(tokens):
+            return [Output(request.id, tokens, sequence.cached_tokens, logprobs)]
         output = Output(request.id, [], sequence.cached_tokens)
         for length, token in enumerate(tokens, len(sequence.tokens) - len(tokens) + 1):
             if token == NAN_TOKEN:
@@ -298,7 +315,7 @@ class Scheduler:
         output.logprobs = logprobs and logprobs[: len(output.tokens)]
         if sequence.owes_scores:
             output.prompt_logprobs, sequence.owes_scores = sequence.work.scores, False
-        has_failed = not output.finish_reason and tokens[-1] == NAN_TOKEN
+        has_failed = not output.finish_reason and last == NAN_TOKEN
         if output.finish_reason or has_failed:
             self._end(sequence)
         return [output, *[Output(request.id, [], fault=NAN_FAULT)] * has_failed]

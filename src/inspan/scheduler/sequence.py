@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from inspan.core.model.vision import Image
 from inspan.core.protocol.request import Request, TokenLogprobs
 from inspan.scheduler.drafts import Record
+from inspan.scheduler.tiers.tier import Fetch
 
 NO_SLOT = -1
 
@@ -45,6 +46,8 @@ class Sequence:
         # Why it was last not admitted. These are cheap to check, unlike a prefix.
         self.awaited: tuple[Sequence, int] | None = None  # another, and a position of it
         self.claims: list[int] = []  # on each pool
+        self.fetch: Fetch | None = None  # from a lower tier
+        self.fetches = 0  # since it last ran
         # Once it decodes: before and after its last step that has ended.
         self.records: tuple[Record, Record] | None = None
         self.preempted = bool(request.output)
@@ -65,7 +68,10 @@ class Sequence:
         return self.granted > 0
 
     @property
-    def awaits_another(self) -> bool:
+    def awaits_prefix(self) -> bool:
+        """From a lower tier, or from another sequence."""
+        if self.fetch and self.fetch.is_awaited:
+            return True
         other, position = self.awaited or (None, 0)
         return other is not None and bool(other.pages) and other.computed < position
 

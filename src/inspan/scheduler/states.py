@@ -5,19 +5,24 @@ from dataclasses import dataclass, field
 
 from inspan.core.protocol.pools import Capacity
 from inspan.core.protocol.step import Copy, Grant, StepPlan
-from inspan.scheduler.policy import Policy, Prefix
+from inspan.scheduler.policy import Has, Policy, Prefix
 from inspan.scheduler.sequence import Sequence
 
 # A chat's next turn may lack the prompt's last few tokens, such as an opened <think>.
 UNSETTLED_TOKENS = 8
+_USUAL_STOPS = 2
+LEAST_STRIDE = 32  # tokens between the snapshots of a reply
 
 
 @dataclass(slots=True)
 class _Run:
     cell: int
     stops: deque[int]  # the positions ahead at which it takes a snapshot
+    due: int  # the position from which its reply gets another
     saving: deque[tuple[int, int]] = field(default_factory=deque)  # in flight: position and cell
     is_granted: bool = False
+    rows: int = 0  # in flight
+    of_reply: deque[int] = field(default_factory=deque)  # the newest's cell, and any being taken
 
 
 class StatePolicy(Policy):
@@ -25,14 +30,22 @@ class StatePolicy(Policy):
 
     A snapshot is named by the hash of the page that ends there. Workers make copies in the order
     in which they were asked for, so a cell that one reads may be given away at once.
+
+    A reply may end anywhere, so it has one snapshot that follows it, and that it holds.
     """
 
     def __init__(self, capacity: Capacity, index: int, copies: list[Copy], reuses: bool) -> None:
         super().__init__(capacity, index, copies, reuses)
         self._runs: dict[int, _Run] = {}  # by slot
+        self._free_tokens = capacity.free_pages * capacity.page_size
+        # Replies leave half of the cells that no slot needs to the snapshots of prompts.
+        self._reply_room = -(-(self.pool.size - capacity.max_num_seqs) // 2) * reuses
 
-    def resumable(self, sequence: Sequence, most: int) -> int:
-        return next((n for n in range(most, 0, -1) if self._find(sequence, n) is not None), 0)
+    def resumable(self, sequence: Sequence, most: int, has: Has) -> int:
+        return next((n for n in range(most, 0, -1) if has(self._name(sequence, n))), 0)
+
+    def needs(self, sequence: Sequence, skipped: int) -> list[bytes]:
+        return [self._name(sequence, skipped)]
 
     def promised(self, sequence: Sequence, skipped: int, most: int, other: Sequence) -> int:
         run = self._runs[other.slot]
@@ -45,12 +58,16 @@ class StatePolicy(Policy):
     def claim(self, sequence: Sequence, skipped: int) -> int:
         return 1
 
+    def soon_after(self, fresh: int) -> int:
+        return min(fresh, _USUAL_STOPS)
+
     def start(self, sequence: Sequence, prefix: Prefix) -> None:
         snapshot = self._find(sequence, len(prefix.pages)) if prefix.pages else None
         if snapshot is not None:
             self.pool.touch(snapshot)
         stops = self._stops(sequence, prefix) if self._reuses else []
-        self._runs[sequence.slot] = _Run(self._copy_of(snapshot), deque(stops))
+        due = len(sequence.tokens) + self._free_tokens
+        self._runs[sequence.slot] = _Run(self._copy_of(snapshot), deque(stops), due)
 
     def limit(self, sequence: Sequence, count: int) -> int:
         stops = self._runs[sequence.slot].stops
@@ -65,18 +82,39 @@ class StatePolicy(Policy):
             run.stops.popleft()
             if self.pool.available:
                 run.saving.append((sequence.planned, self._copy_of(run.cell)))
+        run.rows += 1
+        if sequence.computed >= run.due:
+            self._follow_reply(sequence, run)
 
     def after_computing(self, sequence: Sequence, new_pages: range) -> None:
-        saving = self._runs[sequence.slot].saving
-        if saving and saving[0][0] == sequence.computed:
-            position, cell = saving.popleft()
+        run = self._runs[sequence.slot]
+        if run.saving and run.saving[0][0] <= sequence.computed:
+            position, cell = run.saving.popleft()
             name = self._name(sequence, position // self._page_size)
             self.pool.publish(cell, name, is_written=False)  # its copy goes with the next plan
-            self.pool.release([cell])
+            if cell not in run.of_reply:
+                self.pool.release([cell])
+            elif len(run.of_reply) > 1:
+                self.pool.forget(older := run.of_reply.popleft())
+                self.pool.release([older])
+        run.rows -= 1
+        if sequence.computed >= run.due:
+            self._follow_reply(sequence, run)
 
     def release(self, sequence: Sequence) -> None:
         run = self._runs.pop(sequence.slot)
-        self.pool.release([run.cell, *(cell for _, cell in run.saving)])
+        self.pool.release([*{run.cell, *(cell for _, cell in run.saving), *run.of_reply}])
+        self._reply_room += bool(run.of_reply)
+
+    def _follow_reply(self, sequence: Sequence, run: _Run) -> None:
+        """Only a lone row in flight has a known start. Its drafts do not change the state yet."""
+        position = sequence.computed + 1
+        if run.rows == 1 and position % self._page_size == 0:
+            run.due = position - 1 + max(self._free_tokens, LEAST_STRIDE)
+            if self.pool.available and (run.of_reply or self._reply_room > 0):
+                self._reply_room -= not run.of_reply
+                run.of_reply.append(cell := self._copy_of(run.cell))
+                run.saving.append((position, cell))
 
     def _stops(self, sequence: Sequence, prefix: Prefix) -> list[int]:
         """Where later prompts are likely to branch off. Each ends a chunk and takes a cell."""
@@ -86,8 +124,8 @@ class StatePolicy(Policy):
         ends = {turn, turn - turn % step_pages}  # the second for a document's next question
         if prefix.shared > skipped + 1:  # one more is only what the turn before left unsettled
             ends.add(prefix.shared)
-        # A stop costs a step, in whose time a GPU computes about half a graph of tokens again.
-        nearest = skipped + self._capacity.graph_tokens // 2 // size
+        # A stop costs a step now, and the next turn's step has as many pages to spare.
+        nearest = skipped + 2 * self._capacity.free_pages
         positions = (end * size for end in sorted(ends) if end > nearest)
         return [position for position in positions if sequence.last_cut(position) == position]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from inspan.core.protocol.pools import Capacity, Window
 from inspan.core.protocol.step import Copy, Grant, StepPlan
-from inspan.scheduler.policy import Policy, Prefix
+from inspan.scheduler.policy import Has, Policy, Prefix
 from inspan.scheduler.sequence import Sequence
 
 
@@ -31,16 +31,23 @@ class WindowPolicy(Policy):
         self._window = window
         self._runs: dict[int, _Run] = {}  # by slot
 
-    def resumable(self, sequence: Sequence, most: int) -> int:
+    def resumable(self, sequence: Sequence, most: int, has: Has) -> int:
         skipped = index = most
         while index > self._first_needed(skipped * self._page_size):
             index -= 1
-            if self._find(sequence, index) is None:
+            if not has(sequence.page_hash(index, self._page_size)):
                 skipped = index
         return skipped
 
+    def needs(self, sequence: Sequence, skipped: int) -> list[bytes]:
+        behind = range(self._first_needed(skipped * self._page_size), skipped)
+        return [sequence.page_hash(index, self._page_size) for index in behind]
+
     def claim(self, sequence: Sequence, skipped: int) -> int:
         return self.pool.claim(*self._whole_window(sequence, skipped))
+
+    def soon_after(self, fresh: int) -> int:
+        return min(fresh, 2 * self._capacity.max_num_batched_tokens // self._page_size)
 
     def start(self, sequence: Sequence, prefix: Prefix) -> None:
         pages = self.pool.acquire(*self._whole_window(sequence, len(prefix.pages)))

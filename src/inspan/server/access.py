@@ -37,9 +37,11 @@ class Access:
         return self._origins or (["*"] if self._digests else [])
 
     def owner(self, scope: Scope) -> int:
-        """Which key the request has, from 1, or 0 on a server without keys."""
-        if (number := self._key_number(scope)) or not self._digests:
-            return number
+        """A digest of the request's key, which a restart does not change. 0 without keys."""
+        if not self._digests:
+            return 0
+        if number := self._key_number(scope):
+            return int.from_bytes(self._digests[number - 1], "big")
         problem = "This server needs an API key."
         if list(_offered_keys(scope)):
             problem = "The API key is wrong."

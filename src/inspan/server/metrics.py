@@ -78,6 +78,7 @@ def _add_model(snapshot: _Snapshot, service: Service) -> None:
         _add_counts(snapshot, front.dispatcher.tallies[index], front.settings.enable_prefix_caching)
         if model:
             _add_drafts(snapshot, front.dispatcher.tallies[index], model.speculation.drafts)
+        _add_tiers(snapshot, front.dispatcher.tallies[index])
         _add_histograms(snapshot, front.dispatcher.tallies[index])
 
 
@@ -151,6 +152,15 @@ def _add_counts(snapshot: _Snapshot, tally: Tally, reuses_prefixes: bool) -> Non
     counter("inspan:stalls", "Those in which a worker or a collective hung.", stalls)
     for cause, count in tally.incidents.items():
         counter("inspan:incidents", "Breakdowns by their cause id.", count, cause=cause)
+
+
+def _add_tiers(snapshot: _Snapshot, tally: Tally) -> None:
+    for tier, size in tally.tier_bytes.items():
+        snapshot.gauge("inspan:kv_tier_bytes", "Pages that a tier holds.", size, tier=tier)
+        for way in ("save", "load") if tier == "host" else ("write", "read"):
+            moved, failed = tally.moved_bytes[way], tally.failed_bytes[way]
+            snapshot.counter("inspan:kv_tier_moved_bytes", "Pages that moved.", moved, way=way)
+            snapshot.counter("inspan:kv_tier_failed_bytes", "Those that did not.", failed, way=way)
 
 
 def _add_drafts(snapshot: _Snapshot, tally: Tally, most: int) -> None:

@@ -26,7 +26,7 @@ NEEDLESS = [
         h11-max-incomplete-event-size= ignore-patterns=... interleave-mm-strings
         ir-op-priority= jit-monitor-mode= jit-monitor-verbose kda-decode-backend=
         kda-prefill-backend= kernel-config= kv-cache-metrics kv-cache-metrics-sample=
-        kv-offloading-backend= kv-offloading-size= kv-sharing-fast-prefill linear-backend=
+        kv-offloading-backend= kv-sharing-fast-prefill linear-backend=
         long-prefill-token-threshold-adaptive long-prefill-token-threshold= lora-dtype=
         lora-extra-vocab-size= mamba-backend= mamba-block-size=
         mamba-cache-mode= mamba-cache-philox-rounds= mamba-ssu-algorithm= master-addr=

@@ -19,7 +19,7 @@ from inspan.core.ipc.process import allow_many_connections
 from inspan.core.protocol.keeping import Kept, Resume
 from inspan.core.protocol.offload import OffloadPlan
 from inspan.keeper.drivers import open_driver, use_huge_pages
-from inspan.keeper.link import CACHE, HOST, WEIGHTS, KeeperLink, keeper_failed
+from inspan.keeper.link import CACHE, HOST, TIER, WEIGHTS, KeeperLink, keeper_failed
 from inspan.keeper.region import Region, has_named_memory, named_memory
 from inspan.worker.device import Device
 
@@ -73,6 +73,11 @@ class KeptMemory:
         """On the device, which a spare does not take again."""
         return self._weights.used if self.is_kept else 0
 
+    @property
+    def unparked_bytes(self) -> int:
+        """Of host memory, that the next sleep takes."""
+        return self.weight_bytes if self._has_own_memory and self._parked is None else 0
+
     def weight(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """It cannot be written after `seal`, nor ever if `is_filled`."""
         if not self.is_kept or device != self._device.torch_device:
@@ -109,6 +114,11 @@ class KeptMemory:
         """Whether `host` would take no new memory."""
         with _explained():
             return has_named_memory(self._keeper, HOST + name, size + -size % 8 or 8)
+
+    def tier(self, pool: int, stripe: int, size: int) -> mmap.mmap:
+        """As `host`, but untouched, and for the caller to pin."""
+        with _explained():
+            return named_memory(self._keeper, f"{TIER}{pool}.{stripe}", size)[0]
 
     def is_filled(self, tensor: Tensor) -> bool:
         """Whether an earlier worker has loaded it."""

@@ -12,7 +12,7 @@ from inspan.core.ipc.heartbeat import Heartbeat
 from inspan.core.protocol.keeping import Park, Resume, Settled
 from inspan.core.protocol.messages import EngineToWorker, Load
 from inspan.core.protocol.step import Masks, StepPlan
-from inspan.worker.kept import KeptMemory
+from inspan.core.protocol.tiers import Transfer
 from inspan.worker.probe.facts import device_facts
 from inspan.worker.start.startup import Startup
 from inspan.worker.step.results import PendingResult
@@ -31,13 +31,12 @@ def serve(engine: Channel[EngineToWorker], heartbeat: Heartbeat) -> None:
     try:
         startup = Startup(load, engine, heartbeat)
         runner, loaded = startup.run()
-        memory = startup.memory
         if not heartbeat.is_gpu:
             heartbeat.time_this_thread()
         gc.freeze()  # or a full collection would walk all of torch in the middle of a stream
         heartbeat.enter("serving")
         engine.send(loaded)
-        _run_steps(engine, runner, memory, heartbeat)
+        _run_steps(engine, runner, startup, heartbeat)
     except torch.OutOfMemoryError as error:
         raise InspanError(
             Cause.GPU_OUT_OF_MEMORY,
@@ -47,8 +46,9 @@ def serve(engine: Channel[EngineToWorker], heartbeat: Heartbeat) -> None:
 
 
 def _run_steps(
-    engine: Channel[EngineToWorker], runner: Runner, memory: KeptMemory, heartbeat: Heartbeat
+    engine: Channel[EngineToWorker], runner: Runner, startup: Startup, heartbeat: Heartbeat
 ) -> None:
+    memory, mover = startup.memory, startup.mover
     pending: deque[PendingResult] = deque()
     orders: deque[EngineToWorker] = deque()
 
@@ -72,15 +72,21 @@ def _run_steps(
 
     def await_masks() -> Masks:
         report_steps(every=True)  # they may follow from these tokens
-        masks = next_order()
+        while isinstance(masks := next_order(), Transfer) and mover:
+            mover.submit(masks)
         assert isinstance(masks, Masks)
         return masks
 
     while True:
         plan = next_order()
         if not isinstance(plan, StepPlan):
+            if isinstance(plan, Transfer) and mover:
+                mover.submit(plan)
+                continue
             assert isinstance(plan, Park | Resume)
             heartbeat.enter("loading")
+            if mover:
+                mover.abandon()
             memory.park() if isinstance(plan, Park) else memory.resume(plan)
             heartbeat.enter("serving")
             engine.send(Settled())

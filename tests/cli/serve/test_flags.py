@@ -14,7 +14,7 @@ from inspan.cli import serve
 from inspan.cli.parser import Parser
 from inspan.cli.serve.flags import FLAGS
 from inspan.core.flags import flag_name
-from inspan.core.settings import Settings
+from inspan.core.settings import Settings, require_disk_folder
 from inspan.front.python_api import llm
 from inspan.server.options import ServerOptions
 from inspan.vllm_settings import NEEDLESS, RULES, UNSUPPORTED
@@ -322,3 +322,12 @@ def test_llm_sorts_its_keywords_in_the_same_way(monkeypatch, caplog):
         LLM("m", enable_prompt_embeds=True)
     with pytest.raises(InspanError, match="Did you mean trust_remote_code"):
         LLM("m", trust_remote_cod=True)
+
+
+def test_the_flags_of_the_cache_tiers_are_never_ignored(tmp_path):
+    assert "Add --kv-disk-dir" in refusal("m --kv-disk-size 1.5")
+    assert "through host memory" in refusal("m --kv-disk-dir kv --kv-offloading-size 0")
+    assert "caching is off" in refusal("m --kv-offloading-size 4 --no-enable-prefix-caching")
+    (tmp_path / "file").touch()
+    with pytest.raises(InspanError, match="kv cannot be written: Not a directory"):
+        require_disk_folder(Settings(model="m", kv_disk_dir=str(tmp_path / "file" / "kv")))

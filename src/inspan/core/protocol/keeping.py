@@ -21,13 +21,16 @@ class Kept(msgspec.Struct, frozen=True):
 
 
 class Park(msgspec.Struct, frozen=True, tag=True):
-    """Give back the device's memory, and stand by."""
+    """Save the idle pages to the host's tier, give back the device's memory, and stand by."""
+
+    only_saves: bool = False  # as the workers are about to be ended
 
 
 class Resume(msgspec.Struct, frozen=True, tag=True):
     """For those that stand by, once no other process can write to the memory."""
 
     is_trusted: bool = True  # if not, the weights are checked and the cache is dropped
+    distrusts_from: int = 0  # and so is what went to disk from this time on, in nanoseconds
 
 
 class Settled(msgspec.Struct, frozen=True, tag=True):

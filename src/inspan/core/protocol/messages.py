@@ -17,6 +17,7 @@ from inspan.core.protocol.pools import Capacity, Costs, StepLimits
 from inspan.core.protocol.ranks import DeviceFacts, LinkRoute, Placement, RouteAdvice, TransportName
 from inspan.core.protocol.request import Output, Request
 from inspan.core.protocol.step import Masks, StepPlan, StepResult
+from inspan.core.protocol.tiers import Tiers, TierUse, Transfer, Transferred
 from inspan.core.settings import Dtype, Settings
 
 
@@ -30,6 +31,8 @@ class Start(msgspec.Struct, frozen=True, tag=True):
     advice: RouteAdvice = RouteAdvice()
     keepers: list[KeeperAddress] = []  # for each rank, or none
     follows: "Ready | None" = None  # for a spare: the engine whose memory it maps
+    tiers: Tiers | None = None  # of the replica's last life
+    distrusts_from: int = 0  # as in Resume
     cuts: Cuts = Cuts()  # of the life before, since other cuts would round differently
 
 
@@ -40,6 +43,7 @@ class Model(msgspec.Struct, frozen=True, tag=True):
     stamps: dict[str, str] = {}  # of its files, as the server first found them
     speculation: Speculation = Speculation()
     lora: LoraSpec | None = None
+    company: int = 1  # how many models share the host's memory and the disk
 
 
 class Load(msgspec.Struct, frozen=True, tag=True):
@@ -157,6 +161,7 @@ class Report(msgspec.Struct, frozen=True, tag=True):
     step_tokens: list[int] = []  # the size of each step that has just been sent
     drafts: list[tuple[int, int]] = []  # for each row that checked some: how many, and kept
     expert_lookups: tuple[int, int] | None = None  # hits and misses, if some are in host memory
+    tiers: TierUse | None = None  # if that has changed
 
 
 class Incident(msgspec.Struct, frozen=True, tag=True, kw_only=True):
@@ -180,7 +185,17 @@ class Incident(msgspec.Struct, frozen=True, tag=True, kw_only=True):
 FrontToEngine = Start | Model | Submit | Abort | Park | Resume
 EngineToFront = Progress | Notice | Ready | Standby | Report | Incident | Fault
 EngineToWorker = (
-    Load | Put | Measure | Cuts | StepLimits | Capacity | StepPlan | Masks | Park | Resume
+    Load
+    | Put
+    | Measure
+    | Cuts
+    | StepLimits
+    | Capacity
+    | StepPlan
+    | Masks
+    | Transfer
+    | Park
+    | Resume
 )
 WorkerToEngine = (
     Pulse
@@ -193,5 +208,6 @@ WorkerToEngine = (
     | Loaded
     | Settled
     | StepResult
+    | Transferred
     | Fault
 )

@@ -4,6 +4,8 @@ from typing import ClassVar, get_args
 
 import msgspec
 
+from inspan.core.protocol.tiers import Tiers
+
 
 class Full(msgspec.Struct, frozen=True, tag=True):
     """A page for every few tokens."""
@@ -58,11 +60,17 @@ class StepLimits(msgspec.Struct, frozen=True, tag=True):
         slots = self.max_num_seqs
         return min(slots * (1 + self.drafts), max(slots, 128), self.max_num_batched_tokens)
 
+    @property
+    def free_pages(self) -> int:
+        """That take no longer to compute than one more step does: on a GPU, half a graph."""
+        return self.graph_tokens // 2 // self.page_size
+
 
 class Capacity(StepLimits, frozen=True, tag=True, kw_only=True):
     """What the settings came to on the actual devices."""
 
     pools: tuple[Pool, ...]  # the first is always Full, as its pages name the prefixes
+    tiers: Tiers | None = None
 
     @property
     def pages(self) -> int:
@@ -87,4 +95,6 @@ class Costs(msgspec.Struct, frozen=True, tag=True):
     page_bytes: list[tuple[Keeps, int]]
     image_bytes: int = 0  # to be left free for the vision tower
     spare_bytes: int = 0  # that a spare would take, or 0 if the rank has no keeper
+    host_free: int = 0  # bytes of its machine's memory
+    layout: str = ""  # which part of the model its pages are of, and how they lie
     offloads_more: bool = False  # whether weights would make way for a longer context

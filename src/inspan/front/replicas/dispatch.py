@@ -108,6 +108,8 @@ class Dispatcher:
         for count in report.step_tokens:
             tally.step_tokens.add(count)
         tally.drafts.update(report.drafts)
+        if report.tiers:
+            tally.note_tiers(report.tiers)
         if report.expert_lookups:
             tally.expert_hits += report.expert_lookups[0]
             tally.expert_misses += report.expert_lookups[1]

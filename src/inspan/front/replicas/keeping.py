@@ -106,7 +106,7 @@ class Keeping:
 
     async def free_devices(self) -> None:
         """Once the workers have ended. Named host memory stays, where there is room."""
-        self._writers = set()
+        self._writers, self._has_host_copy = set(), False
         with contextlib.suppress(OSError):
             if keepers := self._keepers:
                 await asyncio.to_thread(keepers.free_devices)

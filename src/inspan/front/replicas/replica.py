@@ -66,6 +66,7 @@ class Replica:
         self.keeping = Keeping(self._start_spare, self._notify)
         self._history = History(settings)
         self._is_trusted = True  # what the keepers hold, through the restarts since the last Ready
+        self._ready_at = 0  # in nanoseconds
         self._restarting: asyncio.Task[None] | None = None
         self._parked: asyncio.Future[None] | None = None  # None if its workers do not wait
         self._life = 0
@@ -118,19 +119,25 @@ class Replica:
             self._next_step.add_done_callback(lambda _: self.abort([request.id]))
         return self._next_step
 
-    async def sleep(self) -> bool:
-        """Free the devices, and keep what host memory has room for. False if it must be ended."""
-        keeping = self.keeping
-        if self.state != "ready" or not (keeping.can_pass_on() and keeping.has_keepers):
+    async def sleep(self, keeps_weights: bool) -> bool:
+        """Free the devices, and keep what host memory has room for. False if it must be ended.
+
+        One that is asleep may be told to give up its weights. Its cache's tier stays either way.
+        """
+        keeping, has_tiers = self.keeping, self.ready and self.ready.capacity.tiers
+        is_sound = self.can_wake or (self.state == "ready" and keeping.can_pass_on())
+        if not (is_sound and keeping.has_keepers and (keeps_weights or has_tiers)):
             return False
-        self.state, self.occupancy, self._parked = "asleep", Occupancy(), None
+        was_ready, self.state, self.occupancy = self.state == "ready", "asleep", Occupancy()
         self._end_probe(False)
         keeping.spare.end()
-        if keeping.may_park():
+        parks = was_ready and keeps_weights and keeping.may_park()
+        if parks or (was_ready and has_tiers):
             self._parked = asyncio.get_running_loop().create_future()
-            self._engine.send(Park())
+            self._engine.send(Park(only_saves=not parks))
             await asyncio.shield(self._parked)  # the engine's watchdog bounds this
-        else:
+        if not parks:
+            self._parked = None
             keeping.leavers.add(self._engine)
             await keeping.leavers.gone()
             await keeping.free_devices()
@@ -182,7 +189,14 @@ class Replica:
         known, life, keepers = self._history, self._life, self.keeping.addresses
         self._life += 1
         start = Start(known.settings, self.index, life, known.has_worked, known.advice, keepers)
-        return replace(start, cuts=self.ready.cuts) if self.ready else start
+        if not self.ready:
+            return start
+        cuts, tiers = self.ready.cuts, self.ready.capacity.tiers
+        return replace(start, cuts=cuts, tiers=tiers, distrusts_from=self._distrusts_from)
+
+    @property
+    def _distrusts_from(self) -> int:
+        return 0 if self._is_trusted else self._ready_at
 
     def _notify(self, text: str) -> None:
         self._on_event(self, Notice(text))
@@ -202,7 +216,7 @@ class Replica:
             case Report():
                 self._on_report(message)
             case Ready():
-                self.ready, self._is_trusted = message, True
+                self.ready, self._is_trusted, self._ready_at = message, True, time.time_ns()
                 self.keeping.note_ready(message)
                 self._history = self._history.after_start(message.capacity.max_num_batched_tokens)
                 if self._history.must_prove:
@@ -273,7 +287,7 @@ class Replica:
 
     async def _resume(self, fenced: asyncio.Task[bool], incident: Incident) -> None:
         if await fenced:
-            self._engine.send(Resume(self._is_trusted))
+            self._engine.send(Resume(self._is_trusted, self._distrusts_from))
             return
         self._notify("An old worker cannot be killed, and may still write to the kept memory.")
         self.keeping.leavers.add(self._engine)

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 
+from inspan.core.protocol.tiers import TierUse
 from inspan.front.requests.completion import Completion
 
 # vLLM's bounds, so that its dashboards' quantiles have the same resolution.
@@ -42,6 +43,9 @@ class Tally:
         self.preemptions = self.corrupted = 0
         self.endings = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self.incidents: Counter[str] = Counter()
+        self.tier_bytes: dict[str, int] = {}
+        self.moved_bytes: Counter[str] = Counter()  # by the way that they went
+        self.failed_bytes: Counter[str] = Counter()
         self.first_token_seconds = Histogram(_FIRST_TOKEN_SECONDS)
         self.gap_seconds = Histogram(_TOKEN_SECONDS)
         self.mean_gap_seconds = Histogram(_TOKEN_SECONDS)
@@ -58,6 +62,11 @@ class Tally:
         self.step_tokens = Histogram(_STEP_TOKENS)
         self.choices = Histogram(_FEW)
         self.request_preemptions = Histogram((0, *_FEW))
+
+    def note_tiers(self, use: TierUse) -> None:
+        self.tier_bytes = use.held
+        self.moved_bytes.update(use.moved)
+        self.failed_bytes.update(use.failed)
 
     def note_start(self, completion: Completion, now: float) -> None:
         self.preemptions += completion.starts > 0

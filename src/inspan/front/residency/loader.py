@@ -35,7 +35,7 @@ class Loader:
     """
 
     def __init__(self, models: Sequence[tuple[str, Settings]], rules: Rules) -> None:
-        self.residents = [Resident(name, own, len(models) > 1) for name, own in models]
+        self.residents = [Resident(name, own, len(models)) for name, own in models]
         self._loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[InspanError] = self._loop.create_future()
         self._has_started = False
@@ -200,7 +200,7 @@ class Loader:
             # On a CPU, weights that wait in host memory are not freed at all.
             level = 2 if (is_idle and leaving.is_on_cpu) or not self._most_light_sleepers else 1
             tell(f"Unloading {leaving.name}{', which is idle' if is_idle else ' to make room'}.")
-            self._begin(leaving, leaving.unload(level))
+            self._begin(leaving, leaving.unload(level, keeps_tiers=not is_idle))
         elif all(standing.waiting_since is None for standing in standings):
             self._load_one_invited()
         return plan.again_at
@@ -227,8 +227,8 @@ class Loader:
     async def _load(self, resident: Resident) -> None:
         began = time.monotonic()
         tell(f"Loading {resident.name}.")
-        resident.sleep_level = 2  # which is where a failure leaves it
-        await self._deepen_sleep(resident, self._most_light_sleepers)
+        resident.sleep_level, resident.keeps_tiers = 2, False  # where a failure leaves it
+        await self._deepen_sleep(resident, self._most_light_sleepers, keeps_tiers=True)
         try:
             await resident.front.wake()
         except InspanError as error:
@@ -244,7 +244,7 @@ class Loader:
 
     async def _find_memory_for(self, resident: Resident) -> bool:
         """Whether another try would have more: what sleepers still hold, or whole devices."""
-        if await self._deepen_sleep(resident, spared=0):
+        if await self._deepen_sleep(resident, spared=0, keeps_tiers=False):
             return True
         if not resident.has_a_guessed_share:
             return False
@@ -252,16 +252,17 @@ class Loader:
         resident.give(dict.fromkeys(resident.claim, WHOLE), self._rules.gpu_share)
         return True
 
-    async def _deepen_sleep(self, newcomer: Resident, spared: int) -> bool:
+    async def _deepen_sleep(self, newcomer: Resident, spared: int, keeps_tiers: bool) -> bool:
         """Whether any sleeper on its devices gave up what it held. The latest used are spared."""
         light = [
             one
             for one in self.residents
-            if not one.is_loaded and one.sleep_level < 2 and one.claim.keys() & newcomer.claim
+            if not one.is_loaded and one.claim.keys() & newcomer.claim
+            if (one.sleep_level < 2 if keeps_tiers else one.holds_memory)
         ]
         extra = sorted(light, key=lambda one: one.last_used, reverse=True)[spared:]
         for sleeper in extra:
-            await sleeper.unload(level=2)
+            await sleeper.unload(2, keeps_tiers)
         return bool(extra)
 
     def _fail(self, error: InspanError) -> None:

@@ -11,6 +11,7 @@ from inspan.core.settings import Settings
 from inspan.front.front import Front, FrontState
 from inspan.front.residency.policy import WHOLE, Claim, Standing, turn_seconds
 from inspan.scheduler.sizing import describe_pools
+from inspan.scheduler.tiers.sizing import describe_tiers
 
 _FIRST_RETRY_SECONDS = 30.0
 _MOST_RETRY_SECONDS = 600.0  # each try may cost other models their place
@@ -22,15 +23,16 @@ class SleepOrder(NamedTuple):
 
 
 class Resident:
-    def __init__(self, name: str, settings: Settings, asleep: bool) -> None:
+    def __init__(self, name: str, settings: Settings, company: int) -> None:
         self.name = name
         self.own_settings = settings  # as the user gave them
-        self.front = Front(settings, asleep)
+        self.front = Front(settings, asleep=company > 1, company=company)
         self.claim: Claim = {}
         self.loads = 0
         self.load_seconds = 0.0  # of them all
         self.sleep_order: SleepOrder | None = None  # which stands until the user wakes it
         self.sleep_level = 2  # while it is asleep
+        self.keeps_tiers = False  # then, though the level is 2
         self.is_summoned = False  # to be loaded though no request waits
         self.is_invited = False  # the same, but only if no other has to leave
         self.fault: Fault | None = None  # since it was last loaded
@@ -58,7 +60,12 @@ class Resident:
     @property
     def owes_sleep(self) -> bool:
         order = self.sleep_order
-        return order is not None and (self.is_loaded or self.sleep_level < order.level)
+        return order is not None and (self.is_loaded or (order.level == 2 and self.holds_memory))
+
+    @property
+    def holds_memory(self) -> bool:
+        """While it is asleep."""
+        return self.sleep_level < 2 or self.keeps_tiers
 
     @property
     def has_a_guessed_share(self) -> bool:
@@ -75,11 +82,11 @@ class Resident:
             self.own_settings, gpu_memory_utilization=share, cpu_offload_gb=offloads
         )
 
-    def unload(self, level: int) -> Coroutine[None, None, None]:
+    def unload(self, level: int, keeps_tiers: bool = False) -> Coroutine[None, None, None]:
         """It counts as asleep from this call on, and not from the first step of a task."""
-        self.sleep_level = level
+        self.sleep_level, self.keeps_tiers = level, keeps_tiers
         self.front.is_asleep = self.front.dispatcher.defers = True
-        return self.front.sleep(level)
+        return self.front.sleep(level, keeps_tiers)
 
     def describe(self) -> str:
         readies = [replica.ready for replica in self.front.replicas if replica.ready]
@@ -95,7 +102,7 @@ class Resident:
         cache = "" if is_encoder else f" and a cache of {describe_pools(capacity)}"
         return (
             f"{self.name} is on {devices} in {dtypes}, with a context "
-            f"of {capacity.max_model_len:,} tokens{cache}."
+            f"of {capacity.max_model_len:,} tokens{cache}.{describe_tiers(capacity)}"
         )
 
     def require_ready(self) -> None:

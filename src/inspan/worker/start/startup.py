@@ -11,6 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from inspan.core.errors import bad_setting
+from inspan.core.host_memory import host_memory
 from inspan.core.ipc.channel import Channel
 from inspan.core.ipc.heartbeat import Heartbeat
 from inspan.core.ipc.rendezvous import Rendezvous
@@ -47,6 +48,7 @@ from inspan.worker.step.adapters import Adapters
 from inspan.worker.step.graphs import buckets_for
 from inspan.worker.step.pooling import runner_for
 from inspan.worker.step.runner import Runner
+from inspan.worker.tiers.mover import Mover
 
 _Answer = TypeVar("_Answer", Cuts, StepLimits, Capacity)
 _PATIENCE_SECONDS = 86400.0  # the engine's watchdog ends the wait if the slowest rank stalls
@@ -99,6 +101,7 @@ class Startup:
         self.memory = KeptMemory(self._device, keeper, load.inherited, heartbeat.tick)
         self._checked: CheckedWeights[tuple[Decoder, Tower | None]] | None = None
         self._offload: Offload | None = None
+        self.mover: Mover | None = None
 
     def run(self) -> tuple[Runner, Loaded]:
         device, before, kept = self._device, self._device.memory(), self.memory
@@ -131,10 +134,14 @@ class Startup:
             costs = offload.claim_cache(limits, costs)
         own = max(costs.memory.taken - kept.weight_bytes, 0)
         spare_bytes = kept.is_kept * (own + device.is_gpu * _GPU_PROCESS_BYTES)
-        capacity = self._ask(replace(costs, spare_bytes=spare_bytes), Capacity)
+        layout = f"{self._shard} {device.kernels.name} {device.dtype_name} {runner.pools.layout}"
+        costs = replace(costs, spare_bytes=spare_bytes, host_free=host_memory()[0], layout=layout)
+        capacity = self._ask(costs, Capacity)
         if offload:
             offload.fill_cache()
         runner.pools.allocate(capacity.pools, kept.pages)
+        if capacity.tiers:
+            self.mover = Mover(self._load, capacity, device, runner.pools, kept, self._engine.send)
         self._compile(runner, least_plans(capacity))  # AMD has other kernels for large tensors
         self._meet("allocated")  # graphs and timings both run collectives
         if capacity.graph_tokens and device.is_gpu:
@@ -299,6 +306,8 @@ class Startup:
             with compiling_only(lambda *counts: self._engine.send(Progress(_COMPILING, *counts))):
                 for plan in plans:
                     runner.rehearse(plan)
+                if self.mover:
+                    self.mover.bus.rehearse()
 
     def _warm_up(self, runner: Runner, tower: Tower | None, limits: StepLimits) -> None:
         """A CPU stage has nothing to learn from these steps, and would take minutes over them."""

@@ -45,6 +45,7 @@ class Pools:
         }
         self._kept: list[Keeps] = []  # by the engine's numbering
         self.copied: dict[Keeps, list[Tensor]] = {}  # each [blocks, pages, ...]
+        self.tensors: dict[Keeps, list[Tensor]] = {}  # each [pages, ...]
 
     @property
     def page_bytes(self) -> list[tuple[Keeps, int]]:
@@ -52,6 +53,10 @@ class Pools:
             (spec.keeps, len(blocks) * sum(tensor.nbytes for tensor in spec.tensors))
             for spec, blocks in self._alike.items()
         ]
+
+    @property
+    def layout(self) -> str:
+        return repr([(spec, len(blocks)) for spec, blocks in self._alike.items()])
 
     def allocate(
         self,
@@ -63,7 +68,7 @@ class Pools:
         Without `pools`, each has the one page that a warm-up needs.
         """
         sizes = {pool.keeps: pool.size for pool in pools or ()}
-        self._kept, self.copied = list(sizes), defaultdict(list)
+        self._kept, self.copied, self.tensors = list(sizes), defaultdict(list), defaultdict(list)
 
         def own_memory(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
             return torch.empty(shape, dtype=dtype, device=self._torch_device)
@@ -75,11 +80,12 @@ class Pools:
         for spec, blocks in self._alike.items():
             if spec.keeps.in_place:  # all blocks in the same tensors, which makes copies few
                 self.copied[spec.keeps] += (stacks := empty(spec, len(blocks)))
-                for index, block in enumerate(blocks):
-                    block.bind([stack[index] for stack in stacks])
+                parts = [[stack[index] for stack in stacks] for index in range(len(blocks))]
             else:  # apart, as AMD's kernels are faster on tensors below 2 GiB
-                for block in blocks:
-                    block.bind(empty(spec))
+                parts = [empty(spec) for _ in blocks]
+            for block, own in zip(blocks, parts, strict=True):
+                self.tensors[spec.keeps] += own
+                block.bind(own)
 
     def record(self, plan: StepPlan) -> None:
         for copy in plan.copies:
