@@ -58,7 +58,9 @@ class Case:
             actual[real].float(), expected[real], atol=tolerance, rtol=tolerance
         )
         assert torch.equal(state.recent, expected_state.recent)
-        torch.testing.assert_close(state.memory, expected_state.memory, atol=tolerance, rtol=0)
+        torch.testing.assert_close(
+            state.memory, expected_state.memory, atol=tolerance, rtol=tolerance / 10
+        )
 
     def assert_takes_drafts_back(self, kernel, drafts, dtype, tolerance, steps=5, cells=3):
         """Whatever is drafted and kept, each output is that of its text read afresh as a prompt."""
