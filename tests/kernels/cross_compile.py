@@ -27,6 +27,7 @@ from triton.runtime.jit import JITFunction
 
 import inspan.kernels
 import inspan.transport
+from inspan.kernels.attention.prefill_attention import GLUON_RELEASES
 from tests.kernels import compile_cases
 
 TARGETS = {
@@ -52,6 +53,7 @@ MATVEC_SHARED_BYTES = 512  # for its sums. A tile of weights takes thousands.
 RDNA_INSTRUCTIONS = 5.5  # for a weight of Q4_K, which takes 11.7 if Triton rounds it to bfloat16
 TARGET_SECONDS = 1200
 IS_OLD = triton.__version__.startswith("3.5.")  # and spills with heads of 256, whatever the tile
+HAS_GLUON = triton.__version__.startswith(GLUON_RELEASES)
 
 
 class Usage(NamedTuple):
@@ -211,6 +213,7 @@ def faults_of(name, usages, is_complete):
             yield f"spills: {usage}"
     if is_complete:
         unused = {"_round_to_fp8"} if name in WITHOUT_FP8_UNITS else set()
+        unused |= {"_attend_in_groups"} if name != "sm_90" or not HAS_GLUON else set()
         for kernel in {usage.kernel for usage in usages} ^ (launched_kernels() - unused):
             yield f"the cases and the package disagree about {kernel}"
 

@@ -5,8 +5,9 @@ import dataclasses
 import pytest
 from torch import bfloat16, float16, float32
 
-from inspan.kernels.attention import paged, prefill_attention
+from inspan.kernels.attention import online_softmax, paged, prefill_attention
 from inspan.kernels.attention.pieces import cut_budget, plan_pieces
+from inspan.kernels.attention.prefill_attention import Tile
 from inspan.kernels.toolchain import target
 from tests.kernels.attention_cases import (
     OPTION_ROWS,
@@ -148,6 +149,22 @@ def test_wide_heads_with_the_tiles_of_rdna(options, monkeypatch):
     monkeypatch.setattr(prefill_attention, "target", lambda: card)
     monkeypatch.setattr(prefill_attention, "tile_for", prefill_attention.tile_for.__wrapped__)
     Step(Shape(1, 1, 256, 32, float16), OPTION_ROWS, **options).assert_kernels_agree()
+
+
+@runs_kernel
+def test_the_widest_heads_in_slices_as_on_rdna(monkeypatch):
+    card = dataclasses.replace(target(), hopper=False, rdna=True)
+    monkeypatch.setattr(online_softmax, "target", lambda: card)
+    Step(Shape(2, 1, 512, 16, float16), [(40, 1), (20, 19)]).assert_kernels_agree()
+
+
+@runs_kernel
+@cases("shape", [Shape(1, 1, 128, 16, float16), gpu_only(LLAMA_8B)])
+def test_pages_that_are_looked_up_a_tile_ahead(shape, monkeypatch):
+    monkeypatch.setattr(prefill_attention, "GLUON_RELEASES", ())
+    monkeypatch.setattr(prefill_attention, "tile_for", lambda *_: Tile(128, 128, 256, 3))
+    for window in (0, 450):
+        Step(shape, [(700, 9), (128, 3)], window=window).assert_kernels_agree()
 
 
 @every_option

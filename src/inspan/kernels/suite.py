@@ -52,6 +52,7 @@ class FusedProduct(Protocol):
         gated: bool = False,
         add_to: Tensor | None = None,
         activation: Activation | None = None,
+        out: Tensor | None = None,
     ) -> Tensor: ...
 
 
@@ -100,6 +101,7 @@ class Kernels:
     apply_penalties: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], None]
     apply_masks: Callable[[Tensor, Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, sample.Draws, int], sample.Picks]
+    rope_and_attend: Callable[..., Tensor] | None = None  # where that beats the two in turn
     threads: int = 1  # the cores that the kernels use, on a CPU
 
 
@@ -167,6 +169,7 @@ TRITON = Kernels(
     rope_and_cache=rope.rope_and_cache,
     attention=paged.paged_attention,
     text_attention=text_attention.text_attention,
+    rope_and_attend=paged.rope_and_attend,
     plan_latents=attend.plan_latents,
     store_latents=store.store_latents,
     latent_attention=attend.latent_attention,

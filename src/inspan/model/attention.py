@@ -73,6 +73,8 @@ class PagedAttention(CachingBlock):
     def attend(self, qkv: Tensor, positions: Tensor, step: Step, extras: HeadExtras) -> Tensor:
         """[tokens, heads, head size]. `positions` are rows of the rope's tables."""
         kernels, layout, cache = self._kernels, step.layouts[self.layout_key], self._cache
+        if kernels.rope_and_attend:
+            return kernels.rope_and_attend(qkv, positions, self._rope, cache, layout, extras)
         queries = kernels.rope_and_cache(qkv, positions, layout.slot_mapping, self._rope, cache)
         return kernels.attention(queries, cache, layout, extras)
 

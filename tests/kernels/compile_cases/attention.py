@@ -36,6 +36,17 @@ def launch_attention(head_size, dtype, like="llama", fp8=None, pages=4, drafts=0
     TRITON.attention(queries, cache, layout, extras._replace(cap=50.0 * is_gemma))
 
 
+def launch_lone_token(head_size):
+    cache = LayerCache(*torch.empty(2, 1 << 17, 8, 16, head_size, dtype=bfloat16, device="meta"))
+    norm, step = Norm(halves(head_size), 1e-6, True), make_step([(0, 9, 1)])
+    rope = Rope(torch.empty(4, 64), norm, norm, axes=ints(32), gated=True)
+    layout = AttentionLayout(step.rows, ints(4, 512), ints(1), None)
+    layout.work_lists = TRITON.plan_attention(step, cache, bfloat16, 0, 64, 32, 3)
+    qkv = halves(1, (2 * 32 + 2 * 8) * head_size)
+    extras = HeadExtras(split_heads(qkv, rope, cache)[1])
+    TRITON.rope_and_attend(qkv, ints(1, 3), rope, cache, layout, extras)
+
+
 # The widest head in each line of the tile tables takes the most shared memory.
 CASES = {
     "head 128, over 2 GiB": partial(launch_attention, 128, bfloat16, pages=1 << 17),
@@ -43,7 +54,10 @@ CASES = {
     "drafts, Gemma, over 2 GiB": partial(
         launch_attention, 256, bfloat16, "gemma", pages=1 << 17, drafts=3
     ),
-    "head 512, Gemma 4": partial(launch_attention, 512, bfloat16, "gemma4", pages=1 << 17),
+    "lone token, over 2 GiB": partial(launch_lone_token, 256),
+    "head 512, Gemma 4, over 2 GiB": partial(
+        launch_attention, 512, bfloat16, "gemma4", pages=1 << 17
+    ),
     "head 128, float32": partial(launch_attention, 128, float32),
     "head 256, float32": partial(launch_attention, 256, float32),
     "sinks, fp8 e4m3": partial(launch_attention, 128, bfloat16, "gpt-oss", float8_e4m3fn),

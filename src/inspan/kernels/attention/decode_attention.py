@@ -11,6 +11,9 @@ from inspan.kernels.attention.online_softmax import (
     attend_to_tile,
     cache_arguments,
     empty_state,
+    fold_tile,
+    head_slices,
+    load_tile,
     product_dtype,
     scaled_and_gated,
     score_scale,
@@ -18,8 +21,11 @@ from inspan.kernels.attention.online_softmax import (
 )
 from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, LayerCache, WorkLists
 from inspan.kernels.attention.pieces import TILE_HEADS
+from inspan.kernels.attention.rope import cell_of, read_turn, turned
 from inspan.kernels.tiles import tunable
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, padded, target, tl
+
+_MERGED_DIMS = 32  # by one warp, which then needs no shared memory
 
 
 class Tile(NamedTuple):
@@ -35,8 +41,8 @@ def _candidates(head_bytes: int, from_fp8: bool) -> list[Tile]:
 
 @tunable("decode_attention", _candidates)
 def tile_for(head_bytes: int, from_fp8: bool) -> Tile:
-    if target().rdna:
-        return Tile(16, 128, 1)  # the keys of one page, which need one address between them
+    if target().rdna:  # the keys of one page, which need one address between them
+        return Tile(16, 256 if head_bytes > 512 else 128, 1)
     if head_bytes > 1024 or (head_bytes > 512 and from_fp8):
         return Tile(16, 256, 1)
     if from_fp8 and target().hopper:
@@ -53,7 +59,9 @@ def decode_attention(
     work: WorkLists,
     extras: HeadExtras,
     out: Tensor,
+    rope: tuple[object, object] = (None, None),
 ) -> None:
+    """Given `rope_operands`, a lone token's queries are yet to be turned, and its key cached."""
     _, heads, head_size = queries.shape
     _, kv_heads, page_size, _ = cache.keys.shape
     pieces, bundle = len(work.pieces), work.bundle
@@ -66,20 +74,22 @@ def decode_attention(
     # Left alone, widening and bundles take so many registers that a processor holds fewer programs.
     is_greedy = from_fp8 or (bundle > 1 and queries.dtype is not torch.float32)
     limits = {"maxnreg": 128} if is_greedy and target().hopper else {}
-    shape = {"HEADS": heads, "HEAD_SIZE": head_size, "TILE_DIMS": tile_dims, "BUNDLE": bundle}
+    shape = {"HEADS": heads, "HEAD_SIZE": head_size, "BUNDLE": bundle}
     launch(
         _attend_to_piece,
         (kv_heads * ceil_div(heads // kv_heads, TILE_HEADS), pieces),
         *(queries, extras.gates, extras.sinks, *cache_arguments(cache)),
         *(layout.page_table, work.pieces, out, partials, log_totals),
-        *(queries.stride(0), layout.page_table.stride(0)),
+        *(queries.stride(0), layout.page_table.stride(0), *rope),
         HEAD_STRIDE=queries.stride(1),
         SCALE=score_scale(head_size),
         CAP=extras.cap,
+        SLICES=head_slices(TILE_HEADS, head_size, tile.threads),
         KV_HEADS=kv_heads,
         PAGE_SIZE=page_size,
         TILE_HEADS=TILE_HEADS,
         TILE_KEYS=tile.keys,
+        TILE_DIMS=tile_dims,
         WINDOW=layout.window,
         COLUMNS=work.pieces.shape[1],
         TO_FLOAT16=product_dtype(queries, cache) is not queries.dtype,
@@ -90,10 +100,12 @@ def decode_attention(
     )
     launch(
         merge_pieces,
-        (heads, len(work.merges) // bundle),
+        (heads, len(work.merges) // bundle, ceil_div(head_size, _MERGED_DIMS)),
         *(partials, log_totals, extras.sinks, work.merges, out),
-        TILE_PIECES=32,
+        TILE_PIECES=64,
+        TILE_DIMS=_MERGED_DIMS,
         **shape,
+        num_warps=1,
     )
 
 
@@ -113,9 +125,12 @@ def _attend_to_piece(
     log_totals: tl.tensor,
     query_stride: tl.tensor,
     table_stride: tl.tensor,
+    rope: tl.tensor,
+    FORM: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
+    SLICES: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -131,7 +146,7 @@ def _attend_to_piece(
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
     piece = tl.program_id(1)
-    token = tl.load(pieces + piece * COLUMNS)
+    token = tl.load(pieces + piece * COLUMNS) if FORM is None else 0
     slot = tl.load(pieces + piece * COLUMNS + 1)
     begin = tl.load(pieces + piece * COLUMNS + 2)
     start = tl.multiple_of(begin // TILE_KEYS * TILE_KEYS if WINDOW else begin, TILE_KEYS)
@@ -140,11 +155,22 @@ def _attend_to_piece(
     if BUNDLE > 1:
         size = tl.load(pieces + piece * COLUMNS + 5)
         first_position = tl.load(pieces + piece * COLUMNS + 6)
-    await_inputs(OVERLAP)
+    kv_head, dims = tl.program_id(0) % KV_HEADS, tl.arange(0, TILE_DIMS)[None, :]
+    cache = (keys, values, page_table + slot.to(tl.int64) * table_stride, kv_head)
     if end == 0:
+        await_inputs(OVERLAP)
         return
+    if FORM is not None:  # earlier steps wrote all keys but its own, so those need not wait
+        turn, place = read_turn(rope, 0, dims, HEAD_SIZE, FORM), tl.load(rope[0])
+        last_page = tl.load(cache[2] + (end - 1) // PAGE_SIZE)
+        is_last = last_page * PAGE_SIZE + (end - 1) % PAGE_SIZE == place
+        end -= is_last.to(tl.int32)
+        if OVERLAP:
+            first_tile = load_tile(
+                cache, start, end, begin, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, TILE_DIMS, True
+            )
+    await_inputs(OVERLAP)
 
-    kv_head = tl.program_id(0) % KV_HEADS
     members = tl.program_id(0) // KV_HEADS * TILE_HEADS + tl.arange(0, TILE_HEADS)
     real, partial = members < GROUP, piece
     begins, ends = tl.zeros_like(members) + begin, tl.zeros_like(members) + end
@@ -156,23 +182,42 @@ def _attend_to_piece(
         if WINDOW:
             begins = tl.maximum(begins, first_position + later + 1 - WINDOW)
     heads = kv_head * GROUP + members
-    dims = tl.arange(0, TILE_DIMS)[None, :]
     inside = real[:, None] & (dims < HEAD_SIZE)
     offsets = heads[:, None] * HEAD_SIZE + dims
     sources = token * query_stride + (heads[:, None] * HEAD_STRIDE + dims)
-    query = tl.load(queries + sources, inside, other=0.0)
+    if FORM is None:
+        query = tl.load(queries + sources, inside, other=0.0)
+    else:
+        NORMS: tl.constexpr = rope[5] is not None
+        own = queries + heads[:, None] * HEAD_STRIDE
+        query = turned(own, real[:, None], True, False, turn, NORMS, HEAD_SIZE, FORM)
+        query = query.to(queries.dtype.element_ty)
+        rows = tl.arange(0, TILE_HEADS)[:, None]  # each has the key, as each query will meet it
+        own = queries + HEADS * HEAD_STRIDE + kv_head * HEAD_SIZE + rows * 0
+        key = turned(own, is_last, False, False, turn, NORMS, HEAD_SIZE, FORM).to(query.dtype)
+        own += KV_HEADS * HEAD_SIZE
+        value = turned(own, is_last, False, True, turn, NORMS, HEAD_SIZE, FORM).to(query.dtype)
+        cell = cell_of(place, kv_head, KV_HEADS, PAGE_SIZE) * HEAD_SIZE + rows * 0 + dims
+        writes = is_last & (rows == 0) & (dims < HEAD_SIZE)
+        tl.store(keys + cell, key, writes)
+        tl.store(values + cell, value, writes)
     if TO_FLOAT16:
         query = query.to(tl.float32).to(tl.float16)
     scale = SCALE if key_scale is None else SCALE * key_scale
 
-    cache = (keys, values, page_table + slot.to(tl.int64) * table_stride, kv_head)
     state = empty_state(query)
     if BUNDLE > 1:  # a token may see none of this piece
         state = (state[0], tl.full((TILE_HEADS,), -1e30, tl.float32), state[2])
+    if FORM is not None:
+        score = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale
+        state = value.to(tl.float32), tl.where(is_last, score, state[1]), state[2] + is_last
+        if OVERLAP:
+            state = fold_tile(query, state, first_tile, start, scale, CAP, SLICES, ends, begins)
+            start += TILE_KEYS
     for position in range(start, end, TILE_KEYS):
         state = attend_to_tile(
             query, state, cache, position, end, ends,
-            scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=True,
+            scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=True, SLICES=SLICES,
             begin=begin if WINDOW else None, visible_begins=begins,
         )  # fmt: skip
     weighted, top, total = state
@@ -215,7 +260,7 @@ def merge_pieces(
     head, index = tl.program_id(0), tl.program_id(1)
     token, first, count = _read_merge(merges, index, BUNDLE)
     await_inputs(OVERLAP)
-    dims = tl.arange(0, TILE_DIMS)
+    dims = tl.program_id(2) * TILE_DIMS + tl.arange(0, TILE_DIMS)
     while count > 0:
         index += tl.num_programs(1)
         following = _read_merge(merges, index, BUNDLE)
@@ -237,7 +282,7 @@ def _merged(
     BUNDLE: tl.constexpr,
 ) -> tl.tensor:
     partials, log_totals, first, count = sources
-    dims = tl.arange(0, TILE_DIMS)
+    dims = tl.program_id(2) * TILE_DIMS + tl.arange(0, TILE_DIMS)
     weighted = tl.zeros((TILE_DIMS,), tl.float32)
     top = float("-inf")
     total = 0.0

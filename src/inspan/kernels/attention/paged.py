@@ -16,6 +16,7 @@ from inspan.kernels.attention.paged_cache import (
 )
 from inspan.kernels.attention.pieces import bundle_for, cut_budget, plan_bundles, plan_pieces
 from inspan.kernels.attention.prefill_attention import prefill_attention, tile_queries
+from inspan.kernels.attention.rope import Rope, rope_and_cache, rope_operands, split_heads
 from inspan.kernels.step import Step, cut_rows
 from inspan.kernels.toolchain import ceil_div
 
@@ -96,7 +97,7 @@ def plan_attention(
     """Without the number of `heads`, each draft reads the cache for itself."""
     _, kv_heads, _, head_size = cache.keys.shape
     budget = cut_budget(processors, kv_heads)
-    bundle = bundle_for(heads // kv_heads, drafts) if heads else 1
+    bundle = bundle_for(heads // kv_heads, drafts) if heads and len(step.tokens) > 1 else 1
     sizes = plan_bundles(step, bundle)
     pieces, merges = plan_pieces(step.decoding_slots, step.positions, budget, window, sizes, bundle)
     size = tile_queries(head_size, dtype, cache.keys.dtype) if len(step.prompts) else 1
@@ -112,4 +113,27 @@ def paged_attention(
         decode_attention(queries, cache, layout, work, extras, out)
     if len(work.tiles):
         prefill_attention(queries, cache, layout, work.tiles, extras, out)
+    return out
+
+
+def rope_and_attend(
+    qkv: Tensor,
+    positions: Tensor,
+    rope: Rope,
+    cache: LayerCache,
+    layout: AttentionLayout,
+    extras: HeadExtras = NO_EXTRAS,
+) -> Tensor:
+    """`rope_and_cache`, then attention. For a lone token one launch does both."""
+    work = layout.work_lists
+    assert work
+    if len(qkv) > 1 or len(work.tiles) or cache.is_fp8 or extras.cap:
+        queries = rope_and_cache(qkv, positions, layout.slot_mapping, rope, cache)
+        return paged_attention(queries, cache, layout, extras)
+    queries, _ = split_heads(qkv, rope, cache)
+    out, operands = (
+        queries.new_empty(queries.shape),
+        rope_operands(rope, positions, layout.slot_mapping),
+    )
+    decode_attention(queries, cache, layout, work, extras, out, operands)
     return out

@@ -11,6 +11,7 @@ from inspan.kernels.attention.online_softmax import (
     attend_to_tile,
     cache_arguments,
     empty_state,
+    head_slices,
     product_dtype,
     scaled_and_gated,
     score_scale,
@@ -19,7 +20,9 @@ from inspan.kernels.attention.online_softmax import (
 from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, LayerCache
 from inspan.kernels.step import read_row
 from inspan.kernels.tiles import tunable
-from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl
+from inspan.kernels.toolchain import await_inputs, jit, launch, padded, target, tl, triton
+
+GLUON_RELEASES = ("3.6.", "3.8.", "3.9.")  # Gluon is experimental, so only those that were tried
 
 
 class Tile(NamedTuple):
@@ -30,7 +33,7 @@ class Tile(NamedTuple):
 
 
 def _candidates(head_size: int, value_bytes: int) -> list[Tile]:
-    shapes = (64, 16), (64, 32), (64, 64), (128, 32), (128, 64)
+    shapes = (32, 16), (64, 16), (64, 32), (64, 64), (128, 16), (128, 32), (128, 64)
     return [
         Tile(queries, keys, threads, stages)
         for queries, keys in shapes
@@ -41,17 +44,28 @@ def _candidates(head_size: int, value_bytes: int) -> list[Tile]:
 
 @tunable("prefill_attention", _candidates)
 def tile_for(head_size: int, value_bytes: int) -> Tile:
+    """docs/performance.md says where AMD's come from."""
     if value_bytes == 4:
         return Tile(32 if head_size <= 128 else 16, 16, 256, 1)
-    if head_size > 256:
-        return Tile(32, 32, 256, 2) if target().hopper else Tile(16, 16, 256, 1)
-    if target().hopper and head_size > 128:
-        return Tile(128, 64, 256, 3 if value_bytes == 1 else 2)
-    if target().hopper:
-        return Tile(128, 64, 128, 3)
+    card = target()
+    if card.hopper:
+        if head_size > 256:
+            return Tile(32, 32, 256, 2)
+        if head_size > 128:
+            return Tile(128, 64, 256, 3 if value_bytes == 1 else 2)
+        if value_bytes == 1:
+            return Tile(128, 64, 128, 3)
+        return Tile(128, 128, 256, 3) if head_size > 64 else Tile(128, 64, 256, 5)
+    if head_size > 128 and card.lanes == 64:
+        return Tile(64, 16, 256, 2 if value_bytes == 2 and head_size <= 256 else 1)
     if head_size > 128:
-        return Tile(32, 16, 256, 1)
-    return Tile(64, 16 if target().rdna else 32, 256, 1)
+        return Tile(32 if head_size <= 256 else 16, 16, 256, 1)
+    if not card.rdna:
+        return Tile(64, 32, 256, 1)
+    if value_bytes == 1:
+        return Tile(64, 16, 256, 1)
+    has_gfx12_units = card.fp8 is not None  # whose operands take half the registers of gfx11's
+    return Tile(64, 32, 128, 1) if has_gfx12_units or head_size <= 64 else Tile(128, 16, 256, 1)
 
 
 def _tile(head_size: int, dtype: torch.dtype, cache_dtype: torch.dtype) -> Tile:
@@ -61,6 +75,12 @@ def _tile(head_size: int, dtype: torch.dtype, cache_dtype: torch.dtype) -> Tile:
 
 def tile_queries(head_size: int, dtype: torch.dtype, cache_dtype: torch.dtype) -> int:
     return _tile(head_size, dtype, cache_dtype).queries
+
+
+def _suits_gluon(cache: LayerCache) -> bool:
+    *_, page_size, head_size = cache.keys.shape
+    fits = cache.keys.itemsize == 2 and head_size in (128, 256) and page_size % 16 == 0
+    return fits and target().hopper and triton.__version__.startswith(GLUON_RELEASES)
 
 
 def prefill_attention(
@@ -75,6 +95,12 @@ def prefill_attention(
     _, heads, head_size = queries.shape
     _, kv_heads, page_size, _ = cache.keys.shape
     tile = _tile(head_size, queries.dtype, cache.keys.dtype)
+    is_plain = not (layout.window or extras.cap) and layout.visible_ends is None
+    if is_plain and tile.queries == 128 and _suits_gluon(cache):
+        from inspan.kernels.attention.hopper_prefill import hopper_prefill
+
+        hopper_prefill(queries, cache, layout, tiles, extras, out)
+        return
     dtype = product_dtype(queries, cache)
     if dtype is not queries.dtype:  # converted in the kernel, they would take up its registers
         queries = queries.new_empty_strided(queries.shape, queries.stride(), dtype=dtype).copy_(
@@ -89,6 +115,7 @@ def prefill_attention(
         HEAD_STRIDE=queries.stride(1),
         SCALE=score_scale(head_size),
         CAP=extras.cap,
+        SLICES=head_slices(tile.queries, head_size, tile.threads),
         HEADS=heads,
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
@@ -98,6 +125,7 @@ def prefill_attention(
         TILE_DIMS=max(padded(head_size), 16),
         WINDOW=layout.window,
         ONE_LOOP=target().rdna and head_size > 128,  # which masks every tile, but does not spill
+        PAGES_AHEAD=tile.keys == 128,  # so that every stage holds keys, for which these have room
         num_warps=target().warps(tile.threads),
         num_stages=tile.stages,
     )
@@ -121,6 +149,7 @@ def _attend_causally(
     HEAD_STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
+    SLICES: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -130,6 +159,7 @@ def _attend_causally(
     TILE_DIMS: tl.constexpr,
     WINDOW: tl.constexpr,
     ONE_LOOP: tl.constexpr,
+    PAGES_AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     head = tl.program_id(0)
@@ -163,19 +193,25 @@ def _attend_causally(
         for position in range(begin // TILE_KEYS * TILE_KEYS, inside_every_window, TILE_KEYS):
             state = attend_to_tile(
                 query, state, cache, position, end, ends,
-                scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=True,
+                scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=True, SLICES=SLICES,
                 begin=begin, visible_begins=begins,
             )  # fmt: skip
     if not ONE_LOOP:
-        for position in range(inside_every_window if WINDOW else 0, seen_by_all, TILE_KEYS):
+        unmasked = inside_every_window if WINDOW else 0
+        ahead = unmasked + tl.arange(0, TILE_KEYS)
+        following = tl.load(cache[2] + ahead // PAGE_SIZE, ahead < end, other=0)
+        for position in range(unmasked, seen_by_all, TILE_KEYS):
+            pages, ahead = following, position + TILE_KEYS + tl.arange(0, TILE_KEYS)
+            following = tl.load(cache[2] + ahead // PAGE_SIZE, ahead < end, other=0)
             state = attend_to_tile(
                 query, state, cache, position, end, ends,
-                scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=False,
+                scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=False, SLICES=SLICES,
+                pages=pages if PAGES_AHEAD else None,
             )  # fmt: skip
     for position in range(seen_by_all, end, TILE_KEYS):
         state = attend_to_tile(
             query, state, cache, position, end, ends,
-            scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=True,
+            scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, TILE_KEYS, CAP, MASKED=True, SLICES=SLICES,
             begin=begin if WINDOW else None, visible_begins=begins,
         )  # fmt: skip
     weighted, top, total = state

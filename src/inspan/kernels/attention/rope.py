@@ -86,14 +86,31 @@ def reference(
     return queries.to(qkv.dtype)
 
 
+class RopeForm(NamedTuple):
+    """What the kernels are compiled for."""
+
+    pairs: int
+    axes: int
+    plus_one: bool
+    norms_values: bool
+
+
+def rope_operands(
+    rope: Rope, positions: Tensor, slot_mapping: Tensor
+) -> tuple[tuple[Tensor | float | None, ...], RopeForm]:
+    query_gain, eps, plus_one = rope.query_norm[:3] if rope.query_norm else (None, 0.0, False)
+    gains = query_gain, rope.key_norm.weight if rope.key_norm else None, eps
+    axes = rope.axes if positions.dim() > 1 else None
+    form = RopeForm(rope.table.shape[1] // 2, positions[0].numel(), plus_one, rope.norms_values)
+    return (slot_mapping, positions, axes, rope.table, rope.query_scales, *gains), form
+
+
 def rope_and_cache(
     qkv: Tensor, positions: Tensor, slot_mapping: Tensor, rope: Rope, cache: LayerCache
 ) -> Tensor:
     kv_heads, page_size, head_size = written_shape(rope, cache)
     queries, _ = split_heads(qkv, rope, cache)
     all_heads = queries.shape[1] + 2 * kv_heads
-    query_gain, eps, plus_one = rope.query_norm[:3] if rope.query_norm else (None, 0.0, False)
-    key_gain = rope.key_norm.weight if rope.key_norm else None
     tile_heads = min(_VALUES_PER_PROGRAM // padded(head_size), padded(all_heads))
     stored: tuple[Tensor | float | None, ...] = (cache.keys, cache.values, None, None)
     if cache.is_fp8:
@@ -101,110 +118,123 @@ def rope_and_cache(
     launch(
         _rope_and_cache,
         (len(qkv), ceil_div(all_heads, tile_heads)),
-        *(qkv, positions, slot_mapping, rope.table, rope.query_scales),
-        *(rope.axes if positions.dim() > 1 else None, query_gain, key_gain, eps, *stored),
-        AXES=positions.numel() // len(qkv),
-        PAIRS=rope.table.shape[1] // 2,
+        *(qkv, *stored, *rope_operands(rope, positions, slot_mapping)),
         GATED=rope.gated,
-        PLUS_ONE=plus_one,
-        NORMS_VALUES=rope.norms_values,
         HEADS=queries.shape[1],
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
         PAGE_SIZE=page_size,
         TILE_HEADS=tile_heads,
-        TILE_HALF=padded(head_size // 2),
+        TILE_DIMS=padded(head_size),
     )
     return queries
 
 
 @jit()
+def read_turn(
+    rope: tl.tensor, token: tl.tensor, dims: tl.tensor, SIZE: tl.constexpr, FORM: tl.constexpr
+) -> tl.tensor:
+    """All that `turned` needs of one token, which a kernel may read before it awaits its inputs."""
+    _, positions, axes, table, query_scales, query_gain, key_gain, eps = rope
+    PAIRS: tl.constexpr = FORM.pairs
+    is_first, turns = dims < PAIRS, dims < 2 * PAIRS
+    pairs = tl.where(is_first, dims, dims - PAIRS)
+    partners = tl.where(is_first, dims + PAIRS, dims - PAIRS)
+    positions += token * FORM.axes
+    axis = 0 if axes is None else tl.load(axes + pairs, turns, other=0)
+    angles = table + tl.load(positions + axis).to(tl.int64) * (2 * PAIRS) + pairs
+    cos = tl.load(angles, turns, other=1.0)
+    sin = tl.load(angles + PAIRS, turns, other=0.0) * tl.where(is_first, -1.0, 1.0)
+    factor = 1.0 if query_scales is None else tl.load(query_scales + tl.load(positions))
+    for_queries, for_keys = (cos * factor, sin * factor), (cos, sin)
+    if query_gain is not None:
+        for_queries = _with_gain(for_queries, query_gain, dims, partners, SIZE, FORM)
+        for_keys = _with_gain(for_keys, key_gain, dims, partners, SIZE, FORM)
+    return dims, partners, turns, for_queries, for_keys, eps
+
+
+@jit()
+def _with_gain(
+    factors: tl.tensor,
+    gain: tl.tensor,
+    dims: tl.tensor,
+    partners: tl.tensor,
+    SIZE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    own = gain_of(tl.load(gain + dims, dims < SIZE, other=0.0), FORM.plus_one)
+    other = gain_of(tl.load(gain + partners, dims < SIZE, other=0.0), FORM.plus_one)
+    return factors[0] * own, factors[1] * other
+
+
+@jit()
+def turned(
+    heads: tl.tensor,
+    real: tl.tensor,
+    is_query: tl.tensor,
+    is_value: tl.tensor,
+    turn: tl.tensor,
+    NORMS: tl.constexpr,
+    SIZE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """In float32. The first four are columns, and `heads` points to each one's first value."""
+    dims, partners, turns, for_queries, for_keys, eps = turn
+    own = tl.load(heads + dims, real & (dims < SIZE), other=0.0).to(tl.float32)
+    other = tl.load(heads + partners, real & turns, other=0.0).to(tl.float32)
+    result = own * tl.where(is_query, for_queries[0], for_keys[0])
+    result += other * tl.where(is_query, for_queries[1], for_keys[1])
+    if NORMS:
+        scale = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZE + eps)
+        result *= scale
+        if FORM.norms_values:
+            own *= scale
+    return tl.where(is_value, own, result)
+
+
+@jit()
+def cell_of(
+    place: tl.tensor, kv_head: tl.tensor, KV_HEADS: tl.constexpr, PAGE_SIZE: tl.constexpr
+) -> tl.tensor:
+    return (place.to(tl.int64) // PAGE_SIZE * KV_HEADS + kv_head) * PAGE_SIZE + place % PAGE_SIZE
+
+
+@jit()
 def _rope_and_cache(
     qkv: tl.tensor,
-    positions: tl.tensor,
-    slot_mapping: tl.tensor,
-    table: tl.tensor,
-    query_scales: tl.tensor,
-    axes: tl.tensor,
-    query_gain: tl.tensor,
-    key_gain: tl.tensor,
-    eps: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     key_factor: tl.tensor,
     value_factor: tl.tensor,
-    AXES: tl.constexpr,
-    PAIRS: tl.constexpr,
+    rope: tl.tensor,
+    FORM: tl.constexpr,
     GATED: tl.constexpr,
-    PLUS_ONE: tl.constexpr,
-    NORMS_VALUES: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
-    TILE_HALF: tl.constexpr,
+    TILE_DIMS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    HALF: tl.constexpr = HEAD_SIZE // 2
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
-    pairs = tl.arange(0, TILE_HALF)[None, :]
-    in_head, turns = pairs < HALF, pairs < PAIRS
-    dims, apart = pairs, HALF  # of a pair's first value, and from there to its second
-    if PAIRS < HALF:  # the values that do not turn are paired too, and get an angle of zero
-        dims, apart = tl.where(turns, pairs, pairs + PAIRS), tl.where(turns, PAIRS, HALF - PAIRS)
-    inside = in_head & (head < HEADS + 2 * KV_HEADS)
-    is_query = head < HEADS
-    is_value = head >= HEADS + KV_HEADS
-    own_positions = positions + token * AXES
-    axis = 0 if axes is None else tl.load(axes + pairs, turns, other=0)
-    angles = table + tl.load(own_positions + axis).to(tl.int64) * (2 * PAIRS) + pairs
-    cos = tl.load(angles, turns, other=1.0)
-    sin = tl.load(angles + PAIRS, turns, other=0.0)
-    if query_scales is not None:
-        factors = tl.where(is_query, tl.load(query_scales + tl.load(own_positions)), 1.0)
-        cos, sin = cos * factors, sin * factors
-    place = tl.load(slot_mapping + token).to(tl.int64)
-    if query_gain is not None:
-        low_gain = tl.where(
-            is_query, tl.load(query_gain + dims, in_head), tl.load(key_gain + dims, in_head)
-        )
-        high_gain = tl.where(
-            is_query,
-            tl.load(query_gain + apart + dims, in_head),
-            tl.load(key_gain + apart + dims, in_head),
-        )
-
+    dims = tl.arange(0, TILE_DIMS)[None, :]
+    real, is_query, is_value = head < HEADS + 2 * KV_HEADS, head < HEADS, head >= HEADS + KV_HEADS
+    turn, place = read_turn(rope, token, dims, HEAD_SIZE, FORM), tl.load(rope[0] + token)
     await_inputs(OVERLAP)
     column = head + tl.minimum(head, HEADS) if GATED else head
-    source = qkv + (token * ((1 + GATED) * HEADS + 2 * KV_HEADS) + column) * HEAD_SIZE + dims
-    raw_low = tl.load(source, inside, other=0.0)
-    raw_high = tl.load(source + apart, inside, other=0.0)
-    low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
-    if query_gain is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_SIZE + eps)
-        if NORMS_VALUES:
-            raw_low, raw_high = low * scale, high * scale
-        low *= scale * gain_of(low_gain, PLUS_ONE)
-        high *= scale * gain_of(high_gain, PLUS_ONE)
-    new_low = low * cos - high * sin
-    new_high = high * cos + low * sin
+    heads = qkv + (token * ((1 + GATED) * HEADS + 2 * KV_HEADS) + column) * HEAD_SIZE
+    result = turned(heads, real, is_query, is_value, turn, rope[5] is not None, HEAD_SIZE, FORM)
 
-    tl.debug_barrier()  # small tiles are loaded by several threads, and queries change in place
-    tl.store(source, new_low, inside & is_query)
-    tl.store(source + apart, new_high, inside & is_query)
+    tl.debug_barrier()  # a value is loaded by several threads, and queries change in place
+    inside = real & (dims < HEAD_SIZE)
+    tl.store(heads + dims, result, inside & is_query)
     kv_head = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS)
-    cell = (place // PAGE_SIZE * KV_HEADS + kv_head) * PAGE_SIZE + place % PAGE_SIZE
-    offsets = cell * HEAD_SIZE + dims
+    offsets = cell_of(place, kv_head, KV_HEADS, PAGE_SIZE) * HEAD_SIZE + dims
     cached = inside & ~is_query & (place >= 0)
     if key_factor is not None:
-        BYTES: tl.constexpr = keys.dtype.element_ty
-        new_low = narrow(new_low * key_factor, BYTES)
-        new_high = narrow(new_high * key_factor, BYTES)
-        raw_low = narrow(raw_low.to(tl.float32) * value_factor, BYTES)
-        raw_high = narrow(raw_high.to(tl.float32) * value_factor, BYTES)
-    tl.store(keys + offsets, new_low, cached & ~is_value)
-    tl.store(keys + offsets + apart, new_high, cached & ~is_value)
-    tl.store(values + offsets, raw_low, cached & is_value)
-    tl.store(values + offsets + apart, raw_high, cached & is_value)
+        result *= tl.where(is_value, value_factor, key_factor)
+        result = narrow(result, keys.dtype.element_ty)
+    tl.store(keys + offsets, result, cached & ~is_value)
+    tl.store(values + offsets, result, cached & is_value)

@@ -37,6 +37,7 @@ class Product:
         gated: bool = False,
         add_to: Tensor | None = None,
         activation: Activation | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         if isinstance(weight, Packed):
             if weight.order is not None:
@@ -48,7 +49,8 @@ class Product:
         else:
             plain, packed, stored = address(weight, weight.dtype), None, weight.dtype
         (rows, columns), outputs = x.shape, len(weight) // (2 if gated else 1)
-        out = torch.empty(rows, outputs, dtype=float32) if add_to is None else add_to
+        if out is None:
+            out = torch.empty(rows, outputs, dtype=float32) if add_to is None else add_to
         if not self._run(
             address(x, float32),
             plain,

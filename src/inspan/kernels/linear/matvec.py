@@ -58,12 +58,22 @@ def tile_for(rows: int, columns: int, bits: int) -> Tile:
         units = columns // UNIT
         fitting = (n for n in (128, 64) if ceil_div(units, n) * n <= 1.2 * units)
         threads = next(fitting, target().lanes)
-        is_tall = bits < 8 and columns <= 4096 and not target().rdna
+        if bits >= 8 or target().rdna:
+            return Tile(4, UNIT * threads, threads)
+        if bits == 4 and columns > 8192:
+            return Tile(8, UNIT * 128, 128)
+        is_tall = columns <= 4096 and (rows >= 8192 or columns < 4096)
         return Tile(8 if is_tall else 4, UNIT * threads, threads)
     if columns <= 1024:
-        return Tile(8, padded(columns), 128)
-    if rows <= 1024 or (rows >= 16384 and columns % 4096 == 0):
-        return Tile(2, 2048, 128) if columns <= 2048 else Tile(2, 4096, 256)
+        return (
+            Tile(8, min(padded(columns), 512), 64)
+            if rows <= 4096
+            else Tile(8, padded(columns), 128)
+        )
+    if rows <= 1024:
+        return Tile(4, 2048, 256)
+    if rows >= 16384 and columns % 4096 == 0:
+        return Tile(2, 4096, 256)
     if columns > 2048 and columns % 2048:
         return Tile(4, 4096, 256) if columns < 4096 else Tile(4, 1024, 128)
     return Tile(8, 2048, 128 if columns <= 2048 else 256)
@@ -77,11 +87,14 @@ def reference(
     gated: bool = False,
     add_to: Tensor | None = None,
     activation: Activation | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    out = matmul(rms.reference(x, None, norm) if norm else x, weight, bias)
+    result = matmul(rms.reference(x, None, norm) if norm else x, weight, bias)
     if function := activations.chosen(activation, gated):
-        out = activations.reference(out, function, gated)
-    return out if add_to is None else add_to.add_(out)
+        result = activations.reference(result, function, gated)
+    if add_to is not None:
+        return add_to.add_(result)
+    return result if out is None else out.copy_(result)
 
 
 def matvec(
@@ -92,9 +105,9 @@ def matvec(
     gated: bool = False,
     add_to: Tensor | None = None,
     activation: Activation | None = None,
+    out: Tensor | None = None,
     experts: Tensor | None = None,
     places: Tensor | None = None,
-    out: Tensor | None = None,
 ) -> Tensor:
     """With `experts`, each pair's product with its own expert's matrix: see `expert_routing`.
 
