@@ -38,7 +38,7 @@ class ColumnParallel:
     ) -> None:
         self._kernels = kernels
         self._projection = projection
-        rows = [len(matrix) for matrix in matrices]
+        self._rows = rows = [len(matrix) for matrix in matrices]
         biases = [None] * len(rows) if bias is None else bias.split(rows)
         self._parts = list(zip(matrices, biases, strict=True))
 
@@ -72,7 +72,12 @@ class ColumnParallel:
             project = partial(kernels.fused_product, stream.settled(), norm=norm)
         if len(self._parts) == 1:
             return project(*self._parts[0], gated=gated, activation=activation)
-        out = torch.cat([project(*part) for part in self._parts], 1)
+        if len(stream.total) == 1:  # whose parts can be written side by side
+            out = stream.total.new_empty(1, sum(self._rows))
+            for part, own in zip(self._parts, out.split(self._rows, 1), strict=True):
+                project(*part, out=own)
+        else:
+            out = torch.cat([project(*part) for part in self._parts], 1)
         function = activations.chosen(activation, gated)
         return activations.reference(out, function, gated) if function else out
 
