@@ -17,7 +17,7 @@ from inspan.kernels.linear.blas import matmul
 from inspan.kernels.linear.tile_product import tile_product
 from inspan.kernels.packed import fp8_inputs, tile_sums
 from inspan.kernels.packed.layout import Matrix, Packed
-from inspan.kernels.packed.many_tokens import library_product
+from inspan.kernels.packed.many_tokens import library_product, library_takes_fp8
 from inspan.kernels.packed.planes import kernel_packing, operand
 from inspan.kernels.packed.reorder import reorder
 from inspan.kernels.packed.tile_sums import PackedTile
@@ -178,7 +178,7 @@ def _choose_tile(
         return packed_tile_for(tile_sums.token_tile(tokens), len(weight), columns, *kind)
     # PyTorch's fp8 product takes a scale for each row on these terms alone.
     fits = dtype == torch.bfloat16 and not weight.packing.block and len(weight) % 16 == 0
-    if size not in TOKEN_TILES and fits and target().hopper:
+    if size not in TOKEN_TILES and fits and library_takes_fp8(x.device, x.dtype):
         return None
     return fp8_tile_for(min(size, TOKEN_TILES[-1]), len(weight), columns, gated, True)
 
