@@ -1,11 +1,13 @@
 """The step loop: take requests, keep the workers fed, and report what they make."""
 
 import functools
+import time
 from collections import deque
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from inspan.core.ipc.heartbeat import BEAT_SECONDS
 from inspan.core.protocol.messages import Occupancy, Ready, Report, Submit
 from inspan.core.protocol.request import Constraint, Sampling
 from inspan.core.protocol.step import Masks, StepPlan, StepResult
@@ -15,6 +17,7 @@ from inspan.engine.adapters import AdapterFiles, with_contents
 from inspan.engine.front_link import FrontLink
 from inspan.engine.grammar.guides import Guides, Matcher
 from inspan.engine.tiers import Courier
+from inspan.engine.pacing import Pacer
 from inspan.engine.watchdog import Work, timeouts_for, timeouts_for_the_bus
 from inspan.engine.workers import Workers
 from inspan.scheduler.ledger import Ledger
@@ -51,6 +54,9 @@ class StepLoop:
         self._shares_files = settings.distributed_executor_backend != "ray"
         self._guides = Guides(self._scheduler, self._compile)
         self._depth = max(stages, _LEAST_STEPS_IN_FLIGHT)
+        self._stages = stages
+        self._pacer = Pacer(time.monotonic)
+        self._delay = 0.0
         self._tensor_size = settings.tensor_parallel_size
         self._sampling_rank = workers.size - settings.tensor_parallel_size
         self._results: list[deque[StepResult]] = [deque() for _ in range(workers.size)]
@@ -70,7 +76,7 @@ class StepLoop:
             if guides := self._guides:
                 self._workers.wait(self._front.channel, guides.bell, seconds=guides.seconds_to_wait)
             else:
-                self._workers.wait(self._front.channel)
+                self._workers.wait(self._front.channel, seconds=self._delay or None)
             self._take_orders()
             self._advance(self._ended_steps())
             owing = [rank for rank, results in enumerate(self._results) if not results]
@@ -86,6 +92,8 @@ class StepLoop:
                     self._scheduler.abort(request_id)
                     self._guides.drop(request_id)
             elif order.life == self._life:
+                if self._depth > self._stages:  # a pipeline's plans wait for tokens anyway
+                    self._pacer.arrive()
                 requests, failed = self._adapter_files.hold(order.requests)
                 if failed:
                     self._front.send(Report(failed, self._reported, stepped=False))
@@ -107,6 +115,7 @@ class StepLoop:
         while all(self._results):
             ended.append([results.popleft() for results in self._results][self._sampling_rank])
             self._timeouts.popleft()
+        self._pacer.end(len(ended))
         if ended and (times := self._workers.times):
             times.end(len(ended))
         return ended
@@ -120,13 +129,15 @@ class StepLoop:
         sizes: list[int] = []
         # The workers hear first, so that they never wait while the front is told.
         while not is_guiding or self._settle_masks():
-            is_full = scheduler.steps_in_flight >= self._depth
+            self._delay = 0.0 if is_guiding else min(self._pacer.delay(), BEAT_SECONDS)
+            is_full = self._delay or scheduler.steps_in_flight >= self._depth
             if is_full or self._front.wants_parking or not (plan := scheduler.plan()):
                 break
             plan.awaits_masks = is_guiding and guides.owe_masks()
             self._send(plan)
             started += scheduler.just_started
             sizes.append(sum(plan.counts))
+            self._pacer.begin(sizes[-1])
             self._timeouts.append(timeouts_for(plan) + self._bus_timeouts)
             if times := self._workers.times:
                 times.begin(plan)
