@@ -1,4 +1,5 @@
 import contextlib
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -118,6 +119,7 @@ def test_a_tuned_engine_still_matches_transformers(tmp_path, capfd):
     model = saved_model("llama", tmp_path)
     ran = tune(tmp_path)
     assert ran.returncode == 0, ran.stderr
+    assert re.search(r"GB/s\n.*\nShare of the bandwidth: \d+%\n```\n$", ran.stderr)
     with LLM(tmp_path, max_num_batched_tokens=400, num_gpu_blocks_override=2000) as llm:
         results = run_traffic(llm, rows=100)
     assert "measured tiles" in capfd.readouterr().err

@@ -17,6 +17,7 @@ from inspan.core.protocol.messages import Load, Notice, Progress
 from inspan.core.protocol.pools import Capacity, Full, Pool, StepLimits
 from inspan.core.protocol.request import Request, Sampling
 from inspan.core.protocol.step import StepPlan
+from inspan.core.version import __version__
 from inspan.diagnosis.startup import diagnosed
 from inspan.kernels import tiles
 from inspan.kernels.choice import tiles_file
@@ -25,9 +26,11 @@ from inspan.kernels.suite import TRITON
 from inspan.model.decoder import Decoder
 from inspan.model.weights import Weights
 from inspan.scheduler.scheduler import Scheduler
-from inspan.worker.device import open_device
+from inspan.worker.device import Device, open_device
 from inspan.worker.loading.dummy import RandomWeights
+from inspan.worker.probe.facts import device_facts
 from inspan.worker.step.runner import Runner
+from inspan.worker.tuning.bandwidth import ReadWeights, describe_share, measure_bandwidth
 from inspan.worker.tuning.tile_search import time_step, tune
 
 _LAYERS = 6  # enough that their weights do not stay in a card's cache
@@ -52,7 +55,8 @@ def _tune_all(parent: Channel[Any], load: Load) -> None:
         RandomWeights(Path(load.model.folder), spec, 0), device.dtype, device.torch_device
     )
     prompt_length = min(_LONG_PROMPT, spec.max_length - 2)
-    decoder = Decoder(spec, TRITON, weights, prompt_length + 2, device.dtype)
+    read = ReadWeights(TRITON)
+    decoder = Decoder(spec, read.kernels, weights, prompt_length + 2, device.dtype)
     slots, page_size = max(_DECODING_ROWS), load.settings.block_size
     pages = slots * (_CONTEXT // page_size + 1)
     limits = StepLimits(prompt_length + 2, slots, _LONG_PROMPT, page_size)
@@ -80,10 +84,38 @@ def _tune_all(parent: Channel[Any], load: Load) -> None:
         fix = "Set XDG_CACHE_HOME to a folder that you can write to, here and for the server."
         raise bad_setting(f"The tiles cannot be saved: {error}.", fix) from None
     parent.send(Notice(f"Saved {len(tiles.measured)} tiles in {path}. Delete it to undo this."))
+    plan = _plan(runner, capacity, 1, min(_CONTEXT, prompt_length), decodes=True)
+    parent.send(Notice(_report(load, device, decoder, runner.lay_out(plan), read)))
+
+
+def _report(load: Load, device: Device, decoder: Decoder, step: Step, read: ReadWeights) -> str:
+    """The few layers stand for all of them, and the head counts once."""
+
+    def layers() -> Tensor:
+        return decoder.run_layers(step, None, None, None).settled()
+
+    def whole() -> Tensor:
+        return decoder.logits(decoder.run_layers(step, None, None, None))
+
+    spec, built = load.model.spec, len(decoder.spec.layers)
+    more = len(spec.layers) / built - 1
+    times = time_step(lambda: whole).milliseconds, time_step(lambda: layers).milliseconds
+    step_bytes = read.during(whole) + more * read.during(layers)
+    bandwidth = measure_bandwidth(device.torch_device)
+    weights = spec.quantisation.method if spec.quantisation else device.dtype_name
+    versions = ", ".join(f"{name} {number}" for name, number in device_facts().versions.items())
+    lines = [
+        f"Inspan {__version__}, {versions}",
+        f"Card: {device.name}",
+        f"Model: {load.settings.model}, {weights}, from {built} of {len(spec.layers)} layers",
+        *describe_share(step_bytes, (times[0] + more * times[1]) / 1000, bandwidth),
+    ]
+    return "\n".join(["To paste into a report:", "```", *lines, "```"])
 
 
 def _from_the_same_state(runner: Runner, decoder: Decoder, step: Step) -> Callable[[], Tensor]:
     """A step changes recurrent state, and two tiles are compared by their logits."""
+    runner.pools.lay_out(step)  # attention's work lists depend on its tiles
     for stacks in runner.pools.copied.values():
         for stack in stacks:
             stack.zero_()
