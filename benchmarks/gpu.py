@@ -75,13 +75,17 @@ MODELS = {
 }
 
 
+def empty_caches(folder: str) -> dict[str, str]:
+    return {variable: f"{folder}/{variable}" for variable in CACHE_VARIABLES}
+
+
 def measure(name: str, engine: str, warm_start: bool) -> dict[str, float]:
     model = MODELS[name]
     with tempfile.TemporaryDirectory() as caches:
         path = HERE / "shapes" / model.shape
         if model.as_gguf:
             path = write_sparse_gguf(path, Path(caches, "model.gguf"))
-        env = os.environ | {variable: f"{caches}/{variable}" for variable in CACHE_VARIABLES}
+        env = os.environ | empty_caches(caches)
 
         def run(*flags: str) -> dict[str, float]:
             command = [sys.executable, HERE / "offline.py", path, *shlex.split(model.flags), *flags]
@@ -122,7 +126,7 @@ def plot(figures: Figures, path: Path) -> None:
         f"{shape} {name.removesuffix('_tokens_per_s').removesuffix('_ms')}": speed_ratio(both, name)
         for shape, both in figures.items()
         for name in both.get("vllm", ())
-        if "ready" not in name and "top_p" not in name  # which would dwarf the rest
+        if "ready" not in name  # which would dwarf the rest
     }
     _, axes = plt.subplots(figsize=(7, 0.9 + 0.3 * len(ratios)), layout="constrained")
     colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios.values()]

@@ -30,7 +30,6 @@ WORKLOADS = {
     "prompt512": Workload([(512, 1)], 9),
     "prefill8k": Workload([(8192, 1)], 5),
     "single_sampled": Workload([(128, 256)], 3, {"temperature": 1.0}),
-    "batch64_top_p": Workload([(512, 256)] * 64, 1, {"temperature": 1.0, "top_p": 0.9}),
 }
 # Keeps vLLM off the network, and from compiling a sampler that these workloads do not need.
 VLLM_ENVIRONMENT = {
@@ -90,6 +89,13 @@ class Subject:
         return elapsed
 
 
+def figure(name: str, seconds: float) -> dict[str, float]:
+    outputs = sum(output for _, output in WORKLOADS[name].requests)
+    if outputs == 1:
+        return {f"{name}_ms": seconds * 1000}
+    return {f"{name}_tokens_per_s": outputs / seconds}
+
+
 def measure(
     engine: str,
     model: str,
@@ -106,12 +112,7 @@ def measure(
     if names:
         subject.seconds(Workload([(256, 16)] * 32, 1))
     for name in names:
-        seconds = subject.seconds(WORKLOADS[name])
-        outputs = sum(output for _, output in WORKLOADS[name].requests)
-        if outputs == 1:
-            figures[f"{name}_ms"] = seconds * 1000
-        else:
-            figures[f"{name}_tokens_per_s"] = outputs / seconds
+        figures |= figure(name, subject.seconds(WORKLOADS[name]))
     for context in contexts:
         figures[f"after_{context}_tokens_per_s"] = subject.decoding_rate(context)
     return {name: round(value, 1) for name, value in figures.items()}

@@ -1,87 +1,37 @@
-"""Time a server with random weights through streaming clients, and print one JSON line.
+"""Tabulate traffic.py's figures for Inspan, and then for vLLM if it is installed.
 
-python benchmarks/online.py benchmarks/shapes/llama-3.1-8b
+    python benchmarks/online.py MODEL [--only WORKLOAD ...] [FLAGS FOR BOTH ...]
+
+Each starts with empty kernel caches. random_checkpoint.py writes a MODEL.
 """
 
 import argparse
-import asyncio
-import json
-import random
+import importlib.util
 import tempfile
-import time
-from pathlib import Path
 
-import aiohttp
-import numpy as np
-import uvloop
-from offline import WORKLOADS
-from servers import Server, serving, write_model
-
-LONG_CONTEXT = 32_000
+import traffic
+from gpu import empty_caches, print_table
+from servers import serving, vllm_serving
 
 
-class Clients:
-    def __init__(self, session: aiohttp.ClientSession) -> None:
-        self._session = session
-        self._random = random.Random(0)
-
-    async def stream(self, prompt_tokens: int, output_tokens: int) -> list[float]:
-        """When each chunk arrived."""
-        body = {
-            "prompt": self._random.choices(range(1000, 30_000), k=prompt_tokens),
-            "max_tokens": output_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        times, tail = [], b""
-        async with self._session.post("/v1/completions", json=body) as reply:
-            async for data in reply.content.iter_any():
-                if b"data:" in data:  # a keep-alive comment is not a token
-                    times.append(time.perf_counter())
-                tail = (tail + data)[-1000:]
-        if b'"completion_tokens":%d' % output_tokens not in tail:
-            raise RuntimeError(f"A stream ended early: {tail!r}")
-        return times
-
-    async def throughput(self, requests: list[tuple[int, int]]) -> float:
-        start = time.perf_counter()
-        await asyncio.gather(*(self.stream(*request) for request in requests))
-        return sum(output for _, output in requests) / (time.perf_counter() - start)
-
-    async def step_ms(self, context: int) -> float:
-        times = await self.stream(context, 128)
-        return (times[-1] - times[0]) / 127 * 1000
-
-    async def pause_for_a_prompt(self) -> float:
-        bystander = asyncio.create_task(self.stream(128, 600))
-        await asyncio.sleep(0.25)
-        await self.stream(8192, 1)
-        return float(np.diff(await bystander).max())
-
-
-async def measure(server: Server) -> dict[str, float]:
-    connector = aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(server.url, connector=connector) as session:
-        clients = Clients(session)
-        await clients.throughput([(256, 16)] * 32)
-        figures = {
-            "ready_s": server.ready_seconds,
-            "mixed256_tokens_per_s": await clients.throughput(WORKLOADS["mixed256"].requests),
-            "short_step_ms": await clients.step_ms(128),
-            "long_step_ms": await clients.step_ms(LONG_CONTEXT),
-            "pause_for_8k_prompt_s": await clients.pause_for_a_prompt(),
-        }
-    return {name: round(value, 3) for name, value in figures.items()}
+def measure(engine: str, model: str, names: list[str], flags: list[str]) -> dict[str, float]:
+    # Random weights loop, so Inspan's lookups would flatter it.
+    start, own = (serving, ["--no-speculation"]) if engine == "inspan" else (vllm_serving, [])
+    with (
+        tempfile.TemporaryDirectory() as caches,
+        start(model, ["--max-model-len", "32768", *own, *flags], empty_caches(caches)) as server,
+    ):
+        figures = {"ready_s": server.ready_seconds, **traffic.measure(server.url, names)}
+    return {name: round(value, 1) for name, value in figures.items()}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("shape", type=Path, help="a folder with a config.json")
-    given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        write_model(given.shape, Path(scratch))
-        flags = ["--load-format", "dummy", "--max-model-len", "32768", "--no-speculation"]
-        with serving(scratch, flags) as running:
-            print(json.dumps(uvloop.run(measure(running))))
+    parser.add_argument("model")
+    parser.add_argument(
+        "--only", nargs="*", choices=traffic.WORKLOADS, default=[*traffic.WORKLOADS]
+    )
+    given, shared = parser.parse_known_args()
+    engines = [engine for engine in ("inspan", "vllm") if importlib.util.find_spec(engine)]
+    found = {engine: measure(engine, given.model, given.only, shared) for engine in engines}
+    print_table({given.model: found}, engines)

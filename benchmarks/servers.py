@@ -1,4 +1,4 @@
-"""Running `inspan serve`, or llama.cpp's server, on loopback for a benchmark."""
+"""Running `inspan serve`, or a peer's server, on loopback for a benchmark."""
 
 import contextlib
 import http.client
@@ -17,6 +17,7 @@ from typing import Any
 
 import psutil
 import tokenizers
+from offline import VLLM_ENVIRONMENT
 
 INSPAN = [sys.executable, "-m", "inspan"]
 START_SECONDS, STOP_SECONDS = 600, 30
@@ -72,6 +73,15 @@ def wait_until_settled(server: Server) -> None:
         if server.process.poll() is not None or time.monotonic() > deadline:
             sys.exit("The server has ended, or did not settle.")
         time.sleep(0.05)
+
+
+def vllm_serving(
+    model: str, flags: Sequence[str], env: Mapping[str, str] = {}
+) -> contextlib.AbstractContextManager[Server]:
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
+    return _running(
+        command, {**VLLM_ENVIRONMENT, **env}, lambda server: server.status("/v1/models")
+    )
 
 
 def llama_cpp_serving(
