@@ -23,6 +23,7 @@ from typing import NamedTuple
 import triton
 from triton._C.libtriton import llvm
 from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
 import inspan.kernels
@@ -161,18 +162,21 @@ def assert_unpacks_briefly(compiled):
         assert 64 < count <= 64 * RDNA_INSTRUCTIONS, count  # a thread unpacks 64 weights a turn
 
 
-def compile_all(name, areas, quick):
+def compile_all(name, areas, depth):
     """Triton and the tile tables remember the card, so each needs a process of its own.
 
-    `quick` does not repeat what another card shows. Machine code is made for gfx1151, where
-    registers are scarcest, and for what differs from card to card. The other cases
-    are only lowered, and only for cards with tiles of their own.
+    `quick` only lowers, but for the cases whose machine code is read, and leaves out what a card
+    with tiles of its own shows. `parse` finds only what Triton's front end refuses.
     """
     triton.runtime.driver.set_active(AbsentDriver(TARGETS[name]))
     run, to_module, usages, seen = JITFunction.run, llvm.to_module, [], Counter()
 
     def stop(module, context):
         raise Lowered(module.get_int_attr("ttg.shared"))
+
+    def parse_and_stop(*arguments, parse=ASTSource.make_ir):
+        parse(*arguments)
+        raise Lowered(0)
 
     def compile_only(kernel, *args, warmup, **options):
         try:
@@ -193,11 +197,14 @@ def compile_all(name, areas, quick):
 
     triton.knobs.runtime.jit_cache_hook = is_seen  # or what was only lowered is lowered again
     JITFunction.run = compile_only
+    if depth == "parse":
+        ASTSource.make_ir = parse_and_stop
     modules = [importlib.import_module(f"{compile_cases.__name__}.{area}") for area in areas]
     for case, launch in (item for module in modules for item in module.CASES.items()):
-        is_whole = not quick or name == "gfx1151" or re.search("fp8|all-reduce|the loop", case)
+        is_whole = depth == "whole" or "all-reduce" in case
+        is_whole |= "the loop" in case and name in ("gfx1151", "sm_90")
         llvm.to_module = to_module if is_whole else stop
-        if is_whole or name in WITH_OWN_TILES:
+        if is_whole or name in WITH_OWN_TILES or (name == "gfx1201" and "fp8" in case):
             launch()
     return usages
 
@@ -209,7 +216,8 @@ def faults_of(name, usages, is_complete):
         most = MATVEC_SHARED_BYTES if is_lean else SHARED_BYTES[target.backend]
         if usage.shared_bytes > most:
             yield f"over {most} B shared: {usage}"
-        if usage.spilled_bytes and "2 GiB" in usage.case and name.startswith("gfx1") and not IS_OLD:
+        is_16_bit = not re.search("float32|fp8", usage.case)
+        if usage.spilled_bytes and is_16_bit and target.backend == "hip" and not IS_OLD:
             yield f"spills: {usage}"
     if is_complete:
         unused = {"_round_to_fp8"} if name in WITHOUT_FP8_UNITS else set()
@@ -218,12 +226,12 @@ def faults_of(name, usages, is_complete):
             yield f"the cases and the package disagree about {kernel}"
 
 
-def report(name, areas, quick):
+def report(name, areas, depth):
     try:
-        usages = compile_all(name, areas, quick)
+        usages = compile_all(name, areas, depth)
     except Exception:  # as text, since not all of Triton's errors can leave their process
         return "", [f"{name}: {traceback.format_exc()}"]
-    is_complete = areas == AREAS and (name in WITH_OWN_TILES or not quick)
+    is_complete = areas == AREAS and (name in WITH_OWN_TILES or depth == "whole")
     faults = [f"{name}: {fault}" for fault in faults_of(name, usages, is_complete)]
     return "\n".join([f"{name}, Triton {triton.__version__}", *map(str, usages), ""]), faults
 
@@ -232,11 +240,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("targets", nargs="*", default=TARGETS, help=", ".join(TARGETS))
     parser.add_argument("--only", choices=AREAS, help="one file of compile_cases")
-    parser.add_argument("--quick", action="store_true", help="skip what another card shows")
+    parser.add_argument("--depth", choices=["whole", "quick", "parse"], default="whole")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
     areas, faults = [arguments.only] if arguments.only else AREAS, []
-    check = partial(report, areas=areas, quick=arguments.quick)
+    check = partial(report, areas=areas, depth=arguments.depth)
     with multiprocessing.get_context("fork").Pool(arguments.jobs, maxtasksperchild=1) as pool:
         results = pool.imap(check, arguments.targets)
         for _ in arguments.targets:

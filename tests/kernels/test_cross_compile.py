@@ -14,7 +14,7 @@ from tests.kernels.cross_compile import Usage, faults_of
 @pytest.mark.timeout(1200)
 def test_every_kernel_compiles_and_fits(pytestconfig):
     compiler = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.cross_compile", "--quick", "--jobs=1"],
+        [sys.executable, "-m", "tests.kernels.cross_compile", "--depth=quick", "--jobs=1"],
         cwd=pytestconfig.rootpath,
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
@@ -28,7 +28,7 @@ def test_every_kernel_compiles_and_fits(pytestconfig):
     [
         Usage("_matvec", "weights in shared memory", 4096),
         Usage("_grouped_product", "too large a tile", 65537),
-        Usage("_attend_to_piece", "over 2 GiB", 8192, 256, 24),
+        Usage("_attend_to_piece", "bfloat16", 8192, 256, 24),
     ],
     ids=lambda usage: usage.case,
 )

@@ -16,8 +16,8 @@ from inspan.core.settings import Settings
 from inspan.engine.adapters import AdapterFiles, with_contents
 from inspan.engine.front_link import FrontLink
 from inspan.engine.grammar.guides import Guides, Matcher
-from inspan.engine.tiers import Courier
 from inspan.engine.pacing import Pacer
+from inspan.engine.tiers import Courier
 from inspan.engine.watchdog import Work, timeouts_for, timeouts_for_the_bus
 from inspan.engine.workers import Workers
 from inspan.scheduler.ledger import Ledger
