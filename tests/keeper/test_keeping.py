@@ -2,16 +2,17 @@
 
 import asyncio
 import ctypes
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
 
 from inspan.core.protocol.keeping import Kept
-from inspan.core.protocol.messages import Ready
+from inspan.core.protocol.messages import Incident, Ready, Standby, Start
 from inspan.core.protocol.pools import Costs, Full, Memory, StepLimits
 from inspan.core.settings import Settings
 from inspan.engine.keeping import beside_spare
-from inspan.front.replicas import keeping
+from inspan.front.replicas import keeping, replica
 from inspan.front.replicas.keepers import Keepers
 from inspan.keeper.drivers import HostDriver
 from inspan.keeper.link import HOST, WEIGHTS, KeeperLink
@@ -97,3 +98,26 @@ def test_a_short_host_keeps_less(monkeypatch, free_gib, parked_gib, passes_on, p
     ready = Ready(make_capacity(64, 8, 64, 16, 4), [], "none", 0)
     kept.holds = replace(ready, kept=[Kept("", parked_gib * GIB, True)])
     assert (kept.can_pass_on(), not lines, kept.may_park()) == (passes_on, passes_on, parks)
+
+
+def test_a_wake_that_finds_no_room_starts_in_full_once_and_then_fails(monkeypatch):
+    engine = Mock()
+    monkeypatch.setattr(replica, "EngineLink", lambda say, _: setattr(engine, "say", say) or engine)
+    monkeypatch.setattr(keeping, "host_memory", lambda: (50 * GIB, 64 * GIB))
+    no_room = Incident(cause="gpu-out-of-memory", seen="", fix="", during="loading")
+
+    async def scenario():
+        one = replica.Replica(0, Settings(model="m"), Mock(), lambda _: {})
+        ready = Ready(make_capacity(64, 8, 64, 16, 4), [], "none", 0)
+        engine.say(replace(ready, kept=[Kept("", GIB, True)]))
+        asyncio.get_running_loop().call_soon(engine.say, Standby([]))
+        assert await one.sleep(keeps_weights=True)
+        one.wake()
+        engine.say(no_room)
+        while not isinstance(engine.send.call_args[0][0], Start):
+            await asyncio.sleep(0.01)
+        engine.say(no_room)
+        assert one.state == "failed"
+        one.reap()
+
+    asyncio.run(scenario())

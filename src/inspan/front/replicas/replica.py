@@ -150,8 +150,9 @@ class Replica:
         return self.state == "asleep" and self.keeping.has_keepers
 
     def wake(self) -> None:
+        """Parked workers that fail get one full start. As at a first one, its fault is final."""
         self.state, self.progress = "starting", {}
-        self._history = replace(self._history, restarts=0)
+        self._history = replace(self._history, restarts=0, has_worked=bool(self._parked))
         if self._parked:
             self._engine.send(Resume())
         else:
@@ -250,6 +251,8 @@ class Replica:
     def _recover(self, incident: Incident) -> None:
         decision = decide(self._history, incident, self._strikes_on(self), time.monotonic())
         history = self._history = decision.history
+        if self.state == "starting":
+            self._history = replace(history, has_worked=False)
         # A spare that breaks down as it takes over casts doubt on the memory, unless it was killed.
         may_inherit = decision.inherits == "cache" or (
             decision.inherits == "weights" and self.state == "ready"
