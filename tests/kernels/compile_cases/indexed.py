@@ -4,7 +4,7 @@ import torch
 from torch import bfloat16, float32
 
 from inspan.core.model.spec import IndexerSpec
-from inspan.kernels.attention.paged_cache import AttentionLayout
+from inspan.kernels.attention.paged_cache import AttentionLayout, HeadExtras, LayerCache
 from inspan.kernels.indexed.layout import IndexedLayout, tokens_apart
 from inspan.kernels.indexed.store import IndexCache, IndexRope
 from inspan.kernels.norm import Norm
@@ -41,7 +41,10 @@ def launch_over_latents():
 
 
 def launch_over_heads():
-    selected(IndexerSpec(4, 128, 2048, 4), bfloat16, lambda _: None)
+    cache = LayerCache(*(halves(PAGES * 16, 2, 1, 256) for _ in range(2)))
+    plan = partial(TRITON.plan_attention, cache=cache, dtype=bfloat16, window=0, processors=64)
+    layout = selected(IndexerSpec(4, 128, 2048, 4), bfloat16, plan)
+    TRITON.attention(halves(8, 24, 256), cache, layout, HeadExtras(halves(8, 24, 256)))
 
 
 CASES = {

@@ -97,7 +97,10 @@ def load_tile(
         first = ((page * KV_HEADS + kv_head) * PAGE_SIZE + start % PAGE_SIZE) * HEAD_SIZE
         keys, values, cells = keys + first, values + first, tl.arange(0, TILE_KEYS)
     else:
-        if pages is None and MASKED:
+        if pages is None and MASKED and PAGE_SIZE == 1 and begin is None:
+            # Spare rows repeat the last, as masking them would spill registers on RDNA.
+            pages, readable = tl.load(page_row + tl.minimum(positions, end - 1)), dims < HEAD_SIZE
+        elif pages is None and MASKED:
             pages = tl.load(page_row + positions // PAGE_SIZE, positions < end, other=0)
         elif pages is None:
             pages = tl.load(page_row + positions // PAGE_SIZE)

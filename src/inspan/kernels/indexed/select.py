@@ -29,10 +29,10 @@ class Tile(NamedTuple):
     stages: int
 
 
-def tile_for(tokens: int, head_bytes: int) -> Tile:
-    if target().hopper and head_bytes <= 512:
+def tile_for(tokens: int, size: int, value_bytes: int) -> Tile:
+    if target().hopper and value_bytes == 2:
         return Tile(64 if tokens > 4 else 16, 64, 128, 3)
-    return Tile(16, 16, 128, 1) if head_bytes > 256 else Tile(16, 32, 128, 1)
+    return Tile(16, 16, 128, 1) if size * value_bytes > 256 else Tile(16, 32, 128, 1)
 
 
 def reference(
@@ -76,7 +76,7 @@ def select_keys(
     ranks = table.new_empty(min(tokens, most), room)
     out = table.new_empty(tokens, spec.width)
     tile_dims, tile_heads = max(padded(size), 16), padded(heads)
-    tile = tile_for(tokens, tile_dims * queries.element_size())
+    tile = tile_for(tokens, tile_dims, queries.element_size())
     tile_tokens, programs = max(tile.queries // tile_heads, 1), target().processors
     shape = {"GROUP": spec.group, "BEST": spec.groups, "PAGE_SIZE": page_size}
     for first in range(0, tokens, most):
