@@ -15,7 +15,7 @@ from inspan.scheduler import states
 from inspan.scheduler.sizing import least_window_pages
 from inspan.scheduler.tiers.sizing import fit_tiers
 from tests.capacities import make_capacity
-from tests.scheduler.simulation import make_image, make_request, renumbered
+from tests.scheduler.simulation import Simulation, make_image, make_request, renumbered
 from tests.scheduler.tiered_simulation import Machine
 
 GIB = 1 << 30
@@ -157,6 +157,20 @@ def test_a_stream_goes_on_while_another_prompt_waits_for_a_disk_that_hangs():
     assert simulation.cached_tokens[1] == 0
     simulation.is_disk_hung = False
     assert cached(simulation, 200, 300, 400, 100) == [0, 0, 0, 40]
+
+
+def test_the_time_of_earlier_steps_is_not_held_against_the_disk():
+    machine = Machine(tiered(make_capacity(48, 2, 64, 4, 24), disk=64))
+    cached(machine.start(), 100)
+    cached(simulation := machine.start(loses=["device", "host"]), 200, length=2)
+    simulation.add(make_request(1, [1], 2))
+    simulation.add(make_request(2, range(100, 141), 1))
+    for _ in range(2):
+        simulation.launch()
+        simulation.now += 30
+        Simulation.collect(simulation)
+    simulation.drain()
+    assert simulation.cached_tokens[2] == 40
 
 
 def test_a_prompt_longer_than_the_hosts_pool_is_read_in_parts():

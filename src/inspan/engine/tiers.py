@@ -117,14 +117,14 @@ class Courier:
 
     def finish(self, front: FrontLink) -> None:
         """Until the device has no more to save."""
-        self.send(is_parting=True)
+        self.send(is_parting := not front.only_saves)
         while self._on_bus:
             self._workers.wait(front.channel)
             front.orders()  # any are for an earlier life
             for rank, message in self._workers.receive():
                 if isinstance(message, Transferred):
                     self.hear(rank, message)
-            self.send(is_parting=True)
+            self.send(is_parting)
             self._workers.watch()
             self.watch(())
 

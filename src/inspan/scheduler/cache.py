@@ -142,7 +142,7 @@ class Cache:
 
     def take_transfers(self) -> list[Transfer]:
         """The first has the copies that were asked for before, as it may move one's cell."""
-        transfers = self.tiers.take_transfers() if self.tiers else []
+        transfers = self.tiers.take_transfers(len(self._copying)) if self.tiers else []
         if transfers and self._copies:
             transfers[0].copies, self._copies[:] = self._copies[:], []
             self._copied += transfers[0].copies
@@ -152,6 +152,8 @@ class Cache:
         """The oldest step has ended. This comes before its rows, which may name a page anew."""
         for copy in self._copying.popleft():
             self._pools[copy.pool].vouch(copy.target)
+        if self.tiers:
+            self.tiers.note_step()
 
     def after_planning(self, sequence: Sequence, plan: StepPlan) -> None:
         if (granted := sequence.granted) < len(sequence.pages):

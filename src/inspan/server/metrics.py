@@ -78,7 +78,7 @@ def _add_model(snapshot: _Snapshot, service: Service) -> None:
         _add_counts(snapshot, front.dispatcher.tallies[index], front.settings.enable_prefix_caching)
         if model:
             _add_drafts(snapshot, front.dispatcher.tallies[index], model.speculation.drafts)
-        _add_tiers(snapshot, front.dispatcher.tallies[index])
+        _add_tiers(snapshot, front.dispatcher.tallies[index], index in replicas)
         _add_histograms(snapshot, front.dispatcher.tallies[index])
 
 
@@ -154,9 +154,10 @@ def _add_counts(snapshot: _Snapshot, tally: Tally, reuses_prefixes: bool) -> Non
         counter("inspan:incidents", "Breakdowns by their cause id.", count, cause=cause)
 
 
-def _add_tiers(snapshot: _Snapshot, tally: Tally) -> None:
+def _add_tiers(snapshot: _Snapshot, tally: Tally, is_loaded: bool) -> None:
     for tier, size in tally.tier_bytes.items():
-        snapshot.gauge("inspan:kv_tier_bytes", "Pages that a tier holds.", size, tier=tier)
+        if is_loaded:
+            snapshot.gauge("inspan:kv_tier_bytes", "Pages that a tier holds.", size, tier=tier)
         for way in ("save", "load") if tier == "host" else ("write", "read"):
             moved, failed = tally.moved_bytes[way], tally.failed_bytes[way]
             snapshot.counter("inspan:kv_tier_moved_bytes", "Pages that moved.", moved, way=way)

@@ -53,8 +53,20 @@ class DiskTier(Tier):
         self._await(fetch := super().fetch(needs))
         return fetch
 
+    def note_sending(self, steps_in_flight: int) -> None:
+        for fetch in self._fetches:
+            if fetch.steps_before is None:
+                fetch.steps_before = steps_in_flight
+
+    def note_step(self) -> None:
+        """A worker may hear of a fetch only once the earlier steps have ended, as on a CPU."""
+        if self._fetches and self._fetches[0].steps_before:
+            self._late_at = self._clock() + PATIENCE_SECONDS
+        for fetch in self._fetches:
+            fetch.steps_before = fetch.steps_before and fetch.steps_before - 1
+
     def check_time(self) -> None:
-        if self._fetches and self._clock() > self._late_at:
+        if self._fetches and self._fetches[0].steps_before == 0 and self._clock() > self._late_at:
             self._is_late = True
             for fetch in self._fetches:
                 fetch.is_awaited = False

@@ -47,6 +47,10 @@ class Hierarchy:
         needs = needs_of(self._in_memory, length)
         return self._from_host(needs, length) if needs else None
 
+    def note_step(self) -> None:
+        if self.disk:
+            self.disk.note_step()
+
     def check_time(self) -> None:
         """Before a plan: sequences wait no longer for a disk that is late."""
         if self.disk:
@@ -58,9 +62,10 @@ class Hierarchy:
         self.is_clearing = any(waits)
         return self.is_clearing
 
-    def take_transfers(self) -> list[Transfer]:
+    def take_transfers(self, steps_in_flight: int) -> list[Transfer]:
         self.host.fill_reserves()
         if self.disk:
+            self.disk.note_sending(steps_in_flight)
             self.disk.write()
         transfers, self._transfers.unsent = self._transfers.unsent, []
         return transfers

@@ -47,6 +47,7 @@ class Fetch:
     held: list[list[int]] = field(default_factory=list)  # of each upper pool
     transfers: int = 0
     is_awaited: bool = True
+    steps_before: int | None = None  # that were in flight when it was sent, and still are
 
 
 class Tier:
