@@ -36,6 +36,7 @@ SIGNALS = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP}
 FROZEN_SHARE = 0.2
 HURRIED_SHARE = 0.15  # of the faults, which do not wait for the next spare
 SMALL_CACHE = ["--max-model-len", "512", "--num-gpu-blocks-override", "64"]  # so pages are reused
+SMALL_CACHE += ["--kv-offloading-size", "0.002"]  # and the tier is soon full
 Report = dict[str, Any]
 
 

@@ -5,13 +5,13 @@ import random
 import pytest
 
 from inspan import LLM
-from tests.parity import test_hybrid, test_nemotron_h
-from tests.parity.llama_like import VOCAB
+from tests.parity import dense_families, test_hybrid, test_lora, test_nemotron_h
 from tests.parity.support import DEVICE, TOLERANCES, assert_matches, layout, on_the_cpu, scored
 from tests.serving import wait_until
 
 # A GPU computes a short prefix again, and takes a reply's snapshots further apart.
-PROMPT, REPLY, PAGES = (600, 410, 64) if DEVICE == "cuda" else (70, 60, 10)
+PROMPT, REPLY, PAGES = (600, 410, 64) if DEVICE == "cuda" else (70, 80, 10)
+TOKENS = range(3, 499)
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 
 
@@ -25,19 +25,19 @@ def tally(llm):
 
 
 def evict(llm, seed):
-    llm.generate([random.Random(seed).choices(range(3, VOCAB - 1), k=PAGES * 16 - 2)], scored(1))
+    llm.generate([random.Random(seed).choices(TOKENS, k=PAGES * 16 - 2)], scored(1))
 
 
-def first_turn(llm):
+def first_turn(llm, **options):
     """The next turn's prompt. The reply repeats itself, so that some drafts hold."""
-    prompt = random.Random(0).choices(range(3, VOCAB - 1), k=PROMPT)
-    (turn,) = llm.generate([prompt], scored(REPLY, allowed_token_ids=[7, 8, 9]))
+    prompt = random.Random(0).choices(TOKENS, k=PROMPT)
+    (turn,) = llm.generate([prompt], scored(REPLY, allowed_token_ids=[7, 8, 9]), **options)
     return [*prompt, *turn.outputs[0].token_ids, 5, 6]
 
 
-def next_turn(llm, prompt):
+def next_turn(llm, prompt, **options):
     loaded = tally(llm).moved_bytes["load"]
-    (result,) = llm.generate([prompt], scored(8))
+    (result,) = llm.generate([prompt], scored(8), **options)
     assert result.num_cached_tokens > PROMPT and tally(llm).moved_bytes["load"] > loaded
     return result
 
@@ -61,6 +61,21 @@ def test_a_reply_outlives_eviction_sleep_and_the_engine(tmp_path):
         results.append(next_turn(llm, prompt))
         assert tally(llm).moved_bytes["read"]
     assert_matches(model, results, TOLERANCES["float32"])
+
+
+@pytest.mark.gpu
+def test_window_pages_come_back_only_to_their_adapter(tmp_path):
+    model = dense_families.saved_model("gemma3_text", tmp_path)
+    (_, adapter), adapted = zip(
+        *test_lora.with_adapters(model, tmp_path, [{}]).items(), strict=True
+    )
+    with engine(tmp_path, enable_lora=True) as llm:
+        prompt = first_turn(llm, lora_request=adapter)
+        for seed in (1, 2):
+            evict(llm, seed)
+        assert llm.generate([prompt], scored(1))[0].num_cached_tokens == 0
+        result = next_turn(llm, prompt, lora_request=adapter)
+    assert_matches(adapted[1], [result], TOLERANCES["float32"])
 
 
 @on_the_cpu

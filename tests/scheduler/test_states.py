@@ -104,3 +104,16 @@ def test_an_agents_next_turn_resumes_within_its_last_reply(depth, stages, drafts
     (cached,) = run(simulation, TEXT[:40] + simulation.tokens[1] + OPENING)
     assert cached >= (272 if drafts else 336)
     assert run(simulation, TEXT[200:250]) == [32], "a reply must hold one snapshot, not many"
+
+
+def test_drafts_that_always_hold_do_not_leap_over_every_snapshot(monkeypatch):
+    """And the widths are the same whether or not a step has ended when the next is planned."""
+    monkeypatch.setattr(mock_worker, "_NAN_ODDS", 1 << 32)
+    always, widths = DraftCosts(Speculation(7, is_fixed=True, lookup=Lookup())), []
+    for depth in (1, 2):
+        simulation = Simulation(replace(capacity(), drafts=7), depth, 1, always, lambda _: True)
+        simulation.add(make_request(0, TEXT[:40], max_tokens=300))
+        simulation.drain()
+        widths.append([plan.counts for plan in simulation.plans[:36]])
+        assert run(simulation, TEXT[:40] + simulation.tokens[0] + OPENING)[0] >= 304
+    assert widths[0] == widths[1] and widths[0].count([8]) == 33

@@ -79,6 +79,7 @@ def run_random_traffic(machine):
 
 def test_whatever_happens_to_transfers_every_page_is_true_and_nothing_leaks(monkeypatch):
     monkeypatch.setattr(states, "LEAST_STRIDE", 3)
+    monkeypatch.setattr(states, "_MOST_OVERDUE", 2)
     moved = dict.fromkeys(["save", "load", "write", "read"], 0)
     for seed in range(100):
         print(seed)

@@ -12,6 +12,7 @@ from inspan.scheduler.sequence import Sequence
 UNSETTLED_TOKENS = 8
 _USUAL_STOPS = 2
 LEAST_STRIDE = 32  # tokens between the snapshots of a reply
+_MOST_OVERDUE = 32  # tokens, after which drafts stop short of a page's end
 
 
 @dataclass(slots=True)
@@ -22,6 +23,8 @@ class _Run:
     saving: deque[tuple[int, int]] = field(default_factory=deque)  # in flight: position and cell
     is_granted: bool = False
     rows: int = 0  # in flight
+    start: int = 0  # of its newest row, once that is known
+    count: int = 0  # and that row's tokens
     of_reply: deque[int] = field(default_factory=deque)  # the newest's cell, and any being taken
 
 
@@ -70,8 +73,14 @@ class StatePolicy(Policy):
         self._runs[sequence.slot] = _Run(self._copy_of(snapshot), deque(stops), due)
 
     def limit(self, sequence: Sequence, count: int) -> int:
-        stops = self._runs[sequence.slot].stops
-        return min(count, stops[0] - sequence.planned) if stops else count
+        run = self._runs[sequence.slot]
+        if run.stops:
+            return min(count, run.stops[0] - sequence.planned)
+        # Not `planned`: a row's width must not depend on whether the last step has ended.
+        reached = run.start + run.count
+        if reached >= run.due + _MOST_OVERDUE:
+            return min(count, -(reached + 1) % self._page_size or count)
+        return count
 
     def after_planning(self, sequence: Sequence, plan: StepPlan) -> None:
         run = self._runs[sequence.slot]
@@ -82,8 +91,8 @@ class StatePolicy(Policy):
             run.stops.popleft()
             if self.pool.available:
                 run.saving.append((sequence.planned, self._copy_of(run.cell)))
-        run.rows += 1
-        if sequence.computed >= run.due:
+        run.rows, run.count = run.rows + 1, plan.counts[-1]
+        if run.rows == 1:
             self._follow_reply(sequence, run)
 
     def after_computing(self, sequence: Sequence, new_pages: range) -> None:
@@ -98,7 +107,7 @@ class StatePolicy(Policy):
                 self.pool.forget(older := run.of_reply.popleft())
                 self.pool.release([older])
         run.rows -= 1
-        if sequence.computed >= run.due:
+        if run.rows == 1:
             self._follow_reply(sequence, run)
 
     def release(self, sequence: Sequence) -> None:
@@ -108,8 +117,8 @@ class StatePolicy(Policy):
 
     def _follow_reply(self, sequence: Sequence, run: _Run) -> None:
         """Only a lone row in flight has a known start. Its drafts do not change the state yet."""
-        position = sequence.computed + 1
-        if run.rows == 1 and position % self._page_size == 0:
+        run.start, position = sequence.computed, sequence.computed + 1
+        if position > run.due and position % self._page_size == 0:
             run.due = position - 1 + max(self._free_tokens, LEAST_STRIDE)
             if self.pool.available and (run.of_reply or self._reply_room > 0):
                 self._reply_room -= not run.of_reply
