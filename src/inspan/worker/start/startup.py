@@ -213,12 +213,13 @@ class Startup:
         load, device, is_asked = self._load, self._device, self._settings.cpu_offload_gb
         if is_asked and not device.is_discrete and not self._settings.cpu_stages:
             self._notify("--cpu-offload-gb is not needed. This device computes in host memory.")
+        can_offload = self._spec.family != FALLBACK and not self._spec.is_encoder
+        if is_asked and device.is_discrete and not can_offload:
+            seen = "--cpu-offload-gb needs a decoder of a built-in family, which this model is not."
+            raise bad_setting(seen, "Leave it out.")
         if self._spec.family == FALLBACK:
-            if is_asked and device.is_discrete:
-                seen = "--cpu-offload-gb needs a built-in family, and transformers runs this model."
-                raise bad_setting(seen, "Leave it out.")
             return
-        survey = Survey() if device.is_discrete and not self._spec.is_encoder else None
+        survey = Survey() if device.is_discrete and can_offload else None
         length = self._settings.max_model_len or self._spec.default_length
         build = partial(self._build, length, device.kernels, survey)
         self._checked = checked = CheckedWeights(load, build, self._notify)
