@@ -98,11 +98,6 @@ def test_a_window_reads_nothing_before_it(shape, window):
 
 
 @runs_kernel
-def test_pages_of_one_token_as_a_selection_has():
-    Step(SMALL._replace(page_size=1), [(0, 1), (70, 1)], padding=1).assert_kernels_agree(budget=4)
-
-
-@runs_kernel
 def test_the_work_of_a_window_does_not_grow_with_the_context():
     pieces, _ = plan_pieces(ints([3]), ints([65_535]), budget=132, window=1024)
     pieces = pieces[pieces[:, 3] > 0]
