@@ -30,6 +30,13 @@ def test_flash_next():
     assert not unread_keys(config)
 
 
+@pytest.mark.parametrize("name", ["full_attention", "indexed_attention", "qwen_sparse_attention"])
+def test_every_spelling_of_its_layers(name):
+    listed = FLASH_NEXT | {"layer_types": (["linear_attention"] * 3 + [name]) * 3}
+    path = Path("config.json")
+    assert read_spec(Config(path, listed)) == read_spec(Config(path, FLASH_NEXT))
+
+
 @pytest.mark.parametrize("family", ["qwen4_text", "qwen4_moe_text"])
 def test_a_sparse_config_gets_the_defaults_of_transformers(family):
     whole = transformers.AutoConfig.for_model(family).to_dict()

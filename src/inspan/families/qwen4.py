@@ -61,6 +61,7 @@ _IDLE = (
     *("seed", "ngram_vocab_size_base", "make_ngram_vocab_size_divisible_by", "split_ngram_parts"),
     *("number_of_conv_states", "mtp"),
 )
+_INDEXED = ("indexed_attention", "qwen_sparse_attention")  # as releases of transformers save it
 _MOST_STREAMS, _MOST_ORDER, _MOST_TAPS = 8, 8, 16
 
 
@@ -70,7 +71,7 @@ def read_spec(config: Config, has_experts: bool) -> ModelSpec:
     require(config, mtp_use_dedicated_embeddings=False)
     usual = config.changed(
         output_gate_type=None if gate == "sigmoid" else gate,
-        layer_types=types and [kind.replace("indexed_", "full_") for kind in types],
+        layer_types=types and ["full_attention" if kind in _INDEXED else kind for kind in types],
         mtp_num_hidden_layers=config.get(
             "num_mtp_layers", int, config.get("mtp_num_hidden_layers", int, 0)
         ),
