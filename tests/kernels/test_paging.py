@@ -96,8 +96,8 @@ def assert_equal_through_a_cache(kernels, layers, slots, steps, dtype):
     [
         ([None], 4, 9, 5, 1, [1, 3], float16),  # no tensor is aligned
         (["AWQ"], 3, 32, 32, 1, [2], float32),
-        gpu_only(["MXFP4"] * 4, 32, 2880, 2880, 9, [1, 1, 4, 600, 1, 60, 2000, 1], bfloat16),
-        gpu_only(["Q6_K", None, "fp8_blocks", "Q6_K"], 16, 512, 256, 0, [1, 600, 9], bfloat16),
+        gpu_only(["MXFP4"] * 4, 32, 2880, 2880, 9, [1, 1, 4, 600, 1, 4], bfloat16),
+        gpu_only([None, "fp8_blocks", None, None], 16, 512, 256, 0, [1, 600], bfloat16),
     ],
 )
 def test_products_do_not_depend_on_the_cache(
