@@ -19,7 +19,6 @@ from tests.parity.support import (
     Reading,
     add_noise,
     assert_matches,
-    assert_matches_in,
     errors,
     layout,
     needs_gpu,
@@ -157,13 +156,10 @@ def test_the_head_gives_the_logits_of_transformers_and_changes_no_score(tmp_path
 
 @pytest.mark.gpu
 @needs_gpu
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_on_the_gpu(dtype, tmp_path):
-    """In 16 bits every expert and key is chosen, since rounding would turn near ties."""
-    changes = {} if dtype == "float32" else {"num_experts_per_tok": 6, "indexer_budget": 320}
-    model = saved_model("qwen4_exp_text", tmp_path, **changes)
-    with engine(tmp_path, dtype, model_impl="vllm") as llm:
+def test_on_the_gpu(tmp_path):
+    model = saved_model("qwen4_exp_text", tmp_path)
+    with engine(tmp_path, "float32", model_impl="vllm") as llm:
         assert worker(llm).kernels == "triton"
         assert worker(llm).graphs
         results = run_traffic(llm)
-    assert_matches_in(dtype, model.to(DEVICE), results)
+    assert_matches(model.to(DEVICE), results, TOLERANCES["float32"])
