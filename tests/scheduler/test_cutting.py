@@ -21,6 +21,7 @@ from inspan.core.settings import Settings, checked_settings
 from inspan.engine.devices import agree_on_cuts
 from inspan.model.sharding import Shard
 from inspan.scheduler.cutting import RankFacts, as_tensor_split, choose_cuts, cut_by_hand
+from inspan.scheduler.sizing import room_for_model
 
 GIB = 1 << 30
 ATTENTION = AttentionSpec(32, 8, 128, None)
@@ -129,6 +130,17 @@ def test_speed_decides_where_memory_is_ample_and_memory_where_it_is_not():
 @pytest.mark.parametrize("gib, on_cpu", [(80, 1), (10, 13)])  # 19 layers take 9.96 GiB
 def test_a_cpu_stage_gets_only_what_the_card_cannot_hold(gib, on_cpu):
     assert chosen([rank(100, 80, kind="cpu"), rank(gib, 400)], pp=2).layers[0] == on_cpu
+
+
+@pytest.mark.parametrize("tp, pp, first", [(2, 1, "discrete"), (1, 2, "discrete"), (1, 2, "cpu")])
+def test_a_cut_leaves_room_for_what_an_h100_took_beside_weights_and_the_cache(tp, pp, first):
+    """That was up to 1.8 GiB with these settings, which is twice what a step accounts for."""
+    settings = layout(tp, pp, max_model_len=USEFUL, max_num_seqs=16, cpu_stages=first == "cpu")
+    limits = StepLimits(USEFUL, 16, 512 if first == "cpu" else 2048, 16)
+    ranks = [rank(100, 30, kind="cpu") if first == "cpu" else rank(8, 900), rank(16, 900)]
+    reckoned = [r._replace(room=room_for_model(settings, SPEC, limits, r.device)) for r in ranks]
+    real = [r._replace(room=int(0.9 * r.room - 1.8 * GIB)) for r in ranks]
+    assert outcome(choose_cuts(settings, SPEC, limits, reckoned), real, tp, pp)[0] >= USEFUL
 
 
 def test_what_fits_nowhere_overflows_each_card_alike():

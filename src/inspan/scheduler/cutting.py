@@ -86,13 +86,12 @@ def as_tensor_split(cuts: Cuts, settings: Settings, layers: int) -> tuple[int, .
     shares = [cuts.shares_of(stage, size) for stage in range(stages)]
     common = math.lcm(*map(sum, shares))
     spans = pairwise(_layer_edges(cuts, stages, layers))
-    return _reduced(
-        [
-            (stop - start) * share * common // sum(own)
-            for (start, stop), own in zip(spans, shares, strict=True)
-            for share in own
-        ]
-    )
+    split = [
+        (stop - start) * share * common // sum(own)
+        for (start, stop), own in zip(spans, shares, strict=True)
+        for share in own
+    ]
+    return _reduced(split) if size > 1 else tuple(split)
 
 
 def describe_cuts(cuts: Cuts, settings: Settings, layers: int) -> str:
@@ -101,7 +100,7 @@ def describe_cuts(cuts: Cuts, settings: Settings, layers: int) -> str:
     if stages > 1:
         counts = (stop - start for start, stop in pairwise(_layer_edges(cuts, stages, layers)))
         parts.append(f"the stages have {' + '.join(map(str, counts))} layers")
-    if size > 1:
+    if cuts.shares or stages == 1:
         ratios = (":".join(map(str, cuts.shares_of(stage, size))) for stage in range(stages))
         parts.append(f"the ranks split each layer {' and '.join(ratios)}")
     return ", and ".join(parts)
@@ -123,10 +122,11 @@ def _stages(ranks: Sequence[RankFacts], size: int) -> list[_Stage]:
     for first in range(0, len(ranks), size):
         own, measured, ends = ranks[first : first + size], ranks[first].measured, []
         is_first, is_last = first == 0, first + size == len(ranks)
-        if is_first or (is_last and not measured.head):
+        if is_first or (is_last and measured.head is None):
             ends.append(BlockCost(measured.embedding, 0))
         if is_last:
-            ends.append(BlockCost(measured.head, measured.head or measured.embedding))
+            read = measured.embedding if measured.head is None else measured.head
+            ends.append(BlockCost(measured.head or 0, read))
         rooms = [max(rank.room - measured.tower * is_first, 1) for rank in own]
         stages.append(_Stage([speed(rank.device) for rank in own], rooms, measured.layers, ends))
     return stages

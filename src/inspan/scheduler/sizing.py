@@ -24,6 +24,9 @@ Notify = Callable[[str], None]
 _GIB = 1 << 30
 _HOST_SHARE_OF_FREE = 0.5  # the rest of the machine has other work to do
 _HOST_SHARE_FOR_MODEL = 0.75
+# A cut that leaves a rank short fails the start, and one that is too careful only moves a layer.
+_CUT_MARGIN = _GIB  # for loaded code and the allocator's waste, and again for an image
+_CUT_MARGIN_SHARE = 0.03  # as widths are rounded, and a drafter has pages too
 GPU_RESERVE = 512 << 20  # for graphs, and for libraries that allocate on first use
 _LIBRARY_BYTES = 256 << 20
 _MOST_INDEXED_TOKENS = 32768  # each is a row of a launch's grid, which has at most 65,535
@@ -96,7 +99,8 @@ def room_for_model(settings: Settings, spec: ModelSpec, limits: StepLimits, rank
     if share is None and not is_gpu:
         return int(free * _HOST_SHARE_FOR_MODEL) // rank.sharers
     allowed = min(int(rank.total_bytes * (share or DEFAULT_GPU_SHARE)), free) // rank.sharers
-    return max(allowed - working_bytes(settings, spec, limits.max_num_batched_tokens), 0)
+    margin = _CUT_MARGIN * (1 + bool(spec.vision)) + int(allowed * _CUT_MARGIN_SHARE)
+    return max(allowed - working_bytes(settings, spec, limits.max_num_batched_tokens) - margin, 0)
 
 
 def working_bytes(settings: Settings, spec: ModelSpec, step_tokens: int) -> int:

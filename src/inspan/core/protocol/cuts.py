@@ -41,7 +41,7 @@ class Measured(msgspec.Struct, frozen=True, tag=True):
     bytes_per_second: float  # of weights, in one token's products
     layers: list[list[BlockCost]]
     embedding: int
-    head: int  # 0 if it is the embedding
+    head: int | None  # None if it is the embedding
     tower: int = 0
 
 

@@ -55,9 +55,9 @@ def measure(load: Load, device: Device, limits: StepLimits, tick: Callable[[], N
 
     weights.matrix("embedding", spec.vocab_size, spec.hidden_size)
     embedding = since_last()
-    if not spec.tied_embeddings:
+    if not (spec.tied_embeddings or spec.pooling):
         weights.matrix("head", spec.vocab_size, spec.hidden_size)
-    head = since_last()
+    head = None if spec.tied_embeddings and not spec.pooling else since_last()
     if spec.vision:
         load_tower(spec, weights, device.activation_dtype)
     tower = since_last()
