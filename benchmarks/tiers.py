@@ -70,9 +70,9 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--prompt-tokens", type=int, default=30_000)
     parser.add_argument("--streams", type=int, default=16)
-    parser.add_argument("--stream-tokens", type=int, default=450)
+    parser.add_argument("--stream-tokens", type=int, default=400)
     parser.add_argument(
-        "--seconds", type=float, default=3.0, help="For three requests beside them."
+        "--seconds", type=float, default=2.4, help="For three requests beside them."
     )
     parser.add_argument("--rounds", type=int, default=2)
     args, flags = parser.parse_known_args()
@@ -97,7 +97,9 @@ def main() -> None:
         rates: dict[str, list[float]] = {"hits": [], "returns": []}
         for _ in range(args.rounds):
             rates["hits"].append(streams_beside(server, args, bodies[-1:] * 3))
+            before = moved(server)["save"]
             rates["returns"].append(streams_beside(server, args, bodies[:3]))
+            print(f"Saved beside the returns: {(moved(server)['save'] - before) / 1e9:.2f} GB")
             bodies = bodies[3:] + bodies[:3]
         for what, own in rates.items():
             print(f"Streams beside {what}: {', '.join(f'{rate:.1f}' for rate in own)} tokens/s")

@@ -63,7 +63,7 @@ def test_a_reply_outlives_eviction_sleep_and_the_engine(tmp_path):
     assert_matches(model, results, TOLERANCES["float32"])
 
 
-@pytest.mark.gpu
+@on_the_cpu
 def test_window_pages_come_back_only_to_their_adapter(tmp_path):
     model = dense_families.saved_model("gemma3_text", tmp_path)
     (_, adapter), adapted = zip(
