@@ -97,7 +97,7 @@ def test_on_a_gpu_a_short_prompt_takes_one_step_and_no_snapshot():
 def test_an_agents_next_turn_resumes_within_its_last_reply(depth, stages, drafts, monkeypatch):
     monkeypatch.setattr(mock_worker, "_NAN_ODDS", 1 << 32)
     always = DraftCosts(Speculation(drafts, is_fixed=True, lookup=Lookup()))
-    simulation = Simulation(replace(capacity(states=6), drafts=drafts), depth, stages, always)
+    simulation = Simulation(replace(capacity(states=7), drafts=drafts), depth, stages, always)
     run(simulation, TEXT[200:240])
     simulation.add(make_request(1, TEXT[:40], max_tokens=300))
     simulation.drain()

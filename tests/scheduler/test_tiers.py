@@ -37,7 +37,7 @@ def random_machine(seed):
     pools = [Pool(Full(), -(-length // size) + pick([0, 1, 6]))]
     for window in pick([[], [], [Window(3)], [Window(6)]]):
         pools.append(Pool(window, least_window_pages(window, capacity) + pick([0, 2, 8])))
-    pools += [Pool(State(), seqs + pick([0, 1, 4]))] * pick([0, 1])
+    pools += [Pool(State(), seqs + pick([0, 1, 3, 6]))] * pick([0, 1])
     capacity = tiered(replace(capacity, pools=tuple(pools)), pick([0, 3, 12, 80]), pick([0, 5, 80]))
     always = DraftCosts(Speculation(drafts, is_fixed=True, lookup=Lookup()))
     return Machine(capacity, depth, stages, always, seed=seed, failures=pick([0, 0, 0.1]))

@@ -41,8 +41,8 @@ class StatePolicy(Policy):
         super().__init__(capacity, index, copies, reuses)
         self._runs: dict[int, _Run] = {}  # by slot
         self._free_tokens = capacity.free_pages * capacity.page_size
-        # Replies leave half of the cells that no slot needs to the snapshots of prompts.
-        self._reply_room = -(-(self.pool.size - capacity.max_num_seqs) // 2) * reuses
+        # Replies leave over half of the cells that no slot needs to the snapshots of prompts.
+        self._reply_room = (self.pool.size - capacity.max_num_seqs - 1) // 2 * reuses
 
     def resumable(self, sequence: Sequence, most: int, has: Has) -> int:
         return next((n for n in range(most, 0, -1) if has(self._name(sequence, n))), 0)
