@@ -40,7 +40,8 @@ def test_ranks_meet_between_compiling_and_the_next_collective(graph_tokens, monk
         events.append("collective")
 
     monkeypatch.setattr(startup, "open_device", lambda *_: Mock(is_gpu=True, taken=lambda *_: 0))
-    monkeypatch.setattr(startup, "Runner", Mock(return_value=Mock(launch=step, capture=step)))
+    runner = Mock(launch=step, capture=step)
+    monkeypatch.setattr(startup, "runner_for", lambda _: Mock(return_value=runner))
     monkeypatch.setattr(startup, "measure_drafts", step)
     load = Mock(keeper=None, inherited=None, **{"placement.ranks": range(2), "model.lora": None})
     Watched(load, Mock(), Mock()).run()
