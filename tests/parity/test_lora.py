@@ -86,7 +86,7 @@ def assert_all_match(by_model):
         assert_matches(base, by_model[adapted], 10 * TOLERANCES["float32"])
 
 
-@pytest.mark.gpu
+@on_the_cpu
 def test_more_adapters_than_slots_share_batches_and_no_pages(tmp_path):
     models = with_adapters(model := qwen2(tmp_path), tmp_path)
     _, first, *_ = models
