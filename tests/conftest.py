@@ -47,6 +47,7 @@ LONGEST_FILES = [
 
 def pytest_addoption(parser):
     parser.addoption("--unaided", action="store_true", help="fork no workers: start each afresh")
+    parser.addoption("--from-spares", action="store_true", help="each LLM serves from its spare")
 
 
 def pytest_configure(config):
@@ -56,6 +57,10 @@ def pytest_configure(config):
             signal.signal(number, lambda *_: None)
     if not config.option.unaided:
         forkserver.install()
+    if config.option.from_spares:
+        from tests.recovery.support import serve_from_spares
+
+        serve_from_spares()
     config.option.loadscopereorder = False  # xdist would start with the files that have most tests
 
 

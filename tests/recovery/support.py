@@ -5,6 +5,8 @@ import os
 import signal
 from pathlib import Path
 
+from inspan import LLM
+from inspan.front.replicas.spare import Spare
 from tests.serving import serving, wait_until, write_tiny_model
 
 STALL_SECONDS = 4
@@ -78,6 +80,26 @@ def promote_spare(llm):
     workers = replica.keeping.spare.workers
     os.kill(replica.ready.workers[0].pid, signal.SIGKILL)
     wait_until(lambda: replica.ready.workers == workers, "the spare to take over")
+
+
+def serve_from_spares():
+    """From now on, an `LLM` of one replica hands over to its spare before it is used."""
+    start, provide = LLM.__init__, Spare.provide
+
+    def start_and_promote(llm, model, **settings):
+        if (
+            settings.keys() & {"keeper", "spare_worker"}
+            or settings.get("data_parallel_size", 1) > 1
+        ):
+            return start(llm, model, **settings)
+        start(llm, model, **settings, spare_worker=True)
+        Spare.provide = lambda _: None  # which saves a third start
+        try:
+            promote_spare(llm)
+        finally:
+            Spare.provide = provide
+
+    LLM.__init__ = start_and_promote
 
 
 @contextlib.contextmanager

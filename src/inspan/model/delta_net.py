@@ -47,8 +47,8 @@ class DeltaNet(CachingBlock):
             fused["delta_gates"] = [per_key] * 2
             gates = {"delta_gates": value_heads.times(2)}
         matrices = weights.matrices(inputs | gates, hidden)
-        if fused and key_heads.size and weights.is_loading(matrices[0]):
-            _sort_by_projection(matrices, inputs | gates, fused)
+        if fused and key_heads.size:
+            _sort_by_projection(weights, matrices, inputs | gates, fused)
         filters = {f"{name}_filter": cut for name, cut in channels.items()}
         exact = replace(weights, dtype=torch.float32)
 
@@ -88,15 +88,18 @@ class DeltaNet(CachingBlock):
 
 
 def _sort_by_projection(
-    matrices: list[Matrix], parts: dict[str, Cut], fused: dict[str, list[int]]
+    weights: Weights, matrices: list[Matrix], parts: dict[str, Cut], fused: dict[str, list[int]]
 ) -> None:
-    """In place, from one key head after another. A packed row takes its scales along."""
+    """In place, from one key head after another. A packed row takes its scales along.
+
+    A matrix in host memory may have outlasted a sleep that its neighbour on the card has not.
+    """
     remaining = iter(parts.items())
     for matrix in matrices:
         start = 0
         while start < len(matrix):
             part, rows = next(remaining)
-            if sizes := fused.get(part):
+            if (sizes := fused.get(part)) and weights.is_loading(matrix):
                 for plane in planes_of(matrix[start : start + rows.size]):
                     projections = torch.unflatten(plane, 0, (-1, sum(sizes))).split(sizes, 1)
                     plane.copy_(torch.cat([one.flatten(0, 1) for one in projections]))

@@ -87,7 +87,7 @@ class Weights:
     """All is filled in place, so nothing is copied. Rows past the end of a tensor are zero.
 
     A matrix or a large tensor may have been filled by an earlier worker, and is then read-only. So
-    ask `is_loading` before changing one in place.
+    ask `is_loading` of each before changing it in place.
     """
 
     source: WeightSource
