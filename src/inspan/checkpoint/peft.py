@@ -4,16 +4,19 @@ import math
 import os
 import re
 import reprlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import msgspec
+import re2
 
 from inspan.checkpoint import hub
 from inspan.checkpoint.files import damaged, read_json
 from inspan.checkpoint.locate import current_snapshot, is_hub_name
 from inspan.checkpoint.tensors import FLOAT_TYPES, StoredTensor
 from inspan.checkpoint.weight_files import read_header
+from inspan.core.abandon import stop_if_abandoned
 from inspan.core.errors import Cause, InspanError
 
 CONFIG_FILE = "adapter_config.json"
@@ -21,7 +24,10 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 _PICKLED_FILE = "adapter_model.bin"
 MERGE = "Merge the adapter into the model with PEFT's merge_and_unload, and serve that."
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<which>[AB])\.weight")
-_Rank = Annotated[int, msgspec.Meta(ge=1)]
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]")  # which RE2 cannot
+_Rank = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+_Alpha = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
+_Matcher = Callable[[str], object]
 # These matter only to training, or only beside an option that is refused.
 _WITHOUT_EFFECT = {
     *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout"),
@@ -44,10 +50,10 @@ class PeftConfig(msgspec.Struct, frozen=True):
     base_model_name_or_path: str | None = None
     revision: str | None = None
     r: _Rank = 8
-    lora_alpha: float = 8
+    lora_alpha: _Alpha = 8
     use_rslora: bool = False
     rank_pattern: dict[str, _Rank] | None = None
-    alpha_pattern: dict[str, float] | None = None
+    alpha_pattern: dict[str, _Alpha] | None = None
     target_modules: str | list[str] | None = None
     exclude_modules: str | list[str] | None = None
     layers_to_transform: int | list[int] | None = None
@@ -110,9 +116,10 @@ def read_modules(folder: Path) -> list[StoredModule]:
     if not pairs:
         raise damaged(path, "holds no tensor", "Save the adapter again.")
     try:
-        return [_module(config, path, name, pair) for name, pair in sorted(pairs.items())]
-    except re.error as error:
-        raise damaged(folder / CONFIG_FILE, f"has a bad pattern: {error}") from None
+        rules = _Rules(config)
+    except (re2.error, UnicodeError) as error:
+        raise damaged(folder / CONFIG_FILE, f"has a bad pattern: {error}", MERGE) from None
+    return [_module(rules, path, name, pair) for name, pair in sorted(pairs.items())]
 
 
 def not_applied(path: Path, problem: str) -> InspanError:
@@ -120,45 +127,69 @@ def not_applied(path: Path, problem: str) -> InspanError:
     return InspanError(Cause.MODEL_UNSUPPORTED, seen, MERGE)
 
 
-def _module(
-    config: PeftConfig, path: Path, name: str, pair: dict[str, StoredTensor]
-) -> StoredModule:
+class _Rules:
+    """What the config says of each module. A client may have written its patterns, so RE2 runs
+    them, whose time is linear.
+    """
+
+    def __init__(self, config: PeftConfig) -> None:
+        self._config = config
+        self._ranks, self._alphas = (
+            [(_matcher(rf"(?:.*\.)?(?:{key})"), value) for key, value in (values or {}).items()]
+            for values in (config.rank_pattern, config.alpha_pattern)
+        )
+        self._is_target = _among(config.target_modules)
+        self._is_excluded = _among(config.exclude_modules)
+
+    def rank_and_scale(self, name: str) -> tuple[int, float]:
+        """The first pattern that matches the end of the name wins."""
+        config = self._config
+        rank = next((value for matches, value in self._ranks if matches(name)), config.r)
+        alpha = next((value for matches, value in self._alphas if matches(name)), config.lora_alpha)
+        return int(rank), alpha / (math.sqrt(rank) if config.use_rslora else rank)
+
+    def left_out_by(self, name: str) -> str:
+        """The option for which PEFT would not load a module that the file has, if any."""
+        if self._is_target and not self._is_target(name):
+            return "target_modules"
+        if self._is_excluded and self._is_excluded(name):
+            return "exclude_modules"
+        targets, layers = self._config.target_modules, self._config.layers_to_transform
+        layers = [layers] if isinstance(layers, int) else layers
+        is_named_in_full = isinstance(targets, list) and name in targets
+        if layers and not is_named_in_full and not any(f".{index}." in name for index in layers):
+            return "layers_to_transform"
+        return ""
+
+
+def _module(rules: _Rules, path: Path, name: str, pair: dict[str, StoredTensor]) -> StoredModule:
+    stop_if_abandoned()
     fix = f"Check that {CONFIG_FILE} and the weights are of the same adapter."
     if len(pair) < 2:
         raise damaged(path, f"has only one of lora_A and lora_B for {name}", fix)
-    if option := _left_out_by(config, name):
+    if option := rules.left_out_by(name):
         raise damaged(path, f"holds {name}, which {option} leaves out", fix)
-    a, b, rank = pair["A"], pair["B"], _by_pattern(config.rank_pattern, name, config.r)
+    a, b, (rank, scale) = pair["A"], pair["B"], rules.rank_and_scale(name)
     if len(a.shape) != 2 or a.dtype != b.dtype or a.dtype not in FLOAT_TYPES:
         raise not_applied(path, f"holds {name} as {a.dtype} {list(a.shape)} and {b.dtype}")
     if a.shape[0] != rank or b.shape[1:] != (rank,):
         problem = f"holds {name} as {list(a.shape)} and {list(b.shape)}, and its rank is {rank}"
         raise damaged(path, problem, fix)
-    alpha = _by_pattern(config.alpha_pattern, name, config.lora_alpha)
-    return StoredModule(name, alpha / (math.sqrt(rank) if config.use_rslora else rank), a, b)
+    return StoredModule(name, scale, a, b)
 
 
-def _by_pattern(values: dict[str, int] | dict[str, float] | None, name: str, usual: float) -> float:
-    """The first pattern that matches the end of the name wins."""
-    found = (v for key, v in (values or {}).items() if re.fullmatch(rf"(.*\.)?({key})", name))
-    return next(found, usual)
+def _among(modules: str | list[str] | None) -> _Matcher | None:
+    """None leaves the choice to the file, which holds just the modules that PEFT chose."""
+    if not modules or modules == "all-linear":
+        return None
+    if isinstance(modules, list):
+        endings = tuple(f".{module}" for module in modules)
+        return lambda name: f".{name}".endswith(endings)
+    return None if _LOOKS_AROUND.search(modules) else _matcher(modules)
 
 
-def _left_out_by(config: PeftConfig, name: str) -> str:
-    """The option for which PEFT would not load a module that the file has, if any."""
-
-    def is_among(modules: str | list[str]) -> bool:
-        if isinstance(modules, str):
-            return modules == "all-linear" or bool(re.fullmatch(modules, name))
-        return any(f".{name}".endswith(f".{module}") for module in modules)
-
-    targets, layers = config.target_modules, config.layers_to_transform
-    if targets and not is_among(targets):
-        return "target_modules"
-    if config.exclude_modules and is_among(config.exclude_modules):
-        return "exclude_modules"
-    layers = [layers] if isinstance(layers, int) else layers
-    is_named_in_full = isinstance(targets, list) and name in targets
-    if layers and not is_named_in_full and not any(f".{index}." in name for index in layers):
-        return "layers_to_transform"
-    return ""
+def _matcher(pattern: str) -> _Matcher:
+    options = re2.Options()
+    options.log_errors = False
+    matches: _Matcher = re2.compile(pattern, options).fullmatch
+    return matches

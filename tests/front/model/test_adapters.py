@@ -68,6 +68,8 @@ def test_what_is_not_applied_is_refused_by_name(model, adapters_with, tmp_path, 
         ({"exclude_modules": ".*v_proj"}, "v_proj, which exclude_modules leaves out"),
         ({"layers_to_transform": 0}, "layers_to_transform leaves out"),
         ({"alpha_pattern": {"(": 1}}, "bad pattern"),
+        ({"lora_alpha": float("inf")}, "lora_alpha"),
+        ({"target_modules": "(.*.*)*x"}, "which target_modules leaves out"),  # with no backtracking
     ],
 )
 def test_a_config_that_does_not_fit_its_weights(model, adapters_with, tmp_path, changes, named):
@@ -89,6 +91,13 @@ def test_an_adapter_of_another_model(adapters_with, tmp_path, changes, named):
     saved_adapter(transformers.LlamaForCausalLM(config), tmp_path)
     with pytest.raises(InspanError, match=named):
         adapters_with().read(str(tmp_path))
+
+
+def test_patterns_that_look_ahead_or_would_backtrack(model, adapters_with, tmp_path):
+    saved_adapter(model, tmp_path, target_modules=r"^(?!.*visual).*\.q_proj")
+    digest = adapters_with().read(str(tmp_path)).adapter.digest
+    change_config(tmp_path, alpha_pattern={"(.*.*)*x": 1}, rank_pattern={"(.*.*)*x": 1})
+    assert adapters_with().read(str(tmp_path)).adapter.digest == digest
 
 
 def test_the_flags_set_the_room(model, adapters_with, tmp_path):
