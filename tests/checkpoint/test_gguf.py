@@ -91,6 +91,17 @@ def test_fused_tensors_come_apart(architecture, tmp_path):
         assert torch.equal(files.read(stored, CPU), files.read(tensors[name], CPU)), name
 
 
+def test_nemotron_gets_the_order_of_rows_that_its_adapters_have(tmp_path):
+    """It has no rope, so no result of the model alone shows that the converter interleaves them."""
+    path = write_noise("nemotron_h_moe", tmp_path / "m.gguf")
+    checkpoint, stored = open_checkpoint(path), {t.name: t for t in gguf.GGUFReader(path).tensors}
+    head_size = read_spec(checkpoint.config()).layers[1].mixer.head_size
+    for part in "qk":
+        own = values_of(checkpoint.tensors()[f"model.layers.1.mixer.{part}_proj.weight"])
+        converted = gguf_files.interleaved(own, head_size)
+        np.testing.assert_array_equal(converted, stored[f"blk.1.attn_{part}.weight"].data)
+
+
 def test_one_expert_of_a_quantised_stack(tmp_path):
     folder = gguf_files.save_model("mixtral", tmp_path, **SMALL)
     tensors = open_checkpoint(convert(folder, tmp_path / "m.gguf", dtype="Q8_0")).tensors()

@@ -84,6 +84,11 @@ class Architecture:
     first_norm: str = "attn_norm"  # which every layer has
 
 
+def interleaved_queries_and_keys(part: str, tensor: StoredTensor, config: Config) -> StoredTensor:
+    turns = part in ("attn_q", "attn_k")
+    return replace(tensor, interleaved_head=config.get("head_dim", Size)) if turns else tensor
+
+
 def norms_plus_one(part: str, tensor: StoredTensor, config: Config) -> StoredTensor:
     return replace(tensor, encoding="plus_one") if part.endswith("norm") else tensor
 

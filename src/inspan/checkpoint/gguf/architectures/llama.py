@@ -1,17 +1,15 @@
 """Llama, and those whose layers are like its own or like Mixtral's."""
 
-from dataclasses import replace
-
-from inspan.checkpoint.config import Config, Size
+from inspan.checkpoint.config import Size
 from inspan.checkpoint.gguf.architectures.common import (
     EXPERTS,
     Architecture,
     Keys,
     Values,
+    interleaved_queries_and_keys,
     windows,
     with_axes,
 )
-from inspan.checkpoint.tensors import StoredTensor
 
 _MIXTRAL = {
     "ffn_gate_inp": "block_sparse_moe.gate",
@@ -21,11 +19,6 @@ _MIXTRAL = {
 }
 _MINIMAX = _MIXTRAL | {"exp_probs_b.bias": "block_sparse_moe.e_score_correction_bias.weight"}
 _GPT_OSS = EXPERTS | {"ffn_gate_inp": "mlp.router", "attn_sinks": "self_attn.sinks"}
-
-
-def _interleaved(part: str, tensor: StoredTensor, config: Config) -> StoredTensor:
-    turns = part in ("attn_q", "attn_k")
-    return replace(tensor, interleaved_head=config.get("head_dim", Size)) if turns else tensor
 
 
 def _llama(keys: Keys, common: Values) -> Values:
@@ -51,8 +44,8 @@ def _minimax(keys: Keys, common: Values) -> Values:
 
 
 ARCHITECTURES = {
-    "llama": Architecture("llama", _MIXTRAL, _llama, _interleaved),
-    "mistral3": Architecture("ministral3", _MIXTRAL, _mistral3, _interleaved),
+    "llama": Architecture("llama", _MIXTRAL, _llama, interleaved_queries_and_keys),
+    "mistral3": Architecture("ministral3", _MIXTRAL, _mistral3, interleaved_queries_and_keys),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
     "qwen3moe": Architecture("qwen3_moe", EXPERTS),

@@ -5,7 +5,12 @@ from dataclasses import replace
 
 from inspan.checkpoint.config import Config, Size
 from inspan.checkpoint.files import unsupported_in
-from inspan.checkpoint.gguf.architectures.common import Architecture, Keys, Values
+from inspan.checkpoint.gguf.architectures.common import (
+    Architecture,
+    Keys,
+    Values,
+    interleaved_queries_and_keys,
+)
 from inspan.checkpoint.gguf.architectures.routed import routed_experts
 from inspan.checkpoint.tensors import StoredTensor
 
@@ -56,10 +61,12 @@ def _config(keys: Keys, common: Values) -> Values:
 
 
 def _converted(part: str, tensor: StoredTensor, config: Config) -> StoredTensor:
-    """Queries and keys are interleaved too, which without rope changes nothing."""
+    """Without rope, the order of the queries' and keys' rows matters only to a LoRA adapter."""
     if part in ("ssm_a", "ssm_d", "ssm_norm"):
         tensor = replace(tensor, shape=(math.prod(tensor.shape),))
-    return replace(tensor, encoding="minus_exp") if part == "ssm_a" else tensor
+    if part == "ssm_a":
+        return replace(tensor, encoding="minus_exp")
+    return interleaved_queries_and_keys(part, tensor, config)
 
 
 ARCHITECTURES = dict.fromkeys(
