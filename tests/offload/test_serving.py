@@ -123,6 +123,15 @@ def test_a_model_larger_than_the_card_serves_with_no_flag_for_it(tmp_path):
 
 
 @on_the_cpu
+def test_weights_that_would_fit_make_room_for_adapters(tmp_path, monkeypatch):
+    monkeypatch.setenv("CARD_BYTES", str(int((768 + 4 + 30) * 2**20 / 0.9)))  # 25 MiB of weights
+    settings = {"hf_overrides": {"num_hidden_layers": 8, "intermediate_size": 2048}}
+    settings |= {"load_format": "dummy", "dtype": "float32", "max_num_seqs": 1, "max_model_len": 64}
+    with LLM(write_tiny_model(tmp_path), **settings, enable_lora=True, max_loras=3) as llm:
+        assert worker(llm).offloaded.streamed_bytes  # a slot takes over 3 MiB
+
+
+@on_the_cpu
 def test_a_device_that_computes_in_host_memory_copies_nothing(mixture, monkeypatch, capfd):
     monkeypatch.undo()
     with LLM(mixture[0], cpu_offload_gb=1, **LIMITS) as llm:

@@ -29,6 +29,7 @@ from inspan.scheduler.offload_room import estimate_room, expert_cache_bytes
 from inspan.scheduler.sizing import without
 from inspan.worker.device import Device
 from inspan.worker.kept import KeptMemory
+from inspan.worker.step.adapters import adapter_bytes
 
 _TIMED_BYTES, _TIMED_COPIES = 32 << 20, 16
 
@@ -91,6 +92,9 @@ def plan_offload(
     free, whole = device.memory()
     memory = Memory(True, False, whole, free, 0, device.sharers)
     room = estimate_room(settings, load.model, inventory, page_bytes, memory, 0)
+    if lora := load.model.lora:
+        slots = adapter_bytes(lora, decoder)
+        room = room._replace(least=room.least + slots, wanted=room.wanted + slots)
     if not settings.cpu_offload_gb and total + room.least <= room.card:
         return None
 

@@ -11,6 +11,7 @@ from inspan.core.model.lora import Factors, LoraSpec, read_factors
 from inspan.core.protocol.step import NO_ADAPTER, AdapterLoad, StepPlan
 from inspan.kernels.linear.low_rank import LowRank, held_rank, sort_into_tiles
 from inspan.model.decoder import Decoder
+from inspan.model.projection import Projection
 from inspan.worker.device import Device
 from inspan.worker.step.rows import Ints
 
@@ -22,17 +23,8 @@ class Adapters:
 
     def __init__(self, spec: LoraSpec, decoder: Decoder, device: Device, sequences: int) -> None:
         self._rank = held_rank(spec.rank)
-        layers = decoder.shard.layers(len(spec.parts))
-        wanted = {(layer, part) for layer in layers for part in spec.parts[layer]}
-        self._projections = [one for one in decoder.projections if wanted & one.keys]
-        lost = wanted.difference(*(one.keys for one in self._projections))
-        assert not lost, f"no block would apply {lost}"
-        self._sizes = [
-            -(-self._rank * size // _ALIGN) * _ALIGN
-            for one in self._projections
-            for size in (len(one.parts) * one.inputs.size, sum(one.sizes))
-        ]
-        size = spec.slots * sum(self._sizes) * device.activation_dtype.itemsize
+        self._projections, self._sizes = _lay_out(spec, decoder)
+        size = adapter_bytes(spec, decoder)
         if size > (free := device.memory().free):
             raise InspanError(
                 Cause.GPU_OUT_OF_MEMORY if device.is_gpu else Cause.HOST_OUT_OF_MEMORY,
@@ -86,6 +78,25 @@ class Adapters:
             a = torch.unflatten(a, 1, (parts, self._rank, inputs))
             views.append(LowRank(a, torch.unflatten(b, 1, (outputs, self._rank)), one.sizes))
         return views
+
+
+def adapter_bytes(spec: LoraSpec, decoder: Decoder) -> int:
+    """Of all the slots."""
+    return spec.slots * sum(_lay_out(spec, decoder)[1]) * decoder.activation_dtype.itemsize
+
+
+def _lay_out(spec: LoraSpec, decoder: Decoder) -> tuple[list[Projection], list[int]]:
+    """The products that a slot has room for, and the values of each one's A and B."""
+    layers = decoder.shard.layers(len(spec.parts))
+    wanted = {(layer, part) for layer in layers for part in spec.parts[layer]}
+    projections = [one for one in decoder.projections if wanted & one.keys]
+    lost = wanted.difference(*(one.keys for one in projections))
+    assert not lost, f"no block would apply {lost}"
+    return projections, [
+        -(-held_rank(spec.rank) * size // _ALIGN) * _ALIGN
+        for one in projections
+        for size in (len(one.parts) * one.inputs.size, sum(one.sizes))
+    ]
 
 
 def _content(load: AdapterLoad) -> memoryview:
