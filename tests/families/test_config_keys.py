@@ -69,9 +69,9 @@ def test_unified_gemma_4_says_that_it_serves_only_text(start):
 
 def test_stages_cannot_part_a_layer_from_the_cache_that_it_borrows(start):
     values = {"model_type": "gemma4_text", "num_hidden_layers": 42, "num_kv_shared_layers": 18}
-    assert start(values, pipeline_parallel_size=2)[0].layers[41].mixer.lender == 23
-    with pytest.raises(InspanError, match="Layer 28 of this model reads the cache of layer 22"):
-        start(values, pipeline_parallel_size=3)
+    assert start(values, pipeline_parallel_size=23)[0].layers[41].mixer.lender == 23
+    with pytest.raises(InspanError, match=r"(?s)share a cache.*Lower it to 23"):
+        start(values, pipeline_parallel_size=24)
     with pytest.raises(InspanError, match="only the first stage has them"):
         start(GEMMA_4_26B | {"text_config": values}, pipeline_parallel_size=2)
 

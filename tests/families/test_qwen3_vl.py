@@ -66,9 +66,9 @@ def test_what_would_run_wrongly_is_refused(changes, complaint):
 def test_the_first_stage_must_hold_the_layers_that_the_tower_feeds(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config()))
     settings = {"model": str(tmp_path), "load_format": "dummy", "skip_tokenizer_init": True}
-    open_model(Settings(**settings, pipeline_parallel_size=23), print)
-    with pytest.raises(InspanError, match="Lower it to 23"):
-        open_model(Settings(**settings, pipeline_parallel_size=24), print)
+    open_model(Settings(**settings, pipeline_parallel_size=46), print)
+    with pytest.raises(InspanError, match="Lower it to 46"):
+        open_model(Settings(**settings, pipeline_parallel_size=47), print)
 
 
 @pytest.mark.parametrize("by_input", [False, True])

@@ -36,7 +36,7 @@ DENSE = GATED | {
 }
 EXPERTS = {"enable_moe_block": True, "num_experts": 4, "moe_intermediate_size": 128}
 SMALL = {
-    "num_hidden_layers": 8,  # so that the second of two stages has both the lenders
+    "num_hidden_layers": 8,
     "layer_types": [SLIDING] * 4 + [SLIDING, FULL] * 2,
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
@@ -45,6 +45,8 @@ SMALL = {
     "attention_k_eq_v": False,
     "global_head_dim": 128,
 }
+# The second of two stages must then begin a layer early, to have both the lenders.
+EARLY_LENDER = {"layer_types": [SLIDING] * 4 + [FULL] * 2 + [SLIDING, FULL]}
 WHOLE_EXPERTS = {"enable_expert_parallel": True}
 KINDS = {"dense": DENSE, "experts": DENSE | EXPERTS | {"top_k_experts": 2}, "small": DENSE | SMALL}
 
@@ -77,7 +79,7 @@ def saved_model(values, folder, name="Gemma4ForCausalLM"):
     ids=layout_name,
 )
 def test_on_the_cpu(kind, name, ranks, tmp_path, capfd):
-    model = saved_model(KINDS[kind], tmp_path, name)
+    model = saved_model(KINDS[kind] | (EARLY_LENDER if kind == "small" else {}), tmp_path, name)
     if kind == "small":  # transformers passes over these
         stored = load_file(tmp_path / "model.safetensors")
         stored["model.layers.7.self_attn.k_proj.weight"] = torch.ones(256, 128)

@@ -152,6 +152,9 @@ def test_no_stage_begins_between_a_cache_and_its_borrower():
     spec = replace(SPEC, layers=(LAYER,) * 24 + (borrower,) * 8)
     assert chosen([rank(80, 900), rank(80, 100)], pp=2, spec=spec).layers == (20, 12)
     assert cut_by_hand(layout(pp=3, tensor_split=(30, 1, 1)), spec).layers == (19, 1, 12)
+    assert chosen([rank(80, 900)] * 3, pp=3, spec=spec).layers == (11, 9, 12)
+    devices, order = [rank(80, 900).device] * 3, Start(layout(pp=3), 0)
+    assert agree_on_cuts(order, spec, LIMITS, devices, None, None).layers == (11, 9, 12)
 
 
 def test_a_restart_cuts_as_the_first_start_did_unless_a_device_was_replaced():

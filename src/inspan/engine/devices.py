@@ -97,14 +97,12 @@ def agree_on_cuts(
     if start.follows or start.cuts.devices == names:
         return start.cuts
     rooms = [room_for_model(settings, spec, limits, device) for device in devices]
+    cuts = even = cutting.cut_by_hand(settings, spec)
     if settings.tensor_split:
-        cuts = cutting.cut_by_hand(settings, spec)
         notify(f"By --tensor-split, {cutting.describe_cuts(cuts, settings, len(spec.layers))}.")
-    elif cutting.are_alike(devices, rooms):
-        cuts = Cuts()
-    else:
+    elif not cutting.are_alike(devices, rooms):
         ranks = list(map(cutting.RankFacts, devices, rooms, measure()))
-        if (cuts := cutting.choose_cuts(settings, spec, limits, ranks)) != Cuts():
+        if (cuts := cutting.choose_cuts(settings, spec, limits, ranks)) != even:
             found = "; ".join(
                 f"{rank.room / 2**30:.1f} GiB at {rank.measured.bytes_per_second / 1e9:,.0f} GB/s"
                 for rank in ranks

@@ -42,13 +42,25 @@ def are_alike(devices: Sequence[Opened], rooms: Sequence[int]) -> bool:
     return len({device.name for device in devices}) == 1 and _within(rooms, _LIKE_ROOMS)
 
 
+def stage_edges(spec: ModelSpec) -> list[int]:
+    """The layers before which a stage may begin, and the end."""
+    barred = set(range(1, len(spec.vision.deepstack) if spec.vision else 0))
+    for index, layer in enumerate(spec.layers):
+        if isinstance(layer.mixer, BorrowedAttentionSpec):
+            barred.update(range(layer.mixer.lender + 1, index + 1))
+    return [edge for edge in range(len(spec.layers) + 1) if edge not in barred]
+
+
 def cut_by_hand(settings: Settings, spec: ModelSpec) -> Cuts:
-    """A stage's layers follow the sum of its ranks' numbers, as nearly as the model allows."""
-    assert settings.tensor_split
+    """A stage's layers follow the sum of its ranks' numbers, as nearly as the model allows.
+
+    Without --tensor-split, those are equal.
+    """
     size, count = settings.tensor_parallel_size, len(spec.layers)
-    shares = [round(share * 1000) for share in settings.tensor_split]
+    split = settings.tensor_split or (1,) * settings.replica_size
+    shares = [round(share * 1000) for share in split]
     stages = [shares[first : first + size] for first in range(0, len(shares), size)]
-    edges, allowed = [0], _edges(spec)[1:-1]
+    edges, allowed = [0], stage_edges(spec)[1:-1]
     for later, wanted in enumerate(deal(count, list(map(sum, stages)))[1:-1], 2 - len(stages)):
         free = [edge for edge in allowed[: len(allowed) + later] if edge > edges[-1]]
         edges.append(min(free, key=lambda edge: abs(edge - wanted)))
@@ -59,25 +71,26 @@ def choose_cuts(
     settings: Settings, spec: ModelSpec, limits: StepLimits, ranks: Sequence[RankFacts]
 ) -> Cuts:
     """If no cut fits, the one that comes nearest, which leaves the least to be offloaded."""
-    stages, allowed = _stages(ranks, settings.tensor_parallel_size), _edges(spec)
+    stages, allowed = _stages(ranks, settings.tensor_parallel_size), stage_edges(spec)
+    even = cut_by_hand(settings, spec)
     least = most = (settings.num_gpu_blocks_override or 0) * limits.page_size
     if not least:
         least = most = settings.max_model_len or min(limits.max_model_len, _USEFUL_CONTEXT)
         if all(rank.device.kind != "cpu" for rank in ranks):
             most = limits.max_num_seqs * limits.max_model_len
     if _within([speed for stage in stages for speed in stage.speeds], _LIKE_SPEEDS):
-        has_all_it_can_use = _outcome(stages, Cuts())[0] >= most
+        has_all_it_can_use = _outcome(stages, even)[0] >= most
         if has_all_it_can_use or _within([rank.room for rank in ranks], _LIKE_ROOMS):
-            return Cuts()
+            return even
 
     def worth(cuts: Cuts) -> tuple[float, float]:
         tokens, seconds = _outcome(stages, cuts)
-        margin = _WORTH_UNEVEN if cuts == Cuts() else 1
+        margin = _WORTH_UNEVEN if cuts == even else 1
         return min(tokens, least), margin * min(max(tokens, 1), most) ** (1 / 3) / seconds
 
     # Ranks split attention by whole heads, so the cut for a larger cache may be the one that fits.
     caches = [0, *(least * 2 ** (step / 2) for step in range(-6, 17))]
-    return max([Cuts(), *(_quickest(stages, allowed, tokens) for tokens in caches)], key=worth)
+    return max([even, *(_quickest(stages, allowed, tokens) for tokens in caches)], key=worth)
 
 
 def as_tensor_split(cuts: Cuts, settings: Settings, layers: int) -> tuple[int, ...]:
@@ -130,15 +143,6 @@ def _stages(ranks: Sequence[RankFacts], size: int) -> list[_Stage]:
         rooms = [max(rank.room - measured.tower * is_first, 1) for rank in own]
         stages.append(_Stage([speed(rank.device) for rank in own], rooms, measured.layers, ends))
     return stages
-
-
-def _edges(spec: ModelSpec) -> list[int]:
-    """The layers before which a stage may begin, and the end."""
-    barred = set(range(1, len(spec.vision.deepstack) if spec.vision else 0))
-    for index, layer in enumerate(spec.layers):
-        if isinstance(layer.mixer, BorrowedAttentionSpec):
-            barred.update(range(layer.mixer.lender + 1, index + 1))
-    return [edge for edge in range(len(spec.layers) + 1) if edge not in barred]
 
 
 def _quickest(stages: Sequence[_Stage], allowed: Sequence[int], tokens: float) -> Cuts:

@@ -27,7 +27,7 @@ from inspan.checkpoint.quantisation import check_matrices, read_scheme
 from inspan.checkpoint.stamps import stamp_files
 from inspan.core.errors import RequestError, bad_setting
 from inspan.core.model.fallback import FALLBACK
-from inspan.core.model.spec import BorrowedAttentionSpec, LayerInputSpec, ModelSpec
+from inspan.core.model.spec import LayerInputSpec, ModelSpec
 from inspan.core.model.speculation import Mtp, Speculation
 from inspan.core.settings import Settings
 from inspan.families import FAMILIES
@@ -36,6 +36,7 @@ from inspan.front.model.adapters import Adapters
 from inspan.front.model.fallback import choose_spec
 from inspan.front.model.pooling import pooling_spec, with_tokenizer
 from inspan.front.model.speculation import choose_speculation
+from inspan.scheduler.cutting import stage_edges
 from inspan.text.chat_template import ChatTemplate
 from inspan.text.conversation import plain_messages
 from inspan.text.habits import Habits
@@ -225,20 +226,14 @@ def _check_fit(settings: Settings, spec: ModelSpec) -> None:
             f"but the model was made for at most {spec.max_length} tokens.",
             f"Lower --max-model-len to {spec.max_length}, or leave it out.",
         )
-    if spec.layers and settings.pipeline_parallel_size > len(spec.layers):
+    most = len(stage_edges(spec)) - 1
+    if spec.layers and settings.pipeline_parallel_size > most:
+        tied = ", of which those that share a cache or an image's features need one stage"
         raise bad_setting(
             f"--pipeline-parallel-size is {settings.pipeline_parallel_size}, "
-            f"and the model has {len(spec.layers)} layers.",
-            "Give each stage at least one layer.",
+            f"and the model has {len(spec.layers)} layers{tied * (most < len(spec.layers))}.",
+            f"Lower it to {most}, or use --tensor-parallel-size.",
         )
-    fed = len(spec.vision.deepstack) if spec.vision else 0
-    if fed > 1 and settings.pipeline_parallel_size > (most := (len(spec.layers) - 1) // (fed - 1)):
-        raise bad_setting(
-            f"--pipeline-parallel-size is {settings.pipeline_parallel_size}, and the first stage "
-            f"must hold the {fed} layers that take an image's features.",
-            f"Lower it to {most}, or pass --language-model-only.",
-        )
-    _check_borrowed_caches(spec, settings.pipeline_parallel_size)
     has_inputs = any(isinstance(one, LayerInputSpec) for each in spec.layers for one in each.after)
     if has_inputs and spec.vision and settings.pipeline_parallel_size > 1:
         raise bad_setting(
@@ -246,15 +241,3 @@ def _check_fit(settings: Settings, spec: ModelSpec) -> None:
             "--pipeline-parallel-size only the first stage has them.",
             "Use --tensor-parallel-size, or pass --language-model-only.",
         )
-
-
-def _check_borrowed_caches(spec: ModelSpec, stages: int) -> None:
-    count = len(spec.layers)
-    for index, layer in enumerate(spec.layers):
-        lender = layer.mixer.lender if isinstance(layer.mixer, BorrowedAttentionSpec) else index
-        if lender * stages // count != index * stages // count:  # as `Shard.layers` deals them
-            raise bad_setting(
-                f"Layer {index} of this model reads the cache of layer {lender}, "
-                f"and --pipeline-parallel-size {stages} puts them on different stages.",
-                "Use fewer stages, or --tensor-parallel-size.",
-            )
