@@ -70,12 +70,18 @@ def test_a_keeper_answers_only_those_with_its_secret_and_is_told_from_a_stranger
 
 
 @pytest.mark.parametrize(
-    ("free_gib", "length", "has_spare"),
-    [(60, 8192, True), (12, 8192, False), (60, 1 << 20, False), (1, 8192, False)],
+    ("free_gib", "host_gib", "length", "has_spare"),
+    [
+        (60, 8, 8192, True),
+        (12, 8, 8192, False),
+        (60, 8, 1 << 20, False),
+        (1, 8, 8192, False),
+        (60, 1, 8192, False),
+    ],
 )
-def test_a_spare_never_costs_context_or_much_of_the_cache(free_gib, length, has_spare):
+def test_a_spare_never_costs_context_or_much_of_the_cache(free_gib, host_gib, length, has_spare):
     memory = Memory(True, False, 80 * GIB, free_gib * GIB, (80 - free_gib) * GIB)
-    costs = Costs(memory, [(Full(), 2 << 20)], spare_bytes=2 * GIB)
+    costs = Costs(memory, [(Full(), 2 << 20)], spare_bytes=2 * GIB, host_free=host_gib * GIB)
 
     def fit(ranks):
         limits = StepLimits(length, 8, 64, 16)

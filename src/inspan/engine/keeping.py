@@ -12,6 +12,7 @@ from inspan.keeper.region import named_memory
 from inspan.scheduler.ledger import Ledger, ledger_bytes
 
 _LEAST_SHARE_LEFT = 0.75  # of each pool
+_GPU_SPARES_HOST_BYTES = 2 << 30  # twice what one takes, so that the host is not left with none
 
 
 def beside_spare(ranks: list[Costs], fit: Callable[[list[Costs]], Capacity]) -> list[Costs] | None:
@@ -20,7 +21,7 @@ def beside_spare(ranks: list[Costs], fit: Callable[[list[Costs]], Capacity]) -> 
     for rank in ranks:
         memory = rank.memory
         free = memory.free - rank.spare_bytes * memory.sharers
-        if free < 0:
+        if free < 0 or (memory.is_gpu and rank.host_free < _GPU_SPARES_HOST_BYTES * len(ranks)):
             return None
         memory = replace(memory, free=free, taken=memory.taken + rank.spare_bytes)
         reduced.append(replace(rank, memory=memory))

@@ -1,10 +1,11 @@
 """How many threads this process can keep busy."""
 
 import os
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import torch
+
+from inspan.core.cgroups import cgroups
 
 
 def usable_cores() -> int:
@@ -17,22 +18,8 @@ def usable_cores() -> int:
 
 def cpu_quota(root: Path) -> int | None:
     """In whole cores, rounded down: a group that overspends is frozen until its next period."""
-    quotas = [quota for group in _cgroups(root) if (quota := _quota_of(group))]
+    quotas = [quota for group in cgroups(root, "cpu") if (quota := _quota_of(group))]
     return max(1, int(min(quotas))) if quotas else None
-
-
-def _cgroups(root: Path) -> Iterator[Path]:
-    """Our groups and their ancestors. A container may see its own group as the topmost."""
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
-            group = PurePosixPath(path.lstrip("/"))
-            yield from (mount / each for each in (group, *group.parents))
 
 
 def _quota_of(group: Path) -> float | None:
