@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import struct
 from pathlib import Path
 
 import psutil
@@ -143,6 +144,20 @@ def test_where_sharing_fails_a_line_says_so_and_the_server_works(tmp_path):
         assert "cannot share this device's memory: the process that tried it exited" in server.log
         assert complete(server, max_tokens=3).usage.completion_tokens == 3
         assert (replica(server)["keeper_pids"], replica(server)["spare"]["state"]) == ([], "none")
+
+
+def test_a_server_that_a_crash_ends_leaves_no_doubtful_page_on_disk(tmp_path):
+    def dates():
+        index = b"".join(file.read_bytes() for file in tmp_path.glob("kv/*/*.index"))
+        return [date for (date,) in struct.iter_unpack("<32xQ4x", index) if date]
+
+    flags = "--kv-disk-dir", tmp_path / "kv", "--max-restarts", 0
+    with fragile_server(tmp_path, *flags) as server:
+        complete(server, PROMPT, 1)
+        wait_until(dates, "the writes")
+        os.kill(pids(server)[0], signal.SIGSEGV)
+        assert server.wait_for_exit() == 1
+    assert not dates()
 
 
 def test_a_sleep_without_room_ends_the_workers_and_keeps_the_keeper(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from inspan.core.errors import InspanError, RequestError
 from inspan.text.images import ImageProcessor
+from inspan.text.images.processor import _read_config
 from inspan.text.tokenizer import Tokenizer
 from tests.checkpoint.mistral_files import write_tekken
 from tests.vision_models import TOWERS, VisionModel, noise
@@ -121,6 +122,15 @@ def test_a_digest_tells_content_and_shape_apart(models):
     digests = [processor.prepare(picture).tiles[0].digest for picture in pictures]
     assert digests[0] == digests[1]
     assert len(set(digests)) == 4
+
+
+def test_a_digest_follows_the_normalisation_since_pages_on_disk_outlive_a_config(models):
+    model = models("mistral3")
+    processor, tokenizer = ours(model)
+    stored = _read_config(model.folder).changed(image_mean=[0.1] * 3)
+    other = ImageProcessor(processor.spec, stored, tokenizer)
+    first, second = (one.prepare(noise(16, 32)).tiles[0] for one in (processor, other))
+    assert first.pixels == second.pixels and first.digest != second.digest
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The engine's part in the cache's tiers: deciding on them, and passing transfers on."""
 
 import hashlib
+import importlib.metadata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -8,10 +9,11 @@ import msgspec
 from msgspec.structs import replace
 
 from inspan.core.ipc.heartbeat import WatchClock
+from inspan.core.model.fallback import FALLBACK
 from inspan.core.protocol.messages import Model, Start
 from inspan.core.protocol.pools import Capacity, Costs, StepLimits
 from inspan.core.protocol.tiers import Tiers, TierUse, Transferred
-from inspan.core.version import __version__
+from inspan.core.version import exact_version
 from inspan.engine.front_link import FrontLink
 from inspan.engine.keeping import drop_tiers
 from inspan.engine.workers import Workers
@@ -34,7 +36,8 @@ def choose_tiers(
     """Those of the replica's last life if they still fit the model, so that their pages survive."""
     settings, before = start.settings, start.tiers
     facts = (
-        __version__,
+        settings.kv_disk_dir and exact_version(),  # a disk's pages outlive an upgrade
+        model.spec.family == FALLBACK and importlib.metadata.version("transformers"),
         list(model.stamps.values()),
         model.spec,
         model.speculation.drafter,
@@ -56,6 +59,7 @@ def choose_tiers(
 class _Open:
     owing: set[int]  # ranks
     answer: Transferred
+    after_steps: int  # so many have ended once those that were sent before it have
 
 
 class Courier:
@@ -79,7 +83,8 @@ class Courier:
     def send(self, is_parting: bool = False) -> None:
         """After the plans of the same turn."""
         for transfer in self._scheduler.take_transfers():
-            own = _Open(set(range(self._workers.size)), Transferred(transfer.number))
+            steps = self._steps_ended + self._scheduler.steps_in_flight
+            own = _Open(set(range(self._workers.size)), Transferred(transfer.number), steps)
             self._open[transfer.number] = own
             if transfer.way in ("save", "load"):
                 if not self._on_bus:
@@ -111,9 +116,12 @@ class Courier:
     def watch(self, step_timeouts: Iterable[int]) -> None:
         """Raises IncidentError if the bus has stalled. A disk may take as long as it likes."""
         if self._on_bus:
+            oldest = next(iter(self._on_bus.values()))
+            if self._steps_ended < oldest.after_steps:  # a worker may hear of it only after them
+                self._restart_clock()
             self._timeouts = max(self._timeouts, sum(step_timeouts))
             if (seconds := self._clock() - self._since) > self._patience * (1 + self._timeouts):
-                raise self._workers.stalled(min(next(iter(self._on_bus.values())).owing), seconds)
+                raise self._workers.stalled(min(oldest.owing), seconds)
 
     def finish(self, front: FrontLink) -> None:
         """Until the device has no more to save."""
@@ -127,6 +135,11 @@ class Courier:
             self.send(is_parting)
             self._workers.watch()
             self.watch(())
+
+    @property
+    def _steps_ended(self) -> int:
+        assert self._scheduler.tiers
+        return self._scheduler.tiers.steps_ended
 
     def _restart_clock(self) -> None:
         self._since, self._timeouts = self._clock(), 0

@@ -1,6 +1,5 @@
 """Comparing the machines' copies of the software and of the model."""
 
-import hashlib
 import importlib.metadata
 import os
 from collections.abc import Mapping
@@ -11,22 +10,14 @@ from inspan.checkpoint.locate import fetch_copy, locate_checkpoint, split_name
 from inspan.checkpoint.stamps import describe_file
 from inspan.core.errors import Cause, InspanError
 from inspan.core.settings import Settings
-from inspan.core.version import __version__
+from inspan.core.version import exact_version
 
 Description = dict[str, str]
-_CODE_SUFFIXES = (".py", ".c", ".h")
-_DIGEST_DIGITS = 12
 _MOST_NAMED = 5
 
 
 def describe_inspan() -> Description:
-    """Two clones have the same version whatever their commits, so the code is compared too."""
-    package = Path(__file__).parents[2]
-    digest = hashlib.sha256()
-    for path in sorted(package.rglob("*")):
-        if path.suffix in _CODE_SUFFIXES:
-            digest.update(path.read_bytes())
-    return {"Inspan": f"{__version__} (code {digest.hexdigest()[:_DIGEST_DIGITS]})"}
+    return {"Inspan": exact_version()}
 
 
 def describe_libraries() -> Description:

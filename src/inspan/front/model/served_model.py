@@ -176,6 +176,8 @@ def _open(settings: Settings, path: Path, notify: Callable[[str], None]) -> Serv
         if spec.family != FALLBACK:
             check_matrices(spec.quantisation, FAMILIES[spec.family].arrange(tensors))
     files = [checkpoint.folder / name for name in checkpoint.files(settings.load_format != "dummy")]
+    if spec.family == FALLBACK and settings.trust_remote_code:
+        files += sorted(checkpoint.folder.glob("*.py"))
     if tokenizer:
         files += tokenizer.files
     if (drafter := speculation.drafter) and not isinstance(drafter, Mtp):

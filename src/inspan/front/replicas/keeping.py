@@ -2,22 +2,27 @@
 
 import asyncio
 import contextlib
+import threading
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 
 from inspan.core.host_memory import host_memory
 from inspan.core.protocol.keeping import KeeperAddress
 from inspan.core.protocol.messages import EngineToFront, Ready, WorkerInfo
+from inspan.core.protocol.tiers import Tiers
 from inspan.core.settings import Settings
 from inspan.front.replicas.engine_link import EngineLink
 from inspan.front.replicas.keepers import Keepers
 from inspan.front.replicas.leavers import Leavers, fence, processes
 from inspan.front.replicas.spare import Spare
+from inspan.worker.tiers.files import erase_since
 
 _LEAST_HOST_RESERVE = 2 << 30
 _HOST_RESERVE_SHARE = 0.1  # of main memory, that sleeping models leave free
 _SHORTAGE_SHARE = 0.04
+_DISK_SECONDS = 10.0
 
 
 class Keeping:
@@ -133,6 +138,15 @@ class Keeping:
             f"The keeper (pid {pid}) has ended or frozen. Serving goes on, but the restart that "
             f"comes {which} loads the weights again."
         )
+
+
+def distrust_disk(settings: Settings, tiers: Tiers | None, since: int) -> None:
+    """For a replica that ends before new workers have done so. Blocks for a bounded time."""
+    if since and tiers and settings.kv_disk_dir:
+        facts = Path(settings.kv_disk_dir).expanduser(), tiers.binding, tiers.replica, since
+        thread = threading.Thread(target=erase_since, args=facts, name="erasing", daemon=True)
+        thread.start()
+        thread.join(_DISK_SECONDS)
 
 
 def _has_room(size: int) -> bool:

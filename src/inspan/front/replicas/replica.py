@@ -27,7 +27,7 @@ from inspan.core.protocol.messages import (
 from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings
 from inspan.front.replicas.engine_link import EngineLink
-from inspan.front.replicas.keeping import Keeping
+from inspan.front.replicas.keeping import Keeping, distrust_disk
 from inspan.front.replicas.recovery import Decision, History, decide
 from inspan.front.requests.admission import footprint
 
@@ -170,6 +170,8 @@ class Replica:
         """Blocks until the processes have ended."""
         self.keeping.leavers.join()
         self._engine.reap()
+        if self.ready:
+            distrust_disk(self._history.settings, self.ready.capacity.tiers, self._distrusts_from)
 
     def _start_engine(self, on_message: Callable[[EngineToFront], None]) -> EngineLink:
         engine = EngineLink(on_message, self._history.settings.stall_timeout)
@@ -207,6 +209,7 @@ class Replica:
             case Standby() if self.state == "asleep":
                 self._end_parking()
             case Incident() | Fault() if self.state == "asleep":
+                self._is_trusted &= isinstance(message, Incident) and message.is_contained
                 self._notify(f"The sleeping model will be loaded anew. {message.seen}")
                 self.hang_up()
                 self.keeping.leavers.add(self._engine)

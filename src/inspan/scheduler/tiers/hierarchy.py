@@ -19,6 +19,7 @@ class Hierarchy:
         tiers = capacity.tiers
         assert tiers
         self.is_clearing = False  # a sequence waits for a save, and those after it wait their turn
+        self.steps_ended = 0
         self._device = device
         self._transfers = transfers = Transfers(tiers.page_bytes)
         self.host = HostTier(
@@ -48,6 +49,7 @@ class Hierarchy:
         return self._from_host(needs, length) if needs else None
 
     def note_step(self) -> None:
+        self.steps_ended += 1
         if self.disk:
             self.disk.note_step()
 

@@ -102,7 +102,7 @@ class ImageProcessor:
 
     def _as_image(self, tile: PIL.Image.Image) -> Image:
         pixels = tile.tobytes()
-        digest = hashlib.sha256(repr(tile.size).encode())
+        digest = hashlib.sha256(repr((tile.size, self._mean, self._spread)).encode())
         digest.update(pixels)
         return Image(
             start=0,

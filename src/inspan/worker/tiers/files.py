@@ -31,7 +31,7 @@ class PageFiles:
     ) -> None:
         self._root = root
         self._most_bytes = most_bytes
-        self._folder = root / f"kv-v{VERSION}-{binding}"
+        self._folder = _folder_of(root, binding)
         self._page_bytes = page_bytes
         self._seed = zlib.crc32(f"{self._folder.name}/{stem}".encode())
         root.mkdir(0o700, parents=True, exist_ok=True)
@@ -52,15 +52,7 @@ class PageFiles:
 
     def list(self, distrusts_from: int) -> list[tuple[int, bytes, int]]:
         """Each page with its name and date. Those from that date on, unless 0, are erased."""
-        index = os.pread(self._index, os.fstat(self._index).st_size, 0)
-        whole = index[: len(index) - len(index) % _ENTRY.size]
-        listed = []
-        for page, (name, date, _) in enumerate(_ENTRY.iter_unpack(whole)):
-            if 0 < distrusts_from <= date:
-                self._erase(page)
-            elif date:
-                listed.append((page, name, date))
-        return listed
+        return _list(self._index, distrusts_from)
 
     def make_room(self, last_page: int) -> None:
         """By removing the folders of other models and layouts, the longest unwritten first."""
@@ -91,11 +83,36 @@ class PageFiles:
             raise OSError(errno.EBADMSG, "A page is damaged or cut")
         return content
 
-    def _erase(self, page: int) -> None:
-        _write_all(self._index, bytes(_ENTRY.size), page * _ENTRY.size)
-
     def _checksum(self, name: bytes, content: bytes | memoryview) -> int:
         return zlib.crc32(content, zlib.crc32(name, self._seed))
+
+
+def stem_of(replica: int, rank: int | str, pool: int | str) -> str:
+    return f"replica{replica}-rank{rank}-pool{pool}"
+
+
+def erase_since(root: Path, binding: str, replica: int, date: int) -> None:
+    """What a replica wrote on this machine from that date on, as far as the disk allows."""
+    for path in _folder_of(root, binding).glob(f"{stem_of(replica, '*', '*')}.index"):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+            opened.callback(os.close, index := _open_private(str(path), os.O_RDWR, 0o600))
+            _list(index, date)
+
+
+def _folder_of(root: Path, binding: str) -> Path:
+    return root / f"kv-v{VERSION}-{binding}"
+
+
+def _list(index: int, distrusts_from: int) -> list[tuple[int, bytes, int]]:
+    entries = os.pread(index, os.fstat(index).st_size, 0)
+    whole = entries[: len(entries) - len(entries) % _ENTRY.size]
+    listed = []
+    for page, (name, date, _) in enumerate(_ENTRY.iter_unpack(whole)):
+        if 0 < distrusts_from <= date:
+            _write_all(index, bytes(_ENTRY.size), page * _ENTRY.size)
+        elif date:
+            listed.append((page, name, date))
+    return listed
 
 
 def _open_private(path: str, flags: int, mode: int, folder: int | None = None) -> int:

@@ -22,7 +22,7 @@ from inspan.worker.kept import KeptMemory
 from inspan.worker.step.pools import Pools
 from inspan.worker.tiers.bus import Bus
 from inspan.worker.tiers.disk import Disk
-from inspan.worker.tiers.files import PageFiles
+from inspan.worker.tiers.files import PageFiles, stem_of
 from inspan.worker.tiers.host import HostPages
 
 _NO_MEMORY = "The host is short of memory, so the cache's tier there stops growing for now."
@@ -100,7 +100,7 @@ class Mover:
             Path(settings.kv_disk_dir or "").expanduser(),
             int((settings.kv_disk_size or DEFAULT_DISK_GIB) * 2**30),
             tiers.binding,
-            f"replica{tiers.replica}-rank{self._load.placement.rank}-pool{pool}",
+            stem_of(tiers.replica, self._load.placement.rank, pool),
             tiers.disk[pool],
             host.page_bytes if host else 0,
         )
