@@ -317,6 +317,8 @@ class Front:
         return future.result()
 
     def _on_message(self, replica: Replica, message: Event) -> None:
+        if replica in self._sleepers and not isinstance(message, Notice | Recovery):
+            return  # it has no requests, and runs only until its turn to sleep comes
         if isinstance(message, Report):
             self.dispatcher.deliver(replica, message)
             if message.outputs and not self.is_busy:  # however slowly the client reads
