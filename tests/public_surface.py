@@ -41,8 +41,12 @@ def keys_in(value, path=""):
 
 def flags_of(command):
     parser = Parser(add_help=False)
-    importlib.import_module(f"inspan.cli.{command}").add_arguments(parser)
+    importlib.import_module(f"inspan.cli.{command.replace('-', '_')}").add_arguments(parser)
     sorted_away = {rule.flag for rule in RULES.values()} if command == "serve" else set()
+    if command == "run-batch":  # the rest are those of `serve`, or only for vLLM's sake
+        return {"-i --input-file", "-o --output-file"} & {
+            " ".join(action.option_strings) for action in parser._actions
+        }
     spellings = [action.option_strings for action in parser._actions if action.option_strings]
     return {" ".join(names) for names in spellings if names[0] not in sorted_away}
 
@@ -70,11 +74,12 @@ def variables():
 
 
 def request_fields():
+    """Without the routes that share another's body."""
     return {
         f"{route.path} {field}"
         for routes, _ in _PROTOCOLS
         for route in routes
-        if route.body and not route.path.endswith(("/batch", "/render"))  # which share a body
+        if route.body and not route.path.endswith(("/batch", "/render", "/input_tokens"))
         for field in route.body.__struct_encode_fields__
     }
 

@@ -83,7 +83,7 @@ def test_each_parameter_and_attribute_is_where_its_owner_is_described():
 
 def test_the_manual_lists_the_commands():
     pages = manual(*(path.name for path in (ROOT / "docs").glob("*.md")))
-    assert set(re.findall(r"(?:^|`)inspan ([a-z]+)\b", pages, re.M)) == pinned("command")
+    assert set(re.findall(r"(?:^|`)inspan ([a-z][a-z-]*)\b", pages, re.M)) == pinned("command")
 
 
 def test_the_manual_lists_the_flags_of_serve():
@@ -95,6 +95,7 @@ def test_the_manual_lists_the_flags_of_serve():
 @pytest.mark.parametrize("command", sorted(pinned("command") - {"serve"}))
 def test_the_manual_has_the_flags_of_the_other_commands(command):
     page = {"doctor": "diagnosis.md", "explain": "diagnosis.md", "links": "transports.md"}
+    page["run-batch"] = "batches.md"
     named = set(re.findall(r"-[a-z-]+", manual(page.get(command, "clients.md"))))
     assert {name for names in pinned(f"flag {command}") for name in names.split()} <= named
 

@@ -1,6 +1,7 @@
 import itertools
 import json
 import math
+import statistics
 import threading
 import time
 
@@ -46,6 +47,32 @@ def bench(capsys, monkeypatch):
         return status, json.loads(out) if out and "--json" in flags else out, errors
 
     return run
+
+
+def test_a_command_line_for_vllm(bench, tmp_path):
+    flags = """serve --dataset-name random --backend openai-chat --endpoint /v1/chat/completions
+        --served-model-name alias --model org/name --tokenizer org/name --top-k 3 --disable-tqdm
+        --percentile-metrics ttft --save-result --result-filename r.json --metadata tp=2"""
+    with mock_api(healthy) as api:
+        status, table, errors = bench(api.url, *flags.split(), "--result-dir", tmp_path / "new")
+    assert status == 0 and "--tokenizer is not needed" in errors
+    assert "Time to first token" in table and "Whole request" not in table
+    for call in api.calls:
+        assert call.path == "/v1/chat/completions"
+        assert (call.body["model"], call.body["top_k"]) == ("alias", 3)
+        assert len(call.body["messages"][0]["content"].split()) == 1024
+    saved = json.loads((tmp_path / "new" / "r.json").read_text())
+    assert (saved["completed"], saved["tp"]) == (4, "2")
+    assert saved["median_ttft_ms"] == pytest.approx(saved["p50_ttft_ms"])
+    status, _, errors = bench(api.url, "--backend", "vllm", "--endpoint", "/v1/chat/completions")
+    assert status == 2 and "--endpoint" in errors
+
+
+def test_bursts_keep_the_mean_rate():
+    times = list(workload(requests=4000, rate=10, burstiness=0.25).arrivals())
+    gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
+    assert statistics.mean(gaps) == pytest.approx(0.1, rel=0.1)
+    assert statistics.stdev(gaps) == pytest.approx(0.2, rel=0.15)
 
 
 def test_tokens_are_counted_by_the_server_and_warm_ups_left_out(bench):

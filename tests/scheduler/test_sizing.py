@@ -55,6 +55,16 @@ def test_the_pools_fit_every_stage_and_hold_one_whole_sequence(stages):
             assert pool.size >= capacity.max_num_seqs > 0
 
 
+@pytest.mark.parametrize("page_bytes", [SMALL, QWEN_9B, GEMMA_4B])
+def test_a_size_in_bytes_is_for_all_the_pools_whatever_the_share(page_bytes):
+    capacity, _ = fit(rank(page_bytes, 40 * GIB), share=0.01, kv_cache_memory_bytes=3 * GIB)
+    assert 0.99 * 3 * GIB < taken(capacity, page_bytes) <= 3 * GIB
+    with pytest.raises(InspanError, match="Lower --kv-cache-memory-bytes"):
+        fit(rank(page_bytes, 2 * GIB), kv_cache_memory_bytes=3 * GIB)
+    with pytest.raises(InspanError, match="raise --kv-cache-memory-bytes"):
+        fit(rank(page_bytes, 40 * GIB), kv_cache_memory_bytes=GIB, max_model_len=131072)
+
+
 def test_a_large_card_runs_every_sequence_and_keeps_as_many_snapshots():
     capacity, notices = fit(rank(QWEN_9B, 52 * GIB))
     assert (capacity.max_num_seqs, capacity.pools[1].size, notices) == (256, 512, [])

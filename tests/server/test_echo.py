@@ -1,6 +1,6 @@
 import pytest
 
-from tests.server.support import COMPLETIONS, COUNTING, complete, events
+from tests.server.support import COMPLETIONS, COUNTING, chat, complete, events
 
 
 def test_an_echoed_text_scores_as_it_did_when_it_was_generated(server):
@@ -53,3 +53,16 @@ def test_render_gives_the_tokens_that_would_run(server):
     ran = server.http.post(COMPLETIONS, json=body | {"return_token_ids": True}).json()["choices"]
     assert [one["token_ids"] for one in rendered] == [one["prompt_token_ids"] for one in ran]
     assert rendered[0]["sampling_params"]["structured_outputs"]["regex"] == "a"
+
+
+def test_a_chats_prompt_is_scored_as_its_tokens_are(server):
+    whole = chat(server, max_tokens=1, prompt_logprobs=2, return_token_ids=True)
+    expected = complete(server, whole.prompt_token_ids, max_tokens=1, prompt_logprobs=2)
+    first, *rest = chat(server, max_tokens=2, prompt_logprobs=2, stream=True)
+    assert not any(hasattr(chunk, "prompt_logprobs") for chunk in rest)
+    for scores in (whole.prompt_logprobs, first.prompt_logprobs):
+        assert scores[0] is None
+        for own, other in zip(scores[1:], expected.choices[0].prompt_logprobs[1:], strict=True):
+            assert {token: one["logprob"] for token, one in own.items()} == pytest.approx(
+                {token: one["logprob"] for token, one in other.items()}, abs=1e-3
+            )

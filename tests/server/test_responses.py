@@ -42,6 +42,51 @@ def test_a_response_equals_the_chat_completion(server):
     assert server.client.responses.retrieve(response.id).output_text == text
 
 
+@pytest.mark.parametrize(
+    "asking_for_it",
+    [{"reasoning": {"summary": "auto"}}, {"extra_headers": {"User-Agent": "ai/6 ai-sdk/openai/3"}}],
+)
+def test_a_summary_is_the_whole_reasoning(scripted, asking_for_it):
+    events = list(create(scripted, [asking("answer")], stream=True, **asking_for_it))
+    for event in events:
+        pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event.to_dict())
+    for kind in ("reasoning_summary_text", "reasoning_text"):
+        deltas = (event.delta for event in events if event.type == f"response.{kind}.delta")
+        assert "".join(deltas) == "It is cold."
+    assert [part.text for part in events[-1].response.output[0].summary] == ["It is cold."]
+    assert create(scripted, [asking("answer")]).output[0].summary == []
+
+
+def test_the_input_is_counted_and_listed_until_the_response_is_deleted(scripted):
+    responses, texts = scripted.client.responses, ["a", "b", "c", "d", cue("answer")]
+    items = [{"role": ("user", "assistant")[i % 2], "content": one} for i, one in enumerate(texts)]
+    first = create(scripted, items, tools=[TOOL])
+    counted = responses.input_tokens.count(model=MODEL, input=items, tools=[TOOL])
+    assert counted.input_tokens == first.usage.input_tokens
+    for order, expected in (("asc", texts), ("desc", texts[::-1])):
+        pages = responses.input_items.list(first.id, limit=2, order=order)
+        assert len(pages.data) == 2 and [item.content[0].text for item in pages] == expected
+    with pytest.raises(openai.BadRequestError, match="after"):
+        responses.input_items.list(first.id, after="nothing")
+    second = create(scripted, "And?", previous_response_id=first.id)
+    responses.delete(first.id)
+    for call in (responses.retrieve, responses.delete, responses.input_items.list):
+        with pytest.raises(openai.NotFoundError):
+            call(first.id)
+    later = responses.input_tokens.count(model=MODEL, input="So?", previous_response_id=second.id)
+    assert later.input_tokens > second.usage.input_tokens
+
+
+def test_deleting_stops_a_response_in_the_background(tiny_server):
+    responses = tiny_server.client.responses
+    running = responses.create(model="tiny", background=True, extra_body=ENDLESS)
+    assert [item.content[0].text for item in responses.input_items.list(running.id)] == ["Go"]
+    responses.delete(running.id)
+    assert tiny_server.status()["open_requests"] == 0
+    with pytest.raises(openai.NotFoundError):
+        responses.retrieve(running.id)
+
+
 def test_sampling_fields_that_openai_lacks(scripted):
     def text(**fields):
         return create(scripted, [asking("answer")], extra_body=fields).output_text

@@ -1,5 +1,7 @@
 """The routes that deal in token ids, and SageMaker's."""
 
+import json
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -118,3 +120,11 @@ def test_ping_and_version(server):
 def test_a_bad_body(server, route, body, param):
     response = server.http.post(route, json=body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_tokenizer_info_has_what_the_models_files_have(server):
+    config = json.loads((model_folder() / "tokenizer_config.json").read_text())
+    info = server.http.get("/tokenizer_info").json()
+    for key in ("bos_token", "eos_token", "pad_token", "chat_template"):
+        assert info[key] == config[key]
+    assert server.http.get("/tokenizer_info?model=other").status_code == 404

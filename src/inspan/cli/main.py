@@ -12,6 +12,7 @@ from inspan.core.version import __version__
 # Each is a module of this package, with `add_arguments(parser)` and `run(args) -> int`.
 _COMMANDS = {
     "serve": "Serve a model over HTTP.",
+    "run-batch": "Answer a file of requests in OpenAI's batch format.",
     "chat": "Chat with a running server.",
     "bench": "Measure the throughput and latency of an OpenAI-compatible server.",
     "doctor": "Examine this machine, or every node of a cluster, for known faults.",
@@ -37,7 +38,8 @@ def _run(argv: list[str]) -> int:
     if not argv or argv[0] not in _COMMANDS:
         _show_overview(argv)
     name, *rest = argv
-    command = importlib.import_module(f"inspan.cli.{name}")  # only this one, to start quickly
+    # Only this one, to start quickly.
+    command = importlib.import_module(f"inspan.cli.{name.replace('-', '_')}")
     parser = Parser(prog=f"inspan {name}", description=_COMMANDS[name])
     command.add_arguments(parser)
     status: int = command.run(parser.parse(rest))

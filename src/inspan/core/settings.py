@@ -34,6 +34,7 @@ _DeviceId = Annotated[int, Meta(ge=0, lt=1024)]
 _Share = Annotated[float, Meta(gt=0, le=1)]
 _Portion = Annotated[float, Meta(ge=0.001, le=1e12)]
 _Seconds = Annotated[float, Meta(ge=1, le=86400)]
+_Bytes = Annotated[int, Meta(ge=1, lt=2**62)]
 _Gibibytes = Annotated[float, Meta(ge=0, le=2**20)]
 _Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _DtypeName = Literal["auto", "half", "float16", "bfloat16", "float", "float32"]
@@ -159,6 +160,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         "A cache page.")] = 16
     num_gpu_blocks_override: Annotated[Count | None, Flag("Engine", "N",
         "Pages in the cache. Default: as many as fit.")] = None
+    kv_cache_memory_bytes: Annotated[_Bytes | None, Flag("Engine", "BYTES",
+        "The cache of each rank, such as 8G, whatever --gpu-memory-utilization would leave. "
+        "Default: what it leaves.")] = None
     gpu_memory_utilization: Annotated[_Share | None, Flag("Engine", "SHARE",
         "The share of the device's memory to take, for all the models together. "
         f"Default: {DEFAULT_GPU_SHARE} on a GPU.")] = None
@@ -257,6 +261,9 @@ def checked_settings(values: dict[str, Any], other_names: Iterable[str] = ()) ->
     settings = Settings(**checked_fields(Settings, values))
     check_layout(settings)
     _check_tiers(settings)
+    if settings.kv_cache_memory_bytes and settings.num_gpu_blocks_override:
+        seen = "--kv-cache-memory-bytes and --num-gpu-blocks-override both size the cache."
+        raise bad_setting(seen, "Leave one out.")
     return settings
 
 

@@ -72,9 +72,9 @@ def most_weights(on_cards: int, pinnable: int) -> int:
 
 
 def _card_bytes(settings: Settings, memory: Memory) -> int:
-    """A number of blocks takes the place of the share, as it does in `sizing`."""
+    """A size for the cache takes the place of the share, as it does in `sizing`."""
     share = settings.gpu_memory_utilization or DEFAULT_GPU_SHARE
-    if settings.num_gpu_blocks_override:
+    if settings.num_gpu_blocks_override or settings.kv_cache_memory_bytes:
         share = 1
     return min(int(memory.total * share), memory.free) // memory.sharers
 
@@ -83,6 +83,8 @@ def _kv_cache_bytes(
     settings: Settings, page_bytes: PageBytes, card: int, length: int, sequences: int, step: int
 ) -> int:
     """What the user asked for, or if it is more, a share of the card that could be filled."""
+    if settings.kv_cache_memory_bytes:
+        return settings.kv_cache_memory_bytes
     size, blocks = settings.block_size, settings.num_gpu_blocks_override
 
     def pages_of(keeps: Keeps, tokens: int) -> int:

@@ -43,7 +43,7 @@ class PackingScheduler(Scheduler):
     def occupancy(self) -> Occupancy:
         return Occupancy(len(self._computing), len(self._queued), 0, (0,))
 
-    def add(self, request: Request, is_urgent: bool = False) -> None:
+    def add(self, request: Request) -> None:
         turn = request.priority, len(request.prompt) > _SMALL_TOKENS, next(self._order), request.id
         self._queued[request.id] = turn, request
         bisect.insort(self._queue, turn)

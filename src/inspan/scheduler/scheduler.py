@@ -104,11 +104,11 @@ class Scheduler:
         drafts, self._drafts = self._drafts, []
         return drafts
 
-    def add(self, request: Request, is_urgent: bool = False) -> None:
+    def add(self, request: Request) -> None:
         newest = self._newest
         work = newest.work if newest and newest.is_sibling(request) else PromptWork()
         self._arrivals += 1
-        arrival = self._arrivals * (-1 if is_urgent else 1)
+        arrival = self._arrivals * (-1 if request.is_urgent else 1)
         sequence = Sequence(request, arrival, self._capacity.whole_image > 0, work)
         self._open[request.id] = self._newest = sequence
         bisect.insort(self._waiting, sequence, key=_TURN)

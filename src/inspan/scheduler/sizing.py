@@ -126,8 +126,9 @@ def fit_pools(
 
     splits = []
     for costs, memory in shares:
-        left = without(memory, cells * costs.state)
-        pages = _cache_pages(settings, limits, costs.full + costs.window, left)
+        pages = _cache_pages(
+            settings, limits, costs.full + costs.window, memory, cells * costs.state
+        )
         if window and not settings.num_gpu_blocks_override:
             splits.append(_split_pages(pages, costs, limits, window))
         else:
@@ -203,7 +204,8 @@ def cache_bytes(settings: Settings, memory: Memory) -> int:
 
 
 def _beside_images(settings: Settings, rank: Costs, notify: Notify) -> Memory:
-    if 4 * rank.image_bytes > cache_bytes(settings, rank.memory):
+    is_costly = 4 * rank.image_bytes > cache_bytes(settings, rank.memory)
+    if is_costly and not settings.kv_cache_memory_bytes:
         notify(
             f"{_gib(rank.image_bytes)} is kept free for the largest image. "
             "--language-model-only gives it to the cache."
@@ -211,13 +213,30 @@ def _beside_images(settings: Settings, rank: Costs, notify: Notify) -> Memory:
     return without(rank.memory, rank.image_bytes)
 
 
-def _cache_pages(settings: Settings, limits: StepLimits, page_bytes: int, memory: Memory) -> int:
+def _pool_bytes(settings: Settings, memory: Memory, state_bytes: int = 0) -> int:
+    """For all the pools, less what the states have taken."""
+    if (asked := settings.kv_cache_memory_bytes) is None:
+        return cache_bytes(settings, without(memory, state_bytes))
+    if asked > (free := memory.free // memory.sharers):
+        raise InspanError(
+            Cause.GPU_OUT_OF_MEMORY if memory.is_gpu else Cause.HOST_OUT_OF_MEMORY,
+            f"The cache is to take {_gib(asked)}, and {_gib(free)} is free.",
+            "Lower --kv-cache-memory-bytes, or leave it out.",
+        )
+    return max(asked - state_bytes, 0)
+
+
+def _cache_pages(
+    settings: Settings, limits: StepLimits, page_bytes: int, memory: Memory, state_bytes: int
+) -> int:
     most = _MOST_CACHED_TOKENS // limits.page_size
     pages = settings.num_gpu_blocks_override
     if pages is None:
         if memory.is_gpu and memory.is_hosts:  # unlike a CPU, it takes its pages at once
             most = min(most, limits.max_num_seqs * -(-limits.max_model_len // limits.page_size))
-        return min(cache_bytes(settings, memory) // page_bytes, most) if page_bytes else most
+        budget = _pool_bytes(settings, memory, state_bytes)
+        return min(budget // page_bytes, most) if page_bytes else most
+    memory = without(memory, state_bytes)
     if pages > most or pages * page_bytes > memory.free // memory.sharers:
         raise InspanError(
             Cause.GPU_OUT_OF_MEMORY if memory.is_gpu else Cause.HOST_OUT_OF_MEMORY,
@@ -234,7 +253,7 @@ def _state_cells(settings: Settings, limits: StepLimits, costs: _PageBytes, memo
     snapshots = max(slots, _LEAST_SNAPSHOTS_WANTED) if settings.enable_prefix_caching else 0
     if not costs.state:
         return slots + snapshots
-    budget = cache_bytes(settings, memory)
+    budget = _pool_bytes(settings, memory)
     blocks = -(-(settings.max_model_len or 0) // limits.page_size)
     promised = (settings.num_gpu_blocks_override or blocks) * page_bytes
     beside_promised = max((budget - promised) // costs.state, _LEAST_STATES)
@@ -246,9 +265,12 @@ def _fit_slots(settings: Settings, limits: StepLimits, cells: int, notify: Notif
     """How many sequences may run at once. A quarter of the cells is kept for snapshots."""
     most = cells - (cells // 4 if settings.enable_prefix_caching else 0)
     if most < limits.max_num_seqs:
+        flag = (
+            "kv-cache-memory-bytes" if settings.kv_cache_memory_bytes else "gpu-memory-utilization"
+        )
         notify(
             f"There is room for the recurrent state of {most} running sequences. Serving with "
-            f"--max-num-seqs {most}; for more, raise --gpu-memory-utilization."
+            f"--max-num-seqs {most}; for more, raise --{flag}."
         )
     return min(most, limits.max_num_seqs)
 
@@ -276,6 +298,8 @@ def _split_pages(
 def _way_to_more_pages(settings: Settings, ranks: list[Costs]) -> str:
     if settings.num_gpu_blocks_override:
         return "raise --num-gpu-blocks-override"
+    if settings.kv_cache_memory_bytes:
+        return "raise --kv-cache-memory-bytes"
     if not settings.max_model_len and any(rank.offloads_more for rank in ranks):
         return "pass --max-model-len, which leaves fewer weights on the card"
     return "raise --gpu-memory-utilization"

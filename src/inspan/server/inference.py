@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 import msgspec
-from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
 from inspan.core.errors import RequestError
@@ -66,7 +65,6 @@ class _Choice(msgspec.Struct, gc=False):
 
 class _Envelope(Envelope, gc=False):
     request_id: str = ""
-    prompt_logprobs: Any = UNSET
 
 
 class _TokenReply(Reply):

@@ -27,13 +27,12 @@ def serve(models: Sequence[tuple[Settings, ServerOptions]], listener: socket.soc
     uvloop.run(_serve(models, listener))
 
 
-async def _serve(models: Sequence[tuple[Settings, ServerOptions]], listener: socket.socket) -> None:
-    began = time.monotonic()
-    signals: asyncio.Queue[int] = asyncio.Queue()
+def stop_signals() -> list[signal.Signals]:
     hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # as it is under nohup
-    for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up]
 
+
+def new_loader(models: Sequence[tuple[Settings, ServerOptions]]) -> Loader:
     options = models[0][1]
     rules = Rules(
         options.max_loaded_models,
@@ -41,8 +40,17 @@ async def _serve(models: Sequence[tuple[Settings, ServerOptions]], listener: soc
         options.model_wait_timeout,
         options.gpu_share_of_all,
     )
-    named = [(own.model_names[0], settings) for settings, own in models]
-    with contextlib.closing(Loader(named, rules)) as loader:
+    return Loader([(own.model_names[0], settings) for settings, own in models], rules)
+
+
+async def _serve(models: Sequence[tuple[Settings, ServerOptions]], listener: socket.socket) -> None:
+    began = time.monotonic()
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in stop_signals():
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+
+    options = models[0][1]
+    with contextlib.closing(new_loader(models)) as loader:
         # Imported only now, while the worker is busy importing torch.
         from inspan.server.app import create_app
         from inspan.server.catalog import Catalog

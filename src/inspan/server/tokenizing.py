@@ -1,9 +1,10 @@
-"""`/tokenize` and `/detokenize`."""
+"""`/tokenize`, `/detokenize` and `/tokenizer_info`."""
 
 from collections.abc import Collection
 from typing import Annotated, Any, ClassVar
 
 import msgspec
+from starlette.datastructures import QueryParams
 
 from inspan.core.errors import RequestError
 from inspan.server.body import Body
@@ -75,7 +76,23 @@ async def detokenize(service: Service, exchange: Exchange) -> None:
     await exchange.send_json({"prompt": await exchange.prepare(lambda: decode(body.tokens))})
 
 
+async def describe(service: Service, exchange: Exchange) -> None:
+    """The special tokens and the chat template of the first model, or of `?model=NAME`."""
+    name = QueryParams(exchange.scope["query_string"]).get("model", "")
+    front = service.catalog.find_ready(name).front
+    template = front.model.chat_template
+    await exchange.send_json(
+        {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **front.model.require_tokenizer("model").named_tokens,
+            "model_max_length": front.capacity.max_model_len,
+            "chat_template": template.source if template else None,
+        }
+    )
+
+
 ROUTES = [
+    Route("GET", "/tokenizer_info", describe),
     Route("POST", "/tokenize", tokenize, TokenizeBody),
     Route("POST", "/detokenize", detokenize, DetokenizeBody),
 ]

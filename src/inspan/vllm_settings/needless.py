@@ -3,6 +3,7 @@
 from inspan.vllm_settings.rule import Synonyms, needless
 
 NEEDLESS = [
+    *needless("enable-tokenizer-info-endpoint", "/tokenizer_info is always there."),
     *needless(
         """all2all-backend= allow-deprecated-quantization api-server-count,-asc=
         async-scheduling attention-backend= attention-config,-ac=

@@ -57,11 +57,6 @@ UNSUPPORTED = [
         "Leave it out. --cpu-offload-gb sets how much.",
     ),
     *unsupported(
-        "kv-cache-memory-bytes=",
-        "The cache is not sized in bytes.",
-        "Use --gpu-memory-utilization or --num-gpu-blocks-override.",
-    ),
-    *unsupported(
         "device=auto",
         "Inspan uses the GPUs that it can see, or else the CPU.",
         "Choose with --device-ids or CUDA_VISIBLE_DEVICES.",
@@ -124,7 +119,7 @@ UNSUPPORTED = [
         worker-extension-cls= model-class-overrides= additional-config=""",
         "Inspan has no plug-ins.",
     ),
-    *unsupported("grpc enable-tokenizer-info-endpoint", "Inspan does not have that API."),
+    *unsupported("grpc", "Inspan does not have that API."),
     *unsupported(
         "enable-ssl-refresh",
         "The certificate is read once.",

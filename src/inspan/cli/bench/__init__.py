@@ -4,8 +4,10 @@ import argparse
 import json
 import math
 import secrets
+import sys
 from typing import Any
 
+from inspan.cli.bench import saving
 from inspan.cli.bench.workload import Workload
 from inspan.cli.client import remote_flags
 from inspan.cli.client.remote_flags import bad_flag
@@ -23,22 +25,29 @@ _RANGES = {
     "temperature": (0, 100),
     "port": (1, 65535),
 }
+_SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float}
+_SIZES = {"num_prompts": (100, 1000), "random_input_len": (256, 1024)}  # ours, and vLLM's
+_METRICS = ("ttft", "itl", "tpot", "e2el")
 _TYPES = ("dtype", "quantization", "kv_cache_dtype")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("mode", nargs="?", choices=["serve"], help="as in vLLM, with its default sizes")
     add("--base-url", "--url", metavar="URL", help="the server, in place of --host and --port")
     add("--host", help=f"default: {DEFAULT_HOST}")
     add("--port", type=int, help=f"default: {DEFAULT_PORT}")
-    add("--backend", choices=_ROUTES, default="openai", help="completions (default) or chat")
-    add("--model", "--served-model-name", help="default: the first model that the server lists")
+    add("--backend", choices=_ROUTES, help="completions (default) or chat")
+    add("--endpoint", metavar="PATH", help="the route, such as /v1/chat/completions")
+    add("--model", help="default: the first model that the server lists")
+    add("--served-model-name", metavar="NAME", help="sent in place of --model")
+    add("--dataset-name", choices=["random"], help="there is no other")
     remote_flags.add_remote_arguments(parser)
 
     def add_count(*flags: str, default: int, meaning: str) -> None:
         add(*flags, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})")
 
-    add_count("--num-prompts", default=100, meaning="requests to measure")
+    add("--num-prompts", type=int, metavar="N", help="requests to measure (default: 100)")
     add_count("--num-warmups", default=0, meaning="requests to send before measuring")
     add("--max-concurrency", type=int, metavar="N", help="most open requests (default: no limit)")
     add(
@@ -48,7 +57,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RATE",
         help="mean requests per second, as Poisson arrivals (default: all at once)",
     )
-    add_count("--random-input-len", "--input-len", default=256, meaning="tokens in a prompt")
+    add(
+        "--burstiness",
+        type=float,
+        default=1.0,
+        metavar="SHAPE",
+        help="of the gamma distribution of gaps: below 1 they come in bursts (default: 1)",
+    )
+    add(
+        "--random-input-len",
+        "--input-len",
+        type=int,
+        metavar="N",
+        help="tokens in a prompt (default: 256)",
+    )
     add_count("--random-output-len", "--output-len", default=128, meaning="tokens in a reply")
     add_count("--random-prefix-len", default=0, meaning="further tokens that all prompts share")
     add(
@@ -64,7 +86,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=True,
         help="run replies to their full length (the default); some servers reject the field",
     )
-    add("--temperature", type=float, help="default: the server's")
+    for name, kind in _SAMPLING.items():
+        add(_flag(name), type=kind, help="default: the server's")
     add("--seed", type=int, help="default: a new one, so that no run finds another's cached")
     add(
         "--metric-percentiles",
@@ -72,6 +95,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help="the latency percentiles to report (default: %(default)s)",
     )
+    add(
+        "--percentile-metrics",
+        default=",".join(_METRICS),
+        metavar="LIST",
+        help="the latencies in the table (default: %(default)s)",
+    )
+    saving.add_arguments(parser)
+    add("--disable-tqdm", action="store_true", help="show no progress bar")
+    add("--tokenizer", metavar="NAME", help="not needed: the server counts the tokens")
+    add("--trust-remote-code", action="store_true", help="not needed either")
     add("--json", action="store_true", help="print JSON in place of the table")
     add(
         "--tune",
@@ -93,13 +126,25 @@ def run(args: argparse.Namespace) -> int:
     from inspan.cli.bench.report import as_table, failure_error, summarise
     from inspan.cli.client.api import Server
 
+    for name, (ours, vllms) in _SIZES.items():
+        if getattr(args, name) is None:
+            setattr(args, name, vllms if args.mode else ours)
+    for name in ("tokenizer", "trust_remote_code"):
+        if getattr(args, name):
+            print(f"{_flag(name)} is not needed. The server counts the tokens.", file=sys.stderr)
     _check_ranges(args)
+    metrics = _metrics(args.percentile_metrics)
+    saving.check(args)
     percentiles = _percentiles(args.metric_percentiles)
     server = Server(_url(args), remote_flags.api_key(args), remote_flags.silence_seconds(args))
     workload = _workload(args)
-    measurement = run_load(server, args.model, workload)
+    measurement = run_load(
+        server, args.served_model_name or args.model, workload, not args.disable_tqdm
+    )
     report = summarise(measurement, workload, percentiles)
-    print_result(json.dumps(report, indent=2) if args.json else as_table(report, percentiles))
+    table = as_table(report, percentiles, metrics)
+    print_result(json.dumps(report, indent=2) if args.json else table)
+    saving.save(args, report)
     if measurement.failures:
         raise failure_error(measurement)
     return 0
@@ -130,6 +175,8 @@ def _check_ranges(args: argparse.Namespace) -> None:
             raise bad_flag(_flag(name), value, f"Use a number from {least} to {most:,}.")
     if not args.request_rate > 0:
         raise bad_flag("--request-rate", args.request_rate, "Use a number above 0, or inf.")
+    if not 0 < args.burstiness < math.inf:
+        raise bad_flag("--burstiness", args.burstiness, "Use a finite number above 0.")
     if not 0 <= args.random_range_ratio < 1:
         fix = "Use a number from 0 up to, but not including, 1."
         raise bad_flag("--random-range-ratio", args.random_range_ratio, fix)
@@ -145,7 +192,32 @@ def _percentiles(text: str) -> list[float]:
     return sorted(set(percentiles))
 
 
+def _metrics(text: str) -> list[str]:
+    metrics = [name.strip() for name in text.split(",")]
+    if not set(metrics) <= set(_METRICS):
+        raise bad_flag("--percentile-metrics", text, f"List some of {','.join(_METRICS)}.")
+    return metrics
+
+
+def _route(args: argparse.Namespace) -> str:
+    """Either flag implies the other."""
+    is_chat = (args.endpoint or "").endswith("/chat/completions")
+    route = _ROUTES[args.backend or ("openai-chat" if is_chat else "openai")]
+    if args.endpoint and not (args.endpoint.endswith(route) and is_chat == ("chat" in route)):
+        fix = f"Use /v1{route}, or another --backend."
+        raise bad_flag("--endpoint", args.endpoint, fix)
+    return route
+
+
 def _url(args: argparse.Namespace) -> str:
+    root = _root(args)
+    if not args.endpoint:
+        return root
+    prefix = args.endpoint.removesuffix(_route(args)).strip("/")
+    return f"{root.removesuffix('/v1')}/{prefix}".rstrip("/")
+
+
+def _root(args: argparse.Namespace) -> str:
     if args.base_url is None:
         host = args.host or DEFAULT_HOST
         host = f"[{host.strip('[]')}]" if host.count(":") > 1 else host
@@ -157,10 +229,9 @@ def _url(args: argparse.Namespace) -> str:
 
 def _workload(args: argparse.Namespace) -> Workload:
     sampling: dict[str, Any] = {"ignore_eos": True} if args.ignore_eos else {}
-    if args.temperature is not None:
-        sampling["temperature"] = args.temperature
+    sampling |= {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
     return Workload(
-        route=_ROUTES[args.backend],
+        route=_route(args),
         requests=args.num_prompts,
         warm_ups=args.num_warmups,
         concurrency=args.max_concurrency,
@@ -171,4 +242,5 @@ def _workload(args: argparse.Namespace) -> Workload:
         length_spread=args.random_range_ratio,
         sampling=sampling,
         seed=secrets.randbelow(2**31) if args.seed is None else args.seed,
+        burstiness=args.burstiness,
     )

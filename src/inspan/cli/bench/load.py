@@ -48,18 +48,18 @@ class Measurement:
     client_cpu_seconds: float = 0.0
 
 
-def run_load(server: Server, model: str | None, workload: Workload) -> Measurement:
+def run_load(server: Server, model: str | None, workload: Workload, shows_bar: bool) -> Measurement:
     allow_many_connections()
-    return uvloop.run(_warm_up_and_measure(server, model, workload))
+    return uvloop.run(_warm_up_and_measure(server, model, workload, shows_bar))
 
 
 async def _warm_up_and_measure(
-    server: Server, model: str | None, workload: Workload
+    server: Server, model: str | None, workload: Workload, shows_bar: bool
 ) -> Measurement:
     async with ApiClient(server) as client:
         model = model or await client.first_model()
         load = _Load(client, workload, model)
-        with _progress(workload.warm_ups + workload.requests) as advance:
+        with _progress(workload.warm_ups + workload.requests, shows_bar) as advance:
             warm_up = await load.send([0.0] * workload.warm_ups, advance)
             for fault in warm_up.failures:
                 raise InspanError(fault.cause, f"A warm-up request failed. {fault.seen}", fault.fix)
@@ -114,8 +114,8 @@ class _Load:
 
 
 @contextlib.contextmanager
-def _progress(total: int) -> Iterator[Callable[[], None]]:
+def _progress(total: int, is_shown: bool) -> Iterator[Callable[[], None]]:
     bars = progress_bars()
     task = bars.add_task("Requests", total=total)
-    with bars if bars.console.is_terminal else contextlib.nullcontext():
+    with bars if is_shown and bars.console.is_terminal else contextlib.nullcontext():
         yield lambda: bars.advance(task)

@@ -61,6 +61,8 @@ def summarise(measurement: Measurement, workload: Workload, percentiles: list[fl
     for metric, samples in _latencies(measurement.completed).items():
         figures = _milliseconds(samples, percentiles)
         report |= {f"{c}_{metric}_ms": figure for c, figure in zip(columns, figures, strict=True)}
+        for name, measure in (("median", np.median), ("std", np.std)):
+            report[f"{name}_{metric}_ms"] = 1000 * float(measure(samples)) if samples else None
     report["errors"] = [
         {"count": count, "cause": fault.cause, "message": fault.seen}
         for fault, count in measurement.failures.most_common()
@@ -68,13 +70,14 @@ def summarise(measurement: Measurement, workload: Workload, percentiles: list[fl
     return report
 
 
-def as_table(report: Report, percentiles: list[float]) -> str:
+def as_table(report: Report, percentiles: list[float], metrics: list[str]) -> str:
     columns = _columns(percentiles)
     lines = [f"{one_line(report['model_id'])}, seed {report['seed']}", ""]
     lines += [_row(label, [report[key]]) for key, label in _TOTALS.items()]
     lines += ["", _row("Latency (ms)", columns)]
-    for metric, label in _LATENCIES.items():
-        lines.append(_row(label, [report[f"{column}_{metric}_ms"] for column in columns]))
+    for metric in metrics:
+        figures = [report[f"{column}_{metric}_ms"] for column in columns]
+        lines.append(_row(_LATENCIES[metric], figures))
     if report["completed"] and report["client_cpu_share"] > _BUSY_CLIENT_SHARE:
         lines += ["", "This client kept a whole core busy, so the server may be faster than shown."]
     return "\n".join(lines)

@@ -34,6 +34,7 @@ class Workload:
     length_spread: float
     sampling: dict[str, Any]
     seed: int
+    burstiness: float = 1.0  # which is that of Poisson arrivals
 
     def bodies(self, model: str) -> Iterator[dict[str, Any]]:
         """Without end. Past the shared prefix each prompt is random from its first word on."""
@@ -60,7 +61,7 @@ class Workload:
         for _ in range(self.requests):
             yield due
             if math.isfinite(self.rate):
-                due += generator.expovariate(self.rate)
+                due += generator.gammavariate(self.burstiness, 1 / (self.rate * self.burstiness))
 
     def _vary(self, length: int, generator: random.Random) -> int:
         reach = int(length * self.length_spread)

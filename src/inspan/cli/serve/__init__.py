@@ -8,7 +8,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from inspan.cli.parser import Parser
@@ -26,7 +26,7 @@ _ADAPTER_UPDATES = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _log = logging.getLogger("inspan")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, hidden: Collection[str] = ()) -> None:
     parser.usage = "%(prog)s MODEL [MODEL ...] [flags]"
     parser.epilog = "Each switch has a --no- form. docs/flags.md covers vLLM's other flags."
     parser.argument_default = argparse.SUPPRESS  # so that a flag left out leaves the file's value
@@ -35,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, (title, value, meaning, short) in FLAGS.items():
         arity = "many" if value.endswith("...") else "one" if value else "switch"
         details = {"metavar": value.removesuffix("..."), "type": reader_of(name)} if value else {}
-        _add_flag(section(title), name, short, arity, help=meaning, **details)
+        shown = argparse.SUPPRESS if name in hidden else meaning
+        _add_flag(section(title), name, short, arity, help=shown, **details)
     for rule in RULES.values():
         _add_flag(parser, rule.name, rule.short, rule.arity, help=argparse.SUPPRESS)
 
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     given = read_flags(args)
     finish_log = relay_stderr()
-    _start_log(given.get("log_level") or os.environ.get("VLLM_LOGGING_LEVEL") or "info")
+    start_log(given)
     models = configure_each(given)
     if "hf_token" in given:
         os.environ["HF_TOKEN"] = given["hf_token"]  # not a setting, since those are saved in files
@@ -145,7 +146,8 @@ def _api_keys(given: list[str] | None) -> tuple[str, ...]:
     return keys
 
 
-def _start_log(level: str) -> None:
+def start_log(given: dict[str, Any]) -> None:
+    level = given.get("log_level") or os.environ.get("VLLM_LOGGING_LEVEL") or "info"
     if level.lower() not in (*LOG_LEVELS, "warn"):
         raise bad_setting(
             f"--log-level (or VLLM_LOGGING_LEVEL) cannot be {level!r}.",

@@ -45,8 +45,8 @@ FLAGS = {
     "ssl_ciphers": Flag("TLS", "CIPHERS", "OpenSSL's names for the ciphers of TLS 1.2."),
 }
 # fmt: on
-_COUNT = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?)([kKmM]?)", re.ASCII)
-_MULTIPLES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+_COUNT = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?)([kKmMgG]?)", re.ASCII)
+_MULTIPLES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2, "g": 1000**3, "G": 1024**3}
 
 
 def reader_of(name: str) -> Callable[[str], Any]:
@@ -57,6 +57,7 @@ def reader_of(name: str) -> Callable[[str], Any]:
         "SHARE": float,
         "GIB": float,
         "TOKENS": token_count,
+        "BYTES": token_count,
         "JSON": json_object,
         "LIST": text_list,
         "device_ids": device_list,

@@ -61,6 +61,7 @@ class Request(msgspec.Struct, frozen=True):
     priority: int = 0  # lower runs first
     adapter: Adapter | None = None
     texts: Texts | None = None
+    is_urgent: bool = False  # it has waited its turn once, so it passes others of its priority
 
     @property
     def context(self) -> int:

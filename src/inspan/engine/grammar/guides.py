@@ -193,7 +193,7 @@ class Guides:
             self._outputs.append(Output(request.id, []))
             self._scheduler.add(request)
         else:
-            self._scheduler.add(replace(request, output=list(guide.output)), is_urgent=True)
+            self._scheduler.add(replace(request, output=list(guide.output), is_urgent=True))
         guide.is_scheduled = True
 
     def _finish(self, guide: _Guide) -> None:

@@ -129,6 +129,8 @@ class Dispatcher:
                 completion.generation.note_compiled(completion)
             else:
                 had = len(completion.tokens)
+                cut = completion.meter.cut(output) if completion.meter else None
+                output = cut or output
                 completion.absorb(output)
                 tally.note_tokens(completion, len(completion.tokens) - had, now)
                 completion.generation.note_change(completion)
@@ -137,6 +139,9 @@ class Dispatcher:
                     replica.note_ended_request()
                     if not output.finish_reason:
                         stopped_by_text.append(output.request_id)
+                elif cut:
+                    stopped_by_text.append(output.request_id)
+                    self._submit_again(completion)
                 elif completion.strikes and len(completion.tokens) >= completion.cleared_at:
                     completion.strikes = 0
                     self._end_trial(completion)
@@ -167,6 +172,17 @@ class Dispatcher:
         worst_first = sorted(self._unplaced.items(), key=lambda item: (-item[1].strikes, item[0]))
         self._unplaced = dict(worst_first)
         self._place()
+
+    def _submit_again(self, completion: Completion) -> None:
+        """From its tokens. A new id keeps out those that the engine has made past them."""
+        self._end_trial(completion)
+        self._lanes[completion.replica].held.remove(completion.request.id)
+        del self._open[completion.request.id]
+        completion.request = request = replace(
+            completion.request, id=next(self.ids), is_urgent=True
+        )
+        completion.starts -= 1  # or it would count as preempted
+        self._open[request.id] = self._unplaced[request.id] = completion
 
     def _strike(self, request_id: int, recovery: Recovery) -> None:
         completion, incident = self._open[request_id], recovery.incident

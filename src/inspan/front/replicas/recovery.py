@@ -155,7 +155,8 @@ def _use_less_memory(history: History, incident: Incident) -> tuple[History, str
         flags.append(f"--max-num-batched-tokens {step_tokens}")
     share = round((settings.gpu_memory_utilization or DEFAULT_GPU_SHARE) - _GPU_SHARE_STEP, 2)
     has_cache = incident.during in ("capturing", "serving")
-    if has_cache and not settings.num_gpu_blocks_override and share >= _LEAST_GPU_SHARE:
+    is_sized = settings.num_gpu_blocks_override or settings.kv_cache_memory_bytes
+    if has_cache and not is_sized and share >= _LEAST_GPU_SHARE:
         settings = replace(settings, gpu_memory_utilization=share)
         flags.append(f"--gpu-memory-utilization {share}")
     return replace(history, settings=settings), f"Going on with {' '.join(flags)}." if flags else ""

@@ -9,6 +9,7 @@ from inspan.core.errors import InspanError, RequestError
 from inspan.core.protocol.request import FinishReason, Output, Request, TokenLogprobs
 from inspan.front.requests.params import stop_strings
 from inspan.front.requests.prompts import Job
+from inspan.front.requests.thinking import ThinkingMeter
 from inspan.text.detokenizer import Detokenizer
 from inspan.text.stop_strings import StopStrings
 from inspan.text.tokenizer import Tokenizer
@@ -61,6 +62,9 @@ class Completion:
         self._detokenizer = None
         if tokenizer and params.detokenize:
             self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, job.markers)
+        self.meter = None
+        if tokenizer and job.thinking:
+            self.meter = ThinkingMeter(job.thinking, tokenizer, request.max_tokens)
         stops = stop_strings(params)
         self._stops = StopStrings(stops, self._keeps_stop) if stops else None
         self._is_prompt_only = params.max_tokens == 0

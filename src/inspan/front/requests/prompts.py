@@ -13,6 +13,7 @@ from inspan.core.model.lora import Adapter
 from inspan.core.model.vision import Image
 from inspan.front.model.served_model import ServedModel
 from inspan.front.requests.params import Form, SamplingParams
+from inspan.front.requests.thinking import Budget
 from inspan.text.images import Picture
 from inspan.text.tokenizer import Tokenizer
 
@@ -39,6 +40,7 @@ class Job(NamedTuple):
     priority: int = 0  # lower runs first
     markers: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser
     adapter: Adapter | None = None
+    thinking: Budget | None = None
 
 
 class ContextExceeded(RequestError):

@@ -68,6 +68,8 @@ class Devices(NamedTuple):
         cache = sum(_cache_bytes(settings, spec, value) for _, spec in parts)
         if not model.spec.layers:
             cache = int(weights * _CACHE_SHARE_OF_WEIGHTS)
+        if settings.kv_cache_memory_bytes and not model.spec.is_encoder:
+            cache = settings.kv_cache_memory_bytes * settings.replica_size
         each = int(weights * (1 + _STEP_SHARE_OF_WEIGHTS) + cache) // settings.replica_size
         if self.are_gpus and settings.cpu_offload_gb:
             most = int(weights * _MOVABLE_SHARE_OF_WEIGHTS) // settings.replica_size

@@ -10,7 +10,7 @@ from inspan.front.requests.params import Form, SamplingParams
 from inspan.front.requests.prompts import Job
 from inspan.server.anthropic.blocks import Blocks, InputMessage, chat_messages
 from inspan.server.body import Body, Label
-from inspan.server.chat.request import Chat, ToolChoice, pass_over_hosted_tool
+from inspan.server.chat.request import Chat, ThinkingTokens, ToolChoice, pass_over_hosted_tool
 from inspan.text.tools import Tool, function_tool
 
 _FUNCTION_KEYS = {
@@ -30,6 +30,7 @@ class _ToolChoice(msgspec.Struct, frozen=True):
 class _Thinking(msgspec.Struct, frozen=True):
     type: str
     display: str | None = None
+    budget_tokens: ThinkingTokens | None = None
 
 
 class _OutputFormat(msgspec.Struct, frozen=True):
@@ -74,6 +75,7 @@ class CountTokensBody(Body, kw_only=True):
         is_begun = final.get("role") == "assistant" and not final["tool_calls"]
         if is_begun and not final["content"]:
             messages, is_begun = messages[:-1], False
+        budget = self.thinking.budget_tokens if self.thinking else None
         return Chat(
             messages=messages,
             tools=self._tools(),
@@ -81,6 +83,7 @@ class CountTokensBody(Body, kw_only=True):
             variables=self.chat_template_kwargs,
             effort=self.output_config.effort,
             thinks=self.thinking.type != "disabled" if self.thinking else None,
+            thinking_tokens=-1 if budget is None else budget,
             add_generation_prompt=not is_begun,
             continue_final_message=is_begun,
         )

@@ -4,12 +4,15 @@ import functools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
 
 from inspan.core.errors import RequestError
 from inspan.text.conversation import plain_messages
 from inspan.text.tools import Tool
 
+ThinkingTokens = Annotated[int, msgspec.Meta(ge=-1, lt=2**31)]  # -1 for any number
 _log = logging.getLogger(__name__)
 
 
@@ -27,6 +30,7 @@ class Chat:
     variables: Mapping[str, Any] = field(default_factory=dict)
     effort: str | None = None
     thinks: bool | None = None
+    thinking_tokens: int = -1
     shows_reasoning: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False

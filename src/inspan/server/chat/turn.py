@@ -9,6 +9,7 @@ from inspan.core.errors import RequestError
 from inspan.front.requests.admission import check_limits
 from inspan.front.requests.params import Form
 from inspan.front.requests.prompts import Job
+from inspan.front.requests.thinking import Budget
 from inspan.server.chat.formats import dialect_of
 from inspan.server.chat.request import Chat, warn_once
 from inspan.server.exchange import Exchange
@@ -50,6 +51,7 @@ class Turn:
             params=replace(job.params, stop_token_ids=[*(job.params.stop_token_ids or ()), *ends]),
             form=self._form(job.form),
             markers=frozenset(self._tokens(self.dialect.markers_for(self.tools))),
+            thinking=self._budget(),
         )
 
     def new_reader(self) -> ReplyReader:
@@ -76,6 +78,12 @@ class Turn:
                 "The chat template does not show tools to the model, which will call one only if "
                 "`tool_choice` forces it. Give --chat-template one that does."
             )
+
+    def _budget(self) -> Budget | None:
+        if self.chat.thinking_tokens < 0 or self._stage == "answering":
+            return None
+        marks = self.dialect.thought_marks(self._stage, self.tools)
+        return Budget(self.chat.thinking_tokens, marks)
 
     def _form(self, own: Form | None) -> Form | None:
         lark, tools = Lark(self._tokenizer), list(self.tools.values())

@@ -8,7 +8,7 @@ import msgspec
 
 from inspan.core.errors import RequestError
 from inspan.front.requests.params import Count
-from inspan.server.chat.request import Chat
+from inspan.server.chat.request import Chat, ThinkingTokens
 from inspan.server.openai.generation_body import GenerationBody
 from inspan.server.openai.tool_choice import tool_choice
 from inspan.text.tools import chat_tools, function_tool
@@ -22,7 +22,6 @@ class ChatBody(GenerationBody, kw_only=True):
         "mm_processor_kwargs": ({},),
         "modalities": (["text"],),
         "moderation": (),
-        "thinking_token_budget": (),
         "web_search_options": (),
     }
     harmless: ClassVar[Collection[str]] = (
@@ -35,12 +34,14 @@ class ChatBody(GenerationBody, kw_only=True):
     messages: list[Any]
     logprobs: bool = False
     top_logprobs: Count = 0
+    prompt_logprobs: Count | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False  # the template writes them
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     documents: list[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
+    thinking_token_budget: ThinkingTokens = -1
     include_reasoning: bool = True
     tools: list[Any] = msgspec.field(default_factory=list)
     tool_choice: str | dict[str, Any] = "auto"
@@ -69,6 +70,7 @@ class ChatBody(GenerationBody, kw_only=True):
             variables=({"documents": self.documents} if self.documents else {})
             | self.chat_template_kwargs,
             effort=self.reasoning_effort,
+            thinking_tokens=self.thinking_token_budget,
             shows_reasoning=self.include_reasoning,
             add_generation_prompt=not self.continue_final_message if prompts is None else prompts,
             continue_final_message=self.continue_final_message,

@@ -11,7 +11,7 @@ from inspan.front.requests.completion import Delta, Generation
 from inspan.server.chat.answer import Answer, Step
 from inspan.server.chat.turn import Turn
 from inspan.server.openai.chat_body import ChatBody
-from inspan.server.openai.logprobs import TokenNames, chat_logprobs
+from inspan.server.openai.logprobs import TokenNames, chat_logprobs, vllm_prompt_logprobs
 from inspan.server.openai.reply import Envelope, Reply
 from inspan.server.service import Service
 from inspan.text.conversation import tool_call
@@ -49,7 +49,11 @@ class ChatReply(Reply):
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, service: Service, body: ChatBody, turns: Sequence[Turn]) -> None:
-        job = body.job(None, logprobs=body.top_logprobs if body.logprobs else None)
+        if body.prompt_logprobs is not None and len(turns) > 1:
+            message = "A reply has the `prompt_logprobs` of one conversation. Send each by itself."
+            raise RequestError(message, "prompt_logprobs")
+        logprobs = body.top_logprobs if body.logprobs else None
+        job = body.job(None, logprobs=logprobs, prompt_logprobs=body.prompt_logprobs)
         self._turns = turns
         for turn in self._turns:
             service.require_room(turn.prompt.tokens, "messages")
@@ -71,6 +75,7 @@ class ChatReply(Reply):
         whole = self._envelope([])
         if len(self._prompts) == 1:
             whole.prompt_token_ids = self._ids_if_asked(self._prompts[0])
+        self._add_prompt_logprobs(whole, choices[0])
         for delta in choices:
             answer = self._begin(delta.index)
             answer.absorb(delta)
@@ -87,6 +92,7 @@ class ChatReply(Reply):
             role = _Message(role=self._role, content=None if self._turns[0].tools else "")
             opening = self._envelope([_Choice(index=delta.index, delta=role)])
             opening.prompt_token_ids = self._ids_if_asked(self._prompts[0])
+            self._add_prompt_logprobs(opening, delta)
             return [opening, *self._chunks(delta)]
         choice = self._choice(delta)
         if self._is_plain:
@@ -101,6 +107,11 @@ class ChatReply(Reply):
         choice.delta = changes.pop() if changes else _Message()
         earlier = [_Choice(index=delta.index, delta=change) for change in changes]
         return [self._envelope([one]) for one in (*earlier, choice)]
+
+    def _add_prompt_logprobs(self, envelope: Envelope, first: Delta) -> None:
+        if (count := self._params.prompt_logprobs) is not None:
+            prompt, scores = self._prompts[0], first.prompt_logprobs or []
+            envelope.prompt_logprobs = vllm_prompt_logprobs(self._names, prompt, scores, count)
 
     def _begin(self, index: int) -> Answer:
         answer = self._answers[index] = Answer(self._turns[index // self._params.n])

@@ -22,7 +22,6 @@ class GenerationBody(StructuredFields, kw_only=True):
         "kv_transfer_params": ({},),
         "length_penalty": (1,),
         "logits_processors": ([],),
-        "prompt_logprobs": (),
         "structural_tag": (),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),

@@ -5,7 +5,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -30,6 +30,7 @@ class Envelope(msgspec.Struct, gc=False):
     choices: list[msgspec.Struct]
     usage: dict[str, int | dict[str, int]] | UnsetType = UNSET
     prompt_token_ids: Sequence[int] | UnsetType = UNSET
+    prompt_logprobs: Any = UNSET
 
 
 class Reply(ABC):
@@ -69,6 +70,9 @@ class Reply(ABC):
         job, model = self._checked.job, self._service.model_name
         if any(prompt.images for prompt in job.prompts):
             raise RequestError("Token ids cannot carry images. /tokenize counts them.", "messages")
+        if job.thinking:
+            name = "thinking_token_budget"
+            raise RequestError(f"Sampling parameters cannot carry `{name}`. Leave it out.", name)
         params = _given(asdict(job.params)) | _given(
             {
                 "structured_outputs": job.form and _given(vars(job.form.asked)),

@@ -17,6 +17,12 @@ class Grammar(NamedTuple):
     after: str = ""  # the model is free until it has written this marker
 
 
+class ThoughtMarks(NamedTuple):
+    opening: str  # empty if the prompt has it
+    ends: tuple[str, ...]  # any of which shows that the reasoning is over
+    closing: str  # what leads from the reasoning to the answer
+
+
 class Dialect(ABC):
     ends_of_reasoning: tuple[str, ...]
     ends_of_turn: tuple[str, ...] = ()  # that the model's config may not list
@@ -29,6 +35,9 @@ class Dialect(ABC):
     @abstractmethod
     def stage(self, prompt: str, continued: str | None) -> Stage:
         """`continued` is the final message's text, if the model is to go on with it."""
+
+    @abstractmethod
+    def thought_marks(self, stage: Stage, tools: Tools) -> ThoughtMarks: ...
 
     @abstractmethod
     def needs_reading(self, stage: Stage, tools: Tools) -> bool:

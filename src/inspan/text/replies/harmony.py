@@ -7,7 +7,7 @@
 import re
 from collections.abc import Sequence
 
-from inspan.text.replies.dialect import Dialect, Grammar, Stage
+from inspan.text.replies.dialect import Dialect, Grammar, Stage, ThoughtMarks
 from inspan.text.replies.json_calls import read_arguments
 from inspan.text.replies.lark import ANY_TEXT, Lark, arguments_of, either, literal
 from inspan.text.replies.scanner import Kind, Reading, Scanner
@@ -29,6 +29,12 @@ class Harmony(Dialect):
 
     def stage(self, prompt: str, continued: str | None) -> Stage:
         return "may_think" if continued is None else "answering"
+
+    def thought_marks(self, stage: Stage, tools: Tools) -> ThoughtMarks:
+        """With tools, the model must be left to choose between a call and an answer."""
+        header = "" if tools else f"{_CHANNEL}final{_MESSAGE}"
+        closing = f"{_END}{_START}assistant{header}"
+        return ThoughtMarks(f"{_CHANNEL}analysis{_MESSAGE}", _ENDS, closing)
 
     def needs_reading(self, stage: Stage, tools: Tools) -> bool:
         return True

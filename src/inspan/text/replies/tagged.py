@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from inspan.text.replies.call_formats import MISTRAL, CallFormat
-from inspan.text.replies.dialect import Dialect, Grammar, Stage
+from inspan.text.replies.dialect import Dialect, Grammar, Stage, ThoughtMarks
 from inspan.text.replies.lark import Lark, either
 from inspan.text.replies.scanner import Reading, Scanner
 from inspan.text.tools import Tool, Tools
@@ -42,6 +42,11 @@ class Tagged(Dialect):
         if end.endswith(opening):
             return "thinking"
         return "answering" if end.endswith(closing) else "may_think"
+
+    def thought_marks(self, stage: Stage, tools: Tools) -> ThoughtMarks:
+        opening, closing, _ = self._thought
+        ends = closing, *self._calls_in(tools)
+        return ThoughtMarks("" if stage == "thinking" else opening, ends, closing)
 
     def needs_reading(self, stage: Stage, tools: Tools) -> bool:
         return stage != "answering" or bool(tools or self._thought.dropped)

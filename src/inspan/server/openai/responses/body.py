@@ -8,7 +8,7 @@ import msgspec
 from inspan.core.errors import RequestError
 from inspan.front.requests.params import Count, Form
 from inspan.front.requests.prompts import Job
-from inspan.server.chat.request import Chat
+from inspan.server.chat.request import Chat, ThinkingTokens
 from inspan.server.openai.responses.items import Item
 from inspan.server.openai.sampling_body import SamplingBody
 from inspan.server.openai.tool_choice import tool_choice
@@ -18,7 +18,7 @@ from inspan.text.tools import Tool
 
 class _Reasoning(msgspec.Struct, frozen=True):
     effort: str | None = None
-    summary: str | None = None  # the reasoning comes whole, so there is no summary
+    summary: str | None = None  # of any kind, it is the whole reasoning
 
 
 class _Text(msgspec.Struct):
@@ -59,6 +59,7 @@ class ResponsesBody(SamplingBody, kw_only=True):
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     reasoning: _Reasoning = _Reasoning()
+    thinking_token_budget: ThinkingTokens = -1
     text: _Text = msgspec.field(default_factory=_Text)
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
@@ -79,6 +80,7 @@ class ResponsesBody(SamplingBody, kw_only=True):
             tool_choice=tool_choice(self.tool_choice, self.parallel_tool_calls),
             variables=self.chat_template_kwargs,
             effort=self.reasoning.effort,
+            thinking_tokens=self.thinking_token_budget,
         )
 
     def job(self) -> Job:

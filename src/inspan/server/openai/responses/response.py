@@ -45,6 +45,7 @@ class Response:
         self.id = f"resp_{self._digits}"
         self._answer = Answer(turn)
         self._offers = offers
+        self._has_summary = body.reasoning.summary not in (None, "none")
         self._names = TokenNames(service.front.model.tokenizer, as_ids=False)
         self._numbers = itertools.count()
         self._logprobs: list[object] = []
@@ -101,6 +102,7 @@ class Response:
         yield self._event("output_item.added", output_index=part.index, item=item)
         if part.kind != "call":
             yield self._event_in(part, "content_part.added", part=_content(part, "", []))
+        yield from self._summary_event(part, "part.added", part=_summary(""))
 
     def _grow(self, step: Step, logprobs: list[object]) -> Iterator[Json]:
         kind = self.output[step.part.index]["type"]
@@ -111,6 +113,7 @@ class Response:
             extra = {"logprobs": logprobs} if kind == "message" else {}
             name = f"{_ITEM_TYPES[kind][1]}.delta"
             yield self._event_in(step.part, name, delta=step.text, **extra)
+        yield from self._summary_event(step.part, "text.delta", delta=step.text)
 
     def _close(self, part: Part, completion: Completion, status: str) -> Iterator[Json]:
         logprobs = self._logprobs
@@ -127,6 +130,9 @@ class Response:
             extra = {"logprobs": logprobs} if part.kind == "text" else {}
             yield self._event_in(part, f"{name}.done", text=content[key], **extra)
             yield self._event_in(part, "content_part.done", part=content)
+        for summary in item.get("summary", ()):
+            yield from self._summary_event(part, "text.done", text=summary["text"])
+            yield from self._summary_event(part, "part.done", part=summary)
         yield self._event("output_item.done", output_index=part.index, item=item)
 
     def _finish(self, completion: Completion) -> Json:
@@ -156,7 +162,8 @@ class Response:
         if part.kind == "text":
             item = {"type": "message", "role": "assistant", "content": content}
         elif part.kind == "reasoning":
-            item = {"type": "reasoning", "summary": [], "content": content}
+            summary = [_summary(text)] if content and self._has_summary else []
+            item = {"type": "reasoning", "summary": summary, "content": content}
         else:
             item = self._call(part, text)
         prefix = _ITEM_TYPES[item["type"]][0]
@@ -175,6 +182,11 @@ class Response:
             return {"type": "custom_tool_call", **call, "input": str(text)}
         return {"type": "function_call", **call, "arguments": arguments}
 
+    def _summary_event(self, part: Part, kind: str, /, **fields: object) -> Iterator[Json]:
+        if part.kind == "reasoning" and self._has_summary:
+            place = {"item_id": self.output[part.index]["id"], "output_index": part.index}
+            yield self._event(f"reasoning_summary_{kind}", **place, summary_index=0, **fields)
+
     def _event_in(self, part: Part, kind: str, /, **fields: object) -> Json:
         if part.kind != "call":
             fields["content_index"] = 0
@@ -183,6 +195,10 @@ class Response:
 
     def _event(self, kind: str, /, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+
+def _summary(text: str) -> Json:
+    return {"type": "summary_text", "text": text}
 
 
 def _content(part: Part, text: str, logprobs: list[object]) -> Json:

@@ -1,21 +1,24 @@
-"""`/v1/responses`, `/v1/responses/{id}` and `/v1/responses/{id}/cancel`."""
+"""`/v1/responses`, and the routes under it."""
 
 import contextlib
 from collections import defaultdict
+from typing import TypeVar
 
 import msgspec
-from starlette.datastructures import QueryParams
+from starlette.datastructures import Headers, QueryParams
 
 from inspan.core.errors import RequestError
 from inspan.server.endpoint import Route
 from inspan.server.errors import HttpError
 from inspan.server.exchange import Exchange
 from inspan.server.openai.responses.body import ResponsesBody
-from inspan.server.openai.responses.history import load_history
-from inspan.server.openai.responses.run import BackgroundRun, Run
+from inspan.server.openai.responses.history import History, load_history
+from inspan.server.openai.responses.input_items import Paging, page_of
+from inspan.server.openai.responses.run import BackgroundRun, Run, turn_of
 from inspan.server.openai.responses.store import Store
 from inspan.server.service import Service
 
+_Struct = TypeVar("_Struct", bound=msgspec.Struct)
 _MOST_IN_BACKGROUND = 1024
 _stores: defaultdict[int, Store] = defaultdict(lambda: Store(_stores.values()))  # by owner
 _in_background: defaultdict[int, dict[str, BackgroundRun]] = defaultdict(dict)
@@ -29,13 +32,31 @@ class _Query(msgspec.Struct):
 async def create(service: Service, exchange: Exchange) -> None:
     """Answers a conversation, in the form of OpenAI's Responses API."""
     body = await exchange.parse(ResponsesBody)
-    if body.previous_response_id in _in_background[exchange.owner]:
-        raise RequestError("The previous response has not ended yet.", "previous_response_id")
+    # Vercel's AI SDK shows only summaries, and asks for one only from OpenAI's own models.
+    if not body.reasoning.summary and "ai-sdk" in Headers(scope=exchange.scope).get(
+        "user-agent", ""
+    ):
+        body.reasoning = msgspec.structs.replace(body.reasoning, summary="auto")
     service.front.admission.top_count(body.top_logprobs, "top_logprobs")
     store = _stores[exchange.owner]
-    history = await load_history(service, exchange, body, store)
+    history = await _history(service, exchange, body)
     run = await exchange.prepare(lambda: Run(service, body, store, history), history.is_large)
     await (_start_in_background(service, run, exchange) if body.background else run.send(exchange))
+
+
+async def count_input(service: Service, exchange: Exchange) -> None:
+    """How many tokens the prompt of such a response would have."""
+    body = await exchange.parse(ResponsesBody)
+    history = await _history(service, exchange, body)
+    turn, _ = await exchange.prepare(lambda: turn_of(service, body, history), history.is_large)
+    count = len(turn.prompt.tokens)
+    await exchange.send_json({"object": "response.input_tokens", "input_tokens": count})
+
+
+async def _history(service: Service, exchange: Exchange, body: ResponsesBody) -> History:
+    if body.previous_response_id in _in_background[exchange.owner]:
+        raise RequestError("The previous response has not ended yet.", "previous_response_id")
+    return await load_history(service, exchange, body, _stores[exchange.owner])
 
 
 async def _start_in_background(service: Service, run: Run, exchange: Exchange) -> None:
@@ -60,11 +81,7 @@ async def _start_in_background(service: Service, run: Run, exchange: Exchange) -
 async def retrieve(service: Service, exchange: Exchange) -> None:
     """A stored response. With `stream=true`, the events of a stream in the background."""
     response_id = exchange.scope["path_params"]["response_id"]
-    try:
-        given = dict(QueryParams(exchange.scope["query_string"]))
-        query = msgspec.convert(given, _Query, strict=False)
-    except msgspec.ValidationError as error:
-        raise RequestError(f"The query is wrong. {error}.") from None
+    query = _query(exchange, _Query)
     first = max(0, query.starting_after + 1)
     if background := _in_background[exchange.owner].get(response_id):
         if not query.stream:
@@ -93,8 +110,41 @@ async def cancel(service: Service, exchange: Exchange) -> None:
     await exchange.send_json(response)
 
 
+async def delete(service: Service, exchange: Exchange) -> None:
+    """Forgets a response, and stops it if it is in the background."""
+    response_id = exchange.scope["path_params"]["response_id"]
+    if background := _in_background[exchange.owner].get(response_id):
+        background.cancel()
+    _stores[exchange.owner].delete(response_id)
+    await exchange.send_json({"id": response_id, "object": "response", "deleted": True})
+
+
+async def list_input(service: Service, exchange: Exchange) -> None:
+    """The items of a response's own `input`. The query takes `after`, `limit` and `order`."""
+    response_id, paging = exchange.scope["path_params"]["response_id"], _query(exchange, Paging)
+    background = _in_background[exchange.owner].get(response_id)
+    stored = b"" if background else _stores[exchange.owner].get(response_id, "response_id").input
+
+    def page() -> object:
+        items = background.run.body.items if background else msgspec.json.decode(stored)
+        return page_of(items, response_id, paging)
+
+    await exchange.send_json(await exchange.prepare(page, is_large=True))
+
+
+def _query(exchange: Exchange, kind: type[_Struct]) -> _Struct:
+    try:
+        given = dict(QueryParams(exchange.scope["query_string"]))
+        return msgspec.convert(given, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"The query is wrong. {error}.") from None
+
+
 ROUTES = [
     Route("POST", "/v1/responses", create, ResponsesBody),
+    Route("POST", "/v1/responses/input_tokens", count_input, ResponsesBody),
     Route("GET", "/v1/responses/{response_id}", retrieve),
+    Route("DELETE", "/v1/responses/{response_id}", delete),
+    Route("GET", "/v1/responses/{response_id}/input_items", list_input),
     Route("POST", "/v1/responses/{response_id}/cancel", cancel),
 ]

@@ -21,9 +21,10 @@ from inspan.server.openai.responses.history import History
 from inspan.server.openai.responses.items import FOUND_TOOLS, add_items
 from inspan.server.openai.responses.response import Json, Response
 from inspan.server.openai.responses.store import Store, Stored
-from inspan.server.openai.responses.tools import offers
+from inspan.server.openai.responses.tools import Offer, offers
 from inspan.server.service import Service
 from inspan.text.conversation import Message
+from inspan.text.tools import Tool
 
 
 class Run:
@@ -37,12 +38,10 @@ class Run:
         self._store = store
         job = body.job()
         self._history = history.given
-        found = [tool for message in history.loaded for tool in message.pop(FOUND_TOOLS, ())]
-        self._offers = {offer.tool.name: offer for offer in offers([*body.tools, *found])}
-        turn = self._turn_that_fits(history.loaded)
+        turn, offered = turn_of(service, body, history)
         service.require_room(turn.prompt.tokens, "input")
         self._job = service.check(turn.steer(job))
-        self.response = Response(service, body, turn, self._offers)
+        self.response = Response(service, body, turn, offered)
 
     def generate(self, owner: int) -> contextlib.AbstractContextManager[Generation]:
         streams = self.body.stream or self.body.background
@@ -79,7 +78,8 @@ class Run:
         if self.body.store:
             add_items(self._history, self.response.output)
             response, history = map(msgspec.json.encode, (self.response.object, self._history))
-            self._store.add(self.response.id, Stored(response, history, events or ()))
+            stored = Stored(response, history, events or (), msgspec.json.encode(self.body.items))
+            self._store.add(self.response.id, stored)
 
     async def _absorb(self, delta: Delta, generation: Generation) -> list[Json]:
         """One in the background stays on the loop, where it may be cancelled, and never lags."""
@@ -87,29 +87,41 @@ class Run:
         is_slow = is_large([delta]) and not self.body.background
         return await in_thread(absorb) if is_slow else absorb()
 
-    def _turn_that_fits(self, history: list[Message]) -> Turn:
-        """With `truncation`, the oldest exchanges are left out until there is room to answer."""
-        limit = self._service.front.capacity.max_model_len
-        longest = limit - min(self.body.max_output_tokens or limit, limit // 4)
-        tools = [offer.tool for offer in self._offers.values()]
 
-        @functools.cache
-        def turn_from(start: int) -> Turn:
-            rules = [m for m in history[:start] if m["role"] in ("system", "developer")]
-            self._service.require_messages(len(rules) + len(history) - start, "input")
-            chat = self.body.chat([*rules, *history[start:]], tools)
-            return Turn(self._service, chat, prompt_text(self._service, chat))
+def turn_of(
+    service: Service, body: ResponsesBody, history: History
+) -> tuple[Turn, dict[str, Offer]]:
+    """With the tools that it offers, by the names that the model sees."""
+    found = [tool for message in history.loaded for tool in message.pop(FOUND_TOOLS, ())]
+    offered = {offer.tool.name: offer for offer in offers([*body.tools, *found])}
+    tools = [offer.tool for offer in offered.values()]
+    return _turn_that_fits(service, body, history.loaded, tools), offered
 
-        def has_room(start: int) -> bool:
-            try:
-                return len(turn_from(start).prompt.tokens) <= longest
-            except PromptTooLong:
-                return False
 
-        starts = [index for index, message in enumerate(history) if message["role"] == "user"]
-        if self.body.truncation == "disabled" or not starts or has_room(0):
-            return turn_from(0)
-        return turn_from(starts[bisect.bisect_left(starts[:-1], True, key=has_room)])
+def _turn_that_fits(
+    service: Service, body: ResponsesBody, history: list[Message], tools: list[Tool]
+) -> Turn:
+    """With `truncation`, the oldest exchanges are left out until there is room to answer."""
+    limit = service.front.capacity.max_model_len
+    longest = limit - min(body.max_output_tokens or limit, limit // 4)
+
+    @functools.cache
+    def turn_from(start: int) -> Turn:
+        rules = [m for m in history[:start] if m["role"] in ("system", "developer")]
+        service.require_messages(len(rules) + len(history) - start, "input")
+        chat = body.chat([*rules, *history[start:]], tools)
+        return Turn(service, chat, prompt_text(service, chat))
+
+    def has_room(start: int) -> bool:
+        try:
+            return len(turn_from(start).prompt.tokens) <= longest
+        except PromptTooLong:
+            return False
+
+    starts = [index for index, message in enumerate(history) if message["role"] == "user"]
+    if body.truncation == "disabled" or not starts or has_room(0):
+        return turn_from(0)
+    return turn_from(starts[bisect.bisect_left(starts[:-1], True, key=has_room)])
 
 
 class BackgroundRun:

@@ -15,10 +15,11 @@ class Stored(NamedTuple):
     response: bytes
     history: bytes  # every message up to the response's end, so it needs no earlier response
     events: Sequence[bytes] = ()  # only of a stream in the background
+    input: bytes = b"[]"  # the request's own items
 
     @property
     def size(self) -> int:
-        pieces = (self.response, self.history, *self.events)
+        pieces = (self.response, self.history, self.input, *self.events)
         return sum(len(piece) + _OVERHEAD_BYTES for piece in pieces)
 
 
@@ -41,6 +42,10 @@ class Store:
         while sum(store._size for store in stores) > self._most_bytes:
             largest = max(stores, key=lambda store: store._size)
             largest._size -= largest._stored.pop(next(iter(largest._stored))).size
+
+    def delete(self, response_id: str) -> None:
+        self._size -= self.get(response_id, "response_id").size
+        del self._stored[response_id]
 
     def get(self, response_id: str, param: str) -> Stored:
         if stored := self._stored.get(response_id):

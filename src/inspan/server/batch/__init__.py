@@ -1,0 +1,1 @@
+"""Answering a file in OpenAI's batch format, with the routes but without HTTP."""
