@@ -9,7 +9,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from inspan.core.model.speculation import NO_DRAFTS
 from inspan.core.protocol.messages import Abort, Ready, Submit
 from inspan.core.protocol.request import Constraint
 from inspan.core.protocol.step import Masks
@@ -72,8 +71,9 @@ class Rig:
         self.reply = self._replies.append
         monkeypatch.setattr(guides, "Deadline", self._deadline)
         layout = Settings(model="", pipeline_parallel_size=stages)
-        self.model = None
-        self.loop = StepLoop(self, self, layout, Ready(capacity, [], "none", 0), NO_DRAFTS)
+        self.model = self.times = None
+        self.notify, self.wants_parking = print, False
+        self.loop = StepLoop(self, self, layout, Ready(capacity, [], "none", 0), [], 0)
         self.loop._guides = guides.Guides(self.loop._scheduler, compiler, lambda: self)
 
     def add(self, request, form):
