@@ -102,6 +102,7 @@ class Kernels:
     apply_masks: Callable[[Tensor, Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, sample.Draws, int], sample.Picks]
     rope_and_attend: Callable[..., Tensor] | None = None  # where that beats the two in turn
+    encoder_product: Callable[..., Tensor] | None = None  # where that beats the other two
     threads: int = 1  # the cores that the kernels use, on a CPU
 
 

@@ -69,7 +69,9 @@ class _Linear:
 
     def __call__(self, x: Tensor, activation: Activation | None = None) -> Tensor:
         kernels = self._kernels
+        project: Callable[..., Tensor]
         project = kernels.fused_product if len(x) <= kernels.fused_rows else kernels.product
+        project = kernels.encoder_product or project
         outputs = [project(x, *part, activation=activation) for part in self._parts]
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
 

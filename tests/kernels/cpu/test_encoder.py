@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from inspan.kernels import norm
@@ -19,6 +20,20 @@ def test_layer_norm_of_a_sum(kernels):
     own = norm.Norm(gain, 1e-12, bias=bias)
     expected = norm.reference(residual.clone(), delta, own)
     torch.testing.assert_close(kernels.add_layer_norm(residual, delta, own), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows, columns, outputs", [(1, 3, 1), (13, 64, 96), (267, 53, 101)])
+def test_product_of_any_shape_gives_a_row_the_same_in_any_batch(
+    kernels, dtype, rows, columns, outputs
+):
+    x = torch.randn(rows, columns)
+    weight, bias = torch.randn(outputs, columns).to(dtype), torch.randn(outputs).to(dtype)
+    expected = torch.nn.functional.linear(x, weight.float(), bias.float())
+    for name, function in (None, torch.clone), ("gelu", torch.nn.functional.gelu):
+        actual = kernels.encoder_product(x, weight, bias, activation=name)
+        torch.testing.assert_close(actual, function(expected), atol=5e-5, rtol=0)
+        assert actual[-1:].equal(kernels.encoder_product(x[-1:], weight, bias, activation=name))
 
 
 def test_gelu_is_the_exact_one(kernels):

@@ -1,14 +1,36 @@
-"""The two kernels that only an encoder calls."""
+"""The kernels that only an encoder calls."""
 
 import numpy as np
 import torch
 from torch import Tensor, float32, int32
 
+from inspan.core.model.spec import Activation
 from inspan.kernels.attention.text_attention import TextSpans
 from inspan.kernels.cpu.library import FORMATS, Library, address
+from inspan.kernels.cpu.product import ACTIVATIONS, Product
 from inspan.kernels.norm import Norm
+from inspan.kernels.packed.layout import Matrix, Packed
 
 _NO_WINDOW = 2**31 - 1
+_MOST_PANEL_COLUMNS = 16384  # a panel lies on a thread's stack
+
+
+class PanelProduct:
+    def __init__(self, library: Library, otherwise: Product) -> None:
+        self._run = library.function("panel_product", pointers=4, integers=5)
+        self._otherwise = otherwise
+
+    def __call__(
+        self, x: Tensor, weight: Matrix, bias: Tensor, activation: Activation | None = None
+    ) -> Tensor:
+        if isinstance(weight, Packed) or x.shape[1] > _MOST_PANEL_COLUMNS:
+            return self._otherwise(x, weight, bias, activation=activation)
+        stored, out = weight.dtype, x.new_empty(len(x), len(weight))
+        self._run(
+            *(address(x, float32), address(weight, stored), address(bias, stored), out.data_ptr()),
+            *(*x.shape, len(weight), FORMATS[stored], ACTIVATIONS[activation]),
+        )
+        return out
 
 
 class TextAttention:

@@ -13,9 +13,9 @@ from inspan.kernels.norm import Norm
 from inspan.kernels.packed import grids
 from inspan.kernels.packed.layout import LEVELS, Matrix, Packed, ordered
 
-# As in product.c.
+# As in activation.h.
 _NAMES = None, "silu", "gelu_tanh", "relu", "clamped_silu", "squared_relu", "gelu"
-_ACTIVATIONS = {name: number for number, name in enumerate(_NAMES)}
+ACTIVATIONS = {name: number for number, name in enumerate(_NAMES)}
 _LEVELS = {name: torch.tensor(levels, dtype=float32) for name, levels in LEVELS.items()}
 
 
@@ -63,7 +63,7 @@ class Product:
             columns,
             outputs,
             FORMATS[stored],
-            _ACTIVATIONS[activation],
+            ACTIVATIONS[activation],
             gated,
             add_to is not None,
             self._may_round,

@@ -6,7 +6,7 @@ from functools import partial
 
 from inspan.kernels.cpu.attention import Attention
 from inspan.kernels.cpu.bindings import DeltaNet, LookUp, NormAndAdd, RopeAndCache, Sample
-from inspan.kernels.cpu.encoder import AddLayerNorm, TextAttention
+from inspan.kernels.cpu.encoder import AddLayerNorm, PanelProduct, TextAttention
 from inspan.kernels.cpu.library import Library
 from inspan.kernels.cpu.product import Product
 from inspan.kernels.moe import experts
@@ -25,6 +25,7 @@ def c_kernels(threads: int, may_round: bool = False) -> Kernels:
         norm_and_add=NormAndAdd(library),
         add_layer_norm=AddLayerNorm(library),
         fused_product=product,
+        encoder_product=PanelProduct(library, product),
         mix_experts=partial(experts.reference, project=product),
         rope_and_cache=RopeAndCache(library),
         attention=Attention(library),
