@@ -67,6 +67,10 @@ def test_what_is_not_applied_is_refused_by_name(tmp_path, spec_of, modules, file
         (QWEN | {"is_causal": False}, {"runner": "pooling"}, "is_causal"),
         (BERT, {"tensor_parallel_size": 2}, "--data-parallel-size"),
         (BERT, {"runner": "generate"}, "cannot generate"),
+        (BERT, {"pooler_config": {"pooling_type": "ALL"}}, "CLS or MEAN or LAST"),
+        (QWEN, {"runner": "pooling", "pooler_config": {"pooling_type": "MEAN"}}, "Use LAST"),
+        (BERT, {"pooler_config": {"max_embed_len": 9}}, "max_embed_len"),
+        (BERT, {"pooler_config": {"normalize": "false"}}, "no boolean"),
         (RERANKER, {"task": "embed"}, "is a reranker"),
         (RERANKER, {"chat_template": "{{ messages[0].content }}"}, "none that shows them"),
     ],
@@ -74,6 +78,15 @@ def test_what_is_not_applied_is_refused_by_name(tmp_path, spec_of, modules, file
 def test_other_refusals(spec_of, config, settings, named):
     with pytest.raises(InspanError, match=named):
         spec_of(config, **settings)
+
+
+def test_pooler_config_wins_over_the_checkpoint(spec_of):
+    given = {"pooling_type": "CLS", "normalize": True, "softmax": False, "dimensions": None}
+    head = spec_of(BERT, pooler_config=given).pooling
+    assert (head.modes, head.activation) == (("cls",), "normalise")
+    assert spec_of(RERANKER, pooler_config=given).pooling.activation == "identity"
+    assert spec_of(QWEN, notes := [], pooler_config=given).pooling is None
+    assert any("--pooler-config is not needed" in note for note in notes)
 
 
 def test_adapters_are_refused(spec_of):

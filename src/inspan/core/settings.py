@@ -76,7 +76,8 @@ class Settings(Struct, frozen=True, kw_only=True):
         "A branch, tag or commit on the hub.")] = None
     download_dir: Annotated[str | None, Flag("Model", "FOLDER",
         "Where downloads go. Default: the hub client's cache.")] = None
-    dtype: Annotated[_DtypeName, Flag("Model", "NAME", "What the model computes in.")] = "auto"
+    dtype: Annotated[_DtypeName, Flag("Model", "NAME",
+        "What the model computes in. On a GPU, auto runs a float32 checkpoint in 16 bits.")] = "auto"
     load_format: Annotated[_LoadFormat, Flag("Model", "NAME",
         "Which weights to read. dummy is random ones.")] = "auto"
     config_format: Annotated[_Format, Flag("Model", "NAME",
@@ -95,6 +96,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         "task.")] = "auto"
     task: Annotated[Literal["auto", "generate", "embed", "classify", "score"], Flag("Model", "NAME",
         "The older name of those two.")] = "auto"
+    pooler_config: Annotated[dict[str, Any], Flag("Model", "JSON",
+        "pooling_type (CLS, MEAN or LAST) and use_activation, which win over the "
+        "checkpoint's.")] = {}
     trust_remote_code: Annotated[bool, Flag("Model", "",
         "Let transformers run code from the model's repository. Built-in families run "
         "none.")] = False

@@ -42,9 +42,9 @@ UNSUPPORTED = [
         "A model's input is text, token ids or images.",
     ),
     *unsupported(
-        "pooler-config= override-pooler-config=",
-        "Pooling follows the checkpoint's own files.",
-        "Leave it out, or change a copy of 1_Pooling/config.json.",
+        "override-pooler-config=",
+        "vLLM has renamed it.",
+        "Use --pooler-config.",
     ),
     *unsupported(
         "default-mm-loras=",

@@ -210,8 +210,8 @@ def test_a_key_that_is_not_the_certificates(tmp_path):
 
 
 def test_all_the_unsupported_flags_are_named_at_once(caplog):
-    message = refusal('m --pooler-config x --logprobs_mode="raw_logits" --swap-space 4')
-    assert "--pooler-config x is not supported" in message
+    message = refusal('m --code-revision x --logprobs_mode="raw_logits" --swap-space 4')
+    assert "--code-revision x is not supported" in message
     assert "--logprobs-mode raw_logits is not supported" in message
     assert not caplog.messages
 

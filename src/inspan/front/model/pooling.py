@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from inspan.checkpoint.config import Config
 from inspan.core.errors import RequestError, bad_setting
-from inspan.core.model.pooling import TextRules
+from inspan.core.model.pooling import PoolingMode, PoolingSpec, TextRules
 from inspan.core.model.spec import ModelSpec
 from inspan.core.settings import Settings
 from inspan.families.common import unsupported
@@ -18,9 +19,14 @@ from inspan.text.chat_template import ChatTemplate
 from inspan.text.tokenizer import Tokenizer
 
 _SAMPLE = "THE_QUERY", "THE_DOCUMENT"
+_POOLING_TYPES: dict[str, PoolingMode] = {"CLS": "cls", "MEAN": "mean", "LAST": "lasttoken"}
+_TYPE_KEYS = ("seq_pooling_type", "pooling_type")
+_SWITCH_KEYS = ("use_activation", "normalize", "activation", "softmax")
 
 
-def pooling_spec(settings: Settings, path: Path, config: Config) -> ModelSpec | None:
+def pooling_spec(
+    settings: Settings, path: Path, config: Config, notify: Callable[[str], None]
+) -> ModelSpec | None:
     """None for a model that is to generate text."""
     asked = {settings.runner, settings.convert, settings.task} - {"auto", "none"}
     if "generate" in asked and len(asked) > 1:
@@ -28,6 +34,8 @@ def pooling_spec(settings: Settings, path: Path, config: Config) -> ModelSpec | 
     if "generate" in asked and is_encoder(config):
         raise bad_setting("An encoder cannot generate text.", "Leave out --runner and --task.")
     if "generate" in asked or not (asked or is_for_pooling(path, config)):
+        if settings.pooler_config:
+            notify("--pooler-config is not needed. This model generates text.")
         return None
     refuse_foreign_keys(config)
     spec = read_pooling_spec(path, config)
@@ -36,7 +44,7 @@ def pooling_spec(settings: Settings, path: Path, config: Config) -> ModelSpec | 
         seen = f"--convert or --task does not fit this checkpoint. {spec.pooling.purpose}"
         raise bad_setting(seen, "Leave it out: the checkpoint says what it is for.")
     _check_settings(settings, spec)
-    return spec
+    return replace(spec, pooling=_configured(spec.pooling, settings.pooler_config, spec.is_encoder))
 
 
 def with_tokenizer(
@@ -68,6 +76,31 @@ def with_tokenizer(
         )
     text = replace(rules, uses_template=uses_template)
     return replace(spec, pooling=replace(head, answers=answers, text=text))
+
+
+def _configured(head: PoolingSpec, given: dict[str, Any], is_encoder: bool) -> PoolingSpec:
+    """Under --pooler-config. As in vLLM, `normalize` is for embeddings and the rest for scores."""
+    given = {key: value for key, value in given.items() if value is not None}
+    for key, value in given.items():
+        if key in _SWITCH_KEYS and not isinstance(value, bool):
+            raise bad_setting(f"--pooler-config's {key} is no boolean.", "Give true or false.")
+        if key not in _TYPE_KEYS + _SWITCH_KEYS and value is not False:
+            fix = "Leave it out. It takes pooling_type and use_activation."
+            raise bad_setting(f"--pooler-config's {key} is not supported.", fix)
+    if names := [str(given[key]).upper() for key in _TYPE_KEYS if key in given]:
+        if len(head.modes) > 1:
+            seen = "--pooler-config names one pooling_type, and this model joins several."
+            raise bad_setting(seen, "Leave it out.")
+        usable = list(_POOLING_TYPES) if is_encoder else ["LAST"]
+        if names[0] not in usable:
+            seen = f"--pooler-config's pooling_type {names[0]} is not supported for this model."
+            raise bad_setting(seen, f"Use {' or '.join(usable)}.")
+        head = replace(head, modes=(_POOLING_TYPES[names[0]],))
+    keys = ("use_activation", "activation", "softmax") if head.labels else _SWITCH_KEYS[:2]
+    is_on = next((given[key] for key in keys if key in given), None)
+    if is_on is False:
+        return replace(head, activation="identity")
+    return replace(head, activation="normalise") if is_on and not head.labels else head
 
 
 def _check_settings(settings: Settings, spec: ModelSpec) -> None:

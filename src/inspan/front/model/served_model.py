@@ -145,7 +145,8 @@ def _read_config(
     config = overrides.model_config(settings, checkpoint, notify).overridden(settings.hf_overrides)
     if not settings.max_images:
         config = config.changed(vision_config=None)
-    spec = pooling_spec(settings, path, config) or choose_spec(settings, path, config, notify)
+    spec = pooling_spec(settings, path, config, notify)
+    spec = spec or choose_spec(settings, path, config, notify)
     if scheme := read_scheme(config, settings.quantization, is_gguf(path)):
         spec = replace(spec, quantisation=scheme)
     return config, spec
