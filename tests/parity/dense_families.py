@@ -55,6 +55,8 @@ CONFIGS = {
     ),
     "gpt2": lambda: transformers.GPT2Config(**SHAPE),
     "opt": lambda: transformers.OPTConfig(ffn_dim=256, **SHAPE),
+    "gpt2_gelu": lambda: transformers.GPT2Config(activation_function="gelu", **SHAPE),
+    "opt_gelu": lambda: transformers.OPTConfig(ffn_dim=256, activation_function="gelu", **SHAPE),
 }
 
 

@@ -47,6 +47,21 @@ def test_on_the_cpu(family, ranks, tmp_path, capfd):
     assert "unused" not in printed
 
 
+@on_the_cpu
+@pytest.mark.parametrize("family", ["gpt2_gelu", "opt_gelu"])
+def test_the_exact_gelu_is_not_taken_for_its_approximation(family, tmp_path):
+    model = saved_model(family, tmp_path)
+    with engine(tmp_path, "float32") as llm:
+        assert llm._front.model.spec.family in ("gpt2", "opt")
+        results = llm.generate([[*range(3, 40)]], scored(8))
+    assert_matches(model, results, 2e-5)
+    for module in model.modules():
+        if isinstance(module, transformers.activations.GELUActivation):
+            module.act = transformers.activations.NewGELUActivation().forward
+    with pytest.raises(AssertionError):
+        assert_matches(model, results, 2e-5)
+
+
 @pytest.mark.gpu
 @needs_gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
