@@ -3,8 +3,8 @@
 python benchmarks/embeddings.py minilm base [--device cpu] [--texts N]
 
 A model is one of SHAPES, which gets random weights, or a folder or hub name. Both sides go from
-strings to vectors on the host, in float32 on a CPU and float16 on a GPU. sentence-transformers is
-timed at two batch sizes, and the faster counts.
+strings to one NumPy array, in float32 on a CPU and float16 on a GPU. sentence-transformers is
+timed at two batch sizes, and the faster counts. `as_lists` ends with lists of floats instead.
 """
 
 import argparse
@@ -57,14 +57,25 @@ def least_seconds(work: Callable[[list[str]], Any], texts: list[str], repeats: i
     return min(times)
 
 
+def as_array(llm: LLM, texts: list[str]) -> Any:
+    results = llm.embed(texts, use_tqdm=False, truncate_prompt_tokens=-1)
+    return np.array([result.outputs.array for result in results])
+
+
+def as_lists(llm: LLM, texts: list[str]) -> list[list[float]]:
+    results = llm.embed(texts, use_tqdm=False, truncate_prompt_tokens=-1)
+    return [result.outputs.embedding for result in results]
+
+
 def compare(model: str, device: str, count: int, repeats: int) -> dict[str, Any]:
     rng, dtype = random.Random(0), "float32" if device == "cpu" else "float16"
     texts = [" ".join(rng.choices(WORDS, k=rng.randint(8, 120))) for _ in range(count)]
     with LLM(model, dtype=dtype) as llm:
-        embed = partial(llm.embed, use_tqdm=False, truncate_prompt_tokens=-1)
+        embed = partial(as_array, llm)
         seconds = least_seconds(embed, texts, repeats)
+        list_seconds = least_seconds(partial(as_lists, llm), texts, 1)
         one_seconds = least_seconds(embed, texts[:1], 20)
-        ours = np.array([result.outputs.embedding for result in embed(texts[:64])])
+        ours = embed(texts[:64])
     peer = SentenceTransformer(model, device=device, model_kwargs={"dtype": dtype})
     peers = {
         size: count / least_seconds(partial(peer.encode, batch_size=size), texts, repeats)
@@ -72,6 +83,7 @@ def compare(model: str, device: str, count: int, repeats: int) -> dict[str, Any]
     }
     return {
         "texts_a_second": round(count / seconds),
+        "as_lists": round(count / list_seconds),
         "peer_by_batch_size": {size: round(rate) for size, rate in peers.items()},
         "ratio": round(count / seconds / max(peers.values()), 2),
         "one_text_ms": round(one_seconds * 1000, 2),

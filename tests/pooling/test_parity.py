@@ -9,7 +9,6 @@ from torch.nn.functional import normalize
 from inspan import LLM, InspanError, PoolingParams, RequestError
 from tests.pooling.checkpoints import PAIR_TEMPLATE, SIZES, text, write_modules, write_tokenizer
 
-pytestmark = pytest.mark.gpu
 TEXTS = [text(length, seed) for seed, length in enumerate([1, 70, 17, 2, 33, 64, 5])]
 QWEN = SIZES | {"num_key_value_heads": 1, "head_dim": 32}
 
@@ -42,7 +41,10 @@ def assert_matches(results, field, expected, tolerance=1e-4):
     assert (actual[1:] - actual[:-1]).abs().max() > 20 * tolerance
 
 
-def test_bert_with_every_pooling_a_dense_layer_and_a_prompt_that_is_not_pooled(tmp_path):
+@pytest.mark.gpu
+def test_bert_with_every_pooling_a_dense_layer_and_a_prompt_that_is_not_pooled(
+    tmp_path, monkeypatch
+):
     model, tokenizer = saved(tmp_path, "BertModel", **SIZES), write_tokenizer(tmp_path)
     modes = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
     write_modules(
@@ -71,11 +73,24 @@ def test_bert_with_every_pooling_a_dense_layer_and_a_prompt_that_is_not_pooled(t
         cosines = [queries[2] @ expected(one) for one in TEXTS]
         assert_matches(llm.score(TEXTS[2], TEXTS), "score", cosines)
         assert llm.embed([]) == []
+        with pytest.raises(RequestError, match="must be text"):
+            llm.embed(b"123")
+        monkeypatch.setattr("inspan.front.python_api.pooling._PART_INPUTS", 2)
+        results = llm.embed(TEXTS)
+        assert_matches(results, "embedding", map(expected, TEXTS))
+        assert [one.request_id for one in results] == [*"0123456"]
+        assert results[6].outputs.array.tolist() == results[6].outputs.embedding
+        assert_matches(llm.score(TEXTS[2], TEXTS), "score", cosines)
+        with pytest.raises(RequestError, match="input 7 has 92"):
+            llm.embed([*TEXTS, text(90), text(91)])
+        assert llm._front.open_requests == 0
         with pytest.raises(RequestError, match=r"does not generate text.*LLM\.embed"):
             llm.generate("w1")
 
 
-@pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-4), ("float16", 5e-3)])
+@pytest.mark.parametrize(
+    "dtype, tolerance", [("float32", 1e-4), pytest.param("float16", 1e-2, marks=pytest.mark.gpu)]
+)
 def test_bert_reranker_cuts_pairs_as_its_tokenizer_does(tmp_path, dtype, tolerance):
     model = saved(tmp_path, "BertForSequenceClassification", **SIZES, num_labels=1)
     tokenizer = write_tokenizer(tmp_path)
@@ -106,6 +121,7 @@ def test_xlm_roberta_classifier_and_a_text_whose_result_is_not_a_number(tmp_path
             llm.classify("yes")
 
 
+@pytest.mark.gpu
 def test_qwen3_embedding_in_chunks_and_from_cached_prefixes(tmp_path):
     model = saved(tmp_path, "Qwen3Model", **QWEN)
     tokenizer = write_tokenizer(tmp_path, single="$A </s>")

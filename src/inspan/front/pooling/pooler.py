@@ -43,8 +43,16 @@ class PoolingJob:
 
     def results(self, generation: Generation) -> Vectors:
         """A row for each text or pair, once the generation has ended."""
-        data = b"".join(completion.vectors for completion in generation.completions)
+        data = bytearray().join(completion.vectors for completion in generation.completions)
         return self.finish(np.frombuffer(data, np.float32).reshape(-1, self.head.width))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A call whose fields have been checked, and whose texts are yet to be tokenised."""
+
+    count: int
+    job: Callable[[int, int], PoolingJob]  # for the inputs from one index up to another
 
 
 class Pooler:
@@ -70,7 +78,7 @@ class Pooler:
         if self._most is not None:
             self._most = self._context if self._most < 0 else min(self._most, self._context)
 
-    def embed(self, inputs: Sequence[Input]) -> PoolingJob:
+    def embed(self, inputs: Sequence[Input]) -> Batch:
         head, params = self._head, self._params
         self._require(not head.labels)
         self._refuse_unused(*_FOR_PAIRS)
@@ -80,7 +88,7 @@ class Pooler:
         encoder = partial(self._encoder, self._prompt(), bool(head.text.uses_template))
         return self._single_texts(inputs, encoder, partial(vectors.embeddings, head, params))
 
-    def classify(self, inputs: Sequence[Input]) -> PoolingJob:
+    def classify(self, inputs: Sequence[Input]) -> Batch:
         head = self._head
         self._require(bool(head.labels))
         self._refuse_unused("dimensions", *_FOR_PAIRS)
@@ -88,7 +96,7 @@ class Pooler:
         encoder = partial(self._encoder, self._prompt(), is_templated)
         return self._single_texts(inputs, encoder, partial(vectors.scores, head, self._params))
 
-    def score(self, queries: Sequence[str], documents: Sequence[str]) -> PoolingJob:
+    def score(self, queries: Sequence[str], documents: Sequence[str]) -> Batch:
         """One query with each document, or each query with the document at its index."""
         head, params = self._head, self._params
         self._require(len(head.labels) <= 1)
@@ -99,43 +107,58 @@ class Pooler:
                 "Give one query, or one for each document.",
                 self._field,
             )
-        queries = self._shortened(queries, params.max_tokens_per_query)
-        documents = self._shortened(documents, params.max_tokens_per_doc)
-        if not head.labels:
-            return self._similarities(queries, documents)
-        encoder = self._encoder(self._prompt(), bool(head.text.uses_template))
-        pairs: list[Pair] = list(zip(itertools.cycle(queries), documents))
-        texts = self._fitting(encoder.encode(pairs))
-        requests = self._requests(texts, encoder.unpooled())
-        tokens = [text.tokens for text in texts]
-        return self._finished(requests, tokens, partial(vectors.scores, head, params))
+        make = self._pairs if head.labels else self._similarities
+
+        def job(first: int, end: int) -> PoolingJob:
+            asking = queries if len(queries) == 1 else queries[first:end]
+            return make(
+                self._shortened(asking, params.max_tokens_per_query),
+                self._shortened(documents[first:end], params.max_tokens_per_doc),
+                first,
+            )
+
+        return Batch(len(documents), job)
 
     def _single_texts(
         self,
         inputs: Sequence[Input],
         make_encoder: Callable[[], TextEncoder],
         finish: Callable[[Vectors], Vectors],
-    ) -> PoolingJob:
+    ) -> Batch:
         strings = [one for one in inputs if isinstance(one, str)]
-        if len(strings) == len(inputs):
-            encoder = make_encoder()
-            texts = self._fitting(encoder.encode(self._shortened(strings, 0)))
-            requests = self._requests(texts, encoder.unpooled())
-        elif strings:
+        if 0 < len(strings) < len(inputs):
             message = f"`{self._field}` has both texts and token ids. Give one kind."
             raise RequestError(message, self._field)
-        else:
+        encoder = make_encoder() if len(strings) == len(inputs) else None
+        if encoder is None:
             self._refuse_unused("prompt_name", *_FOR_TEMPLATES)
-            texts = self._fitting(map(self._given_tokens, inputs))
-            requests = self._requests(texts, 0)
-        return self._finished(requests, [text.tokens for text in texts], finish)
 
-    def _similarities(self, queries: Sequence[str], documents: Sequence[str]) -> PoolingJob:
+        def job(first: int, end: int) -> PoolingJob:
+            if encoder:
+                texts = self._fitting(encoder.encode(self._shortened(strings[first:end], 0)), first)
+            else:
+                texts = self._fitting(map(self._given_tokens, inputs[first:end]), first)
+            requests = self._requests(texts, encoder.unpooled() if encoder else 0)
+            return self._finished(requests, [text.tokens for text in texts], finish)
+
+        return Batch(len(inputs), job)
+
+    def _pairs(self, queries: Sequence[str], documents: Sequence[str], first: int) -> PoolingJob:
+        encoder = self._encoder(self._prompt(), bool(self._head.text.uses_template))
+        pairs: list[Pair] = list(zip(itertools.cycle(queries), documents))
+        texts = self._fitting(encoder.encode(pairs), first)
+        requests = self._requests(texts, encoder.unpooled())
+        tokens = [text.tokens for text in texts]
+        return self._finished(requests, tokens, partial(vectors.scores, self._head, self._params))
+
+    def _similarities(
+        self, queries: Sequence[str], documents: Sequence[str], first: int
+    ) -> PoolingJob:
         """An embedding model scores a pair by its two embeddings."""
         requests, sides = [], []
         for strings, names in ((queries, ("query",)), (documents, _DOCUMENT_PROMPTS)):
             encoder = self._encoder(self._prompt(*names), bool(self._head.text.uses_template))
-            sides.append(texts := self._fitting(encoder.encode(strings)))
+            sides.append(texts := self._fitting(encoder.encode(strings), first))
             requests += self._requests(texts, encoder.unpooled())
         tokens = [a.tokens + b.tokens for a, b in zip(itertools.cycle(sides[0]), sides[1])]
         finish = partial(vectors.similarities, self._head, self._params, len(queries))
@@ -192,9 +215,9 @@ class Pooler:
         start = len(tokens) - self._most if self._params.truncation_side == "left" else 0
         return Tokenized(tokens[start : start + self._most])
 
-    def _fitting(self, texts: Iterable[Tokenized]) -> list[Tokenized]:
+    def _fitting(self, texts: Iterable[Tokenized], first: int) -> list[Tokenized]:
         fitting = []
-        for index, text in enumerate(texts):
+        for index, text in enumerate(texts, first):
             while len(text.tokens) > 1 and text.tokens[-1] == self._head.text.pad_token:
                 text.tokens.pop()
             if not text.tokens:

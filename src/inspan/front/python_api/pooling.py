@@ -2,27 +2,40 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from msgspec.structs import asdict
 
 from inspan.core.errors import RequestError
 from inspan.front.pooling.params import PoolingParams, checked_params
-from inspan.front.pooling.pooler import Input, Pooler, PoolingJob
+from inspan.front.pooling.pooler import Batch, Input, Pooler
+from inspan.front.pooling.vectors import Vectors
 from inspan.front.python_api.background import BackgroundFront
 
 GivenText = str | Sequence[int] | Mapping[str, Any]
 _Output = TypeVar("_Output")
+_PART_INPUTS = 512  # the device starts on so many while the next are tokenised
 
 
-@dataclass
+@dataclass(eq=False)
 class EmbeddingOutput:
-    embedding: list[float]
+    array: Vectors
+
+    @cached_property
+    def embedding(self) -> list[float]:
+        """Made on first use: it takes eight times the memory."""
+        values: list[float] = self.array.tolist()
+        return values
 
     @property
     def hidden_size(self) -> int:
-        return len(self.embedding)
+        return len(self.array)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, EmbeddingOutput) and np.array_equal(self.array, other.array)
 
 
 @dataclass
@@ -82,7 +95,8 @@ class PoolingMethods:
         pooler = self._pooler(
             pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request
         )
-        return self._pool(pooler.classify(_inputs(prompts)), ClassificationOutput, use_tqdm)
+        batch = pooler.classify(_inputs(prompts))
+        return self._pool(batch, lambda row: ClassificationOutput(row.tolist()), use_tqdm)
 
     def score(
         self,
@@ -100,8 +114,8 @@ class PoolingMethods:
         pooler = self._pooler(
             pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request
         )
-        job = pooler.score(_strings(queries), _strings(documents))
-        return self._pool(job, lambda row: ScoringOutput(row[0]), use_tqdm)
+        batch = pooler.score(_strings(queries), _strings(documents))
+        return self._pool(batch, lambda row: ScoringOutput(row.item()), use_tqdm)
 
     def _pooler(
         self,
@@ -120,20 +134,24 @@ class PoolingMethods:
         return Pooler(self._background.front, checked_params(fields), "prompts", self._cache_epoch)
 
     def _pool(
-        self, job: PoolingJob, output: Callable[[list[float]], _Output], show_progress: bool
+        self, batch: Batch, output: Callable[[Vectors], _Output], show_progress: bool
     ) -> list[PoolingRequestOutput[_Output]]:
-        generation, _ = self._background.run(
-            self._background.complete([job.checked], show_progress)
+        firsts = range(0, batch.count, _PART_INPUTS)
+        parts = [partial(batch.job, first, first + _PART_INPUTS) for first in firsts]
+        ended = self._background.run(self._background.complete_parts(parts, show_progress))
+        rows = (
+            row
+            for job, generation in ended
+            for row in zip(job.results(generation), job.tokens, strict=True)
         )
-        rows = job.results(generation).tolist()
         return [
             PoolingRequestOutput(str(index), output(row), tokens)
-            for index, (row, tokens) in enumerate(zip(rows, job.tokens, strict=True))
+            for index, (row, tokens) in enumerate(rows)
         ]
 
 
 def _inputs(given: Any) -> list[Input]:
-    is_one = isinstance(given, str | Mapping) or not hasattr(given, "__iter__")
+    is_one = isinstance(given, str | bytes | Mapping) or not hasattr(given, "__iter__")
     batch = [given] if is_one else list(given)
     return [batch] if batch and isinstance(batch[0], Integral) else [*map(_input, batch)]
 
@@ -146,7 +164,7 @@ def _input(given: Any) -> Input:
             return _input(tokens)
         case {"prompt": str(text), **rest} if not rest:
             return text
-    if isinstance(given, Mapping) or not hasattr(given, "__iter__"):
+    if isinstance(given, bytes | Mapping) or not hasattr(given, "__iter__"):
         message = "A prompt must be text, token ids, or a dict with `prompt` or `prompt_token_ids`."
         raise RequestError(message, "prompts")
     return list(given)

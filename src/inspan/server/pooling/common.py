@@ -10,7 +10,7 @@ import msgspec
 from inspan.core.errors import RequestError
 from inspan.core.limits import which_limit
 from inspan.front.pooling.params import PoolingParams, Side, Truncation
-from inspan.front.pooling.pooler import Pooler, PoolingJob
+from inspan.front.pooling.pooler import Batch, Pooler, PoolingJob
 from inspan.front.pooling.vectors import Vectors
 from inspan.front.requests.prompts import Priority
 from inspan.server.body import Body, Label
@@ -71,11 +71,16 @@ async def answer(
     exchange: Exchange,
     body: PoolingBody,
     id_prefix: str,
-    make_job: Callable[[], PoolingJob],
+    make_batch: Callable[[], Batch],
     describe: Callable[[Vectors], dict[str, object]],
 ) -> None:
-    """Runs the job. `describe` gives the reply's own fields."""
-    job = await exchange.prepare(make_job)
+    """Runs the batch. `describe` gives the reply's own fields."""
+
+    def whole() -> PoolingJob:
+        batch = make_batch()
+        return batch.job(0, batch.count)
+
+    job = await exchange.prepare(whole)
     values = len(job.tokens) * job.head.width
     checked, size = service.backlog.fit(job.checked), values * _BYTES_A_VALUE
     service.backlog.hold(size)

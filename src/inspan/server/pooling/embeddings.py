@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from inspan.front.pooling.params import Dimensions
-from inspan.front.pooling.pooler import PoolingJob
+from inspan.front.pooling.pooler import Batch
 from inspan.front.pooling.vectors import Vectors
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
@@ -35,7 +35,7 @@ async def embed(service: Service, exchange: Exchange) -> None:
     """An embedding for each text, or for each list of token ids."""
     body = await exchange.parse(EmbeddingBody)
 
-    def job() -> PoolingJob:
+    def batch() -> Batch:
         inputs, size = as_inputs(body.input)
         return body.pooler(service, "input", len(inputs), size).embed(inputs)
 
@@ -52,14 +52,14 @@ async def embed(service: Service, exchange: Exchange) -> None:
             ]
         }
 
-    await answer(service, exchange, body, "embd", job, describe)
+    await answer(service, exchange, body, "embd", batch, describe)
 
 
 async def classify(service: Service, exchange: Exchange) -> None:
     """The likeliest label of each text, and the probability of every label."""
     body = await exchange.parse(ClassifyBody)
 
-    def job() -> PoolingJob:
+    def batch() -> Batch:
         inputs, size = as_inputs(body.input)
         return body.pooler(service, "input", len(inputs), size).classify(inputs)
 
@@ -78,7 +78,7 @@ async def classify(service: Service, exchange: Exchange) -> None:
             ]
         }
 
-    await answer(service, exchange, body, "classify", job, describe)
+    await answer(service, exchange, body, "classify", batch, describe)
 
 
 ROUTES = [

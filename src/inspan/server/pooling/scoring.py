@@ -8,7 +8,7 @@ import msgspec
 
 from inspan.core.errors import RequestError
 from inspan.front.pooling.params import TokenCount
-from inspan.front.pooling.pooler import PoolingJob
+from inspan.front.pooling.pooler import Batch
 from inspan.front.pooling.vectors import Vectors
 from inspan.server.endpoint import Route
 from inspan.server.exchange import Exchange
@@ -22,9 +22,9 @@ class _PairsBody(PoolingBody, kw_only=True):
     max_tokens_per_query: TokenCount = 0
     max_tokens_per_doc: TokenCount = 0
 
-    def job(
+    def batch(
         self, service: Service, queries: list[str], documents: list[str], field: str
-    ) -> PoolingJob:
+    ) -> Batch:
         repeats = len(documents) if len(queries) == 1 else 1
         size = sum(map(len, queries)) * repeats + sum(map(len, documents))
         return self.pooler(service, field, len(documents), size).score(queries, documents)
@@ -76,8 +76,8 @@ async def score(service: Service, exchange: Exchange) -> None:
         scores = enumerate(rows[:, 0].tolist())
         return {"data": [{"index": i, "object": "score", "score": value} for i, value in scores]}
 
-    job = partial(body.job, service, queries, documents, field)
-    await answer(service, exchange, body, "score", job, describe)
+    batch = partial(body.batch, service, queries, documents, field)
+    await answer(service, exchange, body, "score", batch, describe)
 
 
 async def rerank(service: Service, exchange: Exchange) -> None:
@@ -96,8 +96,8 @@ async def rerank(service: Service, exchange: Exchange) -> None:
             ]
         }
 
-    job = partial(body.job, service, [body.query], documents, "documents")
-    await answer(service, exchange, body, "rerank", job, describe)
+    batch = partial(body.batch, service, [body.query], documents, "documents")
+    await answer(service, exchange, body, "rerank", batch, describe)
 
 
 ROUTES = [
