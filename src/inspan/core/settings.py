@@ -77,7 +77,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     download_dir: Annotated[str | None, Flag("Model", "FOLDER",
         "Where downloads go. Default: the hub client's cache.")] = None
     dtype: Annotated[_DtypeName, Flag("Model", "NAME",
-        "What the model computes in. On a GPU, auto runs a float32 checkpoint in 16 bits.")] = "auto"
+        "What the model computes in. On a GPU, auto runs float32 weights in 16 bits.")] = "auto"
     load_format: Annotated[_LoadFormat, Flag("Model", "NAME",
         "Which weights to read. dummy is random ones.")] = "auto"
     config_format: Annotated[_Format, Flag("Model", "NAME",
