@@ -5,7 +5,7 @@ import random
 import pytest
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.protocol.messages import Opened
+from inspan.core.protocol.messages import Model, Opened
 from inspan.core.protocol.offload import OffloadPlan
 from inspan.core.protocol.pools import Costs, Full, Memory, State, StepLimits, Window
 from inspan.core.settings import Settings
@@ -17,8 +17,9 @@ from inspan.scheduler.offload import (
     pinnable_bytes,
     place,
 )
-from inspan.scheduler.offload_room import expert_cache_bytes
-from inspan.scheduler.sizing import default_step_tokens, fit_pools, without
+from inspan.scheduler.offload_room import estimate_room, expert_cache_bytes
+from inspan.scheduler.sizing import GPU_RESERVE, default_step_tokens, fit_pools, without
+from tests.scheduler.test_cutting import SPEC as LLAMA_8B
 
 MIB, GIB = 1 << 20, 1 << 30
 GPT_OSS = Inventory(
@@ -96,6 +97,18 @@ def test_gpt_oss_on_24_gb():
         choose_offload(GPT_OSS, room, 0)
     with pytest.raises(InspanError, match=r"Lower it to 24\.\d"):
         choose_offload(GPT_OSS, room._replace(host=26 * GIB), 44)
+
+
+def test_streamed_weights_leave_the_context_that_was_asked_for():
+    """On an H100, a rank of this shape took 1.8 GiB beside its weights and its cache."""
+    dense = {f"{layer}/{part}": 104 * MIB for layer in range(32) for part in range(4)}
+    inventory, pages = Inventory(15 * GIB, {}, {}, dense), [(Full(), 2 * MIB)]
+    settings, limits = Settings(model="m", max_model_len=16384), StepLimits(16384, 256, 2048, 16)
+    memory = Memory(True, False, total=12 * GIB, free=12 * GIB, taken=0)
+    room = estimate_room(settings, Model("", LLAMA_8B), inventory, pages, memory, 64 * GIB)
+    plan = choose_offload(inventory, room, None)
+    left = without(memory, inventory.card_bytes(plan) + int(1.8 * GIB) - GPU_RESERVE)
+    assert fit_pools(settings, limits, [Costs(left, pages)], False, print).max_model_len == 16384
 
 
 def test_experts_in_host_memory_take_longer_steps():

@@ -11,13 +11,17 @@ from inspan.core.protocol.messages import Model, Opened
 from inspan.core.protocol.pools import Costs, Full, Keeps, Memory, StepLimits, Window
 from inspan.core.settings import DEFAULT_GPU_SHARE, Settings
 from inspan.scheduler.offload import Inventory, Room
-from inspan.scheduler.sizing import STEP_BYTES, cache_bytes, default_step_tokens, working_bytes
+from inspan.scheduler.sizing import (
+    ample_working_bytes,
+    cache_bytes,
+    default_step_tokens,
+    working_bytes,
+)
 
 PageBytes = list[tuple[Keeps, int]]
 _CACHE_SHARE = 1 / 8  # of the card, for the KV cache
 _DENSE_CONTEXT = 8192  # tokens; there, every step copies as much more as the KV cache takes
 _STATES = 8
-_IMAGE_BYTES = 1 << 30
 _USUAL_LEAST_ROOM = 3 << 29
 _USUAL_BUFFER_SHARE = 1 / 32  # of the weights: about a layer
 
@@ -39,8 +43,8 @@ def estimate_room(
         settings.max_num_batched_tokens or default_step_tokens(replace(device, pages_experts=pages))
         for pages in (False, bool(inventory.experts))
     )
-    least = working_bytes(settings, spec, usual)
-    more = (paging - usual) * spec.stream_width * STEP_BYTES + bool(spec.vision) * _IMAGE_BYTES
+    least = working_bytes(settings, spec, usual)  # so that nothing moves if all may fit
+    more = ample_working_bytes(settings, spec, paging, card) - least
     if isinstance(drafter, Mtp):
         least += inventory.total * settings.pipeline_parallel_size // len(spec.layers)
     elif drafter:
@@ -50,7 +54,7 @@ def estimate_room(
     length = spec.max_length if inventory.experts else min(spec.max_length, _DENSE_CONTEXT)
     sequences = settings.max_num_seqs if inventory.experts else 1
     cache = _kv_cache_bytes(settings, page_bytes, card, length, sequences, paging)
-    return Room(card, host, least, least + more + cache + cache // 16)  # with a drafter's pages
+    return Room(card, host, least, least + more + cache)
 
 
 def expert_cache_bytes(settings: Settings, limits: StepLimits, costs: Costs) -> int:

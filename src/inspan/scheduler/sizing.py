@@ -24,13 +24,12 @@ Notify = Callable[[str], None]
 _GIB = 1 << 30
 _HOST_SHARE_OF_FREE = 0.5  # the rest of the machine has other work to do
 _HOST_SHARE_FOR_MODEL = 0.75
-# A cut that leaves a rank short fails the start, and one that is too careful only moves a layer.
-_CUT_MARGIN = _GIB  # for loaded code and the allocator's waste, and again for an image
-_CUT_MARGIN_SHARE = 0.03  # as widths are rounded, and a drafter has pages too
+_MARGIN = _GIB  # for loaded code and the allocator's waste, and again for an image
+_MARGIN_SHARE = 0.03  # as widths are rounded, and a drafter has pages too
 GPU_RESERVE = 512 << 20  # for graphs, and for libraries that allocate on first use
 _LIBRARY_BYTES = 256 << 20
 _MOST_INDEXED_TOKENS = 32768  # each is a row of a launch's grid, which has at most 65,535
-STEP_BYTES = 32  # for each value of the stream
+_STEP_BYTES = 32  # for each value of the stream
 _LOGIT_BYTES = 8
 _MOST_CACHED_TOKENS = 2**31 - 1  # the slot mapping is int32
 _LEAST_SNAPSHOTS_WANTED = 64
@@ -99,14 +98,20 @@ def room_for_model(settings: Settings, spec: ModelSpec, limits: StepLimits, rank
     if share is None and not is_gpu:
         return int(free * _HOST_SHARE_FOR_MODEL) // rank.sharers
     allowed = min(int(rank.total_bytes * (share or DEFAULT_GPU_SHARE)), free) // rank.sharers
-    margin = _CUT_MARGIN * (1 + bool(spec.vision)) + int(allowed * _CUT_MARGIN_SHARE)
-    return max(allowed - working_bytes(settings, spec, limits.max_num_batched_tokens) - margin, 0)
+    tokens = limits.max_num_batched_tokens
+    return max(allowed - ample_working_bytes(settings, spec, tokens, allowed), 0)
+
+
+def ample_working_bytes(settings: Settings, spec: ModelSpec, step_tokens: int, card: int) -> int:
+    """For placing weights: too little fails the start, and too much only moves a layer."""
+    margin = _MARGIN * (1 + bool(spec.vision)) + int(card * _MARGIN_SHARE)
+    return working_bytes(settings, spec, step_tokens) + margin
 
 
 def working_bytes(settings: Settings, spec: ModelSpec, step_tokens: int) -> int:
-    """An estimate of what a rank needs beside weights and the cache."""
+    """A low estimate of what a rank needs beside weights and the cache."""
     logits = settings.max_num_seqs * spec.vocab_size * _LOGIT_BYTES // settings.tensor_parallel_size
-    return GPU_RESERVE + _LIBRARY_BYTES + step_tokens * spec.stream_width * STEP_BYTES + logits
+    return GPU_RESERVE + _LIBRARY_BYTES + step_tokens * spec.stream_width * _STEP_BYTES + logits
 
 
 def fit_pools(
