@@ -31,6 +31,8 @@ def dense(gib):
         (dense(25), [Host([NEW, OLD])], "-pp 2"),
         (dense(40), [Host([NEW, SMALL])], "-pp 3 --cpu-stages 1"),
         (ModelFacts("native", 60 * GIB, has_experts=True), [Host([NEW])], ""),
+        (ModelFacts("native", 15 * GIB, takes_stages=False), [Host([SMALL])], ""),
+        (ModelFacts("native", 25 * GIB, takes_stages=False), [Host([NEW, OLD])], "-tp 2"),
         (ModelFacts("transformers", 15 * GIB), [Host([SMALL, NEW])], "--device-ids 1"),
         (dense(30), [Host([NEW]), Host([NEW])], "-pp 2" + RAY),
         (dense(30), [Host([NEW], True), Host([NEW], True)], "-tp 2" + RAY),

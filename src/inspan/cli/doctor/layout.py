@@ -46,13 +46,15 @@ def advise_flags(model: ModelFacts, hosts: Sequence[Host]) -> list[str]:
     counts = (n for n in range(1, len(cards)) if sum(card.room for card in cards[:n]) >= need)
     taken = cards[: next(counts, len(cards)) if splits else 1]
     # Experts are better off in host memory, where the cards still compute them.
-    if splits and not model.has_experts and sum(card.room for card in taken) < model.weights:
+    overflows = sum(card.room for card in taken) < model.weights
+    if splits and overflows and model.takes_stages and not model.has_experts:
         flags = ["-pp", str(len(taken) + 1), "--cpu-stages", "1"]
     elif len(taken) == 1:
         taken = [card for card in cards if card.room >= need] or taken
         flags = ["-dp", str(len(taken))] * (len(taken) > 1)
     else:
-        flags = ["-tp" if _suit_tensors(taken, cards, hosts) else "-pp", str(len(taken))]
+        by_stages = model.takes_stages and not _suit_tensors(taken, cards, hosts)
+        flags = ["-pp" if by_stages else "-tp", str(len(taken))]
     devices = sorted(card.device for card in taken)
     if on_ray or devices == list(range(len(taken))):
         return flags + ray

@@ -35,6 +35,7 @@ class ModelFacts(msgspec.Struct, frozen=True):
     weights: int | None = None  # the bytes of its files, less any table that stays in them
     fits: bool | None = None
     has_experts: bool = False
+    takes_stages: bool = True
     command: str | None = None  # that serves it on what was found
 
 
@@ -102,7 +103,8 @@ def _facts(spec: ModelSpec | None, weights: int | None) -> ModelFacts:
     blocks = (layer.feed_forward for layer in spec.layers)
     has_experts = any(isinstance(block, ExpertsSpec | ExpertsBesideMlpSpec) for block in blocks)
     runs: Runs = "transformers" if spec.family == FALLBACK else "native"
-    return ModelFacts(runs, weights, has_experts=has_experts)
+    takes_stages = not (runs == "transformers" or spec.is_encoder or spec.has_images_in_every_layer)
+    return ModelFacts(runs, weights, has_experts=has_experts, takes_stages=takes_stages)
 
 
 def _weight_files(path: Path) -> list[Path]:

@@ -264,6 +264,11 @@ class ModelSpec(msgspec.Struct, frozen=True):
         return self.streams * self.hidden_size
 
     @property
+    def has_images_in_every_layer(self) -> bool:
+        blocks = (block for layer in self.layers for block in layer.after)
+        return bool(self.vision) and any(isinstance(block, LayerInputSpec) for block in blocks)
+
+    @property
     def is_indexed(self) -> bool:
         kinds = IndexedAttentionSpec, IndexedLatentSpec
         return any(isinstance(layer.mixer, kinds) for layer in self.layers)

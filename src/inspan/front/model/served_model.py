@@ -27,7 +27,7 @@ from inspan.checkpoint.quantisation import check_matrices, read_scheme
 from inspan.checkpoint.stamps import stamp_files
 from inspan.core.errors import RequestError, bad_setting
 from inspan.core.model.fallback import FALLBACK
-from inspan.core.model.spec import LayerInputSpec, ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.core.model.speculation import Mtp, Speculation
 from inspan.core.settings import Settings
 from inspan.families import FAMILIES
@@ -237,8 +237,7 @@ def _check_fit(settings: Settings, spec: ModelSpec) -> None:
             f"and the model has {len(spec.layers)} layers{tied * (most < len(spec.layers))}.",
             f"Lower it to {most}, or use --tensor-parallel-size.",
         )
-    has_inputs = any(isinstance(one, LayerInputSpec) for each in spec.layers for one in each.after)
-    if has_inputs and spec.vision and settings.pipeline_parallel_size > 1:
+    if spec.has_images_in_every_layer and settings.pipeline_parallel_size > 1:
         raise bad_setting(
             "Every layer of this model reads an image's features, and with "
             "--pipeline-parallel-size only the first stage has them.",
