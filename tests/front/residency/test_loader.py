@@ -17,7 +17,7 @@ from inspan.front.residency import loader as loading
 from inspan.front.residency import resident as residents
 from inspan.front.residency.loader import Loader, Rules
 from inspan.front.residency.needs import Devices
-from inspan.front.residency.shares import Room
+from inspan.front.residency.shares import Need, Room
 from tests.capacities import make_capacity
 from tests.public_surface import ROOT
 from tests.serving import write_tiny_model
@@ -151,6 +151,26 @@ def test_a_held_request_has_a_deadline_and_hears_of_a_shutdown(run):
     run(scenario, wait=0.05)
 
 
+def test_a_replica_that_fails_before_its_turn_to_sleep_loses_no_held_request(run, monkeypatch):
+    async def sleep(self, _):
+        await until(lambda: held.deferred)
+        self._hear(Fault("worker-died", "It is gone.", ""))
+        return False
+
+    async def scenario(loader, lone):
+        nonlocal held
+        held, sleeping = lone.front.dispatcher, asyncio.create_task(loader.sleep([lone], 1, True))
+        await until(lambda: not lone.is_loaded)
+        asking = asyncio.create_task(ask(lone))
+        await sleeping
+        await loader.wake([lone])
+        await asking
+
+    held = None
+    monkeypatch.setattr(replica.Replica, "sleep", sleep)
+    run(scenario, count=1)
+
+
 def test_requests_for_many_models_at_once_are_all_answered(run):
     async def scenario(loader, *models):
         await asyncio.gather(*map(ask, models * 5))
@@ -171,6 +191,17 @@ def test_only_as_many_sleep_lightly_as_the_card_has_room_for_beside_the_budget(r
         assert [model.sleep_level for model in models[:-1]] == [2, 2, 1, 1]
 
     run(scenario, count=5, most=1)
+
+
+@pytest.mark.parametrize(
+    ("are_gpus", "gib_each", "most", "sleepers"),
+    [(True, 60, None, 0), (False, 25, 1, 0), (False, 8, 1, 3), (False, 25, None, 3)],
+)
+def test_weights_that_wait_in_the_devices_own_memory_leave_room_for_the_caches(
+    are_gpus, gib_each, most, sleepers
+):
+    devices = Devices({0: Room(120 * GIB, 75 * GIB, is_hosts=True)}, are_gpus)
+    assert devices.most_light_sleepers([Need({0: gib_each * GIB})] * 3, most) == sleepers
 
 
 def test_the_need_of_an_8b_is_its_weights_a_context_and_a_little_more():

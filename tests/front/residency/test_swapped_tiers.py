@@ -12,7 +12,7 @@ from inspan.front.residency.shares import Room
 from tests.parity.support import on_the_cpu
 from tests.public_surface import ROOT
 
-ROOM_FOR_ONE = Devices({0: Room(1 << 30, 1 << 20)}, are_gpus=False)
+ROOM_FOR_ONE = Devices({0: Room(1 << 30, 1 << 20, is_hosts=True)}, are_gpus=False)
 
 
 async def ask(resident):

@@ -121,7 +121,7 @@ class Loader:
         for resident, claim in zip(residents, claims, strict=True):
             share = devices.utilization(resident.own_settings, claim)
             resident.give(claim, share or rules.gpu_share)
-        self._most_light_sleepers = devices.most_light_sleepers(needs)
+        self._most_light_sleepers = devices.most_light_sleepers(needs, rules.most_loaded)
 
     async def _settle(self, residents: Sequence[Resident]) -> None:
         await self._until(residents, lambda one: not (one.is_summoned or one.is_invited))
@@ -197,8 +197,8 @@ class Loader:
             self._begin(residents[plan.load], self._load(residents[plan.load]))
         elif plan.unload is not None:
             leaving, is_idle = residents[plan.unload], plan.unload not in plan.drain
-            # On a CPU, weights that wait in host memory are not freed at all.
-            level = 2 if (is_idle and leaving.is_on_cpu) or not self._most_light_sleepers else 1
+            is_light = self._most_light_sleepers and not (is_idle and leaving.sleeps_in_place)
+            level = 1 if is_light else 2
             tell(f"Unloading {leaving.name}{', which is idle' if is_idle else ' to make room'}.")
             self._begin(leaving, leaving.unload(level, keeps_tiers=not is_idle))
         elif all(standing.waiting_since is None for standing in standings):

@@ -84,19 +84,24 @@ class Devices(NamedTuple):
             return None
         shares = []
         for at, count in self._ranks(settings).items():
-            total, budget = self.rooms[at]
+            total, budget, _ = self.rooms[at]
             uncounted = count * _GPU_RUNTIME_BYTES * self.are_gpus
             shares.append((budget * claim[at] // WHOLE - uncounted) / total)
         return max(round(min(shares), 4), 0.0001)
 
-    def most_light_sleepers(self, needs: Sequence[Need]) -> int:
+    def most_light_sleepers(self, needs: Sequence[Need], most_loaded: int | None) -> int:
         """How many on a device may sleep at level 1, and take nothing from those that are awake."""
-        if not self.are_gpus:
-            all_fit = sum(need.least.get(0, 0) for need in needs) <= self.rooms[0].budget
-            return len(needs) if all_fit else 0
-        used = [self.rooms[at] for need in needs for at in need.least]
-        slack = min((room.total - room.budget for room in used), default=0)
-        return max(slack // _SLEEPER_BYTES, 1)  # or two models on a small card would swap slowly
+
+        def on(at: int) -> int:
+            room, users = self.rooms[at], [need.least[at] for need in needs if at in need.least]
+            if not room.is_hosts:  # at least one, or two models on a small card would swap slowly
+                return max((room.total - room.budget) // _SLEEPER_BYTES, 1)
+            # Where not all may be loaded, those that are divide the whole budget between them.
+            has_a_share = (most_loaded or len(users)) >= len(users)
+            limit = room.budget if has_a_share else room.budget * (1 / _HOST_SHARE_OF_FREE - 1)
+            return len(needs) if sum(users) <= limit else 0
+
+        return min(map(on, {at for need in needs for at in need.least}), default=1)
 
     def _ranks(self, settings: Settings) -> dict[int, int]:
         """How many each device has. One that does not exist is refused as the model loads."""
@@ -115,13 +120,14 @@ def find_devices(share: float | None) -> Devices:
     with contextlib.closing(Prober()) as prober:
         gpus = prober.start().gpus
     if not gpus:
-        return Devices({0: Room(total, int(share * total) if share else of_host)}, False)
+        return Devices({0: Room(total, int(share * total) if share else of_host, True)}, False)
     has_carve_out = any(card.has_carve_out for card in read_amd_cards())
     rooms = {}
     for at, gpu in enumerate(gpus):
         budget = int(gpu.memory * (share or DEFAULT_GPU_SHARE))
         is_hosts = targets.is_integrated(gpu.target) and not has_carve_out
-        rooms[at] = Room(gpu.memory, min(budget, of_host) if is_hosts and not share else budget)
+        budget = min(budget, of_host) if is_hosts and not share else budget
+        rooms[at] = Room(gpu.memory, budget, is_hosts)
     return Devices(rooms, True)
 
 

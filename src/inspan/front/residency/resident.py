@@ -53,9 +53,10 @@ class Resident:
         return not self.front.is_asleep
 
     @property
-    def is_on_cpu(self) -> bool:
+    def sleeps_in_place(self) -> bool:
+        """Whether level 1 would leave its weights where they are, as on a CPU."""
         readies = (replica.ready for replica in self.front.replicas if replica.ready)
-        return any(worker.device == "cpu" for ready in readies for worker in ready.workers)
+        return any(not rank.parked_bytes for ready in readies for rank in ready.kept)
 
     @property
     def owes_sleep(self) -> bool:

@@ -15,6 +15,7 @@ class Room(NamedTuple):
 
     total: int
     budget: int  # for all the models together
+    is_hosts: bool = False  # so the weights of a sleeper stay in it
 
 
 class Need(NamedTuple):
