@@ -129,7 +129,8 @@ class StepLoop:
         sizes: list[int] = []
         # The workers hear first, so that they never wait while the front is told.
         while not is_guiding or self._settle_masks():
-            self._delay = 0.0 if is_guiding else min(self._pacer.delay(), BEAT_SECONDS)
+            may_wait = not (is_guiding or self._reported.waiting)  # a newcomer would wait anyway
+            self._delay = min(self._pacer.delay(), BEAT_SECONDS) if may_wait else 0.0
             is_full = self._delay or scheduler.steps_in_flight >= self._depth
             if is_full or self._front.wants_parking or not (plan := scheduler.plan()):
                 break
