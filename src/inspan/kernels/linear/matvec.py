@@ -65,11 +65,7 @@ def tile_for(rows: int, columns: int, bits: int) -> Tile:
         is_tall = columns <= 4096 and (rows >= 8192 or columns < 4096)
         return Tile(8 if is_tall else 4, UNIT * threads, threads)
     if columns <= 1024:
-        return (
-            Tile(8, min(padded(columns), 512), 64)
-            if rows <= 4096
-            else Tile(8, padded(columns), 128)
-        )
+        return Tile(8, padded(columns), 64 if rows <= 4096 else 128)
     if rows <= 1024:
         return Tile(4, 2048, 256)
     if rows >= 16384 and columns % 4096 == 0:
