@@ -224,7 +224,11 @@ def test_the_schemas_examples_work(deployed):
         content = operations.get("post", {}).get("requestBody", {}).get("content", {})
         if content:
             example = content["application/json"]["example"]
-            statuses[path] = deployed.http.post(path, json=example, headers=BEARER).status_code
+            reply = deployed.http.post(path, json=example, headers=BEARER)
+            if not re.search("embeddings|classify|score|rerank", path):
+                statuses[path] = reply.status_code
+            else:  # whose bodies are sound, but for another kind of model
+                assert reply.json()["error"]["param"] == "model", reply.text
     assert CHAT in statuses
     assert statuses == dict.fromkeys(statuses, 200)
 

@@ -22,6 +22,9 @@ _KEY_SCHEMES = {
 }
 _CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
 _TEXT = {"prompt": "Once upon a time", "max_tokens": 32}
+_TEXTS = {"input": ["Paris is in France.", "Bread is made of flour."]}
+_PAIRS = {"text_1": "Where is Paris?", "text_2": _TEXTS["input"]}
+_SEARCH = {"query": "Where is Paris?", "documents": _TEXTS["input"]}
 _EXAMPLES = {  # or "Try it out" would offer a body with every field in it
     "/v1/chat/completions": _CHAT,
     "/v1/chat/completions/batch": {**_CHAT, "messages": [_CHAT["messages"]] * 2},
@@ -29,7 +32,11 @@ _EXAMPLES = {  # or "Try it out" would offer a body with every field in it
     "/v1/completions": _TEXT,
     "/v1/completions/render": _TEXT,
     "/v1/responses": {"input": "Hello", "max_output_tokens": 32},
+    "/v1/responses/input_tokens": {"input": "Hello"},
     "/v1/messages": _CHAT,
+    **dict.fromkeys(["/v1/embeddings", "/classify"], _TEXTS),
+    **dict.fromkeys(["/score", "/v1/score"], _PAIRS),
+    **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], _SEARCH),
     "/v1/messages/count_tokens": {"messages": _CHAT["messages"]},
     "/invocations": _TEXT,
     "/v1/load_lora_adapter": {"lora_name": "sql", "lora_path": "/adapters/sql"},
@@ -40,6 +47,7 @@ _EXAMPLES = {  # or "Try it out" would offer a body with every field in it
 }
 _GROUPS = {  # by how a path starts, where the first that fits counts
     "Anthropic": ("/v1/messages",),
+    "Retrieval": ("/classify", "/score", "/rerank", "/v1/score", "/v1/rerank", "/v2/rerank"),
     "OpenAI": ("/v1/",),
     "Tokens": ("/tokenize", "/detokenize", "/inference/"),
     "SageMaker": ("/invocations", "/ping"),
