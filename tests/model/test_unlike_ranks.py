@@ -63,7 +63,7 @@ def test_a_machine_without_a_compiler_joins_one_that_has_it(suites, tokens):
 
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_stages_of_unlike_types_hand_on_the_stream_and_a_selections_bits(tokens):
-    spec = Mock(hidden_size=4, handed_on=lambda size: 4 + 2 * 4 // size)
+    spec = Mock(stream_width=4, handed_on=lambda size: 4 + 2 * 4 // size)
     limits = StepLimits(8, 1, 8, 1, has_unlike_stages=True)
     stream = torch.arange(tokens * 4.0).view(-1, 4)
     keys = torch.arange(tokens * 2, dtype=torch.int32).view(-1, 2) * 70_001 - 1

@@ -4,6 +4,7 @@ import functools
 import json
 import random
 import re
+from unittest.mock import Mock
 
 import jsonschema
 import numpy as np
@@ -195,7 +196,9 @@ def test_a_model_with_no_tokens_for_the_tags_is_led_straight_to_one_call(tmp_pat
 
 def test_only_an_unknown_format_is_named(tokenizer):
     def notice(template, **options):
-        model = ServedModel(tokenizer.path, None, None, tokenizer, ChatTemplate(template, {}))
+        model = ServedModel(
+            tokenizer.path, Mock(pooling=None), None, tokenizer, ChatTemplate(template, {})
+        )
         return unknown_format_notice(model, ServerOptions(model_names=(), **options))
 
     unknown = made_up("RUN {{ f.name }} ON {{ f.arguments.values() | join(' & ') }}")

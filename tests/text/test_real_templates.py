@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from unittest.mock import Mock
 
 import jinja2
 import pytest
@@ -75,7 +76,9 @@ def folder(tmp_path_factory):
 
 
 def served(folder, template):
-    return ServedModel(folder, None, None, Tokenizer(folder), ChatTemplate(template, SPECIAL))
+    return ServedModel(
+        folder, Mock(pooling=None), None, Tokenizer(folder), ChatTemplate(template, SPECIAL)
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -133,7 +136,7 @@ def test_a_chat_with_tools_gets_the_template_for_them(tmp_path, folder, in_files
     theirs.chat_template = {"default": source("smollm2"), "tool_use": needs_tools + source("qwen3")}
     theirs.save_pretrained(tmp_path, save_jinja_files=in_files)
     template = ChatTemplate.of_model(tmp_path, SPECIAL)
-    model = ServedModel(tmp_path, None, None, Tokenizer(tmp_path), template)
+    model = ServedModel(tmp_path, Mock(pooling=None), None, Tokenizer(tmp_path), template)
     chat = [SYSTEM, USER, SYSTEM, calling(ARGUMENTS), RESULT]
     for tools in (None, TOOLS):
         expected = theirs.apply_chat_template(chat, tools, tokenize=False)

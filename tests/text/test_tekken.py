@@ -2,6 +2,7 @@
 
 import functools
 import json
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -67,7 +68,9 @@ def pair(tmp_path_factory):
         path = write_tekken(tmp_path_factory.mktemp("tekken"), version)
         tokenizer = Tokenizer(path)
         template = overrides.chat_template(Settings(model=""), tokenizer, print)
-        return ServedModel(path, None, None, tokenizer, template), MistralTokenizer.from_file(path)
+        return ServedModel(
+            path, Mock(pooling=None), None, tokenizer, template
+        ), MistralTokenizer.from_file(path)
 
     return pair
 

@@ -108,7 +108,8 @@ def test_a_killed_front_leaves_no_process(folder):
 
 def test_it_serves_without_triton(folder, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BLOCK_TRITON)
-    env = {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    env = {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
     with serving(folder, *TINY, env=env) as server:
         worker = server.status()["replicas"][0]["workers"][0]
         assert (tmp_path / f"blocked-{worker['pid']}").exists()

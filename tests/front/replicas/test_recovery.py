@@ -65,7 +65,8 @@ class World:
         monkeypatch.setattr(
             verdict_cache.VerdictCache, "risking", lambda *_: contextlib.nullcontext()
         )
-        monkeypatch.setattr(replica, "time", SimpleNamespace(monotonic=lambda: self.now))
+        clock = SimpleNamespace(monotonic=lambda: self.now, time_ns=lambda: int(self.now * 1e9))
+        monkeypatch.setattr(replica, "time", clock)
         monkeypatch.setattr(replica, "EngineLink", self.connect)
         self.replica = replica.Replica(0, settings, self.on_event, self.dispatcher.strikes_on)
 
