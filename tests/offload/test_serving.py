@@ -132,6 +132,24 @@ def test_weights_that_would_fit_make_room_for_adapters(tmp_path, monkeypatch):
 
 
 @on_the_cpu
+@pytest.mark.parametrize(("left_mib", "moves"), [(28, False), (22, True)])
+def test_weights_that_nearly_fill_the_card_move_only_if_the_start_fails(
+    tmp_path, monkeypatch, left_mib, moves
+):
+    card = int((768 + 4 + 1024 + 20) * 2**20 / 0.97)  # the ample estimate leaves 20 MiB
+    monkeypatch.setenv("CARD_BYTES", str(2 * card))
+    monkeypatch.setenv("WORKING_BYTES", str(card - (left_mib << 20)))  # 25 MiB of weights
+    settings = {"hf_overrides": {"num_hidden_layers": 8, "intermediate_size": 2048}}
+    settings |= {"load_format": "dummy", "dtype": "float32", "max_num_seqs": 1, "max_model_len": 64}
+    settings |= {"gpu_memory_utilization": 0.5, "keeper": True, "spare_worker": False}
+    with LLM(write_tiny_model(tmp_path), **settings) as llm:
+        assert bool(worker(llm).offloaded) == moves
+        causes = [incident["cause"] for incident in llm._front.incidents.latest]
+        assert causes == ["kv-cache-too-small"] * moves
+        assert len(llm.generate([[5, 6, 7]], scored(4))[0].outputs[0].token_ids) == 4
+
+
+@on_the_cpu
 def test_a_device_that_computes_in_host_memory_copies_nothing(mixture, monkeypatch, capfd):
     monkeypatch.undo()
     with LLM(mixture[0], cpu_offload_gb=1, **LIMITS) as llm:

@@ -52,12 +52,15 @@ class Supervisor:
         self._route = start.follows.route if start.follows else None
         self._results: list[RouteResult] = start.follows.routes if start.follows else []
         self._told: set[str] = set()
+        self._could_offload = False
 
     def run(self) -> NoReturn:
         """Ends by raising: ChannelClosed when the front hangs up, or InspanError."""
         try:
             while True:
-                self._front.send(self._live())
+                self._could_offload = False
+                incident = self._live()
+                self._front.send(replace(incident, could_offload=self._could_offload))
                 self._stop_workers()
                 before = self._start.advice, self._launcher.ranks
                 self._start = self._front.await_start()
@@ -114,11 +117,12 @@ class Supervisor:
             own = Model(folders[rank], model.spec, speculation=model.speculation, lora=model.lora)
             keeper = start.keepers[rank] if start.keepers else None
             kept = start.follows.kept[rank] if start.follows else None
-            channel.send(
-                Load(settings, own, placement, self._route, start.has_worked, keeper, kept)
-            )
+            load = Load(settings, own, placement, self._route, start.has_worked, keeper, kept)
+            channel.send(replace(load, is_tight=start.is_tight))
         cuts = self._cut(workers, model) if workers.size > 1 else Cuts()
-        limits = step_limits(settings, model, self._gather(workers, Opened), self._tell_once)
+        devices = self._gather(workers, Opened)
+        self._could_offload = any(device.could_offload for device in devices)
+        limits = step_limits(settings, model, devices, self._tell_once)
         workers.group.send_to_all(limits)
         costs = self._gather(workers, Costs)
         capacity, spare_bytes = self._fit(limits, costs)

@@ -59,6 +59,7 @@ class Room(NamedTuple):
     host: int  # that it may pin
     least: int  # of the card, that it cannot serve without, beside the weights
     wanted: int  # the same, with a useful KV cache
+    doubt: int = 0  # by which `least` may be too low
 
 
 def pinnable_bytes(free: int, total: int) -> int:

@@ -54,7 +54,7 @@ def estimate_room(
     length = spec.max_length if inventory.experts else min(spec.max_length, _DENSE_CONTEXT)
     sequences = settings.max_num_seqs if inventory.experts else 1
     cache = _kv_cache_bytes(settings, page_bytes, card, length, sequences, paging)
-    return Room(card, host, least, least + more + cache)
+    return Room(card, host, least, least + more + cache, more)
 
 
 def expert_cache_bytes(settings: Settings, limits: StepLimits, costs: Costs) -> int:

@@ -282,3 +282,15 @@ def test_a_first_start_that_cannot_use_its_keeper_goes_on_without():
     decision = decide(History(Settings(model="m")), incident(cause="keeper-failed"), {}, now=0)
     assert not (decision.gives_up or decision.history.settings.keeper)
     assert "--no-keeper" in decision.remedy
+
+
+@pytest.mark.parametrize(
+    ("cause", "during"), [("kv-cache-too-small", None), ("gpu-out-of-memory", "loading")]
+)
+def test_a_start_that_lacks_memory_is_tried_once_more_if_weights_could_move(cause, during):
+    first, lack = History(Settings(model="m")), incident(cause, during, could_offload=True)
+    decision = decide(first, lack, {}, 0)
+    assert decision.history.is_tight and not decision.gives_up
+    assert decide(decision.history, lack, {}, 1).gives_up
+    assert decide(first, incident(cause, during), {}, 0).gives_up
+    assert not decide(first.after_start(2048), lack, {}, 0).history.is_tight

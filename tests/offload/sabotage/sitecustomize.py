@@ -1,4 +1,7 @@
-"""Makes a worker take its CPU for a card across a bus, with CARD_BYTES of memory if that is set."""
+"""Makes a worker take its CPU for a card across a bus.
+
+If they are set, the card has CARD_BYTES, and a rank takes WORKING_BYTES beside its kept weights.
+"""
 
 import os
 import sys
@@ -11,6 +14,8 @@ def on_audit(event, arguments):
         Device.is_discrete = True
         if size := int(os.environ.get("CARD_BYTES", 0)):
             Device.memory = lambda _: Bytes(size, size)
+        if working := int(os.environ.get("WORKING_BYTES", 0)):
+            Device.taken = lambda _, before, weight_bytes: weight_bytes + working
 
 
 if sys.orig_argv[-1] == "inspan.worker":

@@ -34,6 +34,7 @@ class Start(msgspec.Struct, frozen=True, tag=True):
     tiers: Tiers | None = None  # of the replica's last life
     distrusts_from: int = 0  # as in Resume
     cuts: Cuts = Cuts()  # of the life before, since other cuts would round differently
+    is_tight: bool = False  # as in Load
 
 
 class Model(msgspec.Struct, frozen=True, tag=True):
@@ -54,6 +55,7 @@ class Load(msgspec.Struct, frozen=True, tag=True):
     is_restart: bool = False
     keeper: KeeperAddress | None = None
     inherited: Kept | None = None  # by a spare
+    is_tight: bool = False  # a start found too little room with all the weights on the card
 
 
 class Progress(msgspec.Struct, frozen=True, tag=True):
@@ -82,6 +84,7 @@ class Opened(msgspec.Struct, frozen=True, tag=True):
     name: str = ""  # equal for devices that are equally fast
     free_bytes: int = 0
     sharers: int = 1  # ranks on the device
+    could_offload: bool = False  # it keeps all its weights, and would not if `Load.is_tight`
 
 
 class WorkerInfo(msgspec.Struct, frozen=True):
@@ -180,6 +183,7 @@ class Incident(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     is_link: bool = False  # whether the ranks were alive, and waited for or lost each other
     computing: list[int] | None = None  # the requests in the steps under way; None if unknown
     is_contained: bool = False  # whether nothing can have been written outside those steps' pages
+    could_offload: bool = False  # as some rank said in Opened
 
 
 FrontToEngine = Start | Model | Submit | Abort | Park | Resume

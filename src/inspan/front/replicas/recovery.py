@@ -28,6 +28,7 @@ _LEAST_STEP_TOKENS = 256
 _LEAST_GPU_SHARE = 0.3
 _GPU_SHARE_STEP = 0.05
 _FINAL_CAUSES = (Cause.BAD_SETTING, Cause.MODEL_DAMAGED)  # no restart mends these
+_MEMORY_CAUSES = (Cause.GPU_OUT_OF_MEMORY, Cause.KV_CACHE_TOO_SMALL)
 _LINK_CAUSES = (
     Cause.MEMLOCK_LIMIT,
     Cause.P2P_BROKEN,
@@ -52,6 +53,7 @@ class History(Struct, frozen=True):
     doubted: tuple[LinkRoute, float] | None = None  # the route that broke last, and when
     has_plainest_broken: bool = False  # in these restarts, with no request to blame
     avoided_before: tuple[LinkRoute, ...] = ()  # what was avoided before the present suspects came
+    is_tight: bool = False  # so weights that only just fit the card leave it
 
     def after_start(self, step_tokens: int) -> "History":
         return replace(self, has_worked=True, step_tokens=step_tokens)
@@ -95,7 +97,10 @@ def decide(
         return Decision(after, suspects, suspects[0], back, inherits=inherits)
 
     remedy = ""
-    if incident.cause == Cause.GPU_OUT_OF_MEMORY:
+    if _calls_for_offloading(history, incident):
+        after = replace(after, is_tight=True, restarts=1)
+        remedy = "Going on with some weights in host memory."
+    elif incident.cause == Cause.GPU_OUT_OF_MEMORY:
         after, remedy = _use_less_memory(after, incident)
     elif incident.cause == Cause.KEEPER_FAILED:
         if not history.has_worked or restarts >= _RESTARTS_BEFORE_RELOADING:
@@ -143,6 +148,13 @@ def _doubt(history: History, route: LinkRoute, strikes: int, now: float) -> tupl
     else:
         return history, ""
     return replace(history, advice=advice), remedy
+
+
+def _calls_for_offloading(history: History, incident: Incident) -> bool:
+    """Only a start can tell whether weights that nearly fill the card leave it enough."""
+    if history.has_worked or history.is_tight or not incident.could_offload:
+        return False
+    return incident.cause in _MEMORY_CAUSES and incident.during not in ("capturing", "serving")
 
 
 def _use_less_memory(history: History, incident: Incident) -> tuple[History, str]:

@@ -192,6 +192,7 @@ class Replica:
         known, life, keepers = self._history, self._life, self.keeping.addresses
         self._life += 1
         start = Start(known.settings, self.index, life, known.has_worked, known.advice, keepers)
+        start = replace(start, is_tight=known.is_tight)
         if not self.ready:
             return start
         cuts, tiers = self.ready.cuts, self.ready.capacity.tiers

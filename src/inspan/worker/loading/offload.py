@@ -79,12 +79,15 @@ class Survey:
 
 def plan_offload(
     load: Load, device: Device, kept: KeptMemory, survey: Survey, decoder: Decoder, total: int
-) -> "Offload | None":
-    """`decoder` is the survey's, and `total` its bytes. None if all stays on the device."""
+) -> "tuple[Offload | None, bool]":
+    """None if all stays on the device, and then whether a tight start would move some.
+
+    `decoder` is the survey's, and `total` its bytes.
+    """
     settings, inventory = load.settings, survey.inventory(decoder, device, total)
     if load.inherited:
         plan = load.inherited.offload
-        return Offload(load, device, kept, inventory, plan) if plan else None
+        return Offload(load, device, kept, inventory, plan) if plan else None, False
     dtypes, drafts = (device.cache_dtype, device.activation_dtype), load.model.speculation.drafts
     form = CacheFormat(settings.block_size, *dtypes, device.processors, drafts)
     pools = [block.pool(form) for block in decoder.caching]
@@ -95,8 +98,9 @@ def plan_offload(
     if lora := load.model.lora:
         slots = adapter_bytes(lora, decoder)
         room = room._replace(least=room.least + slots, wanted=room.wanted + slots)
-    if not settings.cpu_offload_gb and total + room.least <= room.card:
-        return None
+    ample = room.least + room.doubt
+    if not settings.cpu_offload_gb and total + ample <= room.card:
+        return None, False
 
     # All ranks measure before any pins, and at a first start so do all replicas.
     machine = load.placement.own.machine
@@ -107,7 +111,11 @@ def plan_offload(
     already = sum(size for name, size in sizes.items() if kept.has_host(name, size))
     room = room._replace(host=policy.pinnable_bytes(*host_memory()) // sharers + already)
     plan = policy.choose_offload(inventory, room, settings.cpu_offload_gb)
-    return Offload(load, device, kept, inventory, plan) if plan else None
+    if not plan and settings.cpu_offload_gb is None:
+        plan = policy.choose_offload(inventory, room._replace(least=ample), None)
+        if not load.is_tight:
+            return None, bool(plan)
+    return Offload(load, device, kept, inventory, plan) if plan else None, False
 
 
 class Offload:

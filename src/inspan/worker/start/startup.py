@@ -101,6 +101,7 @@ class Startup:
         self.memory = KeptMemory(self._device, keeper, load.inherited, heartbeat.tick)
         self._checked: CheckedWeights[tuple[Decoder, Tower | None]] | None = None
         self._offload: Offload | None = None
+        self._could_offload = False
         self.mover: Mover | None = None
 
     def run(self) -> tuple[Runner, Loaded]:
@@ -187,6 +188,7 @@ class Startup:
             device_kind(device),
             memory.free,
             device.sharers,
+            self._could_offload,
         )
 
     def _shard_by(self, cuts: Cuts) -> Shard:
@@ -225,7 +227,9 @@ class Startup:
         self._checked = checked = CheckedWeights(load, build, self._notify)
         if survey:
             decoder = checked.on_meta[0]
-            self._offload = plan_offload(load, device, self.memory, survey, decoder, checked.size)
+            self._offload, self._could_offload = plan_offload(
+                load, device, self.memory, survey, decoder, checked.size
+            )
 
     def _connect(self) -> Links | None:
         placement = self._load.placement
