@@ -22,19 +22,13 @@ def test_ranks_meet_between_compiling_and_the_next_collective(graph_tokens, monk
                 return Cuts()
             return capacity if kind is not StepLimits else StepLimits(32, 2, 16, 4, drafts=3)
 
-        def _load_model(self, length):
-            return Mock(), None
-
-        def _load_drafter(self, decoder, limits):
-            return Mock(), None
-
         def _compile(self, runner, plans):
             events.append("compile")
 
         def _meet(self, topic):
             events.append("meet")
 
-        _check_weights = _connect = _describe = Mock()
+        _connect = _describe = Mock()
 
     def step(*_):
         events.append("collective")
@@ -42,6 +36,9 @@ def test_ranks_meet_between_compiling_and_the_next_collective(graph_tokens, monk
     monkeypatch.setattr(startup, "open_device", lambda *_: Mock(is_gpu=True, taken=lambda *_: 0))
     runner = Mock(launch=step, capture=step)
     monkeypatch.setattr(startup, "runner_for", lambda _: Mock(return_value=runner))
+    loader = Mock(offload=None)
+    loader.load_model.return_value = loader.load_drafter.return_value = Mock(), None
+    monkeypatch.setattr(startup, "ModelLoader", lambda *_: loader)
     monkeypatch.setattr(startup, "measure_drafts", step)
     load = Mock(keeper=None, inherited=None, **{"placement.ranks": range(2), "model.lora": None})
     Watched(load, Mock(), Mock()).run()

@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 import dataclasses
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from typing import Any, Literal, TypeVar
 
 from msgspec.structs import replace
 
+from inspan.core.abandon import in_daemon_thread
 from inspan.core.errors import Cause, Fault, InspanError, as_fault
 from inspan.core.protocol.messages import Model, Notice, Progress, Ready, Report
 from inspan.core.protocol.pools import Capacity, Full, Pool
@@ -368,18 +367,3 @@ def _asked_capacity(settings: Settings, model: ServedModel) -> Capacity:
     """Enough to check requests by, until a replica says what fits."""
     length = settings.max_model_len or model.spec.default_length
     return Capacity(length, settings.max_num_seqs, 0, settings.block_size, pools=(Pool(Full(), 0),))
-
-
-def in_daemon_thread(work: Callable[[], _Result]) -> asyncio.Future[_Result]:
-    """An executor's thread would keep the process alive through a long download."""
-    outcome: Future[_Result] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(outcome)

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
+from inspan.core.abandon import in_daemon_thread
 from inspan.core.errors import Cause, Fault, InspanError, as_fault
 from inspan.core.settings import Settings
 from inspan.front.display import tell
-from inspan.front.front import in_daemon_thread
 from inspan.front.residency.needs import find_devices
 from inspan.front.residency.policy import WHOLE, Standing, decide, fit_together
 from inspan.front.residency.resident import Resident, SleepOrder

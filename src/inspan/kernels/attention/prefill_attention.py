@@ -44,7 +44,7 @@ def _candidates(head_size: int, value_bytes: int) -> list[Tile]:
 
 @tunable("prefill_attention", _candidates)
 def tile_for(head_size: int, value_bytes: int) -> Tile:
-    """docs/performance.md says where AMD's come from."""
+    """docs/amd.md says where AMD's come from."""
     if value_bytes == 4:
         return Tile(32 if head_size <= 128 else 16, 16, 256, 1)
     card = target()
