@@ -19,6 +19,8 @@ def write_checkpoint(shape: Path, folder: Path) -> None:
     if config["model_type"] != "llama":
         raise SystemExit(f"{shape} is not a Llama, and only those can be written.")
     write_model(shape, folder)
+    # Or transformers, and so vLLM, would take the tokenizer for Llama's own.
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     hidden, width, vocabulary = (
         config[f"{key}_size"] for key in ("hidden", "intermediate", "vocab")
     )
