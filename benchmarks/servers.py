@@ -78,7 +78,7 @@ def wait_until_settled(server: Server) -> None:
 def vllm_serving(
     model: str, flags: Sequence[str], env: Mapping[str, str] = {}
 ) -> contextlib.AbstractContextManager[Server]:
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, *flags]
     return _running(
         command, {**VLLM_ENVIRONMENT, **env}, lambda server: server.status("/v1/models")
     )
