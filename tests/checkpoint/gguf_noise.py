@@ -138,6 +138,13 @@ METADATA = {
         "rope.scaling.original_context_length": 4096,
     },
 }
+METADATA["gemma4-assistant"] = {
+    **{key: value for key, value in METADATA["gemma4"].items() if key.startswith(("att", "rope"))},
+    "nextn_predict_layers": 2,
+    "embedding_length_out": HIDDEN,
+    "attention.head_count_kv": [2, 1],
+    "attention.sliding_window_pattern": [True, False],
+}
 SQUARE, PRODUCTS = (HIDDEN, HIDDEN), ("gate", "up", "down")
 NORMS = {"attn_norm.weight": (HIDDEN,), "post_attention_norm.weight": (HIDDEN,)}
 DELTA_NET = {
@@ -228,9 +235,9 @@ def write_noise(architecture, path, fused=False, only_head=False, name="Noise", 
     """`only_head` writes the MTP head of an architecture whose usual file here has none."""
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_name(name)
-    for key, value in (
-        COMMON | METADATA[architecture] | (WITH_A_HEAD if only_head else {})
-    ).items():
+    layers = _layers(architecture)
+    head_keys = WITH_A_HEAD | {"block_count": len(layers) + 1} if only_head else {}
+    for key, value in (COMMON | METADATA[architecture] | head_keys).items():
         add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
         add[bool] = writer.add_bool
         add[tuple] = lambda key, longs: writer.add_key_value(key, longs, KINDS.ARRAY, KINDS.UINT64)
@@ -242,9 +249,12 @@ def write_noise(architecture, path, fused=False, only_head=False, name="Noise", 
     )
     if architecture == "gpt2":
         shapes |= {"position_embd.weight": (256, HIDDEN), "output_norm.bias": (HIDDEN,)}
-    layers = _layers(architecture)
+    if architecture == "gemma4-assistant":
+        shapes |= {"nextn.pre_projection.weight": (HIDDEN, 2 * HIDDEN), "rope_freqs.weight": (64,)}
+        shapes |= {"nextn.post_projection.weight": SQUARE}
     if only_head:
-        layers = [{}, {}, layers[-1] | DRAFTING]
+        attention = NORMS | ATTENTION if architecture == "nemotron_h_moe" else {}
+        layers = [{}] * len(layers) + [attention | layers[-1] | DRAFTING]
     for index, layer in enumerate(layers):
         shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
     random = np.random.default_rng(0)
@@ -304,6 +314,10 @@ def _layers(architecture):
         return [PLAIN_NORMS | GATED_ATTENTION | ATTENTION | ROUTED] * 2
     if architecture == "gemma4":
         return [_gemma4_layer(size, widths * HIDDEN) for widths in (1, 2) for size in (64, 128)]
+    if architecture == "gemma4-assistant":
+        own = ("attn_norm", "attn_q", "attn_o", "post_att", "post_ffw_norm.", "ffn_norm", "layer_")
+        layers = (_gemma4_layer(size, HIDDEN).items() for size in (64, 128))
+        return [DENSE | {name: s for name, s in one if name.startswith(own)} for one in layers]
     if architecture == "qwen4exp":
         rest = (
             ROUTED | SHARED | _mix("hc_attn", "down_inject", 34) | _mix("hc_ffn", "down_inject", 34)

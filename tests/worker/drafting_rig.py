@@ -63,7 +63,7 @@ class Rig:
             load, self.device, decoder, LENGTH, lambda _: id, notify
         )
         own = getattr(speculation.drafter, "spec", spec)
-        window = max(getattr(layer.mixer, "window", 0) for layer in own.layers)
+        window = max(getattr(layer.mixer, "window", 0) for layer in spec.layers + own.layers)
         self.capacity = make_capacity(
             LENGTH, 4, step_tokens, 4, 100, window, 100, states=8, drafts=speculation.drafts
         )

@@ -54,12 +54,25 @@ WEIGHT_NAMES = {
     "final_norm": "backbone.norm_f",
     "head": "lm_head",
 }
+_IN_ATTENTION = ("query", "key", "value", "attention_output")
+_MTP_NAMES = {  # the head's attention and its experts are stored as two layers
+    **{
+        part: f"mtp.layers.{int(part not in _IN_ATTENTION)}.mixer.{name}"
+        for part, name in _IN_A_BLOCK.items()
+    },
+    "mtp_token_norm": "mtp.layers.0.enorm",
+    "mtp_state_norm": "mtp.layers.0.hnorm",
+    "mtp_input": "mtp.layers.0.eh_proj",
+    "mixer_norm": "mtp.layers.0.norm",
+    "feed_forward_norm": "mtp.layers.1.norm",
+    "final_norm": "mtp.layers.1.final_layernorm",
+}
 _DEFAULTS = {"mlp_hidden_act": "relu2", "num_key_value_heads": 8, "attention_head_dim": 128}
 # For training or other engines' kernels, implied, or in the published configs and in no code.
 _IDLE = """auto_map chunk_size expand intermediate_size norm_eps rms_norm_eps num_logits_to_keep
     partial_rotary_factor rope_theta rescale_prenorm_residual residual_in_fp32 use_mamba_kernels
     time_step_floor time_step_max time_step_min time_step_rank moe_shared_expert_overlap
-    num_hidden_layers num_nextn_predict_layers"""
+    num_hidden_layers"""
 _BARE = (".A_log", ".dt_bias", ".D", ".e_score_correction_bias")
 _MOST_STATE_SIZE = 256  # the kernels hold whole keys in registers
 _MOST_TAPS = 16
@@ -88,7 +101,18 @@ def read_spec(config: Config) -> ModelSpec:
         tied_embeddings=config.get("tie_word_embeddings", bool, False),
         max_length=config.get("max_position_embeddings", Size, 4096),
         dtype=read_dtype(config),
+        mtp_layer=_mtp_layer(config, {_LAYERS[kind]: layer for kind, layer in layers.items()}),
     )
+
+
+def _mtp_layer(config: Config, own: dict[Callable[..., LayerSpec], LayerSpec]) -> LayerSpec | None:
+    """Attention and then experts, like the model's own. No other kind of head is published."""
+    pattern = config.get("mtp_hybrid_override_pattern", str, "*E")
+    readers = [*map(_LAYERS.get, config.get("mtp_layers_block_type", list[str], [*pattern]))]
+    is_usual = readers == [_attention, _experts] and _attention in own and _experts in own
+    if config.get("num_nextn_predict_layers", int, 0) > 0 and is_usual:
+        return LayerSpec(own[_attention].mixer, own[_experts].feed_forward)
+    return None
 
 
 def _mamba(config: Config) -> LayerSpec:
@@ -168,4 +192,4 @@ def arrange(tensors: Tensors) -> Tensors:
     return arranged
 
 
-FAMILY = Family("nemotron_h", "NemotronHForCausalLM", read_spec, WEIGHT_NAMES, arrange)
+FAMILY = Family("nemotron_h", "NemotronHForCausalLM", read_spec, WEIGHT_NAMES, arrange, _MTP_NAMES)

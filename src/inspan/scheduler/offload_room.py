@@ -6,6 +6,7 @@ sized later, from what the largest step has left.
 
 from msgspec.structs import replace
 
+from inspan.core.model.spec import NoBlock
 from inspan.core.model.speculation import DraftModel, Mtp
 from inspan.core.protocol.messages import Model, Opened
 from inspan.core.protocol.pools import Costs, Full, Keeps, Memory, StepLimits, Window
@@ -46,7 +47,8 @@ def estimate_room(
     least = working_bytes(settings, spec, usual)  # so that nothing moves if all may fit
     more = ample_working_bytes(settings, spec, paging, card) - least
     if isinstance(drafter, Mtp):
-        least += inventory.total * settings.pipeline_parallel_size // len(spec.layers)
+        alike = sum(not isinstance(layer.feed_forward, NoBlock) for layer in spec.layers)
+        least += inventory.total * settings.pipeline_parallel_size // alike
     elif drafter:
         own, tables = drafter.spec, 1 + isinstance(drafter, DraftModel)
         rows = 16 * len(own.layers) * own.hidden_size + tables * own.vocab_size

@@ -28,6 +28,13 @@ class DraftModel(msgspec.Struct, frozen=True, tag=True):
     spec: ModelSpec
 
 
+class Assistant(msgspec.Struct, frozen=True, tag=True):
+    """Gemma 4's. The lenders that its layers name are the target's layers."""
+
+    folder: str
+    spec: ModelSpec
+
+
 class _Tapping(msgspec.Struct, frozen=True, tag=True):
     folder: str
     spec: ModelSpec
@@ -65,7 +72,7 @@ class Eagle3(_Tapping, frozen=True):
     norms_feedback: bool
 
 
-DrafterSpec = Mtp | DraftModel | Dflash | Eagle3
+DrafterSpec = Mtp | DraftModel | Assistant | Dflash | Eagle3
 
 
 class Speculation(msgspec.Struct, frozen=True):

@@ -169,7 +169,7 @@ def _open(settings: Settings, path: Path, notify: Callable[[str], None]) -> Serv
     spec = replace(spec, vision=images.spec if images else None)
     if spec.pooling:
         spec = with_tokenizer(settings, spec, tokenizer, chat_template, notify)
-    speculation = choose_speculation(settings, spec, tokenizer, notify)
+    speculation = choose_speculation(settings, spec, tokenizer, notify, path)
     if settings.load_format != "dummy":
         fetch_weights(settings.model, path)
         require_load_format(settings, path)

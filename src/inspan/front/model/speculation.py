@@ -1,11 +1,13 @@
 """From the settings and the model to the `Speculation` that the engine gets."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from inspan.core.errors import bad_setting
 from inspan.core.model.spec import ModelSpec
 from inspan.core.model.speculation import (
     MOST_DRAFTS,
+    Assistant,
     Dflash,
     DrafterSpec,
     DraftModel,
@@ -15,7 +17,8 @@ from inspan.core.model.speculation import (
     Speculation,
 )
 from inspan.core.settings import Settings, SpeculativeConfig
-from inspan.front.model.drafters import open_drafter
+from inspan.families.gemma4_assistant import can_assist
+from inspan.front.model.drafters import assistant_beside, open_drafter
 from inspan.text.tokenizer import Tokenizer
 
 _LOOKUP_DRAFTS, _DRAFTER_DRAFTS = 7, 4
@@ -24,23 +27,30 @@ _NAMES = {
     Lookup: "lookups",
     Mtp: "the MTP head",
     DraftModel: "a draft model",
+    Assistant: "an assistant",
     Dflash: "a DFlash drafter",
     Eagle3: "an EAGLE-3 drafter",
 }
 
 
 def choose_speculation(
-    settings: Settings, spec: ModelSpec, tokenizer: Tokenizer | None, notify: Callable[[str], None]
+    settings: Settings,
+    spec: ModelSpec,
+    tokenizer: Tokenizer | None,
+    notify: Callable[[str], None],
+    path: Path | None = None,
 ) -> Speculation:
+    """A drafter may be found beside the model's `path`."""
     if _why_off(settings) or spec.pooling:
         return Speculation()
     asked = settings.speculative_config or SpeculativeConfig()
     drafter: DrafterSpec | None
     is_own = asked.model in (None, settings.model)
-    if asked.method in ("draft_model", "dflash", "eagle3") or not (is_own or asked.method):
+    may_name_one = not asked.method or (asked.method == "mtp" and can_assist(spec))
+    if asked.method in ("draft_model", "dflash", "eagle3") or (may_name_one and not is_own):
         drafter = open_drafter(settings, asked, spec, tokenizer, notify)
     else:
-        drafter = _own_head(settings, asked, spec)
+        drafter = _own_head(settings, asked, spec, path, notify)
     drafts = asked.num_speculative_tokens or _usual_drafts(drafter)
     if drafts > MOST_DRAFTS:
         notify(f"A step checks at most {MOST_DRAFTS} drafts for a request, not {drafts}.")
@@ -79,17 +89,29 @@ def _usual_drafts(drafter: DrafterSpec | None) -> int:
     return _DRAFTER_DRAFTS if drafter else _LOOKUP_DRAFTS
 
 
-def _own_head(settings: Settings, asked: SpeculativeConfig, spec: ModelSpec) -> Mtp | None:
+def _own_head(
+    settings: Settings,
+    asked: SpeculativeConfig,
+    spec: ModelSpec,
+    path: Path | None,
+    notify: Callable[[str], None],
+) -> Mtp | Assistant | None:
     if asked.model not in (None, settings.model) or asked.revision or asked.quantization:
         raise bad_setting(
             f"{asked.method or 'The default method'} drafts with no other model, "
             "and --speculative-config has a model, revision or quantization.",
             "Leave them out, or use the method draft_model, dflash or eagle3.",
         )
-    if asked.method == "mtp" and not spec.mtp_layer:
+    if asked.method not in (None, "mtp"):
+        return None
+    if spec.mtp_layer:
+        return Mtp()
+    assistant = assistant_beside(settings, path, spec, notify) if path else None
+    if asked.method and not assistant:
         seen = f"The speculative method is mtp, and {settings.model} has no head that Inspan runs."
-        raise bad_setting(seen, "Leave the method out, to draft by lookups.")
-    return Mtp() if spec.mtp_layer and asked.method in (None, "mtp") else None
+        other = " Or name its assistant with --spec-model." * can_assist(spec)
+        raise bad_setting(seen, f"Leave the method out, to draft by lookups.{other}")
+    return assistant
 
 
 def _lookup(asked: SpeculativeConfig, drafter: DrafterSpec | None) -> Lookup | None:

@@ -11,10 +11,11 @@ from inspan.checkpoint.layouts import open_checkpoint
 from inspan.checkpoint.tensors import Tensors
 from inspan.core.errors import Cause, InspanError
 from inspan.core.model.spec import ModelSpec
-from inspan.core.model.speculation import Dflash, DraftModel, Eagle3, Mtp
+from inspan.core.model.speculation import Assistant, Dflash, DraftModel, Eagle3, Mtp
 from inspan.core.protocol.messages import Load, Model
-from inspan.families import FAMILIES, drafters
+from inspan.families import FAMILIES, drafters, gemma4_assistant
 from inspan.model.decoder import Decoder
+from inspan.model.drafters.assistant import AssistantLayers
 from inspan.model.drafters.base import Drafter
 from inspan.model.drafters.dflash import BlockDrafter
 from inspan.model.drafters.draft_model import SmallModel
@@ -53,7 +54,7 @@ def load_drafter(
             source, device.dtype, torch_device, target.shard, shared=shared, memory=memory
         )
 
-    if not isinstance(asked, Mtp):
+    if not isinstance(asked, Mtp | Assistant):
         _require_here(load, Path(asked.folder))
     if isinstance(asked, DraftModel):
 
@@ -63,11 +64,8 @@ def load_drafter(
         own = replace(load, model=Model(asked.folder, asked.spec))
         return CheckedWeights(own, small, notify).load(device.torch_device, small, begin)
 
-    if isinstance(asked, Mtp):
-        source = _mtp_source(load, target.spec)
-    else:
+    if not isinstance(asked, Mtp):
         asked = replace(asked, spec=replace(asked.spec, max_length=length))
-        source, tables = _published_source(load, asked)
 
     def build(torch_device: torch.device) -> Drafter:
         own = weights(source, torch_device)
@@ -75,20 +73,30 @@ def load_drafter(
             return BlockDrafter(asked, target, kernels, own, tables, load.model.speculation.drafts)
         if isinstance(asked, Eagle3):
             return EagleLayer(asked, target, kernels, own, tables)
+        if isinstance(asked, Assistant):
+            return AssistantLayers(asked.spec, target, kernels, own)
         head = StreamsMtpHead if target.spec.streams > 1 else MtpHead
         return head(replace(target.spec, max_length=length), target, kernels, own)
 
     sizes: list[int] = []
-    source.on_bytes = sizes.append
     try:
+        if isinstance(asked, Mtp):
+            source = _mtp_source(load, target.spec)
+        elif isinstance(asked, Assistant):
+            source = _assistant_source(load, asked)
+        else:
+            source, tables = _published_source(load, asked)
+        source.on_bytes = sizes.append
         build(torch.device("meta"))
     except InspanError as error:
         config = load.settings.speculative_config
-        if not isinstance(asked, Mtp) or (config and (config.method or config.model)):
+        if not isinstance(asked, Mtp | Assistant) or (config and (config.method or config.model)):
             raise
-        notify(f"Drafting by lookups alone, without the MTP head. {error.seen}")
+        name = "MTP head" if isinstance(asked, Mtp) else "assistant"
+        notify(f"Drafting by lookups alone, without the {name}. {error.seen}")
         return None
-    if isinstance(source, CheckpointWeights) and not isinstance(asked, Mtp) and target.shard.leads:
+    leads = target.shard.leads
+    if isinstance(source, CheckpointWeights) and isinstance(asked, Dflash | Eagle3) and leads:
         source.account(len(asked.spec.layers), notify)
     source.on_bytes = begin(sum(sizes))
     drafter = build(device.torch_device)
@@ -110,6 +118,15 @@ def _mtp_source(load: Load, spec: ModelSpec) -> _Source:
     if load.settings.load_format == "dummy":
         return RandomWeights(path, spec, (load.settings.seed or 0) + 1, names)
     return CheckpointWeights.of_model(path, spec, names)
+
+
+def _assistant_source(load: Load, asked: Assistant) -> _Source:
+    path, names = Path(asked.folder), gemma4_assistant.WEIGHT_NAMES
+    _require_here(load, path)
+    if load.settings.load_format == "dummy":
+        return RandomWeights(path, asked.spec, (load.settings.seed or 0) + 1, names)
+    tensors = gemma4_assistant.arrange(open_checkpoint(path).tensors(read_pickled))
+    return CheckpointWeights(path, tensors, names, asked.spec.quantisation)
 
 
 def _published_source(load: Load, asked: Dflash | Eagle3) -> tuple[_Source, OwnTables]:

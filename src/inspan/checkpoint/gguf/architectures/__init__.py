@@ -25,7 +25,8 @@ ARCHITECTURES: dict[str, Architecture] = {
 _DRAFTER = "This file is a drafter. The model's own file runs without it."
 _NO_MODELS = {
     "clip": "This file is a vision tower. Give the model's own file.",
-    **dict.fromkeys(["gemma4-assistant", "dflash", "eagle3"], _DRAFTER),
+    "gemma4-assistant": "This file is a drafter. Give the model's own file, and --spec-model.",
+    **dict.fromkeys(["dflash", "eagle3"], _DRAFTER),
 }
 
 

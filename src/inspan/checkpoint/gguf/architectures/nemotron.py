@@ -34,6 +34,16 @@ _IN_A_BLOCK = {
 }
 _NAMES = {"attn_norm": "norm"} | {part: f"mixer.{name}" for part, name in _IN_A_BLOCK.items()}
 _OUTER_NAMES = {"token_embd": "model.embeddings", "output_norm": "model.norm_f"}
+_MTP_HEAD = {  # the file's one block is two layers to transformers, and attention keeps the first
+    **{f"nextn.{part}": f"mtp.layers.0.{part}" for part in ("eh_proj", "enorm", "hnorm")},
+    **{
+        part: f"mtp.layers.1.{name}"
+        for part, name in _NAMES.items()
+        if part.startswith(("ffn_", "exp_"))
+    },
+    "post_attention_norm": "mtp.layers.1.norm",
+    "nextn.shared_head_norm": "mtp.layers.1.final_layernorm",
+}
 
 
 def _config(keys: Keys, common: Values) -> Values:
@@ -46,6 +56,7 @@ def _config(keys: Keys, common: Values) -> Values:
             ("moe" if has_experts else "mlp") if width else "attention" if count else "mamba"
             for width, count in zip(widths, kv_heads, strict=True)
         ],
+        "num_nextn_predict_layers": common["mtp_num_hidden_layers"],
         "intermediate_size": max(widths),
         "num_key_value_heads": max(kv_heads),
         "layer_norm_epsilon": common["rms_norm_eps"],
@@ -69,7 +80,5 @@ def _converted(part: str, tensor: StoredTensor, config: Config) -> StoredTensor:
     return interleaved_queries_and_keys(part, tensor, config)
 
 
-ARCHITECTURES = dict.fromkeys(
-    ["nemotron_h", "nemotron_h_moe"],
-    Architecture("nemotron_h", _NAMES, _config, _converted, _OUTER_NAMES),
-)
+_DENSE = Architecture("nemotron_h", _NAMES, _config, _converted, _OUTER_NAMES)
+ARCHITECTURES = {"nemotron_h": _DENSE, "nemotron_h_moe": replace(_DENSE, mtp_names=_MTP_HEAD)}
