@@ -6,7 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from inspan.checkpoint.config import Config
-from inspan.checkpoint.gguf.assistant import ASSISTANT, ASSISTED, assistant_config, assistant_tensors
+from inspan.checkpoint.gguf.assistant import (
+    ASSISTANT,
+    ASSISTED,
+    assistant_config,
+    assistant_tensors,
+)
 from inspan.checkpoint.gguf.config import model_config, sampling_config
 from inspan.checkpoint.gguf.header import Header, read_set
 from inspan.checkpoint.gguf.mtp import can_take_head, head_beside, with_head

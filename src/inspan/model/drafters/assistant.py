@@ -105,7 +105,7 @@ class _Reader(PagedAttention):
         tables, (heads, kv_heads) = weights.shared[alike], weights.shard.heads(own)
         lender = target.caching[spec.lender]  # the layers that cache come first
         assert isinstance(lender, PagedAttention)
-        rope = lender._rope._replace(angles=tables.angles)
+        rope = lender._rope._replace(table=tables.angles)
         window = own.window and max(own.window - 1, 1)
         super().__init__(kernels, kv_heads.size, own.head_size, window, rope, heads=heads.size)
         self.layout_key = _Reader, self.layout_key
