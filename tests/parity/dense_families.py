@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from inspan import LLM
-from tests.parity.support import DEVICE, add_noise, preemptions, scored
+from tests.parity.support import DEVICE, add_noise, preempting, preemptions, scored
 
 VOCAB, WINDOW, LENGTH = 500, 40, 320
 TOKENS = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2}
@@ -79,7 +79,7 @@ def saved_model(family, folder):
 
 
 def engine(folder, dtype, **settings):
-    limits = {"max_num_batched_tokens": 72, "max_num_seqs": 8, "num_gpu_blocks_override": 22}
+    limits = {"max_num_batched_tokens": 72, "max_num_seqs": 8, **preempting(22)}
     return LLM(folder, dtype=dtype, **limits, **settings)
 
 

@@ -4,14 +4,14 @@ import base64
 import io
 
 from inspan import LLM
-from tests.parity.support import DEVICE, assert_matches_in
+from tests.parity.support import DEVICE, assert_matches_in, preempting
 
 PAGE = 16
 STEP = 40  # tokens: fewer than most of the images have, and a few more than Gemma's
 
 
 def engine(model, dtype, **settings):
-    limits = {"max_num_batched_tokens": STEP, "max_num_seqs": 8, "num_gpu_blocks_override": 24}
+    limits = {"max_num_batched_tokens": STEP, "max_num_seqs": 8, **preempting(24)}
     return LLM(model.folder, dtype=dtype, block_size=PAGE, max_model_len=320, **limits, **settings)
 
 

@@ -43,6 +43,11 @@ def layout_name(value):
     return "-".join(map(str, value.values())) if isinstance(value, dict) else None
 
 
+def preempting(pages):
+    """Without the host's tier, whose saves hold newcomers back for as long as the host is busy."""
+    return {"num_gpu_blocks_override": pages, "kv_offloading_size": 0}
+
+
 def preemptions(llm):
     return llm._front.replicas[0].occupancy.preemptions
 

@@ -15,6 +15,7 @@ from tests.parity.support import (
     assert_matches_in,
     needs_gpu,
     on_the_cpu,
+    preempting,
     preemptions,
     scored,
     worker,
@@ -67,9 +68,8 @@ def saved_model(family, folder, all_active=False):
 )
 def test_on_the_cpu(family, ranks, tmp_path):
     model = saved_model(family, tmp_path)
-    limits = {"max_num_batched_tokens": 200, "num_gpu_blocks_override": 48, "transport": "shm"}
-    # Waiting for pages to be saved would let the four start apart, and none be preempted.
-    with LLM(tmp_path, dtype="float32", kv_offloading_size=0, **limits, **ranks) as llm:
+    limits = {"max_num_batched_tokens": 200, **preempting(48), "transport": "shm"}
+    with LLM(tmp_path, dtype="float32", **limits, **ranks) as llm:
         results = run_traffic(llm, rows=6)
         results += llm.generate([[row + 3] * 180 for row in range(4)], scored(20))
         assert preemptions(llm) > 0

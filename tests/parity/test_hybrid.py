@@ -17,6 +17,7 @@ from tests.parity.support import (
     assert_matches_in,
     needs_gpu,
     on_the_cpu,
+    preempting,
     preemptions,
     scored,
     worker,
@@ -84,7 +85,7 @@ def saved_model(name, folder, **changes):
 
 
 def engine(folder, dtype, **settings):
-    limits = {"max_num_batched_tokens": 150, "max_num_seqs": 8, "num_gpu_blocks_override": 22}
+    limits = {"max_num_batched_tokens": 150, "max_num_seqs": 8, **preempting(22)}
     return LLM(folder, dtype=dtype, **limits, **settings)
 
 

@@ -17,6 +17,7 @@ from tests.parity.support import (
     assert_matches_in,
     needs_gpu,
     on_the_cpu,
+    preempting,
     preemptions,
     scored,
     worker,
@@ -24,7 +25,7 @@ from tests.parity.support import (
 from tests.serving import wait_until
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=400)
-LIMITS = {"max_num_batched_tokens": 150, "num_gpu_blocks_override": 28, "max_model_len": 440}
+LIMITS = {"max_num_batched_tokens": 150, **preempting(28), "max_model_len": 440}
 
 
 @torch.inference_mode()

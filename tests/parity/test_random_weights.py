@@ -10,6 +10,7 @@ from tests.parity.support import (
     assert_matches_in,
     needs_gpu,
     on_the_cpu,
+    preempting,
     preemptions,
     scored,
     worker,
@@ -57,7 +58,7 @@ def test_preemption_leaves_seeded_text_unchanged_on_the_gpu(tmp_path):
     model = saved_model("llama", tmp_path)
     prompts = [[row + 3] * 20 for row in range(8)]
     params = scored(90, temperature=1.0, top_p=0.9, frequency_penalty=0.5, seed=7)
-    limits = {"block_size": 32, "num_gpu_blocks_override": 10, "max_model_len": 256}
+    limits = {"block_size": 32, **preempting(10), "max_model_len": 256}
     with LLM(tmp_path, dtype="float32", **limits) as llm:
         crowded = llm.generate(prompts, params)
         assert preemptions(llm) > 0

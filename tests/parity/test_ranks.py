@@ -18,6 +18,7 @@ from tests.parity.support import (
     layout_name,
     needs_gpu,
     on_the_cpu,
+    preempting,
     preemptions,
     scored,
 )
@@ -74,7 +75,7 @@ def test_heads_and_layers_that_divide_unevenly(ranks, tmp_path):
 def test_random_weights_under_preemption(family, ranks, tmp_path):
     model = saved_model(family, tmp_path)
     prompts = [[row + 3] * 20 for row in range(6)]
-    limits = {"num_gpu_blocks_override": 12, "max_model_len": 128}
+    limits = {**preempting(12), "max_model_len": 128}
     with LLM(tmp_path, dtype="float32", **limits, **ranks) as llm:
         results = llm.generate(prompts, scored(30, temperature=1.0, seed=3))
         assert preemptions(llm) > 0

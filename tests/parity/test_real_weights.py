@@ -8,6 +8,7 @@ from inspan import LLM
 from tests.parity.support import (
     DEVICE,
     assert_matches,
+    preempting,
     preemptions,
     scored,
 )
@@ -58,7 +59,7 @@ def test_sampled_choices(llm, reference):
 
 
 def test_chunked_and_under_preemption(reference):
-    small_cache = {"block_size": 32, "num_gpu_blocks_override": 10, "max_model_len": 256}
+    small_cache = {"block_size": 32, **preempting(10), "max_model_len": 256}
     with LLM(MODEL, dtype="float32", max_num_batched_tokens=48, **small_cache) as llm:
         results = llm.generate(PROMPTS, scored(40))
         assert preemptions(llm) > 0

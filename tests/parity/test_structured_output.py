@@ -20,6 +20,7 @@ from tests.parity.support import (
     assert_matches,
     needs_gpu,
     on_the_cpu,
+    preempting,
     preemptions,
     scored,
     worker,
@@ -27,7 +28,7 @@ from tests.parity.support import (
 from tests.serving import wait_until
 
 END = 2
-LIMITS = {"dtype": "float32", "num_gpu_blocks_override": 20, "max_model_len": 300}
+LIMITS = {"dtype": "float32", **preempting(20), "max_model_len": 300}
 SCHEMA = {
     "type": "object",
     "properties": {"name": {"type": "string", "maxLength": 5}, "ok": {"type": "boolean"}},
