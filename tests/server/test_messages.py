@@ -92,7 +92,8 @@ def test_omitted_reasoning_comes_back_through_its_signature(scripted):
     assert tokens_after(streamed.content[1:]) < length
 
 
-def test_a_text_model_is_told_what_a_tool_returned_that_it_cannot_read(scripted):
+@pytest.mark.parametrize("is_beside", [False, True])
+def test_a_text_model_is_told_what_a_tool_returned_that_it_cannot_read(scripted, is_beside):
     data, url = {"type": "base64", "data": "AAAA"}, "data:image/png;base64,AAAA"
     words = [
         f"[The tool returned {what}, which this model cannot read.]"
@@ -101,13 +102,18 @@ def test_a_text_model_is_told_what_a_tool_returned_that_it_cannot_read(scripted)
     texts = [{"type": "text", "text": text} for text in words]
 
     def prompt_lengths(blocks, chats, items):
-        result = {"type": "tool_result", "tool_use_id": "a", "content": blocks}
-        output = {"type": "function_call_output", "call_id": "a", "output": items}
+        result = [{"type": "tool_result", "tool_use_id": "a", "content": blocks}]
+        said = [{"role": "tool", "content": chats}]
+        output = [{"type": "function_call_output", "call_id": "a", "output": items}]
+        if is_beside:
+            result = [result[0] | {"content": "Read."}, *blocks]
+            said = [said[0] | {"content": "Read."}, {"role": "user", "content": chats}]
+            output = [output[0] | {"output": "Read."}, {"role": "user", "content": items}]
         return (
-            prompt_length(create(scripted, [USER, {"role": "user", "content": [result]}])),
-            chat(scripted, [USER, {"role": "tool", "content": chats}]).usage.prompt_tokens,
+            prompt_length(create(scripted, [USER, {"role": "user", "content": result}])),
+            chat(scripted, [USER, *said]).usage.prompt_tokens,
             scripted.client.responses.create(
-                input=[USER, output], max_output_tokens=1
+                input=[USER, *output], max_output_tokens=1
             ).usage.input_tokens,
         )
 

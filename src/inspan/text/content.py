@@ -6,12 +6,13 @@ URL or a Python object, and the front replaces that with the picture that it has
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from inspan.core.errors import RequestError
 
 Part = dict[str, Any]
 Content = str | list[Part]
+_Given = TypeVar("_Given")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _IMAGE_PARTS = ("image_url", "input_image", "image", "image_pil")
 _FILE_PARTS = ("file", "input_file", "input_audio", "audio_url", "video_url")
@@ -29,7 +30,11 @@ def readable(result: object) -> object:
     """A tool's result with words for each file. An agent cannot take one back after a 400."""
     if not isinstance(result, list | tuple):
         return result
-    return [unseen("a file") if _is_file(part) else part for part in result]
+    return list(map(readable_part, result))
+
+
+def readable_part(part: _Given) -> _Given | Part:
+    return unseen("a file") if _is_file(part) else part
 
 
 def unseen(what: str) -> Part:

@@ -1,7 +1,7 @@
 """Checking chat messages, and bringing them into the form that templates expect."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -27,7 +27,15 @@ def plain_messages(messages: object) -> list[Message]:
     """A copy of each message, with plain content and no null fields."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("`messages` must be a list of at least one message.", "messages")
-    return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    plain: list[Message] = []
+    for index, message in enumerate(messages):
+        plain.append(_plain_message(message, f"messages[{index}]", plain))
+    return plain
+
+
+def is_from_tool(role: str, earlier: Sequence[Message]) -> bool:
+    """Many agents send what a tool has read in a user's message, straight after the results."""
+    return role == "tool" or (role == "user" and bool(earlier) and earlier[-1]["role"] == "tool")
 
 
 def image_parts(messages: Iterable[Message]) -> list[Part]:
@@ -35,9 +43,10 @@ def image_parts(messages: Iterable[Message]) -> list[Part]:
     return [part for message in messages for part in images_in(message["content"])]
 
 
-def describe_images_of_tools(messages: Iterable[Message]) -> None:
+def describe_images_of_tools(messages: Sequence[Message]) -> None:
     """In plain messages, for a model that takes none."""
-    for part in image_parts(message for message in messages if message["role"] == "tool"):
+    of_tools = (m for i, m in enumerate(messages) if is_from_tool(m["role"], messages[i - 1 : i]))
+    for part in image_parts(of_tools):
         del part["image"]
         part |= unseen("an image")
 
@@ -66,7 +75,7 @@ def arguments_text(arguments: Mapping[str, Any]) -> str:
     return json.dumps(arguments, ensure_ascii=False, default=str)
 
 
-def _plain_message(message: object, where: str) -> Message:
+def _plain_message(message: object, where: str, earlier: Sequence[Message]) -> Message:
     if not isinstance(message, dict | Mapping):  # the first is far quicker to check
         raise RequestError(f"`{where}` must be an object with `role` and `content`.", where)
     plain = {key: value for key, value in message.items() if value is not None}
@@ -86,7 +95,7 @@ def _plain_message(message: object, where: str) -> Message:
         plain["tool_calls"] = _plain_calls(calls, f"{where}.tool_calls")
     content = plain.get("content", "")
     plain["content"] = plain_content(
-        readable(content) if plain["role"] == "tool" else content, f"{where}.content"
+        readable(content) if is_from_tool(plain["role"], earlier) else content, f"{where}.content"
     )
     return plain
 

@@ -9,7 +9,15 @@ from typing import Any, Literal
 import msgspec
 
 from inspan.core.errors import RequestError
-from inspan.text.content import Content, gathered, joined, plain_part, readable, string_field
+from inspan.text.content import (
+    Content,
+    gathered,
+    joined,
+    plain_part,
+    readable,
+    readable_part,
+    string_field,
+)
 from inspan.text.conversation import Message, tool_call
 
 Blocks = str | list[dict[str, Any]]
@@ -77,7 +85,8 @@ def _user(blocks: list[_Located]) -> list[Message]:
                 }
             )
         else:
-            own.append(_content(block, where))
+            # Claude Code puts a PDF that it has read beside the result, not in it.
+            own.append(_content(readable_part(block) if results else block, where))
     said = [{"role": "user", "content": gathered(own)}] if own or not results else []
     return results + said
 

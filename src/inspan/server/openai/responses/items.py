@@ -7,7 +7,7 @@ from inspan.core.errors import RequestError
 from inspan.server.openai.responses.tools import CUSTOM_INPUT, SEARCH, offers
 from inspan.server.openai.tool_choice import qualified_name
 from inspan.text.content import Content, gathered, joined, plain_content, readable, string_field
-from inspan.text.conversation import Message, tool_call
+from inspan.text.conversation import Message, is_from_tool, tool_call
 
 Item = dict[str, Any]
 FOUND_TOOLS = "found_tools"
@@ -49,7 +49,10 @@ def add_items(
 def _add_message(messages: list[Message], item: Item, where: str) -> None:
     if item.get("role") not in _ROLES:
         raise RequestError(f"`{where}.role` must be one of: {', '.join(_ROLES)}.", f"{where}.role")
-    content = plain_content(item.get("content"), f"{where}.content")
+    given = item.get("content")
+    if is_from_tool(item["role"], messages):
+        given = readable(given)
+    content = plain_content(given, f"{where}.content")
     if item["role"] == "assistant":
         _extend(_assistant(messages), "content", content)
     else:
