@@ -74,7 +74,12 @@ def test_arguments_that_ask_for_nothing_pass_and_the_rest_are_named(llm):
     prompt = TextPrompt(prompt="1, 2, 3, 4,", multi_modal_data=None, mm_processor_kwargs={})
     nothing = {"lora_request": None, "tokenization_kwargs": {}, "mm_processor_kwargs": None}
     assert llm.generate(prompt, params, **nothing)[0].outputs[0].text.startswith(" 5, 6")
-    for name, value in [("best_of", 3), ("logits_processors", [print]), ("bad_words", [" "])]:
+    for name, value in [
+        ("best_of", 3),
+        ("logits_processors", [print]),
+        ("bad_words", [" "]),
+        ("thinking_token_budget", 0),
+    ]:
         with pytest.raises(RequestError, match=name):
             SamplingParams(**{name: value})
     for name, value in [

@@ -27,6 +27,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "guided_decoding": (),
     "length_penalty": (1,),
     "logits_processors": ([], ()),
+    "thinking_token_budget": (-1,),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
@@ -86,6 +87,7 @@ class SamplingParams(SharedSampling, kw_only=True):
     guided_decoding: Any = None
     length_penalty: Any = None
     logits_processors: Any = None
+    thinking_token_budget: Any = None
     truncate_prompt_tokens: Any = None
     use_beam_search: Any = None
 
