@@ -1,8 +1,12 @@
+import asyncio
 from types import SimpleNamespace
 
 import openai
 import pytest
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 
+from inspan.server.app import _no_such_route
 from inspan.server.errors import HttpError, RefusalLog
 from inspan.server.openai.chat_body import ChatBody
 from inspan.server.openai.completions import CompletionBody
@@ -66,6 +70,7 @@ BAD = [
     (COMPLETIONS, "prompt_logprobs", 21),
     (CHAT, "max_tokens", 0),
     (COMPLETIONS, "suffix", "end"),
+    (COMPLETIONS, "thinking_token_budget", 0),
     *((CHAT, "messages", messages) for messages in (None, [], "Hello", ["Hello"], [{}])),
     (CHAT, "messages", [{"role": "wizard", "content": "Hello"}]),
     (CHAT, "messages", [{"role": ["user"], "content": "Hello"}]),
@@ -147,6 +152,21 @@ def test_refusals_are_logged_at_a_limited_rate_and_without_the_clients_text(capl
     assert len(caplog.messages) == 11
     assert "secret" not in caplog.text and "The model's template refused" in caplog.text
     assert "429 (22 before it were not logged): 'The server is full.'" in caplog.messages[-1]
+
+
+def test_a_logged_reason_keeps_the_words_that_explain_it(caplog):
+    caplog.set_level("INFO", "inspan")
+    reason = """`input[3]` is of type 'shell_call', and must be "message" or"""
+    RefusalLog().note(CHAT, HttpError(400, f"""{reason} "a secret's"."""))
+    assert caplog.messages[0].endswith(ascii(reason))
+
+
+def test_a_wrong_base_url_is_logged(caplog):
+    """Not on a shared server, whose ten lines a minute may be spent."""
+    caplog.set_level("INFO", "inspan")
+    request = Request({"type": "http", "method": "POST", "path": "/v1/v1/messages"})
+    asyncio.run(_no_such_route(SimpleNamespace(refusals=RefusalLog()), request, HTTPException(404)))
+    assert "404: 'There is no route POST /v1/v1/messages.'" in caplog.text
 
 
 def test_an_unknown_model_gets_404(server):

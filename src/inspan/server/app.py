@@ -78,7 +78,7 @@ def _with_pages(catalog: Catalog) -> FastAPI:
     options, front = catalog.options, catalog.services[0].front
     common: dict[str, Any] = {
         "title": "Inspan",
-        "exception_handlers": {HTTPException: _no_such_route},
+        "exception_handlers": {HTTPException: functools.partial(_no_such_route, catalog)},
     }
     if options.disable_fastapi_docs:
         return FastAPI(openapi_url=None, **common)
@@ -92,11 +92,11 @@ def _with_pages(catalog: Catalog) -> FastAPI:
     return api
 
 
-async def _no_such_route(request: Request, error: HTTPException) -> Response:
+async def _no_such_route(catalog: Catalog, request: Request, error: HTTPException) -> Response:
     message = f"There is no route {request.method} {request.scope['path'][:200]}."
     if error.headers and "Allow" in error.headers:
         message += f" Use {error.headers['Allow']}."
-    return _refusal(request.scope, HttpError(error.status_code, message), error.headers)
+    return _refusal(catalog, request.scope, HttpError(error.status_code, message), error.headers)
 
 
 def _with_site_check(app: ASGIApp, catalog: Catalog) -> ASGIApp:
@@ -104,15 +104,17 @@ def _with_site_check(app: ASGIApp, catalog: Catalog) -> ASGIApp:
         try:
             catalog.access.check_site(scope)
         except HttpError as error:
-            catalog.refusals.note(scope["path"], error)
-            await _refusal(scope, error)(scope, receive, send)
+            await _refusal(catalog, scope, error)(scope, receive, send)
         else:
             await app(scope, receive, send)
 
     return wrapped
 
 
-def _refusal(scope: Scope, error: HttpError, headers: Mapping[str, str] | None = None) -> Response:
+def _refusal(
+    catalog: Catalog, scope: Scope, error: HttpError, headers: Mapping[str, str] | None = None
+) -> Response:
+    catalog.refusals.note(scope["path"], error)
     path = scope["path"].removeprefix(scope.get("root_path", ""))
     shape = anthropic_errors if path.startswith("/v1/messages") else openai_errors
     return JSONResponse(shape.error_body(error), error.status, headers)

@@ -9,7 +9,8 @@ from inspan.core.errors import Cause, InspanError, RequestError, as_fault
 from inspan.front.requests.prompts import ContextExceeded
 
 _UNAVAILABLE = (Cause.NOT_READY, Cause.SHUT_DOWN)
-_QUOTATION = re.compile(r"""(?<![\w`])['"\[{]|: |\n""")  # after which may come a client's text
+# After this may come a client's text. A "word" is the server's own, and a type names no content.
+_QUOTATION = re.compile(r"""(?<![\w`])(?!"\w+"|(?<=of type )'\w+')['"\[{]|: |\n""")
 _LINES_A_MINUTE = 10
 _log = logging.getLogger(__name__)
 
