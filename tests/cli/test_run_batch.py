@@ -1,17 +1,21 @@
 """`inspan run-batch`."""
 
+import asyncio
 import codecs
 import contextlib
 import json
 import signal
 import subprocess
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from inspan.cli.main import main
 from inspan.core.errors import InspanError
+from inspan.server.batch.calls import Caller
 from inspan.server.batch.journal import Journal
-from inspan.server.batch.lines import Lines
+from inspan.server.batch.lines import Line, Lines
 from tests.forkserver import inspan_command
 from tests.server.support import CHAT, USER
 from tests.serving import START_SECONDS, wait_until, write_tiny_model
@@ -41,6 +45,8 @@ def test_a_killed_run_goes_on_and_a_bad_line_fails_alone(tmp_path):
         line("stream", prompt="Hi", stream=True),
         line("route", "/sleep"),
         '{"custom_id": "torn',
+        line("later", "/v1/responses", input="Hi", background=True),
+        line("response", "/v1/responses", input="Hi", max_output_tokens=2),
         quick[0],
     ]
     endless = line("endless", prompt="Hi", max_tokens=100_000, ignore_eos=True)
@@ -62,17 +68,20 @@ def test_a_killed_run_goes_on_and_a_bad_line_fails_alone(tmp_path):
     source.write_text("\n".join([*rest, *quick]))
     ended = subprocess.run(command, capture_output=True, text=True, timeout=START_SECONDS)
     assert ended.returncode == 0, ended.stderr
-    assert "7 of 15 lines are done" in ended.stderr
-    assert "15 of 15 lines are done, and 5 failed" in ended.stderr
+    assert "7 of 17 lines are done" in ended.stderr
+    assert "17 of 17 lines are done, and 6 failed" in ended.stderr
+    assert "with 400" in ended.stderr and "with 429" not in ended.stderr
     results = [json.loads(text) for text in output.read_text().splitlines()]
-    names = ["chat", "hot", "other", "stream", "route", None, "q0", *(f"q{i}" for i in range(8))]
+    names = ["chat", "hot", "other", "stream", "route", None, "later", "response", "q0"]
+    names += [f"q{i}" for i in range(8)]
     assert [result["custom_id"] for result in results] == names
     assert [result in results for result in kept] == [True] * 7 + [False]
     statuses = [result["response"] and result["response"]["status_code"] for result in results]
-    assert statuses == [200, 400, 404, None, None, None, *[200] * 9]
+    assert statuses == [200, 400, 404, None, None, None, None, *[200] * 10]
     assert [bool(result["error"]) for result in results] == [s != 200 for s in statuses]
     assert "Line 6" in results[5]["error"]["message"]
-    lengths = [result["response"]["body"]["usage"]["completion_tokens"] for result in results[7:]]
+    assert results[7]["response"]["body"]["usage"]["output_tokens"] == 2
+    lengths = [result["response"]["body"]["usage"]["completion_tokens"] for result in results[9:]]
     assert lengths == list(range(1, 9))
     assert not journal.exists()
 
@@ -113,6 +122,51 @@ def test_a_mistake_is_found_before_a_model_loads(
     assert main(["run-batch", "-i", f"{tmp_path}/in", "-o", f"{tmp_path}/{output}", "none"]) == 2
     assert words in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_a_full_queue_fails_a_line_only_if_no_other_can_have_filled_it(monkeypatch):
+    monkeypatch.setattr("inspan.server.batch.calls._RETRY_SECONDS", 0)
+
+    async def outcomes(*statuses):
+        """The first call ends just before the second, which it has crowded out."""
+        caller, left = Caller(SimpleNamespace()), list(statuses)
+
+        async def post(call):
+            await asyncio.sleep(0)
+            return left.pop(0), b'{"error": {}}'
+
+        caller._post = post
+        calls = [caller.answer(Line(1, "", line(name).encode())) for name in "ab"]
+        return [outcome for outcome, _ in await asyncio.gather(*calls)]
+
+    assert asyncio.run(outcomes(200, 429, 200)) == ["answered", "answered"]
+    assert asyncio.run(outcomes(200, 429, 429)) == ["answered", "failed"]
+
+
+def test_a_read_only_output_or_a_full_temporary_folder_is_named(tmp_path, capsys, monkeypatch):
+    for name in ("in", "out"):
+        (tmp_path / name).write_text(line("a"))
+    monkeypatch.setattr("os.access", lambda *_: False)  # root may write any file
+    assert main(["run-batch", "-i", f"{tmp_path}/in", "-o", f"{tmp_path}/out", "none"]) == 2
+    assert "read-only" in capsys.readouterr().err
+    with open("/dev/full", "wb", buffering=0) as full:
+        monkeypatch.setattr("tempfile.TemporaryFile", lambda: full)
+        with pytest.raises(InspanError, match="temporary folder: No space"):
+            read(tmp_path / "in")
+
+
+def test_a_full_disk_at_the_end_keeps_the_results_private_and_leaves_no_draft(tmp_path):
+    output = tmp_path / "out"
+    output.touch(0o600)
+    with contextlib.closing(Journal(output, ["m"])) as journal:
+        journal.add("a-1", "answered", b"{}")
+        with (
+            mock.patch("os.fsync", side_effect=OSError(28, "No space")),
+            pytest.raises(InspanError, match="No space"),
+        ):
+            journal.publish(["a-1"])
+    modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.iterdir()}
+    assert modes == {"out": 0o600, "out.partial": 0o600}
 
 
 def test_a_journal_is_for_one_run_of_one_model(tmp_path):

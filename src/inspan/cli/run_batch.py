@@ -71,4 +71,6 @@ def _paths(source: str, target: str) -> tuple[str, Path]:
         raise bad_setting(f"--output-file {target} is not a plain file.", "Name one.")
     if output == Path(os.path.realpath(source)):
         raise bad_setting("The results would replace the requests.", "Name another --output-file.")
+    if os.path.exists(output) and not os.access(output, os.W_OK):  # a rename would not ask
+        raise bad_setting(f"--output-file {target} is read-only.", "Name another.")
     return source, output

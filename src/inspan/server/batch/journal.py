@@ -44,6 +44,8 @@ class Journal:
             try:
                 self._lock()
                 self._read(models)
+                if output.exists():  # whose owner may have kept others out
+                    shutil.copymode(output, self.path)
             except BaseException:
                 self._file.close()
                 raise
@@ -63,7 +65,8 @@ class Journal:
     def publish(self, keys: Sequence[str]) -> None:
         """The output appears whole, in the order of `keys`, or stays as it was."""
         draft = self.path.with_name(f"{self.path.name}.new")
-        with self._writing():
+        with self._writing(), contextlib.ExitStack() as cleanup:
+            cleanup.callback(draft.unlink, missing_ok=True)  # or it would keep a full disk full
             with draft.open("wb") as file:
                 if self._output.exists():
                     shutil.copymode(self._output, draft)

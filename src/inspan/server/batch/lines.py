@@ -27,6 +27,7 @@ class _Named(msgspec.Struct):
 
 class _Body(msgspec.Struct):
     stream: Any = None
+    background: Any = None
 
 
 class Line(NamedTuple):
@@ -38,7 +39,7 @@ class Line(NamedTuple):
         try:
             self.data.decode()
             call = msgspec.json.decode(self.data, type=Call)
-            streams = msgspec.json.decode(call.body, type=_Body).stream
+            body = msgspec.json.decode(call.body, type=_Body)
         except UnicodeError:
             raise RequestError(f"Line {self.number} is not in UTF-8. Save the file so.") from None
         except (msgspec.DecodeError, RecursionError) as error:
@@ -46,8 +47,9 @@ class Line(NamedTuple):
                 f"Line {self.number} must be one JSON object with a `custom_id`, a `url` and an "
                 f"object as its `body`. {error!s:.200}."
             ) from None
-        if streams:
-            raise RequestError(f"Line {self.number} has `stream`, and a batch cannot stream.")
+        if body.stream or body.background:
+            name = "stream" if body.stream else "background"
+            raise RequestError(f"Line {self.number} has `{name}`, and a batch takes whole replies.")
         return call
 
     def result(self, status: int | None, body: bytes, error: dict[str, Any] | None) -> bytes:
@@ -72,12 +74,13 @@ class Lines:
     def __init__(self, path: str) -> None:
         self.keys: list[str] = []
         self._numbers: list[int] = []
-        self._copy = tempfile.TemporaryFile()  # noqa: SIM115
         try:
-            self._read(path)
-        except (OSError, UnicodeError) as error:
-            seen = f"{path} cannot be read: {getattr(error, 'strerror', error)}."
-            raise bad_setting(seen, "Give --input-file a JSON Lines file in UTF-8.") from None
+            self._copy = tempfile.TemporaryFile()  # noqa: SIM115
+            self._copy.writelines(self._read(path))
+            self._copy.flush()
+        except OSError as error:
+            seen = f"{path} cannot be copied to the temporary folder: {error.strerror}."
+            raise bad_setting(seen, "Make room there, or set TMPDIR to another.") from None
         self._require_a_call(path)
 
     def __iter__(self) -> Iterator[Line]:
@@ -87,19 +90,16 @@ class Lines:
     def close(self) -> None:
         self._copy.close()
 
-    def _read(self, path: str) -> None:
+    def _read(self, path: str) -> Iterator[bytes]:
         repeats: Counter[str] = Counter()
-        with open(path, "rb") as file:
-            encoding = json.detect_encoding(file.peek(4)[:4])
-            with io.TextIOWrapper(file, encoding, "surrogateescape") as text:
-                for number, line in enumerate(text, 1):
-                    # Files that were joined have a byte-order mark each.
-                    if data := line.lstrip("\ufeff").strip().encode(errors="surrogateescape"):
-                        digest = hashlib.sha256(data).hexdigest()[:32]
-                        repeats[digest] += 1
-                        self.keys.append(f"{digest}-{repeats[digest]}")
-                        self._numbers.append(number)
-                        self._copy.write(data + b"\n")
+        for number, line in enumerate(_text_lines(path), 1):
+            # Files that were joined have a byte-order mark each.
+            if data := line.lstrip("\ufeff").strip().encode(errors="surrogateescape"):
+                digest = hashlib.sha256(data).hexdigest()[:32]
+                repeats[digest] += 1
+                self.keys.append(f"{digest}-{repeats[digest]}")
+                self._numbers.append(number)
+                yield data + b"\n"
 
     def _require_a_call(self, path: str) -> None:
         """Or a model would be loaded for a file of another kind."""
@@ -113,3 +113,14 @@ class Lines:
         self.close()
         seen = f"{path} has no request. {first_problem}".rstrip()
         raise bad_setting(seen, "Write one on each line, in OpenAI's batch format.")
+
+
+def _text_lines(path: str) -> Iterator[str]:
+    try:
+        with open(path, "rb") as file:
+            encoding = json.detect_encoding(file.peek(4)[:4])
+            with io.TextIOWrapper(file, encoding, "surrogateescape") as text:
+                yield from text
+    except (OSError, UnicodeError) as error:
+        seen = f"{path} cannot be read: {getattr(error, 'strerror', error)}."
+        raise bad_setting(seen, "Give --input-file a JSON Lines file in UTF-8.") from None

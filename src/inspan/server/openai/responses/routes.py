@@ -140,8 +140,9 @@ def _query(exchange: Exchange, kind: type[_Struct]) -> _Struct:
         raise RequestError(f"The query is wrong. {error}.") from None
 
 
+CREATE = Route("POST", "/v1/responses", create, ResponsesBody)
 ROUTES = [
-    Route("POST", "/v1/responses", create, ResponsesBody),
+    CREATE,
     Route("POST", "/v1/responses/input_tokens", count_input, ResponsesBody),
     Route("GET", "/v1/responses/{response_id}", retrieve),
     Route("DELETE", "/v1/responses/{response_id}", delete),
