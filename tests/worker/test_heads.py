@@ -1,6 +1,7 @@
 """Gemma 4's assistant and Nemotron-H's MTP head, with their logits compared to transformers'."""
 
 import copy
+import shutil
 
 import gguf
 import numpy as np
@@ -10,7 +11,7 @@ import transformers
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from inspan import InspanError
+from inspan import LLM, InspanError
 from inspan.checkpoint.gguf import GgufCheckpoint
 from inspan.core.model.speculation import Assistant, Mtp, Speculation
 from inspan.core.settings import checked_settings
@@ -21,7 +22,7 @@ from tests.checkpoint import gguf_noise
 from tests.checkpoint.gguf_files import finish
 from tests.kernels.support import HAS_GPU, runs_kernel
 from tests.parity import test_gemma4, test_nemotron_h
-from tests.parity.support import add_noise
+from tests.parity.support import add_noise, assert_matches, on_the_cpu, scored
 from tests.worker.capturing import able_to_capture
 from tests.worker.drafting_rig import PROMPT, SAMPLINGS, VOCAB, Rig, assert_same
 
@@ -241,3 +242,15 @@ def test_nemotrons_head_from_gguf_has_the_names_of_its_safetensors(nemotron, tmp
 
     stored = load_file(nemotron[0] / "model.safetensors")
     assert of_head(GgufCheckpoint(model).tensors()) == of_head(stored)
+
+
+@on_the_cpu
+def test_all_ranks_leave_out_a_head_that_one_cannot_read(nemotron, tmp_path, capfd):
+    folder, model, *_ = nemotron
+    shutil.copy(folder / "config.json", tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["mtp.layers.1.mixer.experts.5.up_proj.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with LLM(tmp_path, dtype="float32", tensor_parallel_size=2, enable_expert_parallel=True) as llm:
+        assert_matches(model, llm.generate([PROMPT], scored(4)), 2e-3)
+    assert capfd.readouterr().err.count("without the MTP head") == 1

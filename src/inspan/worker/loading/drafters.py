@@ -43,8 +43,12 @@ def load_drafter(
     begin: Callable[[int], Callable[[int], None]],
     notify: Callable[[str], None],
     memory: WeightMemory | None = None,
+    share: Callable[[str], list[str]] = lambda own: [own],
 ) -> Drafter | None:
-    """`begin` is as for `CheckedWeights`. None if it was only a default, and is unreadable."""
+    """None if it was only a default, and some rank cannot read its part.
+
+    `begin` is as for `CheckedWeights`. `share` gives what every rank has told it.
+    """
     asked, kernels = load.model.speculation.drafter, device.kernels
     assert asked
 
@@ -78,7 +82,12 @@ def load_drafter(
         head = StreamsMtpHead if target.spec.streams > 1 else MtpHead
         return head(replace(target.spec, max_length=length), target, kernels, own)
 
+    config = load.settings.speculative_config
+    is_named = config and (config.method or config.model)
+    is_default = isinstance(asked, Mtp | Assistant) and not is_named
+    name = "MTP head" if isinstance(asked, Mtp) else "assistant"
     sizes: list[int] = []
+    problem, leads = "", target.shard.leads
     try:
         if isinstance(asked, Mtp):
             source = _mtp_source(load, target.spec)
@@ -89,13 +98,14 @@ def load_drafter(
         source.on_bytes = sizes.append
         build(torch.device("meta"))
     except InspanError as error:
-        config = load.settings.speculative_config
-        if not isinstance(asked, Mtp | Assistant) or (config and (config.method or config.model)):
+        if not is_default:
             raise
-        name = "MTP head" if isinstance(asked, Mtp) else "assistant"
-        notify(f"Drafting by lookups alone, without the {name}. {error.seen}")
+        problem = error.seen
+    # A rank that drafted alone would wait for the others' sums.
+    if is_default and (problem := max(share(problem))):
+        if leads:
+            notify(f"Drafting by lookups alone, without the {name}. {problem}")
         return None
-    leads = target.shard.leads
     if isinstance(source, CheckpointWeights) and isinstance(asked, Dflash | Eagle3) and leads:
         source.account(len(asked.spec.layers), notify)
     source.on_bytes = begin(sum(sizes))

@@ -131,14 +131,14 @@ class ModelLoader:
         return decoder, load_tower(spec, weights, dtype, kernels.threads, tick)
 
     def load_drafter(
-        self, decoder: AnyDecoder, limits: StepLimits
+        self, decoder: AnyDecoder, limits: StepLimits, share: Callable[[str], list[str]]
     ) -> tuple[Speculation, Drafter | None]:
         asked, drafter = self._load.model.speculation, None
         if asked.drafter and limits.drafts and isinstance(decoder, Decoder):
             begin = partial(self._begin_loading, "Loading the drafter")
             length = limits.max_model_len
             drafter = load_drafter(
-                self._load, self._device, decoder, length, begin, self._notify, self._memory
+                self._load, self._device, decoder, length, begin, self._notify, self._memory, share
             )
         return replace(
             asked, drafts=limits.drafts, drafter=asked.drafter if drafter else None

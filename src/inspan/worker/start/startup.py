@@ -1,6 +1,7 @@
 """Everything between the order to load and the first step."""
 
 import os
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -78,7 +79,7 @@ class Startup:
         limits = self._ask(self._opened(before, loader), StepLimits)
         links = self._connect()
         decoder, tower = loader.load_model(limits.max_model_len)
-        speculation, drafter = loader.load_drafter(decoder, limits)
+        speculation, drafter = loader.load_drafter(decoder, limits, partial(self._meet, "drafter"))
         kept.seal()
         adapters = None
         if lora := self._load.model.lora:
@@ -134,9 +135,11 @@ class Startup:
         assert isinstance(answer, kind)
         return answer
 
-    def _meet(self, topic: str) -> None:
+    def _meet(self, topic: str, word: str = "") -> list[str]:
+        """Every rank's word."""
         with self._heartbeat.waiting():
-            self._rendezvous.share(topic, b"", _PATIENCE_SECONDS)
+            words = self._rendezvous.share(topic, os.fsencode(word), _PATIENCE_SECONDS)
+        return [os.fsdecode(one) for one in words]
 
     def _opened(self, memory: Bytes, loader: ModelLoader | None = None) -> Opened:
         device = self._device
