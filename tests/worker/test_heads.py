@@ -181,7 +181,7 @@ def test_an_assistant_is_found_beside_its_model(tmp_path):
     model = gguf_noise.write_noise("gemma4", tmp_path / "m.gguf")
     (tmp_path / "mtp-0.gguf").write_bytes(b"GGUF")
     path = gguf_noise.write_noise("gemma4-assistant", tmp_path / "mtp-m.gguf", name="Assistant")
-    for keys in ({}, {"method": "mtp"}):
+    for keys in ({}, {"method": "mtp"}, {"model": f"{tmp_path}:mtp-m.gguf"}):
         drafter = opened(model, **keys).speculation.drafter
         assert isinstance(drafter, Assistant) and drafter.folder == str(path)
     assert opened(model, method="ngram").speculation.drafter is None

@@ -76,6 +76,9 @@ def towers_near(model: Path) -> list[Path]:
 
 def pick(names: Iterable[str], wanted: str, place: str) -> str:
     """`wanted` is a file's name, the type that ends it, or empty for the only model there."""
+    names = list(names)
+    if wanted in heads_among(names):  # Gemma 4's is a drafter of its own, which may be named
+        return wanted
     models = models_among(names)
     pattern = rf"(.*[-._/])?{re.escape(wanted)}({_ENDING})?" if wanted else ".*"
     found = [name for name in models if re.fullmatch(pattern, name, re.IGNORECASE)]
