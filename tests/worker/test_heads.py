@@ -13,16 +13,24 @@ from safetensors.torch import load_file, save_file
 
 from inspan import LLM, InspanError
 from inspan.checkpoint.gguf import GgufCheckpoint
+from inspan.core.model.quantisation import Rule, Scheme
 from inspan.core.model.speculation import Assistant, Mtp, Speculation
-from inspan.core.settings import checked_settings
+from inspan.core.protocol.messages import Model
+from inspan.core.protocol.pools import Memory
+from inspan.core.settings import Settings, checked_settings
 from inspan.front.model.served_model import open_model
 from inspan.kernels.suite import TRITON
+from inspan.scheduler.offload import Inventory
+from inspan.scheduler.offload_room import estimate_room
+from inspan.scheduler.sizing import require_room_for_weights
+from inspan.worker.loading.drafters import load_drafter
 from inspan.worker.step.rows import Bucket
 from tests.checkpoint import gguf_noise
 from tests.checkpoint.gguf_files import finish
 from tests.kernels.support import HAS_GPU, runs_kernel
 from tests.parity import test_gemma4, test_nemotron_h
 from tests.parity.support import add_noise, assert_matches, on_the_cpu, scored
+from tests.worker import drafting_rig
 from tests.worker.capturing import able_to_capture
 from tests.worker.drafting_rig import PROMPT, SAMPLINGS, VOCAB, Rig, assert_same
 
@@ -254,3 +262,28 @@ def test_all_ranks_leave_out_a_head_that_one_cannot_read(nemotron, tmp_path, cap
     with LLM(tmp_path, dtype="float32", tensor_parallel_size=2, enable_expert_parallel=True) as llm:
         assert_matches(model, llm.generate([PROMPT], scored(4)), 2e-3)
     assert capfd.readouterr().err.count("without the MTP head") == 1
+
+
+def test_a_card_keeps_room_for_a_16_bit_head_beside_4_bit_layers(nemotron):
+    """With Lightning's sizes: its head takes 2.4 GiB, and each of its layers a third of that."""
+    spec, gib = opened(nemotron[0]).spec, 1 << 30
+    experts = replace(spec.mtp_layer.feed_forward, count=128, width=1856, latent_size=2688)
+    layer = replace(spec.mtp_layer, feed_forward=experts)
+    scheme = Scheme("modelopt", (Rule("nvfp4", 4),))
+    spec = replace(spec, layers=(layer,) * 23, mtp_layer=layer, quantisation=scheme)
+    given = Inventory(18 * gib, {}, {}, {}), [], Memory(True, False, 24 * gib, 24 * gib, 0), 0
+    plain, drafting = (
+        estimate_room(Settings(model=""), Model("", spec, speculation=one), *given)
+        for one in (Speculation(), Speculation(drafter=Mtp()))
+    )
+    added = drafting.least + drafting.doubt - plain.least - plain.doubt
+    assert added == pytest.approx(2.4 * gib, rel=0.02)
+
+
+def test_a_default_head_that_does_not_fit_is_named(nemotron, monkeypatch):
+    def on_a_full_card(*given):
+        return load_drafter(*given[:4], lambda size: require_room_for_weights(size, 0, True), print)
+
+    monkeypatch.setattr(drafting_rig, "load_drafter", on_a_full_card)
+    with pytest.raises(InspanError, match=r"(?s)MTP head does not fit.*--spec-method ngram"):
+        Rig(nemotron[0], opened(nemotron[0]).speculation)

@@ -6,7 +6,7 @@ sized later, from what the largest step has left.
 
 from msgspec.structs import replace
 
-from inspan.core.model.spec import NoBlock
+from inspan.core.model.spec import ExpertsSpec, ModelSpec, NoBlock
 from inspan.core.model.speculation import DraftModel, Mtp
 from inspan.core.protocol.messages import Model, Opened
 from inspan.core.protocol.pools import Costs, Full, Keeps, Memory, StepLimits, Window
@@ -48,7 +48,8 @@ def estimate_room(
     more = ample_working_bytes(settings, spec, paging, card) - least
     if isinstance(drafter, Mtp):
         alike = sum(not isinstance(layer.feed_forward, NoBlock) for layer in spec.layers)
-        least += inventory.total * settings.pipeline_parallel_size // alike
+        least += (usual_layer := inventory.total * settings.pipeline_parallel_size // alike)
+        more += max(_unquantised_head_bytes(spec) // ranks - usual_layer, 0)
     elif drafter:
         own, tables = drafter.spec, 1 + isinstance(drafter, DraftModel)
         rows = 16 * len(own.layers) * own.hidden_size + tables * own.vocab_size
@@ -75,6 +76,14 @@ def usual_room_for_weights(card: int) -> int:
 def most_weights(on_cards: int, pinnable: int) -> int:
     """The same, with host memory."""
     return int((on_cards + pinnable) * (1 - _USUAL_BUFFER_SHARE))
+
+
+def _unquantised_head_bytes(spec: ModelSpec) -> int:
+    """A quantised Nemotron may leave its head in 16 bits, as Lightning does."""
+    experts, scheme = spec.mtp_layer and spec.mtp_layer.feed_forward, spec.quantisation
+    if not (isinstance(experts, ExpertsSpec) and experts.plain) or not scheme or not scheme.rules:
+        return 0
+    return 2 * 2 * experts.count * experts.width * (experts.latent_size or spec.hidden_size)
 
 
 def _card_bytes(settings: Settings, memory: Memory) -> int:

@@ -108,7 +108,13 @@ def load_drafter(
         return None
     if isinstance(source, CheckpointWeights) and isinstance(asked, Dflash | Eagle3) and leads:
         source.account(len(asked.spec.layers), notify)
-    source.on_bytes = begin(sum(sizes))
+    try:
+        source.on_bytes = begin(sum(sizes))
+    except InspanError as error:
+        if not is_default:
+            raise
+        seen = f"The {name} does not fit beside the model. {error.seen}"
+        raise InspanError(error.cause, seen, "Pass --spec-method ngram to go without it.") from None
     drafter = build(device.torch_device)
     release_scratch(device.torch_device)
     return drafter
