@@ -124,6 +124,19 @@ def test_a_backlog_loses_no_page_though_each_is_taken_as_soon_as_it_is_free():
     assert cached(simulation, 0, 100, 200) == [40] * 3
 
 
+@pytest.mark.parametrize(("host", "prompts", "begun"), [(400, 8, 6), (400, 4, 3), (48, 8, 3)])
+def test_a_tier_that_is_still_growing_leaves_no_step_short(host, prompts, begun):
+    """Three prompts fit the reserve. The last in the queue waits, as all do once it is grown."""
+    simulation = Machine(tiered(make_capacity(48, 8, 96, 4, 60), host)).start()
+    cached(simulation, *range(0, 3000, 100), length=17)
+    for at in range(prompts):
+        simulation.add(make_request(100 + at, range(5000 + 100 * at, 5016 + 100 * at), 2))
+    first = len(simulation.plans)
+    simulation.launch()
+    assert len(simulation.plans[first].admissions) == begun
+    simulation.drain()
+
+
 def test_the_host_keeps_the_newest_pages_through_one_sleep_after_another():
     machine = small(host=25)
     simulation = machine.start()

@@ -86,8 +86,11 @@ class Cache:
             return False
         return all(pool.available >= n for pool, n in zip(self._pools, claims, strict=False))
 
-    def admit(self, sequence: Sequence, prefix: Prefix, slot: int) -> bool:
-        """Start it in `slot`, after its prefix, or note its claims if a pool has no room."""
+    def admit(self, sequence: Sequence, prefix: Prefix, slot: int, idle_tokens: int) -> bool:
+        """Start it in `slot`, after its prefix, or note its claims if a pool has no room.
+
+        The next step would leave `idle_tokens` unused if it held up the queue.
+        """
         skipped = len(prefix.pages)
         # Room for all known tokens, or a long prompt could be begun and preempted for ever.
         fresh = -(-len(sequence.tokens) // self._page_size) - skipped
@@ -101,7 +104,8 @@ class Cache:
             soon: list[Taking] = [
                 ([], claim + policy.soon_after(fresh)) for policy, claim in others
             ]
-            if self.tiers.clears_way([(prefix.pages, fresh), *soon]):
+            is_pressed = fresh * self._page_size <= idle_tokens
+            if self.tiers.clears_way([(prefix.pages, fresh), *soon], is_pressed):
                 return False
         sequence.fetch, sequence.fetches = None, 0
         sequence.slot, sequence.pages = slot, self._pages.acquire(prefix.pages, fresh)

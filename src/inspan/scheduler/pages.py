@@ -56,6 +56,10 @@ class PagePool:
         return self.size - len(self._holders) - len(self._idle)
 
     @property
+    def is_growing(self) -> bool:
+        return self._next_untouched < self.size
+
+    @property
     def named(self) -> int:
         return len(self._page_by_hash)
 

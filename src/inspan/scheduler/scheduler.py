@@ -202,8 +202,8 @@ class Scheduler:
         cache, admitted = self._cache, []
         self._adapters.begin_round()
         for sequence in itertools.islice(self._waiting, len(self._free_slots)):
-            is_full = unplanned >= self._capacity.max_num_batched_tokens
-            if is_full and len(rivals) >= _MOST_RIVALS and sequence.turn > rivals[-1].turn:
+            room = self._capacity.max_num_batched_tokens - unplanned
+            if room <= 0 and len(rivals) >= _MOST_RIVALS and sequence.turn > rivals[-1].turn:
                 break
             if sequence.paused or sequence.awaits_prefix:
                 continue
@@ -215,7 +215,8 @@ class Scheduler:
             sequence.awaited = cache.awaited(sequence, prefix, rivals)
             if sequence.awaited or cache.fetches(sequence, prefix):
                 continue
-            if not cache.admit(sequence, prefix, self._free_slots[-1]):
+            is_last = sequence is self._waiting[-1]
+            if not cache.admit(sequence, prefix, self._free_slots[-1], 0 if is_last else room):
                 break
             self._free_slots.pop()
             if sequence.adapter_digest:

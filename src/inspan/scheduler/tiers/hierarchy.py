@@ -58,9 +58,9 @@ class Hierarchy:
         if self.disk:
             self.disk.check_time()
 
-    def clears_way(self, takings: list[Taking]) -> bool:
+    def clears_way(self, takings: list[Taking], is_pressed: bool = False) -> bool:
         """Whether to wait before so many cached and fresh pages are taken from each pool."""
-        waits = [self.host.clears_way(index, *own) for index, own in enumerate(takings)]
+        waits = [self.host.clears_way(at, *own, is_pressed) for at, own in enumerate(takings)]
         self.is_clearing = any(waits)
         return self.is_clearing
 

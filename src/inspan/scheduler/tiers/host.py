@@ -55,11 +55,18 @@ class HostTier(Tier):
             if reserve - self._upper[index].expendable > min(reserve // 4, self._batches[index]):
                 self._save(index, reserve)
 
-    def clears_way(self, index: int, cached: list[int], fresh: int) -> bool:
-        """Whether to wait for a save, before these are taken from a pool."""
+    def clears_way(self, index: int, cached: list[int], fresh: int, is_pressed: bool) -> bool:
+        """Whether to wait for a save, before these are taken from a pool.
+
+        A quick device fills pages sooner than the host finds memory for them. Under pressure the
+        oldest are then given up, as long as enough stay idle for the tier to go on growing.
+        """
         pool = self._upper[index]
         needed = fresh + sum(map(pool.is_leaving, cached))
         self._save(index, needed)
+        has_plenty = pool.available - needed >= self._reserves[index]
+        if is_pressed and has_plenty and self.pools[index].is_growing:
+            return False
         return bool(self.saves) and min(needed, pool.available) > (
             pool.expendable - self._unsaved[index]
         )
