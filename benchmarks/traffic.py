@@ -126,7 +126,9 @@ WORKLOADS: dict[str, Callable[[Clients], Awaitable[Figures]]] = {
 
 async def _measure(url: str, names: Sequence[str]) -> Figures:
     figures: Figures = {}
-    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
+    # vLLM closes a connection after 5 idle seconds, which can cross a request.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    async with aiohttp.ClientSession(url, connector=connector) as session:
         async with session.get("/v1/models") as reply:
             clients = Clients(session, (await reply.json())["data"][0]["id"])
         await asyncio.gather(*(clients.stream(clients.prompt(256), 16) for _ in range(32)))
