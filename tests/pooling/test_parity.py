@@ -96,7 +96,8 @@ def test_bert_reranker_cuts_pairs_as_its_tokenizer_does(tmp_path, dtype, toleran
     tokenizer = write_tokenizer(tmp_path)
     pairs = [(query, document) for query in TEXTS[1:4] for document in TEXTS]
     with start(tmp_path, dtype=dtype) as llm:
-        for most, side in (96, "right"), (30, "right"), (29, "left"):
+        # Where each text alone is too long, tokenizers' releases give an odd token to either.
+        for most, side in (96, "right"), (31, "right"), (29, "left"):
             tokenizer.enable_truncation(most, direction=side)
             cut = {"truncate_prompt_tokens": most, "truncation_side": side}
             results = llm.score(*zip(*pairs, strict=True), tokenization_kwargs=cut)

@@ -240,7 +240,8 @@ def test_bodies_that_never_end_keep_nobody_out(strict):
     room = STRICT_LIMITS["queued_bytes"] // BODY_BYTES
     with contextlib.ExitStack() as stack:
         clients = [stack.enter_context(connected(strict, unfinished)) for _ in range(room + 1)]
-        assert {client.recv(12) for client in clients[: room // 2]} == {b"HTTP/1.1 429"}
+        # An eighth of the room is for such bodies, so the last of these refusals means all are in.
+        assert {client.recv(12) for client in clients[: -(room // 8)]} == {b"HTTP/1.1 429"}
         for _ in range(room + 1):
             assert strict.http.post("/tokenize", json=large).status_code == 200
 
