@@ -108,6 +108,11 @@ def test_an_assistants_logits_are_those_of_transformers(gemma):
         assert_same_logits(logits[0], out.logits[0, 0])
 
 
+def test_an_assistant_is_no_model(gemma):
+    with pytest.raises(InspanError, match="is a drafter"):
+        opened(gemma[2])
+
+
 def test_with_an_assistant_the_text_is_the_plain_text(gemma):
     rig = Rig(gemma[0], assisted(gemma))
     assert_same(rig.run(SAMPLINGS), Rig(gemma[0], Speculation()).run(SAMPLINGS))

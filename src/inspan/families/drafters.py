@@ -31,7 +31,7 @@ WEIGHT_NAMES = {part: name.removeprefix("model.") for part, name in qwen3.WEIGHT
     "selector": "candidate_selector.hidden_projection",
 }
 _METHODS = {"dflash": "dflash", "dflash2": "dflash", "eagle3": "eagle3"}
-_ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
+ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
 _FOR_TRAINING = ("t2d", "verifier_")
 _Token = Annotated[int, Meta(ge=0)]
 
@@ -49,7 +49,7 @@ def method_of(config: Config) -> str:
         if kind not in _METHODS:
             raise unsupported(f"{kind} drafters", f"Use one of: {', '.join(_METHODS)}.")
         return _METHODS[kind]
-    if config.get("model_type", str, "") in _ASSISTANTS:
+    if config.get("model_type", str, "") in ASSISTANTS:
         return "mtp"
     name = " ".join(config.get("architectures", list[str], [])).lower()
     if "dflash" in name or config.has("dflash_config"):

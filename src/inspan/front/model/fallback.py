@@ -15,6 +15,7 @@ from inspan.core.model.fallback import Measured, Survey, refusal
 from inspan.core.model.spec import ModelSpec
 from inspan.core.settings import Settings
 from inspan.families import read_spec
+from inspan.families.drafters import ASSISTANTS
 from inspan.families.foreign_keys import refuse_foreign_keys, unread_keys, within_first_chunk
 
 _SURVEY_SECONDS = 300.0  # to import torch and transformers from a cold network disk
@@ -25,6 +26,9 @@ _LEAVE_OUT = "Leave it out, or use a model of a built-in family."
 def choose_spec(
     settings: Settings, path: Path, config: Config, notify: Callable[[str], None]
 ) -> ModelSpec:
+    if config.get("model_type", str, "") in ASSISTANTS:
+        seen = f"{settings.model} is a drafter, and makes no text alone."
+        raise InspanError(Cause.MODEL_UNSUPPORTED, seen, "Serve its model, with --spec-model.")
     refuse_foreign_keys(config)
     return within_first_chunk(config, _find_spec(settings, path, config, notify), notify)
 
