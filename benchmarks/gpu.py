@@ -1,6 +1,6 @@
 """Make the table of offline figures, with vLLM beside Inspan where it is installed.
 
-    python benchmarks/gpu.py [MODEL ...] [--plot FILE.svg]
+    python benchmarks/gpu.py [MODEL ...]
 
 Each engine starts with empty kernel caches and runs the workloads, then starts once more.
 """
@@ -66,6 +66,7 @@ MODELS = {
     "gemma-4-26b-a4b": Model("gemma-4-26b-a4b", "--only single"),
     "devstral-small-2": Model("devstral-small-2", "--only single"),
     "deepseek-v2-lite": Model("deepseek-v2-lite", f"max_model_len=16384 {MAIN_WORKLOADS}"),
+    "nemotron-3-nano": Model("nemotron-3-nano", MAIN_WORKLOADS),
     "qwq-32b": Model("qwq-32b", "--only single"),
     "qwen3.5-27b": Model("qwen3.5-27b", f"{FEW_STREAMS} prompt64 prompt512"),
     "qwen3.5-27b-mtp": Model("qwen3.5-27b", MTP),
@@ -118,34 +119,12 @@ def print_table(figures: Figures, engines: list[str]) -> None:
     print("\n".join(f"| {' | '.join(row)} |" for row in rows))
 
 
-def plot(figures: Figures, path: Path) -> None:
-    import matplotlib.pyplot as plt
-
-    plt.rcParams["svg.fonttype"] = "none"
-    ratios = {
-        f"{shape} {name.removesuffix('_tokens_per_s').removesuffix('_ms')}": speed_ratio(both, name)
-        for shape, both in figures.items()
-        for name in both.get("vllm", ())
-        if "ready" not in name  # which would dwarf the rest
-    }
-    _, axes = plt.subplots(figsize=(7, 0.9 + 0.3 * len(ratios)), layout="constrained")
-    colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios.values()]
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color=colours), fmt=" %.2f")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlabel="Inspan's speed over vLLM's", xlim=(0, 1.12 * max(ratios.values())))
-    axes.invert_yaxis()
-    plt.savefig(path, metadata={"Date": None})
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", default=MODELS, help=", ".join(MODELS))
-    parser.add_argument("--plot", type=Path, help="draw the ratios to vLLM (needs matplotlib)")
     parser.add_argument("--cold-only", action="store_true", help="leave out the second start")
     given = parser.parse_args()
     found = [engine for engine in NAMES if importlib.util.find_spec(engine)]
-    if given.plot and "vllm" not in found:
-        parser.error("--plot compares with vLLM, which is not installed")
     if unknown := set(given.models) - set(MODELS):
         parser.error(f"there is no model called {unknown.pop()}")
     results = {
@@ -157,5 +136,3 @@ if __name__ == "__main__":
         for name in given.models
     }
     print_table(results, found)
-    if given.plot:
-        plot(results, given.plot)
