@@ -41,10 +41,6 @@ class GenerateBody(Body, kw_only=True):
 
 
 class _Sampling(GenerationBody, kw_only=True):
-    unsupported: ClassVar[Mapping[str, Collection[object]]] = {
-        **GenerationBody.unsupported,
-        "thinking_token_budget": (-1,),
-    }
     least_tokens: ClassVar[int] = 0
 
     logprobs: Count | None = None

@@ -32,7 +32,6 @@ class CompletionBody(GenerationBody, kw_only=True):
         **GenerationBody.unsupported,
         "prompt_embeds": (),
         "suffix": ("",),
-        "thinking_token_budget": (-1,),
     }
 
     least_tokens: ClassVar[int] = 0

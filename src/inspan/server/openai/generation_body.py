@@ -23,6 +23,7 @@ class GenerationBody(StructuredFields, kw_only=True):
         "length_penalty": (1,),
         "logits_processors": ([],),
         "structural_tag": (),
+        "thinking_token_budget": (-1,),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
         "vllm_xargs": ({},),
