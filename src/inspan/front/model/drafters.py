@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from inspan.checkpoint.gguf import GgufCheckpoint
 from inspan.checkpoint.gguf.sets import files_near, heads_among, is_gguf
-from inspan.checkpoint.layouts import open_checkpoint
+from inspan.checkpoint.layouts import Checkpoint, open_checkpoint
 from inspan.checkpoint.locate import fetch_weights, locate
 from inspan.checkpoint.quantisation import read_scheme
 from inspan.core.errors import InspanError, bad_setting
@@ -38,7 +38,7 @@ def open_drafter(
         if target.family == FALLBACK:
             raise misfit("a model that runs through transformers drafts only by lookups")
         path = locate(asked.model, asked.revision, settings.download_dir, notify)
-        drafter = _read(path, asked, target)
+        drafter = _read(path, open_checkpoint(path), asked, target)
         if isinstance(drafter, DraftModel):
             _check_draft_model(drafter.spec, target, settings.max_model_len or target.max_length)
             _check_tokens(path, drafter.spec, target, tokenizer)
@@ -62,7 +62,7 @@ def assistant_beside(
         try:
             checkpoint = GgufCheckpoint(path)
             if checkpoint.is_assistant:
-                drafter = _read(path, SpeculativeConfig(), target)
+                drafter = _read(path, checkpoint, SpeculativeConfig(), target)
                 assert isinstance(drafter, Assistant)
                 _check_ranks(settings, target)
                 if settings.distributed_executor_backend == "ray" and settings.replica_size > 1:
@@ -77,8 +77,7 @@ def assistant_beside(
     return None
 
 
-def _read(path: Path, asked: SpeculativeConfig, target: ModelSpec) -> _Separate:
-    own = open_checkpoint(path)
+def _read(path: Path, own: Checkpoint, asked: SpeculativeConfig, target: ModelSpec) -> _Separate:
     config = own.drafter_config() if isinstance(own, GgufCheckpoint) else own.config()
     method = method_of(config)
     if asked.method == "eagle3" and config.get("num_hidden_layers", int, 0) == 1:

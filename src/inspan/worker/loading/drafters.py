@@ -58,9 +58,8 @@ def load_drafter(
             source, device.dtype, torch_device, target.shard, shared=shared, memory=memory
         )
 
-    if not isinstance(asked, Mtp | Assistant):
-        _require_here(load, Path(asked.folder))
     if isinstance(asked, DraftModel):
+        _require_here(load, Path(asked.folder))
 
         def small(spec: ModelSpec, source: WeightSource, torch_device: torch.device) -> Drafter:
             return SmallModel(spec, target, kernels, weights(source, torch_device), length)
@@ -147,6 +146,7 @@ def _assistant_source(load: Load, asked: Assistant) -> _Source:
 
 def _published_source(load: Load, asked: Dflash | Eagle3) -> tuple[_Source, OwnTables]:
     path, spec, names = Path(asked.folder), asked.spec, drafters.WEIGHT_NAMES
+    _require_here(load, path)
     is_short = asked.head_size != spec.vocab_size
     if load.settings.load_format == "dummy":
         tokens = torch.arange(asked.head_size) * spec.vocab_size // asked.head_size
