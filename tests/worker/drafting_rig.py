@@ -12,16 +12,18 @@ from inspan.core.protocol.ranks import LinkRoute, Placement
 from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings
 from inspan.families import read_spec
-from inspan.kernels.suite import REFERENCE
+from inspan.kernels.suite import REFERENCE, TRITON
 from inspan.model.decoder import Decoder
 from inspan.model.weights import Weights
 from inspan.scheduler.scheduler import Scheduler
 from inspan.worker.device import Device
 from inspan.worker.loading.checkpoint import CheckpointWeights
 from inspan.worker.loading.drafters import load_drafter
+from inspan.worker.step.rows import Bucket
 from inspan.worker.step.runner import Runner
 from tests.capacities import make_capacity
 from tests.kernels.support import DEVICE
+from tests.worker.capturing import able_to_capture
 
 VOCAB, LENGTH = 12, 96
 CONFIG = {
@@ -109,6 +111,18 @@ class Rig:
     def assert_some_held_and_some_not(self):
         drafts = self.scheduler.take_drafts()
         assert any(kept > 1 for _, kept in drafts) and any(kept < n for n, kept in drafts)
+
+
+def run_in_graphs_and_plainly(folder, speculation, samplings, count, monkeypatch):
+    """Both rigs, which have made the same text and kept the same drafts."""
+    plain = Rig(folder, speculation, step_tokens=80)
+    expected = plain.run(samplings, count)
+    with able_to_capture(monkeypatch) as launching:
+        rig = Rig(folder, speculation, TRITON, step_tokens=80)
+        rig.runner.capture(Bucket(12, 4, 0, 12))
+        assert_same(rig.run(samplings, count, launching), expected)
+    assert rig.scheduler.take_drafts() == plain.scheduler.take_drafts()
+    return rig, plain
 
 
 def assert_same(actual, expected):

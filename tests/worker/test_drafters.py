@@ -17,15 +17,20 @@ from inspan.core.protocol.request import Sampling
 from inspan.core.settings import checked_settings
 from inspan.families import read_spec
 from inspan.front.model.speculation import choose_speculation
-from inspan.kernels.suite import TRITON
-from inspan.worker.step.rows import Bucket
 from tests.kernels.support import HAS_GPU, runs_kernel
 from tests.parity.support import add_noise, on_the_cpu
 from tests.scripted_model import write_tokenizer
 from tests.vision_models import VisionModel, noise
 from tests.worker import published_drafters as published
-from tests.worker.capturing import able_to_capture
-from tests.worker.drafting_rig import CONFIG, LENGTH, PROMPT, SAMPLINGS, Rig, assert_same
+from tests.worker.drafting_rig import (
+    CONFIG,
+    LENGTH,
+    PROMPT,
+    SAMPLINGS,
+    Rig,
+    assert_same,
+    run_in_graphs_and_plainly,
+)
 from tests.worker.published_drafters import SECOND, SHORT, WINDOWS, Text
 
 DRAFTS = published.BLOCK - 1
@@ -116,14 +121,8 @@ def test_the_text_is_the_plain_text(target, drafter, name):
 def test_graphs_give_the_same_drafts_and_never_wait(target, drafter, name, monkeypatch):
     samplings, count = (SAMPLINGS, 40) if HAS_GPU else (SAMPLINGS[1:3], 3)
     speculation = speculation_of(target[0], drafter(name)[0])
-    plain = Rig(target[0], speculation, step_tokens=80)
-    expected = plain.run(samplings, count)
-    with able_to_capture(monkeypatch) as launching:
-        rig = Rig(target[0], speculation, TRITON, step_tokens=80)
-        rig.runner.capture(Bucket(12, 4, 0, 12))
-        assert_same(rig.run(samplings, count, launching), expected)
-    assert rig.scheduler.take_drafts() == plain.scheduler.take_drafts()
-    ours, theirs = (one.runner.slots.state.next_tokens[:2, :-1] for one in (rig, plain))
+    rigs = run_in_graphs_and_plainly(target[0], speculation, samplings, count, monkeypatch)
+    ours, theirs = (one.runner.slots.state.next_tokens[:2, :-1] for one in rigs)
     assert ours.tolist() == theirs.tolist()
 
 

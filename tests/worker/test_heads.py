@@ -19,20 +19,24 @@ from inspan.core.protocol.messages import Model
 from inspan.core.protocol.pools import Memory
 from inspan.core.settings import Settings, checked_settings
 from inspan.front.model.served_model import open_model
-from inspan.kernels.suite import TRITON
 from inspan.scheduler.offload import Inventory
 from inspan.scheduler.offload_room import estimate_room
 from inspan.scheduler.sizing import require_room_for_weights
 from inspan.worker.loading.drafters import load_drafter
-from inspan.worker.step.rows import Bucket
 from tests.checkpoint import gguf_noise
 from tests.checkpoint.gguf_files import finish
 from tests.kernels.support import HAS_GPU, runs_kernel
 from tests.parity import test_gemma4, test_nemotron_h
 from tests.parity.support import add_noise, assert_matches, on_the_cpu, scored
 from tests.worker import drafting_rig
-from tests.worker.capturing import able_to_capture
-from tests.worker.drafting_rig import PROMPT, SAMPLINGS, VOCAB, Rig, assert_same
+from tests.worker.drafting_rig import (
+    PROMPT,
+    SAMPLINGS,
+    VOCAB,
+    Rig,
+    assert_same,
+    run_in_graphs_and_plainly,
+)
 
 DRAFTS, WINDOW = 3, 9
 GEMMA = {
@@ -123,14 +127,8 @@ def test_with_an_assistant_the_text_is_the_plain_text(gemma):
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_an_assistant_gives_the_same_drafts_in_graphs(gemma, monkeypatch):
     samplings, count = (SAMPLINGS, 40) if HAS_GPU else (SAMPLINGS[1:2], 5)
-    plain = Rig(gemma[0], assisted(gemma), step_tokens=80)
-    expected = plain.run(samplings, count)
-    with able_to_capture(monkeypatch) as launching:
-        rig = Rig(gemma[0], assisted(gemma), TRITON, step_tokens=80)
-        rig.runner.capture(Bucket(12, 4, 0, 12))
-        assert_same(rig.run(samplings, count, launching), expected)
-    assert rig.scheduler.take_drafts() == plain.scheduler.take_drafts()
-    torch.testing.assert_close(*(one.drafter._states[0] for one in (rig, plain)), atol=1e-3, rtol=0)
+    rigs = run_in_graphs_and_plainly(gemma[0], assisted(gemma), samplings, count, monkeypatch)
+    torch.testing.assert_close(*(one.drafter._states[0] for one in rigs), atol=1e-3, rtol=0)
 
 
 def write_assistant(path, tensors, width=32):
