@@ -1,6 +1,7 @@
 """Each kind of model against transformers, which takes one text at a time."""
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -96,8 +97,9 @@ def test_bert_reranker_cuts_pairs_as_its_tokenizer_does(tmp_path, dtype, toleran
     tokenizer = write_tokenizer(tmp_path)
     pairs = [(query, document) for query in TEXTS[1:4] for document in TEXTS]
     with start(tmp_path, dtype=dtype) as llm:
-        # Where each text alone is too long, tokenizers' releases give an odd token to either.
-        for most, side in (96, "right"), (31, "right"), (29, "left"):
+        # Where each text alone is too long, that release gives the odd token to the second.
+        short = 31 if tokenizers.__version__ == "0.23.2" else 30
+        for most, side in (96, "right"), (short, "right"), (29, "left"):
             tokenizer.enable_truncation(most, direction=side)
             cut = {"truncate_prompt_tokens": most, "truncation_side": side}
             results = llm.score(*zip(*pairs, strict=True), tokenization_kwargs=cut)
