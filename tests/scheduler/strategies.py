@@ -28,7 +28,8 @@ def capacities(draw):
         pools.append(Pool(window, least_window_pages(window, limits) + draw(spare)))
     if has_state:
         pools.append(Pool(State(), seqs + draw(spare)))
-    return Capacity(**asdict(limits), pools=tuple(pools))
+    ample = {"ample_tokens": draw(st.sampled_from([0, 1, 3]))}
+    return Capacity(**asdict(limits) | ample, pools=tuple(pools))
 
 
 @st.composite

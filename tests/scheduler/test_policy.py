@@ -3,6 +3,7 @@
 import hashlib
 
 import pytest
+from msgspec.structs import replace
 
 from inspan.core.protocol.request import TokenLogprobs
 from inspan.core.protocol.step import NAN_TOKEN, StepResult
@@ -30,6 +31,22 @@ def test_a_long_prompt_is_chunked_beside_a_decoding_row():
         Simulation(capacity(step_tokens=5)), make_request(0, [1], 8), make_request(1, PROMPT, 1)
     )
     assert [plan.counts for plan in simulation.plans[:4]] == [[1, 4], [1, 4], [1, 4], [1]]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "steps"),
+    [
+        ([5, 5, 5, 5], [[5], [5], [5], [5]]),
+        ([2, 2, 2, 2], [[2, 2], [2, 2]]),  # one alone is not ample
+        ([5, 5, 3], [[5, 3], [5]]),  # the oldest is sure of its share
+        ([5, 5, 5, 17], [[5, 5], [5], [17]]),  # nor is less than a quarter
+        ([12, 12, 12], [[12, 12, 8], [4]]),  # a backlog fills the step
+    ],
+)
+def test_a_step_with_ample_tokens_takes_no_further_prompt(lengths, steps):
+    requests = (make_request(index, [index] * length, 1) for index, length in enumerate(lengths))
+    simulation = run_together(Simulation(replace(capacity(), ample_tokens=4)), *requests)
+    assert [plan.counts for plan in simulation.plans] == steps
 
 
 def test_the_next_step_is_planned_before_this_one_ends():

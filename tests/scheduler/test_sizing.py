@@ -1,14 +1,18 @@
 """The engine's decisions, from what the ranks report."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from inspan.core.errors import InspanError
 from inspan.core.model.spec import ModelSpec
 from inspan.core.protocol.messages import Model, Opened
 from inspan.core.protocol.pools import Costs, Full, Memory, State, StepLimits, Window
 from inspan.core.settings import Settings
+from inspan.front.model.served_model import open_model
 from inspan.scheduler.sizing import fit_pools, least_window_pages, step_limits
 
 GIB = 1 << 30
@@ -53,6 +57,26 @@ def test_the_pools_fit_every_stage_and_hold_one_whole_sequence(stages):
             assert pool.size >= min(least_window_pages(pool.keeps, capacity), capacity.pages)
         else:
             assert pool.size >= capacity.max_num_seqs > 0
+
+
+@pytest.mark.parametrize(
+    ("shape", "tensor_size", "can_capture", "ample"),
+    [
+        ("llama-3.1-8b", 1, True, 384),
+        ("llama-3.1-8b-awq", 1, True, 1536),
+        ("llama-3.1-8b", 2, True, 0),
+        ("llama-3.1-8b", 1, False, 0),  # as when its layers stream from the host
+        ("qwen3-0.6b", 1, True, 0),
+        ("glm-4.5-air-awq", 1, True, 0),
+    ],
+)
+def test_steps_end_early_only_where_one_more_costs_little(shape, tensor_size, can_capture, ample):
+    folder = str(Path(__file__).parents[2] / "benchmarks/shapes" / shape)
+    asked = Settings(model=folder, load_format="dummy", skip_tokenizer_init=True)
+    model = Model(folder, open_model(asked, lambda _: None).spec)
+    ranks = [Opened("bfloat16", "discrete", 80 * GIB, can_capture)] * tensor_size
+    asked = replace(asked, tensor_parallel_size=tensor_size)
+    assert step_limits(asked, model, ranks, pytest.fail).ample_tokens == ample
 
 
 @pytest.mark.parametrize("page_bytes", [SMALL, QWEN_9B, GEMMA_4B])

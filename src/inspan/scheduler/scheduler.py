@@ -28,6 +28,7 @@ NAN_FAULT = Fault(
 )
 _MOST_RIVALS = 64  # prompts that compete for a full step, since each is compared with all the rest
 _OLDEST_SHARE = 4  # the oldest prompt is sure of one such part of a step, so that none starves
+_MOST_SPLIT = 4  # a step that ends early has at least one such part of what waits
 _TURN = attrgetter("turn")
 
 
@@ -229,7 +230,11 @@ class Scheduler:
             self._running[sequence.request.id] = sequence
 
     def _share_out(self, prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
-        """By priority, and then to whichever is nearest to its end."""
+        """By priority, and then to whichever is nearest to its end.
+
+        Where no backlog keeps the device busy, a step that has ample tokens takes no further
+        prompt. That costs little, and those in it get their first tokens sooner.
+        """
         if not prompts:
             return {}
         oldest = prompts[0]
@@ -237,6 +242,8 @@ class Scheduler:
         kept = min(kept, len(oldest.tokens) - oldest.planned)
         if kept > budget:  # an image, which will fit once fewer rows decode
             return {}
+        waiting, taken = sum(len(s.tokens) - s.planned for s in prompts), 0
+        ample = self._capacity.ample_tokens * (waiting <= budget)
         budget -= kept
         counts = dict.fromkeys(prompts, 0)
         for sequence in sorted(
@@ -246,6 +253,9 @@ class Scheduler:
             if most := min(len(sequence.tokens) - sequence.planned, budget):
                 counts[sequence] = self._cache.chunk(sequence, most)
                 budget -= counts[sequence]
+                taken += counts[sequence]
+            if ample and max(ample, waiting // _MOST_SPLIT) <= taken <= waiting - ample:
+                budget = 0
         return {sequence: count for sequence, count in counts.items() if count}
 
     def _with_drafts(self, decoding: list[Sequence]) -> dict[Sequence, int]:

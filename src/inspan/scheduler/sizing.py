@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import asdict, replace
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.model.spec import ModelSpec
+from inspan.core.model.spec import ExpertsBesideMlpSpec, ExpertsSpec, ModelSpec
 from inspan.core.protocol.messages import Model, Opened
 from inspan.core.protocol.pools import (
     Capacity,
@@ -34,6 +34,7 @@ _LOGIT_BYTES = 8
 _MOST_CACHED_TOKENS = 2**31 - 1  # the slot mapping is int32
 _LEAST_SNAPSHOTS_WANTED = 64
 _ENCODER_STEP_TOKENS = 2048
+_LEAST_WIDE_LAYER = 3584**2  # a 7B model's
 _LEAST_STATES = 4  # that a long context may not squeeze out
 
 
@@ -88,7 +89,8 @@ def step_limits(
     drafts = max(min(model.speculation.drafts, tokens - 1, length - 3), 0)
     types = {"float32" if rank.kind == "cpu" else rank.dtype for rank in ranks}
     sizes = length, slots, tokens, settings.block_size, whole_image, graph_tokens, drafts
-    return StepLimits(*sizes, has_unlike_stages=len(types) > 1)
+    ample = _ample_tokens(spec, size, ranks) if graph_tokens else 0
+    return StepLimits(*sizes, has_unlike_stages=len(types) > 1, ample_tokens=ample)
 
 
 def room_for_model(settings: Settings, spec: ModelSpec, limits: StepLimits, rank: Opened) -> int:
@@ -185,6 +187,19 @@ def default_step_tokens(rank: Opened) -> int:
 def _graph_tokens(rank: Opened) -> int:
     """Past this a step outlasts its launches, and padding would only cost."""
     return rank.can_capture * (512 if rank.kind == "discrete" else 64)
+
+
+def _ample_tokens(spec: ModelSpec, tensor_size: int, ranks: list[Opened]) -> int:
+    """With a quarter of the step in fixed costs. Experts and narrow layers have far more."""
+    is_dense = not any(
+        isinstance(block, ExpertsSpec | ExpertsBesideMlpSpec)
+        for layer in spec.layers
+        for block in layer.blocks
+    )
+    is_wide = spec.hidden_size**2 >= _LEAST_WIDE_LAYER * tensor_size
+    if not (is_dense and is_wide and all(rank.can_capture for rank in ranks)):
+        return 0
+    return 1536 if spec.quantisation else 384  # each step unpacks the weights anew
 
 
 def without(memory: Memory, size: int) -> Memory:

@@ -53,6 +53,7 @@ class StepLimits(msgspec.Struct, frozen=True, tag=True):
     graph_tokens: int = 0  # the most in a graph that takes prompts; 0 for no graphs at all
     drafts: int = 0  # the most in a row
     has_unlike_stages: bool = False  # in their activations' type, so they exchange float32
+    ample_tokens: int = 0  # past which a step's time grows about in proportion; 0 if not known
 
     @property
     def decoded_tokens(self) -> int:
