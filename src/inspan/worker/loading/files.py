@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -24,6 +25,9 @@ TYPES = {
 }
 CPU = torch.device("cpu")
 _STAGING_BYTES = 8 << 20
+_PINNED_BYTES = 64 << 20
+_READERS = 8  # one core cannot copy from the file cache as fast as a card's bus takes it
+_LEAST_SHARE_BYTES = 2 << 20
 _LEAST_SKIP_BYTES = 8 << 10  # reading a shorter gap takes less time than one more call
 
 
@@ -33,6 +37,7 @@ class Files:
     def __init__(self) -> None:
         self._staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8)
         self._is_pinned = False
+        self._readers = ThreadPoolExecutor(min(_READERS, len(os.sched_getaffinity(0))), "reader")
 
     def read(self, stored: StoredTensor, device: torch.device, *cuts: Cut) -> Tensor:
         """In its own type. Dimensions after the `cuts` are read whole."""
@@ -78,7 +83,7 @@ class Files:
         # HIP pins a pageable source anew for every large copy.
         pins = self._is_pinned or destination.is_cuda
         if row_bytes > len(self._staging) or pins != self._is_pinned:
-            size = max(row_bytes, len(self._staging))
+            size = max(row_bytes, len(self._staging), pins * _PINNED_BYTES)
             self._staging = torch.empty(size, dtype=torch.uint8, pin_memory=pins)
             self._is_pinned = pins
 
@@ -87,11 +92,21 @@ class Files:
                 staged = self._staging[: (len(chunk) - 1) * pitch + row_bytes]
                 runs = 1 if pitch == step else len(chunk)
                 for index, run in enumerate(staged.numpy().reshape(runs, -1)):
-                    if not _read_into(run.data, file.fileno(), offset + index * step):
+                    if not self._read_run(run.data, file.fileno(), offset + index * step):
                         raise damaged(stored.path, "became shorter while it was being read")
                 chunk.copy_(staged.to(chunk.device).view(dtype).as_strided(chunk.shape, strides))
                 offset += len(chunk) * step
                 on_bytes(chunk.nbytes)
+
+    def _read_run(self, buffer: memoryview, descriptor: int, offset: int) -> bool:
+        share = max(-(-len(buffer) // _READERS), _LEAST_SHARE_BYTES)
+        if len(buffer) <= share:
+            return _read_into(buffer, descriptor, offset)
+
+        def read_share(start: int) -> bool:
+            return _read_into(buffer[start:][:share], descriptor, offset + start)
+
+        return all(self._readers.map(read_share, range(0, len(buffer), share)))
 
     def _read_tiled(
         self, destination: Tensor, stored: StoredTensor, tiled: TiledHeads, cuts: Sequence[Cut]
