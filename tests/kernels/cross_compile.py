@@ -221,6 +221,7 @@ def faults_of(name, usages, is_complete):
             yield f"spills: {usage}"
     if is_complete:
         unused = {"_round_to_fp8"} if name in WITHOUT_FP8_UNITS else set()
+        unused |= {"_gated_product"} if name != "sm_90" else set()
         unused |= {"_attend_in_groups"} if name != "sm_90" or not HAS_GLUON else set()
         for kernel in {usage.kernel for usage in usages} ^ (launched_kernels() - unused):
             yield f"the cases and the package disagree about {kernel}"

@@ -24,6 +24,7 @@ from tests.kernels.support import DEVICE, assert_close, cases, gpu_only, ints, n
         (2, 1, 32, float32, "gemma4", [3, 170]),
         (4, 2, 16, float32, "gpt-oss", [5, 170]),
         gpu_only(32, 8, 128, bfloat16, "llama", [0, 1, 63, 64, 65, 700, 9000]),
+        gpu_only(16, 8, 128, bfloat16, "gemma4", [0, 64, 700, 9000]),
         gpu_only(24, 4, 256, bfloat16, "qwen3.5", [0, 128, 9000]),
         gpu_only(16, 2, 512, bfloat16, "gemma4", [0, 128, 9000]),
         gpu_only(64, 8, 64, bfloat16, "gpt-oss", [0, 128, 9000]),

@@ -23,6 +23,8 @@ from tests.kernels.support import assert_close, cases, gpu_only, normal, runs_ke
         gpu_only(6144, 4096, bfloat16, "norm bias"),
         gpu_only(28672, 4096, bfloat16, "norm gate"),
         gpu_only(4096, 14336, bfloat16, "add"),
+        gpu_only(2048, 4096, bfloat16, "add"),
+        gpu_only(4096, 1024, bfloat16, "norm"),
         gpu_only(128256, 4096, bfloat16, "norm"),
     ],
 )

@@ -1,9 +1,11 @@
+import pytest
 import torch
 from torch import bfloat16, float16, float32
 
 from inspan.kernels import norm
-from inspan.kernels.linear import product
-from tests.kernels.support import assert_close, cases, gpu_only, normal, runs_kernel
+from inspan.kernels.linear import gated_prompt, product
+from inspan.kernels.toolchain import Target, target
+from tests.kernels.support import HAS_GPU, assert_close, cases, gpu_only, normal, runs_kernel
 
 
 @runs_kernel
@@ -20,6 +22,8 @@ from tests.kernels.support import assert_close, cases, gpu_only, normal, runs_ke
         gpu_only(64, 28672, 4096, bfloat16, "gate"),
         gpu_only(100, 1000, 1024, bfloat16, "bias gate"),
         gpu_only(128, 4096, 14336, bfloat16, "parts"),
+        gpu_only(448, 28672, 4096, bfloat16, "gate"),
+        gpu_only(2500, 2 * 1000, 1000, float16, "gate"),
         gpu_only(9, 128256, 4096, bfloat16, ""),
     ],
 )
@@ -35,6 +39,19 @@ def test_kernel_matches_reference(tokens, rows, columns, dtype, fusions):
     actual = product.product(x, weight, bias, gated, in_parts)
     assert (actual.ndim == 3) == (in_parts and dtype != float32)
     assert_close((actual.sum(0) if actual.ndim == 3 else actual).to(dtype), expected)
+
+
+@runs_kernel
+@pytest.mark.skipif(HAS_GPU and not target().hopper, reason="only Hopper runs it")
+@cases("tokens, outputs, function", [(300, 136, "gelu_tanh"), (130, 8, "clamped_silu")])
+def test_a_prompts_gated_product_has_ragged_edges(tokens, outputs, function, monkeypatch):
+    monkeypatch.setattr(gated_prompt, "_BAND", 2)
+    monkeypatch.setattr(gated_prompt, "_LEAST_TOKENS", 0)
+    monkeypatch.setattr(gated_prompt, "target", lambda: Target(hopper=True, processors=2))
+    x, weight = normal(tokens, 72, dtype=float16), normal(2 * outputs, 72, dtype=float16, scale=0.1)
+    assert gated_prompt.suits(x, weight) and not gated_prompt.suits(x, weight[:-2])
+    expected = product.reference(x.float(), weight.float(), None, True, activation=function)
+    assert_close(gated_prompt.gated_product(x, weight, function), expected)
 
 
 @runs_kernel

@@ -13,7 +13,7 @@ from inspan.kernels.cpu.cores import usable_cores
 from inspan.kernels.cpu.suite import c_kernels
 from inspan.kernels.linear.blas import prefer_the_faster_library
 from inspan.kernels.suite import REFERENCE, TRITON, Kernels
-from inspan.kernels.toolchain import HAS_TRITON, target, triton
+from inspan.kernels.toolchain import HAS_TRITON, hash_triton_meanwhile, target, triton
 from inspan.kernels.triton_trial import why_triton_is_unusable
 
 
@@ -26,6 +26,7 @@ def choose_kernels(
     if not HAS_TRITON:
         notify("Triton cannot be imported, so slow PyTorch kernels serve. Reinstall PyTorch.")
         return REFERENCE
+    hash_triton_meanwhile()
     if reason := why_triton_is_unusable():
         fix = CATALOGUE[Cause.TRITON_UNUSABLE].fix
         notify(f"Warning: [triton-unusable] {reason}, so slow PyTorch kernels serve. {fix}")

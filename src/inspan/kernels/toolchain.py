@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextvars import ContextVar
@@ -22,7 +23,7 @@ except ImportError:  # CPU builds of torch have none, and still need each file's
 __all__ = ["HAS_TRITON", "Target", "ceil_div", "jit", "launch", "padded", "target", "tl", "triton"]
 
 HAS_TRITON = triton is not None
-_pending: ContextVar[set[Any] | None] = ContextVar("kernels being compiled", default=None)
+_pending: ContextVar[dict[object, Any] | None] = ContextVar("kernels being compiled", default=None)
 
 
 def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
@@ -74,11 +75,24 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         constants["OVERLAP"] = target().overlaps_launches
         if target().overlaps_launches:
             constants["launch_pdl"] = True
-    pending = _pending.get()
     constants["enable_fp_fusion"] = True  # Triton 3.9 warns that its default is to change
-    compiled = kernel.run(*args, grid=grid, warmup=pending is not None, **constants)
-    if pending is not None:
-        pending.add(compiled)
+    if (pending := _pending.get()) is None:
+        kernel.run(*args, grid=grid, warmup=False, **constants)
+    elif (key := (kernel.fn, _outline(args), *constants.items())) not in pending:
+        pending[key] = kernel.run(*args, grid=grid, warmup=True, **constants)
+
+
+def _outline(value: Any) -> object:
+    """Equal for layers that are alike. Triton takes a millisecond to find that out for itself."""
+    if isinstance(value, tuple):
+        return tuple(map(_outline, value))
+    value = getattr(value, "base", value)  # a descriptor's tensor
+    return (value.dtype, value.data_ptr() % 16) if isinstance(value, torch.Tensor) else value
+
+
+def hash_triton_meanwhile() -> None:
+    """The first launch needs a digest of Triton's files, which takes half a second."""
+    threading.Thread(target=triton.runtime.cache.triton_key, name="digest", daemon=True).start()
 
 
 @contextlib.contextmanager
@@ -87,7 +101,7 @@ def compiling_only(on_progress: Callable[[int, int], None]) -> Iterator[None]:
 
     `on_progress` gets how many kernels are ready, and how many there are.
     """
-    pending: set[Any] = set()
+    pending: dict[object, Any] = {}
     device = torch.cuda.current_device()
     cores = len(os.sched_getaffinity(0))
     pool = ThreadPoolExecutor(cores, initializer=lambda: torch.cuda.set_device(device))
@@ -97,7 +111,7 @@ def compiling_only(on_progress: Callable[[int, int], None]) -> Iterator[None]:
             yield
         finally:
             _pending.reset(outside)
-        futures = [kernel.future for kernel in pending if hasattr(kernel, "future")]
+        futures = {kernel.future for kernel in pending.values() if hasattr(kernel, "future")}
         builds = [pool.submit(_build_launcher, future) for future in futures]
         for done, build in enumerate(as_completed(builds), 1):
             build.result()
@@ -115,13 +129,16 @@ def _build_launcher(compiling: Future[Any]) -> None:
 
 
 @jit()
-def await_inputs(OVERLAP: tl.constexpr) -> None:
+def await_inputs(OVERLAP: tl.constexpr, FOR_NEXT: tl.constexpr = False) -> None:
     """Where launches overlap, a kernel starts while earlier ones still run, and waits here.
 
     Above this call it may read only what no kernel of the forward pass writes, such as weights
     and the step's layout, and write nothing. Every program must reach it.
+    With FOR_NEXT the next kernel starts only after the wait, so it too may read these inputs.
     """
     if OVERLAP:
+        if FOR_NEXT:
+            tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
 

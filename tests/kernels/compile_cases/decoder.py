@@ -22,7 +22,7 @@ def launch_llama_8b():
     TRITON.fused_product(token, halves(6144, hidden), halves(6144), norm)
     TRITON.fused_product(token, halves(2 * width, hidden), None, norm, gated=True)
     TRITON.fused_product(halves(1, width), halves(hidden, width), None, add_to=token)
-    for count in (4, 128, 256):
+    for count in (4, 128, 448):
         TRITON.product(halves(count, hidden), halves(2 * width, hidden), None, gated=True)
         TRITON.product(halves(count, width), halves(hidden, width), halves(hidden), in_parts=True)
     logits = torch.empty(4, vocab)

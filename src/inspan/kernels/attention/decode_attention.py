@@ -52,6 +52,12 @@ def tile_for(head_bytes: int, from_fp8: bool) -> Tile:
     return Tile(64, 128, 3) if target().hopper else Tile(32, 128, 2)
 
 
+def takes_wide_programs(tokens: int, cache: LayerCache) -> bool:
+    """A lone token waits for each program, so half as many with twice the threads end sooner."""
+    is_measured = target().hopper and cache.keys.shape[3] == 128 and cache.keys.itemsize == 2
+    return tokens == 1 and is_measured
+
+
 def decode_attention(
     queries: Tensor,
     cache: LayerCache,
@@ -71,6 +77,8 @@ def decode_attention(
     tile_dims = max(padded(head_size), 16)
     from_fp8 = cache.is_fp8 and queries.dtype is not torch.float32
     tile = tile_for(tile_dims * queries.element_size(), from_fp8)
+    if takes_wide_programs(len(queries), cache):  # a second stage pays only in a larger model
+        tile = Tile(64, 256, 1 if heads <= 16 else 2)
     # Left alone, widening and bundles take so many registers that a processor holds fewer programs.
     is_greedy = from_fp8 or (bundle > 1 and queries.dtype is not torch.float32)
     limits = {"maxnreg": 128} if is_greedy and target().hopper else {}

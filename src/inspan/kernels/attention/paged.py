@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from inspan.kernels import fp8
-from inspan.kernels.attention.decode_attention import decode_attention
+from inspan.kernels.attention.decode_attention import decode_attention, takes_wide_programs
 from inspan.kernels.attention.paged_cache import (
     NO_EXTRAS,
     AttentionLayout,
@@ -96,7 +96,8 @@ def plan_attention(
 ) -> WorkLists:
     """Without the number of `heads`, each draft reads the cache for itself."""
     _, kv_heads, _, head_size = cache.keys.shape
-    budget = cut_budget(processors, kv_heads)
+    is_wide = takes_wide_programs(len(step.tokens), cache)
+    budget = cut_budget(processors // 2 if is_wide else processors, kv_heads)
     bundle = bundle_for(heads // kv_heads, drafts) if heads and len(step.tokens) > 1 else 1
     sizes = plan_bundles(step, bundle)
     pieces, merges = plan_pieces(step.decoding_slots, step.positions, budget, window, sizes, bundle)

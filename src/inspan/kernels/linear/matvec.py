@@ -38,6 +38,18 @@ class Tile(NamedTuple):
     threads: int
 
 
+# Timed in whole steps, where smaller programs let the next kernel start sooner.
+_ON_HOPPER = {
+    (4096, 1024, 0): Tile(4, 1024, 32),
+    (5120, 2048, 0): Tile(4, 1024, 64),
+    (2048, 4096, 0): Tile(2, 2048, 128),
+    (12288, 2048, 0): Tile(2, 2048, 128),
+    (16384, 768, 0): Tile(4, 1024, 32),
+    (28672, 4096, 4): Tile(8, 1024, 32),
+    **{(rows, 4096, 4): Tile(8, 4096, 128) for rows in (4096, 5120, 6144)},
+}
+
+
 def _candidates(rows: int, columns: int, bits: int) -> list[Tile]:
     """A thread takes one or two 16-byte loads from each row, or one unit of a packed one."""
     if bits:
@@ -54,6 +66,8 @@ def _candidates(rows: int, columns: int, bits: int) -> list[Tile]:
 @tunable("matvec", _candidates)
 def tile_for(rows: int, columns: int, bits: int) -> Tile:
     """`bits` is a packed matrix's, and else zero."""
+    if target().hopper and (tile := _ON_HOPPER.get((rows, columns, bits))):
+        return tile
     if bits:
         units = columns // UNIT
         fitting = (n for n in (128, 64) if ceil_div(units, n) * n <= 1.2 * units)
@@ -104,10 +118,12 @@ def matvec(
     out: Tensor | None = None,
     experts: Tensor | None = None,
     places: Tensor | None = None,
+    is_second: bool = False,
 ) -> Tensor:
     """With `experts`, each pair's product with its own expert's matrix: see `expert_routing`.
 
-    `places` and `out` are as in `grouped_product`.
+    `places` and `out` are as in `grouped_product`. It `is_second` if it follows another with
+    the same `experts`, has no `places`, and can then read its weights while that one runs.
     """
     if norm and (norm.bias is not None or has_order(weight)):  # these cannot wait for the sums
         x, norm = rms.add_norm(x, None, norm), None
@@ -130,6 +146,7 @@ def matvec(
         GATED=gated,
         ADD=add_to is not None,
         PAIRS_A_ROW=pairs // len(x),
+        IS_SECOND=is_second,
         TILE_ROWS=tile.rows,
         TILE_COLUMNS=max(tile.columns, 8),
         num_warps=target().warps(tile.threads),
@@ -156,6 +173,7 @@ def _matvec(
     GATED: tl.constexpr,
     ADD: tl.constexpr,
     PAIRS_A_ROW: tl.constexpr,
+    IS_SECOND: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -170,9 +188,10 @@ def _matvec(
         rows = tl.minimum(rows, OUTPUTS - 1)
     rows += lanes % PARTS * OUTPUTS
     if experts is not None:
-        await_inputs(OVERLAP)
+        if not IS_SECOND:
+            await_inputs(OVERLAP, FOR_NEXT=True)
         pair = tl.program_id(1)
-        expert = tl.load(experts + pair)
+        expert = tl.load(experts + pair, volatile=IS_SECOND and OVERLAP)
         place = expert
         if places is not None:
             place = tl.load(places + expert, expert >= 0, other=-1)
@@ -190,9 +209,13 @@ def _matvec(
         sums = packed_row_sums(
             x, weight, rows, gain, PLUS_ONE, PACKING, COLUMNS, TILE_COLUMNS, OVERLAP
         )
-    result, squares = sums
+    products, squares = sums
+    outputs = first + tl.arange(0, EACH)
+    if ADD:  # so that it arrives while the threads add up
+        old = tl.load(out + outputs, outputs < OUTPUTS, other=0.0)
+    result = tl.sum(products, 1)
     if gain is not None:
-        result *= tl.rsqrt(squares / COLUMNS + eps)
+        result *= tl.rsqrt(tl.sum(squares, 1) / COLUMNS + eps)
     if bias is not None:
         result += tl.load(bias + rows).to(tl.float32)
     if GATED:
@@ -200,9 +223,8 @@ def _matvec(
         result = gate_with(gate, up, FUNCTION)
     elif FUNCTION is not None:
         result = activate(result, FUNCTION)
-    outputs = first + tl.arange(0, EACH)
     if ADD:
-        result += tl.load(out + outputs, outputs < OUTPUTS, other=0.0).to(tl.float32)
+        result += old.to(tl.float32)
         tl.debug_barrier()  # every thread has read the old value before one replaces it
     tl.store(out + outputs, result, outputs < OUTPUTS)
 
@@ -218,7 +240,7 @@ def _row_sums(
     TILE_COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> tl.tuple:
-    """Each row's product with the input times the gain, and the sum of the input's squares."""
+    """Each thread's part of each row's product with input × gain, and of the input's squares."""
     # The last axis is one thread's 16-byte load. Summing it at once keeps accumulators few.
     WHOLE: tl.constexpr = COLUMNS % 8 == 0
     columns = tl.arange(0, TILE_COLUMNS // 8)[None, :, None] * 8 + tl.arange(0, 8)[None, None, :]
@@ -238,4 +260,4 @@ def _row_sums(
             inputs *= gain_of(load_runs(gain + start, columns, inside, WHOLE), PLUS_ONE)
         products += tl.sum(weights.to(tl.float32) * inputs, 2)
         weights = following
-    return tl.sum(products, 1), tl.sum(squares, 1)
+    return products, squares

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from inspan.core.model.spec import Activation
 from inspan.kernels.linear import activation as activations
+from inspan.kernels.linear import gated_prompt
 from inspan.kernels.linear.blas import matmul
 from inspan.kernels.linear.tile_product import tile_product
 from inspan.kernels.packed import fp8_inputs, tile_sums
@@ -106,6 +107,8 @@ def product(
         return _run(x, x_scales, weight, bias, dtype, tile, in_parts, function, gated)
     elif isinstance(weight, Packed):
         out = library_product(x, x_scales, weight, bias, dtype)
+    elif function and gated and bias is None and gated_prompt.suits(x, weight):
+        return gated_prompt.gated_product(x, weight, function)
     else:
         out = matmul(x, weight, bias)
     is_finished = function is None and (in_parts or out.ndim == 2)

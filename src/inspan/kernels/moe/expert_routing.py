@@ -130,12 +130,15 @@ def _choose_experts(
     chosen = tl.full((TILE_ACTIVE,), -1, tl.int32)
     chosen_odds = tl.zeros((TILE_ACTIVE,), tl.float32)
     if score_bias is None and GROUPS == 1:
+        # Odds sort as their bits do, and a warp finds the largest integer in one instruction.
+        bits = tl.where(odds >= 0, odds.to(tl.int32, bitcast=True), -1)  # no NaN is chosen
         for choice in tl.static_range(ACTIVE):
-            best = tl.max(odds)
-            expert = tl.min(tl.where(odds == best, candidates, COUNT))  # held by none, for NaN
+            best = tl.max(bits)
+            expert = tl.min(tl.where((bits == best) & (best >= 0), candidates, COUNT))
+            own_odds = best.to(tl.float32, bitcast=True)
             chosen = tl.where(choices == choice, expert - first, chosen)
-            chosen_odds = tl.where(choices == choice, best, chosen_odds)
-            odds = tl.where(candidates == expert, -1.0, odds)
+            chosen_odds = tl.where(choices == choice, own_odds, chosen_odds)
+            bits = tl.where(candidates == expert, -1, bits)
     else:
         merits = odds / total
         if score_bias is not None:

@@ -19,7 +19,7 @@ from inspan.kernels.moe.grouped_product import grouped_product
 from inspan.kernels.packed.layout import Matrix, Packed
 from inspan.kernels.toolchain import await_inputs, ceil_div, jit, launch, target, tl
 
-_SUM_BLOCK = 512
+_SUM_BLOCK = 256
 
 
 class ExpertCache(Protocol):
@@ -124,6 +124,8 @@ def mix_experts(
     if cache := experts.cache:
         cache.fetch(pairs.experts)
         first, second = (partial(_from_cache, project, cache, part) for part in (0, 1))
+    elif tokens == 1:
+        second = partial(project, is_second=True)
     inner = first(
         x, experts.gate_up, experts.gate_up_bias, gated=experts.gated, activation=experts.activation
     )

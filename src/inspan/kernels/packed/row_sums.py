@@ -61,7 +61,7 @@ def packed_row_sums(
             if PACKING.levels == "whole":  # no others have offsets
                 products -= total * 2.0**-49 * pick(offsets, group)
         loaded = ahead
-    return tl.sum(products, 1) * 2.0**49, tl.sum(squares, 1)
+    return products * 2.0**49, squares
 
 
 @jit()
