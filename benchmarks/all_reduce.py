@@ -47,7 +47,7 @@ def time_rank(rank, posted, secret):
     ranks = (Rank(0, "here", "127.0.0.1", "lo", 0, 1),) * 2
     placement, cpu = Placement(rank, ranks, 2, secret), torch.device("cpu")
     links = {
-        name: Links(LinkRoute(name), placement, cpu, Rendezvous(posted))
+        name: Links({(0, 1): LinkRoute(name)}, placement, cpu, Rendezvous(posted))
         for name in ("gloo", "tcp", "shm")
     }
     samples = {(name, size): [] for name in links for size in SIZES}

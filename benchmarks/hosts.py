@@ -96,9 +96,11 @@ class _HostLauncher(Launcher):
             for host, cores in enumerate(plan["cores"])
         )
 
-    def start(self, module: str, incoming_type: Any, env: Mapping[str, str]) -> Any:
-        roles = [f"{host} {module}" for host in range(len(self.ranks))]
-        return [Child("hosts", incoming_type, {**env, _ROLE: role}) for role in roles]
+    def start(self, module: str, incoming_type: Any, envs: Mapping[int, Mapping[str, str]]) -> Any:
+        return [
+            Child("hosts", incoming_type, {**envs.get(host, {}), _ROLE: f"{host} {module}"})
+            for host in range(len(self.ranks))
+        ]
 
 
 def _run_engine(plan: dict[str, Any]) -> None:

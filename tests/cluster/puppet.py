@@ -65,8 +65,9 @@ class StandIn:
         return self.launcher.ranks
 
     def start(self, **env):
-        """Each rank's findings."""
-        self.group = RankGroup(self.launcher, "tests.cluster.member", Findings, env)
+        """Each rank's findings. `env` is for the last rank alone."""
+        envs = {len(self.launcher.ranks) - 1: env}
+        self.group = RankGroup(self.launcher, "tests.cluster.member", Findings, envs)
         size = len(self.group.ranks)
         for rank, channel in enumerate(self.group.channels):
             channel.send(DeviceTaken(self.group.placement(rank, size)))

@@ -43,6 +43,7 @@ class TestWithOneEngine:
         assert findings[0]["peers"] == ["10.77.0.2"]
         near, far = column(findings, "environ")
         assert far["NCCL_PROTO"] == "Simple" and far["NCCL_P2P_DISABLE"] == "1"
+        assert "NCCL_P2P_DISABLE" not in near
         assert near["NCCL_IB_GID_INDEX"] == "1" and "NCCL_IB_GID_INDEX" not in far
         pid = engine.pids()[1]
         wait_until(lambda: f"[{SECOND} pid {pid}] rank 1 has started\n" in engine.log, "its log")

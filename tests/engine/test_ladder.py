@@ -5,13 +5,16 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
+import transformers
 
 from inspan.core.errors import InspanError
 from inspan.core.protocol.ranks import DeviceFacts, LinkRoute, RouteAdvice
 from inspan.core.settings import Settings
-from inspan.engine.ladder import choose_route, link_tester
+from inspan.engine.ladder import choose_routes, link_tester
 from inspan.engine.launcher import LocalLauncher
 from tests.caches import empty_but_for_c_kernels
+from tests.public_surface import keys_in, pinned
 from tests.serving import serving, write_tiny_model
 
 SABOTAGE = Path(__file__).parents[1] / "transport/sabotage"
@@ -40,9 +43,10 @@ def choose(**flags):
     launcher, lines = CountingLauncher(settings), []
     facts = [DeviceFacts((), False, {}, {})] * settings.replica_size
     try:
-        route, _ = choose_route(launcher, settings, facts, lines.append, RouteAdvice())
+        routes, _ = choose_routes(launcher, settings, facts, lines.append, RouteAdvice())
     finally:
         assert not any(psutil.pid_exists(one.pid) for group in launcher.groups for one in group)
+    (route,) = routes.values()
     return route, [line for line in lines if line.startswith("Not using")], len(launcher.groups)
 
 
@@ -92,3 +96,38 @@ def test_a_remembered_transport_that_now_fails_to_connect_is_tested_again(sabota
     assert start() == ("shm", 0)
     sabotage("gloo=wrong,shm=refuse")
     assert start() == ("tcp", 1)
+
+
+def test_each_group_of_two_machines_has_its_own_route_and_loses_it_alone(
+    sabotage, tmp_path, monkeypatch
+):
+    sabotage("gloo=refuse")  # or a busy machine's timings could choose it
+    monkeypatch.setenv("SABOTAGE_MACHINES", "0011")
+    monkeypatch.setenv("SABOTAGE_CUT", str(cut := tmp_path / "cut"))
+    monkeypatch.setenv("NCCL_IB_DISABLE", "1")
+    folder, prompt = write_tiny_model(tmp_path), list(range(100, 120))
+    config = transformers.AutoConfig.from_pretrained(folder, initializer_range=0.2)
+    torch.manual_seed(0)
+    reference = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    reference.save_pretrained(folder)
+    expected = reference.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)
+
+    def transports():
+        body = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "return_token_ids": True}
+        reply = server.http.post("/v1/completions", json=body, timeout=120).json()
+        assert reply["choices"][0]["token_ids"] == expected[0, len(prompt) :].tolist()
+        return {tuple(g["ranks"]): g["transport"] for g in server.status()["replicas"][0]["groups"]}
+
+    with serving(folder, "-tp", 2, "-pp", 2, "--dtype", "float32") as server:
+        routes = {(0, 1): "shm", (2, 3): "shm", (0, 2): "tcp", (1, 3): "tcp"}
+        assert transports() == routes
+        log = " ".join(server.log.split())
+        assert "Using shm for ranks (0, 1), (2, 3); tcp for ranks (0, 2), (1, 3)." in log
+        assert "joined by shm and tcp" in log
+
+        cut.write_text("(2, 3)")
+        assert transports() == routes | {(2, 3): "tcp"}
+        (incident,) = server.status()["incidents"]
+        assert incident["remedy"] == "Testing the transport again for ranks (2, 3)."
+        assert [g["ranks"] for g in incident["groups"] if g["is_involved"]] == [[2, 3]]
+        assert {key for key in pinned("status") if "groups" in key} <= keys_in(server.status())

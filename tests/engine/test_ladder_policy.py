@@ -1,6 +1,8 @@
 """The ladder's decisions on machines that we lack, with scripted probes."""
 
+import contextlib
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -11,12 +13,9 @@ import pytest
 from msgspec.structs import replace
 
 from inspan.core.errors import InspanError
-from inspan.core.protocol.ranks import LinkRoute, RouteAdvice
-from inspan.core.settings import Settings
+from inspan.core.protocol.ranks import LinkRoute, RouteAdvice, environments_of, groups_of
 from inspan.engine.ladder import verdict_cache
 from inspan.engine.ladder.link_tester import LinkTester
-from inspan.engine.ladder.rungs import chains
-from inspan.engine.launcher import LocalLauncher
 from tests.engine.scripted_links import CPU, FAST, NO_P2P, NVIDIA, R9700, SIMPLE, SLOW, Rig
 from tests.serving import wait_until
 
@@ -24,11 +23,16 @@ KILLED_IN_A_PROBE = """
 import os
 from inspan.core.protocol.ranks import LinkRoute
 from inspan.core.settings import Settings
+from inspan.engine.ladder.rungs import Members
 from inspan.engine.ladder.verdict_cache import VerdictCache, cache_folder
-with VerdictCache(Settings(model=""), [], []).risking(LinkRoute("nccl")):
+with VerdictCache(Settings(model=""), Members((), [], [], True, False)).risking(LinkRoute("nccl")):
     print(len(list(cache_folder().rglob("*.json"))), flush=True)
     os.kill(os.getpid(), 9)
 """
+
+
+def of_both(*rungs):
+    return tuple(((0, 1), rung) for rung in rungs)
 
 
 @pytest.fixture
@@ -117,10 +121,10 @@ def test_avoided_rungs_are_used_only_when_nothing_is_left_and_are_not_remembered
     rig.facts, rig.script = CPU, {"shm": (1, 99, 99, 99), "tcp": SLOW, "gloo": SLOW}
     first = rig.choose()
     assert (first.transport, first.bulk) == ("shm", LinkRoute("gloo"))
-    assert rig.choose(RouteAdvice(first.rungs)) == LinkRoute("tcp")
+    assert rig.choose(RouteAdvice(of_both(*first.rungs))) == LinkRoute("tcp")
     assert rig.lines[1].startswith("Not using shm: [transport-broken] It broke down")
-    assert rig.choose(RouteAdvice((*first.rungs, LinkRoute("tcp")))) == first
-    assert rig.choose(RouteAdvice(wants_plainest=True)) == LinkRoute("tcp")
+    assert rig.choose(RouteAdvice(of_both(*first.rungs, LinkRoute("tcp")))) == first
+    assert rig.choose(RouteAdvice(plainest=((0, 1),))) == LinkRoute("tcp")
     assert (rig.choose(), rig.tried) == (first, [])
 
 
@@ -129,7 +133,7 @@ def test_a_retest_during_an_outage_costs_the_fast_rung_no_later_start(rig):
     fast = rig.choose()
     del rig.script["in-graph rdma"]
     assert rig.choose() == fast  # the remembered pass
-    assert rig.choose(RouteAdvice(retest=fast.rungs)) == LinkRoute("tcp")
+    assert rig.choose(RouteAdvice(retest=of_both(*fast.rungs))) == LinkRoute("tcp")
     rig.script["in-graph rdma"] = FAST
     assert rig.choose() == fast
 
@@ -219,21 +223,136 @@ def test_verdicts_that_the_first_release_stored_are_believed(rig, tmp_path, monk
     assert (rig.choose(), rig.tried) == (LinkRoute("tcp"), ["gloo"])
 
 
+@pytest.fixture
+def cluster(rig):
+    """-tp 2 -pp 2, with a machine for each stage. Its groups: (0, 1), (2, 3), (0, 2), (1, 3)."""
+    rig.machines, rig.stages = (0, 0, 1, 1), 2
+    rig.script = {"nccl": FAST, SIMPLE: FAST, NO_P2P: FAST, "shm": SLOW, "tcp": SLOW}
+    return rig
+
+
+def names(routes):
+    return [route.name for route in routes.values()]
+
+
 @pytest.mark.parametrize(
-    ("facts", "tp", "cpu_stages", "first_rungs"),
+    ("facts", "stages", "expected"),
     [
-        ([NVIDIA, R9700], 2, 0, ["in-graph shm", "gloo"]),
-        ([NVIDIA, NVIDIA, R9700, R9700], 2, 0, ["in-graph shm", "nccl"]),
-        ([CPU, NVIDIA], 1, 1, ["shm", "gloo"]),
-        ([CPU, NVIDIA, NVIDIA], 1, 1, ["shm", "nccl"]),
-        ([CPU, CPU, NVIDIA, NVIDIA], 2, 1, ["in-graph shm", "nccl"]),
+        ([NVIDIA, R9700], 1, ["shm"]),
+        ([NVIDIA, NVIDIA, R9700, R9700], 2, ["nccl", SIMPLE, "shm", "shm"]),
+        ([CPU, NVIDIA], 2, ["shm"]),
+        ([CPU, NVIDIA, NVIDIA], 3, ["shm", "nccl"]),
+        ([CPU, CPU, NVIDIA, NVIDIA], 2, ["shm", "nccl", "shm", "shm"]),
+        ([NVIDIA] * 3 + [replace(NVIDIA, versions={})], 2, ["nccl", "shm", "nccl", "shm"]),
     ],
 )
-def test_the_vendors_library_is_tried_if_any_group_can_use_it(facts, tp, cpu_stages, first_rungs):
-    sizes = {"tensor_parallel_size": tp, "pipeline_parallel_size": len(facts) // tp}
-    settings = Settings(model="", cpu_stages=cpu_stages, **sizes)
-    ranks = LocalLauncher(settings, 0).ranks
-    assert [chain[0].name for chain in chains(settings, ranks, facts)] == first_rungs
-    if "nccl" not in first_rungs:
+def test_the_library_is_for_the_groups_that_share_one(cluster, facts, stages, expected):
+    cluster.facts, cluster.machines, cluster.stages = facts, (0,) * len(facts), stages
+    assert names(cluster.choose_all()) == expected
+    if "nccl" not in expected:
         with pytest.raises(InspanError, match="one vendor"):
-            chains(replace(settings, transport="nccl"), ranks, facts)
+            cluster.choose_all(transport="nccl")
+        return
+    routes = cluster.choose_all(transport="nccl")
+    assert names(routes) == expected
+    without = ", ".join(str(group) for group in routes if routes[group].name == "shm")
+    assert cluster.lines[0].startswith(f"Not using --transport nccl for ranks {without}: they are")
+
+
+def test_a_library_that_fails_between_machines_stays_within_them(cluster):
+    cluster.broken = {((0, 2), "nccl"): None}
+    assert names(cluster.choose_all()) == ["nccl", "nccl", "tcp", "tcp"]
+    assert (1, 3) not in dict(cluster.trials)  # it is like (0, 2)
+    assert any(s.startswith("Not using nccl for ranks (0, 2), (1, 3): [") for s in cluster.lines)
+    assert cluster.lines[-1] == "Using nccl for ranks (0, 1), (2, 3); tcp for ranks (0, 2), (1, 3)."
+    with pytest.raises(InspanError, match=r"nccl does not work for ranks \(0, 2\)"):
+        cluster.choose_all(transport="nccl")
+
+
+def test_a_cure_reaches_only_the_ranks_that_need_it(cluster):
+    cluster.broken = {((2, 3), "nccl"): None, ((2, 3), SIMPLE): None}
+    routes = cluster.choose_all()
+    assert names(routes) == ["nccl", NO_P2P, "tcp", "tcp"]
+    assert environments_of(routes) == {2: {"NCCL_P2P_DISABLE": "1"}, 3: {"NCCL_P2P_DISABLE": "1"}}
+    assert cluster.choose_all(transport="nccl") == routes
+    assert any("nccl for ranks (0, 2), (1, 3): their other groups" in s for s in cluster.lines)
+
+
+def test_pairs_take_the_cure_that_both_stages_have(cluster):
+    cluster.facts = R9700
+    assert names(cluster.choose_all()) == [SIMPLE] * 4
+
+
+def test_a_forced_network_transport_says_which_groups_it_is_not_for(cluster):
+    assert names(cluster.choose_all(transport="tcp")) == ["shm", "shm", "tcp", "tcp"]
+    assert cluster.lines[1].startswith("Not using --transport tcp for ranks (0, 1), (2, 3): ")
+    cluster.machines = (0, 0, 0, 0)
+    assert names(cluster.choose_all(transport="tcp")) == ["tcp"] * 4
+
+
+def test_a_group_that_broke_is_tested_itself_and_not_through_its_like(cluster):
+    cluster.choose_all()
+    cluster.broken = {((1, 3), "nccl"): None}
+    routes = cluster.choose_all(RouteAdvice(retest=(((1, 3), LinkRoute("nccl")),)))
+    assert names(routes) == ["nccl", "nccl", "nccl", "tcp"]
+
+
+def test_in_any_layout_a_group_gets_what_it_passed_and_no_other_groups_fault(rig, monkeypatch):
+    monkeypatch.setattr(verdict_cache, "_write", lambda *_: None)
+    monkeypatch.setattr(verdict_cache.VerdictCache, "risking", lambda *_: contextlib.nullcontext())
+    for seed in range(300):
+        print("seed", seed)
+        dice = random.Random(seed)
+        size, rig.stages = dice.choice([(1, 2), (1, 4), (2, 2), (2, 3), (3, 2), (4, 1)])
+        rig.machines = sorted(dice.choices(range(3), k=size * rig.stages))
+        kinds = dice.choices([NVIDIA, NVIDIA, NVIDIA, R9700], k=3)
+        rig.facts = [kinds[machine] for machine in rig.machines]
+        if rig.stages > 1 and dice.random() < 0.3:
+            rig.facts[:size] = [CPU] * size
+        rungs = [
+            "shm",
+            "rdma",
+            "tcp",
+            "in-graph shm",
+            "in-graph tcp",
+            "gloo",
+            "nccl",
+            SIMPLE,
+            NO_P2P,
+        ]
+        rig.script = {name: tuple(dice.uniform(1, 9) for _ in FAST) for name in rungs}
+        rig.broken, groups = {}, groups_of(len(rig.machines), size)
+        sound = rig.choose_all()
+        assert_sound(rig, sound, groups)
+
+        # One group's rungs fail while serving, or in the test, which its likes share.
+        victim = dice.choice([group for group in groups if group in dict(rig.trials)])
+        likes = [group for group in groups if group not in dict(rig.trials)]
+        lost = tuple((victim, rung) for rung in sound[victim].rungs if rung.name != "tcp")
+        advice = RouteAdvice(lost) if seed % 2 else None
+        rig.broken = {} if advice else {(group, rung.name): None for group, rung in lost}
+        routes = rig.choose_all(advice)
+        assert_sound(rig, routes, groups)
+        assert not any(rung in routes[victim].rungs for _, rung in lost)
+        cures_moved = any(routes[g].environment != sound[g].environment for g in groups)
+        for group in set(groups) - {victim, *(() if advice else likes)}:
+            is_stage, was_cured = group[-1] - group[0] < size, environments_of(sound)
+            # Only a pair yields to others, and only over the library's variables.
+            if is_stage or not (cures_moved or was_cured):
+                assert routes[group] == sound[group]
+
+
+def assert_sound(rig, routes, groups):
+    assert list(routes) == groups and len(set(rig.trials)) == len(rig.trials)
+    for group, route in routes.items():
+        facts = [rig.facts[rank] for rank in group]
+        is_spread = len({rig.machines[rank] for rank in group}) > 1
+        for rung in route.rungs:
+            assert rung.transport != ("shm" if is_spread else "rdma")
+            assert not rung.in_graph or CPU not in facts
+            if rung.transport == "nccl":  # its ranks start with just what it was tested with
+                assert facts in ([NVIDIA] * len(group), [R9700] * len(group))
+                assert all(environments_of(routes).get(r, {}) == rung.environment for r in group)
+            assert any(
+                r.is_chosen and r.name == rung.name and group in r.groups for r in rig.results
+            )

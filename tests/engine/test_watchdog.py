@@ -4,9 +4,10 @@ import time
 import pytest
 
 from inspan.core.ipc.heartbeat import Pulse, WatchClock
+from inspan.core.protocol.ranks import LinkRoute, groups_of
 from inspan.core.protocol.step import StepPlan, StepResult
 from inspan.engine.step_times import StepTimes
-from inspan.engine.watchdog import Watchdog, Work, timeouts_for
+from inspan.engine.watchdog import Watchdog, Work, involved_groups, timeouts_for
 
 TIMEOUT = 25
 
@@ -61,6 +62,35 @@ def test_a_rank_that_freezes_inside_a_collective_is_not_the_links_fault(work):
     replica.run(1, [inside, inside], work)
     stall = replica.run(TIMEOUT + 2, [inside, None], work)
     assert (stall.rank, stall.is_silent) == (1, True)
+
+
+def waiting_in(*groups):
+    """-tp 2 -pp 2. A rank of the second stage gets to its sum only after its receive."""
+    return [
+        Pulse("serving", 0, 5, 9 + (group == (2, 3)), bool(group), group=group) for group in groups
+    ]
+
+
+def test_a_rank_that_waits_for_what_was_sent_is_the_links_fault():
+    pulses = waiting_in((), (), (0, 2), (2, 3))
+    assert Replica(4, 2).run(TIMEOUT + 4, pulses, Work([2, 3], 1)).rank is None
+
+
+@pytest.mark.parametrize(
+    ("waits", "ranks", "queued", "has_stalled", "involved"),
+    [
+        ([(0, 1), (0, 1), (0, 2), (1, 3)], [0, 1], [], True, [(0, 1)]),
+        ([(), (), (0, 2), (2, 3)], [2, 3], [], True, [(0, 2)]),
+        ([(0, 2), (0, 1), (0, 2), (2, 3)], [0, 1, 2, 3], [], False, [(0, 2)]),  # the rest follow
+        ([(), (), (0, 2), (1, 3)], [0, 1], [(0, 1), (2, 3)], True, [(0, 1)]),
+        ([(), (), (), ()], [2, 3], groups_of(4, 2), True, [(2, 3), (0, 2), (1, 3)]),
+        ([(), (), (2, 3), ()], [2], groups_of(4, 2), False, [(2, 3)]),
+        ([(), (), (), ()], [1], [], False, [(0, 1), (1, 3)]),
+    ],
+)
+def test_which_groups_an_incident_involves(waits, ranks, queued, has_stalled, involved):
+    routes = {g: LinkRoute("nccl" if g in queued else "tcp") for g in groups_of(4, 2)}
+    assert list(involved_groups(routes, waiting_in(*waits), ranks, has_stalled)) == involved
 
 
 def test_slow_progress_is_no_stall():

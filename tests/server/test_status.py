@@ -28,9 +28,9 @@ def test_health_and_status_of_a_ready_server(server):
 
 def test_status_and_metrics_have_what_is_pinned(tiny_server):
     """But for what only an incident brings."""
-    assert {key for key in pinned("status") if "incidents" not in key} <= keys_in(
-        tiny_server.status()
-    )
+    assert {
+        key for key in pinned("status") if "incidents" not in key and "groups" not in key
+    } <= keys_in(tiny_server.status())
     kinds = re.findall(r"# TYPE (\w+:\w+) (\w+)", tiny_server.http.get("/metrics").text)
     names = {name.removesuffix("_total") if kind == "counter" else name for name, kind in kinds}
     assert names | {"inspan:incidents"} == pinned("metric")

@@ -33,7 +33,7 @@ def members(count):
         ranks = tuple(replace(s, machine=m) for s, m in zip(group.ranks, machines, strict=True))
         for rank, channel in enumerate(group.channels):
             channel.send(TakeDevice(replace(group.placement(rank, tensor_size), ranks=ranks)))
-            channel.send(Trial(route, in_graphs=torch.cuda.is_available()))
+            channel.send(Trial(tuple(range(count)), route, in_graphs=torch.cuda.is_available()))
         failures, deadline = [], Deadline("the ranks", 200)
         while len(failures) < count and not any(failures):
             assert not deadline.passed, [member.examine() for member in group.processes]
@@ -104,7 +104,7 @@ def run_checks(engine, placement, trial, device):
         # The interpreter runs programs in turn, and a relay waits for all of a message.
         board_kernel.PROGRAMS = 3 if trial.route.transport == "shm" else 1
     rendezvous = Rendezvous(engine, placement.rank, len(placement.ranks))
-    links = Links(trial.route, placement, device, rendezvous)
+    links = Links({trial.group: trial.route}, placement, device, rendezvous)
     if placement.stages > 1:
         check_pipeline(links, placement, device)
     else:

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 import torch
 
-from inspan.core.protocol.ranks import Placement, Rank
+from inspan.core.protocol.ranks import Placement, Rank, groups_of
 from inspan.transport.links import Links
 
 SECRET = b"s" * 32
@@ -54,5 +54,8 @@ def together(work, *each):
 
 
 def joined(route, machines, tensor_size=None):
+    """`route` is that of every group, or a dict with one for each."""
     board, cpu = Store(), torch.device("cpu")
-    return together(lambda at: Links(route, at, cpu, board), placements(machines, tensor_size))
+    groups = groups_of(len(machines), tensor_size or len(machines))
+    routes = route if isinstance(route, dict) else dict.fromkeys(groups, route)
+    return together(lambda at: Links(routes, at, cpu, board), placements(machines, tensor_size))

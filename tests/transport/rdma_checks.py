@@ -45,7 +45,7 @@ def terms(rank, count):
 
 
 def three_ranks_sum_correctly(bootstrap, rank):
-    wires = [open_wire("rdma", bootstrap, peer) for peer in range(3) if peer != rank]
+    wires = [open_wire("rdma", bootstrap, (0, 1, 2), peer) for peer in range(3) if peer != rank]
     assert all(isinstance(wire, RdmaWire) for wire in wires)
     for count in (1, 2048, 16384, 16385, 1_000_003, *[300] * 40):
         own, theirs = terms(rank, count), np.empty((2, count), np.float32)
@@ -57,7 +57,7 @@ def three_ranks_sum_correctly(bootstrap, rank):
 
 
 def a_late_receiver_loses_nothing(bootstrap, rank):
-    wire, sent = open_wire("rdma", bootstrap, 1 - rank), terms(0, 700_000)
+    wire, sent = open_wire("rdma", bootstrap, (0, 1), 1 - rank), terms(0, 700_000)
     got = np.empty_like(sent)
     if rank == 0:
         exchange([(wire, sent.data.cast("B"))], [])
@@ -69,7 +69,7 @@ def a_late_receiver_loses_nothing(bootstrap, rank):
 
 
 def a_killed_peer_is_noticed(bootstrap, rank):
-    wires = [open_wire("rdma", bootstrap, peer) for peer in range(3) if peer != rank]
+    wires = [open_wire("rdma", bootstrap, (0, 1, 2), peer) for peer in range(3) if peer != rank]
     if rank == 2:
         bootstrap.get("0"), bootstrap.get("1")
         os.kill(os.getpid(), signal.SIGKILL)

@@ -1,14 +1,10 @@
 """Every transport gives the sums that float64 does, with the same bits on each rank."""
 
-import itertools
-
 import pytest
 import torch
-from msgspec.structs import replace
 
 from inspan.core.protocol.ranks import LinkRoute
-from inspan.transport.links import Links
-from tests.transport.ranks import Store, joined, placements, together
+from tests.transport.ranks import joined, together
 
 LAYOUTS = [
     ("shm", [0, 0]),
@@ -74,22 +70,19 @@ def test_stages_sum_apart_and_pass_to_their_likes(transport):
     assert together(step, ranks, range(4)) == [11, 11, 1111, 1112]
 
 
-@pytest.mark.parametrize("machines", [[0] * 4, [0, 1, 1, 0]])
-def test_a_group_that_the_vendors_library_cannot_join_takes_the_host_path(machines, monkeypatch):
-    """A stage of CPUs, and one of cards whose libraries differ."""
-    versions = itertools.count()
-    monkeypatch.setattr("inspan.transport.links.library_version", lambda: next(versions))
-    places = placements(machines, tensor_size=2)
-    seats = tuple(replace(r, device=None if at < 2 else 0) for at, r in enumerate(places[0].ranks))
-    store, cpu = Store(), torch.device("cpu")
-    ranks = together(
-        lambda at: Links(LinkRoute("nccl"), replace(at, ranks=seats), cpu, store), places
-    )
+def test_each_group_takes_its_own_route():
+    """A stage on one machine that has left shared memory must not be given it back as `tcp`."""
+    names = {(0, 1): "shm", (2, 3): "tcp", (0, 2): "gloo", (1, 3): "tcp"}
+    ranks = joined({g: LinkRoute(name) for g, name in names.items()}, [0, 0, 1, 1], tensor_size=2)
     sums = together(lambda links, x: links.all_reduce(x), ranks, torch.arange(4.0)[:, None].clone())
     assert torch.cat(sums).tolist() == [1, 1, 5, 5]
-    ranks[1].send(torch.ones(3))
-    ranks[3].receive(arrived := torch.zeros(3))
-    assert arrived.all()
+    for sender in (0, 1):
+        ranks[sender].send(torch.ones(3))
+        ranks[sender + 2].receive(arrived := torch.zeros(3))
+        assert arrived.all()
+    for link in (link for links in ranks for link in links._all):
+        host = link.rung_for(arrived).plain._host
+        assert type(getattr(host, "_other", host)).__name__.lower().startswith(names[link.group])
 
 
 def test_only_large_sums_and_logits_are_narrowed():

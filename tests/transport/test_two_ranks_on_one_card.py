@@ -5,7 +5,7 @@ import torch
 
 from inspan.core.protocol.ranks import LinkRoute, RouteAdvice
 from inspan.core.settings import Settings
-from inspan.engine.ladder import choose_route
+from inspan.engine.ladder import choose_routes
 from inspan.engine.launcher import LocalLauncher
 from inspan.transport.nccl import NcclGroup
 from inspan.transport.segments import SegmentedGraph
@@ -40,8 +40,8 @@ def test_nccl_refuses_and_the_ladder_takes_the_host_path(tmp_path, monkeypatch):
     settings = Settings(model="", tensor_parallel_size=2, device_ids=(0, 0))
     lines = []
     launcher, facts = LocalLauncher(settings, 0), [device_facts()] * 2
-    route, _ = choose_route(launcher, settings, facts, lines.append, RouteAdvice())
-    assert route == LinkRoute("shm", in_graph=True), lines
+    routes, _ = choose_routes(launcher, settings, facts, lines.append, RouteAdvice())
+    assert routes == {(0, 1): LinkRoute("shm", in_graph=True)}, lines
     (rejection,) = [line for line in lines if line.startswith("Not using")]
     assert rejection.startswith("Not using nccl: [visible-devices-conflict]")
 

@@ -29,7 +29,8 @@ def bootstraps(machines):
 
 def wires(transport, machines=(0, 0)):
     pair = bootstraps(machines)[:2]
-    return together(lambda bootstrap, peer: open_wire(transport, bootstrap, peer), pair, [1, 0])
+    group = tuple(range(len(machines)))
+    return together(lambda at, peer: open_wire(transport, at, group, peer), pair, [1, 0])
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])

@@ -8,7 +8,7 @@ import torch
 from inspan.checkpoint.config import Config
 from inspan.core.model.speculation import DraftCosts
 from inspan.core.protocol.messages import Load, Model
-from inspan.core.protocol.ranks import LinkRoute, Placement
+from inspan.core.protocol.ranks import Placement
 from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings
 from inspan.families import read_spec
@@ -60,7 +60,7 @@ class Rig:
         weights = Weights(CheckpointWeights.of_model(folder, spec), torch.float32, DEVICE)
         decoder = Decoder(spec, kernels, weights, LENGTH, torch.float32)
         model = Model(str(folder), spec, speculation=speculation)
-        load = Load(Settings(model="", **settings), model, Placement(0, (), 1, b""), LinkRoute())
+        load = Load(Settings(model="", **settings), model, Placement(0, (), 1, b""), {})
         self.drafter = speculation.drafter and load_drafter(
             load, self.device, decoder, LENGTH, lambda _: id, notify
         )

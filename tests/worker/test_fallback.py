@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from inspan.core.errors import InspanError
 from inspan.core.protocol.messages import Load, Model
 from inspan.core.protocol.pools import Capacity, Full, Pool, StepLimits
-from inspan.core.protocol.ranks import LinkRoute, Placement
+from inspan.core.protocol.ranks import Placement
 from inspan.core.protocol.request import Request, Sampling
 from inspan.core.settings import Settings
 from inspan.front.model import fallback
@@ -39,7 +39,7 @@ def _remote_code_stays_out_of_the_users_home(tmp_path_factory, monkeypatch):
 def served(folder, device=CPU, notify=print, **settings):
     settings = Settings(model=str(folder), block_size=4, **settings)
     spec = survey(settings, str(folder)).spec
-    load = Load(settings, Model(str(folder), spec), Placement(0, (), 1, b""), LinkRoute())
+    load = Load(settings, Model(str(folder), spec), Placement(0, (), 1, b""), {})
     return load_fallback(load, device, spec.max_length, lambda _: id, lambda: None, notify)
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from inspan.core.errors import Fault
-from inspan.core.protocol.ranks import DeviceFacts, LinkRoute, Placement
+from inspan.core.protocol.ranks import DeviceFacts, Group, LinkRoute, Placement
 
 PROBE_MODULE = "inspan.worker.probe"
 DECODE_BYTES = 8 << 10  # one token of an 8B model
@@ -56,6 +56,9 @@ class DeviceTaken(msgspec.Struct, frozen=True, tag=True):
 
 
 class Trial(msgspec.Struct, frozen=True, tag=True):
+    """Sent to the ranks of `group` alone."""
+
+    group: Group
     route: LinkRoute
     in_graphs: bool
 

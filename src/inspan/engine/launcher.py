@@ -16,6 +16,7 @@ from inspan.engine.cluster.attach import attach
 from inspan.engine.devices import runtime_defaults
 
 Notify = Callable[[str], None]
+Environments = Mapping[int, Mapping[str, str]]  # further variables, for the ranks that have any
 
 
 class RankProcess(Protocol):
@@ -40,9 +41,7 @@ class Launcher:
         self.settings = settings
         self.secret = secrets.token_bytes(32)
 
-    def start(
-        self, module: str, incoming_type: Any, env: Mapping[str, str]
-    ) -> Sequence[RankProcess]:
+    def start(self, module: str, incoming_type: Any, envs: Environments) -> Sequence[RankProcess]:
         raise NotImplementedError
 
     def model_folders(self, folder: str) -> list[str]:
@@ -66,11 +65,12 @@ class LocalLauncher(Launcher):
         devices = [*[None] * settings.cpu_ranks, *gpus]
         self.ranks = tuple(Rank(0, socket.gethostname(), *LOOPBACK, at, threads) for at in devices)
 
-    def start(
-        self, module: str, incoming_type: Any, env: Mapping[str, str]
-    ) -> Sequence[RankProcess]:
-        env = {**runtime_defaults(read_amd_cards(), os.environ), **env}
-        return [Child(module, incoming_type, environment_of(rank, env)) for rank in self.ranks]
+    def start(self, module: str, incoming_type: Any, envs: Environments) -> Sequence[RankProcess]:
+        defaults = runtime_defaults(read_amd_cards(), os.environ)
+        return [
+            Child(module, incoming_type, environment_of(rank, {**defaults, **envs.get(at, {})}))
+            for at, rank in enumerate(self.ranks)
+        ]
 
 
 def environment_of(rank: Rank, env: Mapping[str, str]) -> Mapping[str, str]:

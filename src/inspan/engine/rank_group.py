@@ -1,7 +1,7 @@
 """The processes of a replica's ranks, which start together and end together."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -10,7 +10,7 @@ import msgspec
 from inspan.core.ipc.channel import Channel, ChannelClosed, Incoming
 from inspan.core.ipc.rendezvous import Get, Put
 from inspan.core.protocol.ranks import Placement
-from inspan.engine.launcher import Launcher
+from inspan.engine.launcher import Environments, Launcher
 
 
 @dataclass(eq=False)
@@ -22,10 +22,10 @@ class RankGroup(Generic[Incoming]):
     """Also keeps the store through which the ranks find each other."""
 
     def __init__(
-        self, launcher: Launcher, module: str, incoming_type: Any, env: Mapping[str, str]
+        self, launcher: Launcher, module: str, incoming_type: Any, envs: Environments
     ) -> None:
         self.ranks = launcher.ranks
-        self.processes = launcher.start(module, incoming_type | Put | Get, env)
+        self.processes = launcher.start(module, incoming_type | Put | Get, envs)
         self.channels: list[Channel[Any]] = [process.channel for process in self.processes]
         self._launcher = launcher
         self._store: dict[str, Put] = {}
@@ -42,11 +42,12 @@ class RankGroup(Generic[Incoming]):
         for channel in self.channels:
             channel.send(message)
 
-    def receive(self) -> list[tuple[int, Incoming]]:
-        """Messages with their senders' ranks. Raises RankLost once none is left to read."""
+    def receive(self, ranks: Sequence[int] = ()) -> list[tuple[int, Incoming]]:
+        """From `ranks`, or all, with the senders. Raises RankLost once none is left to read."""
         messages = []
         lost = []
-        for rank, channel in enumerate(self.channels):
+        for rank in ranks or range(len(self.channels)):
+            channel = self.channels[rank]
             try:
                 messages += [(rank, m) for m in channel.receive() if not self._serve(rank, m)]
             except ChannelClosed:

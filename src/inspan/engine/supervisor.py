@@ -24,11 +24,11 @@ from inspan.core.protocol.messages import (
     Start,
 )
 from inspan.core.protocol.pools import Capacity, Costs, StepLimits
-from inspan.core.protocol.ranks import DeviceFacts, LinkRoute
+from inspan.core.protocol.ranks import DeviceFacts, Routes, environments_of
 from inspan.engine.devices import agree_on_cuts, require_devices
 from inspan.engine.front_link import FrontLink
 from inspan.engine.keeping import beside_spare, open_ledgers
-from inspan.engine.ladder import choose_route
+from inspan.engine.ladder import choose_routes
 from inspan.engine.launcher import Launcher
 from inspan.engine.loop import StepLoop
 from inspan.engine.step_times import StepTimes
@@ -49,8 +49,8 @@ class Supervisor:
         self._start = start
         self._workers: Workers | None = None
         self._facts: list[DeviceFacts] = []
-        self._route = start.follows.route if start.follows else None
-        self._results: list[RouteResult] = start.follows.routes if start.follows else []
+        self._routes = start.follows.routes if start.follows else None
+        self._results: list[RouteResult] = start.follows.results if start.follows else []
         self._told: set[str] = set()
         self._could_offload = False
 
@@ -67,7 +67,7 @@ class Supervisor:
                 self._launcher.renew()
                 advice = self._start.advice
                 if advice.retest or (advice, self._launcher.ranks) != before:
-                    self._route = None
+                    self._routes = None
         finally:
             self._stop_workers()
 
@@ -93,31 +93,30 @@ class Supervisor:
                 ledgers = open_ledgers(start.keepers[0], ready.capacity)
                 since = self._stand_by(workers, ready, ledgers).distrusts_from
         except IncidentError as error:
-            route = self._route if self._start.settings.replica_size > 1 else None
             computing = loop.requests_in_flight if loop else []
-            return replace(error.incident, route=route, computing=computing)
+            return replace(error.incident, computing=computing)
         except InspanError as error:  # of the devices, the machines or the ladder
             return Incident(cause=error.cause, seen=error.seen, fix=error.fix)
 
     def _bring_up(self, start: Start) -> tuple[Workers, Ready]:
         settings, launcher = start.settings, self._launcher
-        workers = self._start_workers(self._route or LinkRoute())
-        if self._facts:  # a spare whose route sets variables has none
+        workers = self._start_workers(self._routes or {})
+        if self._facts:  # a spare whose routes set variables has none
             require_devices(settings, launcher.ranks, self._facts)
         model = self._await_model(workers)
         require_unchanged(model.stamps)
         folders = launcher.model_folders(model.folder)
-        if self._route is None:
-            self._route = self._choose_route()
-            if self._route.environment:
-                workers = self._start_workers(self._route)
+        if self._routes is None:
+            self._routes = workers.routes = self._choose_routes()
+            if environments_of(self._routes):
+                workers = self._start_workers(self._routes)
 
         for rank, channel in enumerate(workers.group.channels):
             placement = workers.group.placement(rank, settings.tensor_parallel_size)
             own = Model(folders[rank], model.spec, speculation=model.speculation, lora=model.lora)
             keeper = start.keepers[rank] if start.keepers else None
             kept = start.follows.kept[rank] if start.follows else None
-            load = Load(settings, own, placement, self._route, start.has_worked, keeper, kept)
+            load = Load(settings, own, placement, self._routes, start.has_worked, keeper, kept)
             channel.send(replace(load, is_tight=start.is_tight))
         cuts = self._cut(workers, model) if workers.size > 1 else Cuts()
         devices = self._gather(workers, Opened)
@@ -133,17 +132,17 @@ class Supervisor:
         workers.group.send_to_all(capacity)
         loaded = self._gather(workers, Loaded)
         require_unchanged(model.stamps)  # while they were being read
-        infos, route = [reply.worker for reply in loaded], self._route
+        infos, routes = [reply.worker for reply in loaded], self._routes
         if start.follows:
             return workers, replace(start.follows, workers=infos, life=start.life)
         all_kept = [reply.kept for reply in loaded if reply.kept]
         return workers, Ready(
             capacity,
             infos,
-            route.transport,
+            next((route.transport for route in routes.values()), "none"),
             start.life,
             self._results,
-            route,
+            routes,
             loaded[0].draft_costs,
             all_kept if len(all_kept) == len(loaded) else [],
             spare_bytes,
@@ -191,23 +190,23 @@ class Supervisor:
         self._gather(workers, Settled)
         return order
 
-    def _choose_route(self) -> LinkRoute:
+    def _choose_routes(self) -> Routes:
         start, notify = self._start, self._front.notify
         if len(self._facts) == 1:
             if start.settings.transport != "auto" and not (start.life or start.replica):
                 transport = start.settings.transport
                 notify(f"--transport {transport} is not needed. One rank has no links.")
-            return LinkRoute()
-        route, self._results = choose_route(
+            return {}
+        routes, self._results = choose_routes(
             self._launcher, start.settings, self._facts, notify, start.advice
         )
-        return route
+        return routes
 
-    def _start_workers(self, route: LinkRoute) -> Workers:
+    def _start_workers(self, routes: Routes) -> Workers:
         self._stop_workers()
-        self._workers = Workers(self._launcher, self._start.settings, route.environment)
+        self._workers = Workers(self._launcher, self._start.settings, routes)
         facts = self._gather(self._workers, DeviceFacts)
-        if not route.environment:  # verdicts are remembered under the user's own variables
+        if not environments_of(routes):  # verdicts are remembered under the user's own variables
             self._facts = facts
         return self._workers
 

@@ -1,7 +1,7 @@
 """Deciding from the ranks' pulses whether a replica has stalled, and which rank is to blame."""
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from inspan.core.ipc.heartbeat import BEAT_SECONDS, LEAST_STALL_SECONDS, Phase, Pulse
 from inspan.core.ipc.process import Activity
 from inspan.core.protocol.messages import WorkerInfo
+from inspan.core.protocol.ranks import Group, Routes
 from inspan.core.protocol.step import StepPlan
 
 # Seconds without any progress, for the slowest honest case: a cold network disk, a first compile.
@@ -33,7 +34,7 @@ _BUS_SECONDS_A_TIMEOUT = 10
 
 
 class Stall(NamedTuple):
-    rank: int | None  # None when every rank is alive and waiting in the same collective
+    rank: int | None  # None when every rank is alive and waiting for a link
     seconds: float
     is_silent: bool
 
@@ -170,4 +171,20 @@ class Watchdog:
         if may_be_inside and len(ranks) == self._tensor_size and len(set(map(advance, ranks))) == 1:
             return None
         outside = [rank for rank in ranks if not self.pulse(rank).in_collective]
-        return min(outside or ranks, key=advance)
+        laggard = min(outside or ranks, key=advance)
+        # The stage before has ended the step, so what this rank waits for has been sent.
+        is_receiving = any(rank < stage * self._tensor_size for rank in self.pulse(laggard).group)
+        return None if is_receiving else laggard
+
+
+def involved_groups(
+    routes: Routes, pulses: Sequence[Pulse], ranks: Collection[int], has_stalled: bool
+) -> tuple[Group, ...]:
+    """The groups whose links can explain that `ranks` have stalled or failed."""
+    own = [group for group in routes if any(rank in ranks for rank in group)]
+    named = [group for group in own if any(pulses[rank].group == group for rank in ranks)]
+    # A group with a member that is held up in another only waits for that one.
+    found = [g for g in named if all(pulses[rank].group in (g, ()) for rank in g)] or named
+    if has_stalled and all(pulses[rank].phase != "connecting" for rank in ranks):
+        found += [group for group in own if routes[group].is_queued]  # unseen by the host
+    return tuple(group for group in own if group in found or not found)

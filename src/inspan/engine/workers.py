@@ -1,6 +1,6 @@
 """One life of a replica's workers: their messages, until something breaks down."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,12 @@ from inspan.core.ipc.channel import Channel, ChannelClosed, wait
 from inspan.core.ipc.heartbeat import BEAT_SECONDS, Pulse, WatchClock
 from inspan.core.ipc.process import KILLED, Activity, activity
 from inspan.core.protocol.messages import Incident, WorkerToEngine
+from inspan.core.protocol.ranks import Routes, environments_of
 from inspan.core.settings import Settings
 from inspan.engine.launcher import Launcher
 from inspan.engine.rank_group import RankGroup, RankLost
 from inspan.engine.step_times import StepTimes
-from inspan.engine.watchdog import Stall, Watchdog, Work
+from inspan.engine.watchdog import Stall, Watchdog, Work, involved_groups
 
 # What a rank reports when the trouble is with another, or with the link between them.
 _SECOND_HAND = (Cause.PEER_UNREACHABLE, Cause.COLLECTIVE_LIBRARY_BUG)
@@ -29,12 +30,15 @@ class IncidentError(Exception):
 
 
 class Workers:
-    def __init__(self, launcher: Launcher, settings: Settings, env: Mapping[str, str]) -> None:
-        self.group = RankGroup[WorkerToEngine](launcher, "inspan.worker", WorkerToEngine, env)
+    def __init__(self, launcher: Launcher, settings: Settings, routes: Routes) -> None:
+        self.routes = routes  # which may be chosen later, if they set no variables
+        envs = environments_of(routes)
+        self.group = RankGroup[WorkerToEngine](launcher, "inspan.worker", WorkerToEngine, envs)
         self.size = len(self.group.ranks)
         self.times: StepTimes | None = None  # for early verdicts, on ranks of this machine
+        self._tensor_size = settings.tensor_parallel_size
         self._watchdog = Watchdog(
-            self.size, settings.tensor_parallel_size, settings.stall_seconds, WatchClock()
+            self.size, self._tensor_size, settings.stall_seconds, WatchClock()
         )
 
     def wait(self, *others: Channel[Any], seconds: float | None = None) -> None:
@@ -58,7 +62,7 @@ class Workers:
         if self.times and not stall:
             stall = self._watchdog.check_closely(work, self.times.allowed, self._activity)
         if stall:
-            raise self._stall(stall)
+            raise self._stall(stall, work)
 
     def stalled(self, rank: int, seconds: float) -> IncidentError:
         """For a caller that has a deadline of its own."""
@@ -96,28 +100,48 @@ class Workers:
             return self._stall(Stall(silent, _INQUEST_SECONDS, is_silent=True))
         seen = fault.seen if self.size == 1 else f"In {self.group.describe(rank)}: {fault.seen}"
         is_contained = fault.cause == Cause.GPU_OUT_OF_MEMORY
-        return self._blame(rank, fault.cause, seen, fault.fix, "", is_link, is_contained)
+        incident = self._blame(rank, fault.cause, seen, fault.fix, "", is_link, is_contained)
+        return self._involve(incident, faults if is_link else [rank])
 
     def _death(self, rank: int) -> IncidentError:
         ending = self.group.processes[rank].stop(grace_seconds=2)
         seen = f"The worker of {self.group.describe(rank)} {ending} while {self._doing(rank)}."
         fix = "Signal 9 often means that the host ran out of memory: see `dmesg`."
-        return self._blame(rank, Cause.WORKER_DIED.value, seen, fix, "", False, ending == KILLED)
+        incident = self._blame(
+            rank, Cause.WORKER_DIED.value, seen, fix, "", False, ending == KILLED
+        )
+        return self._involve(incident, [rank])
 
-    def _stall(self, stall: Stall) -> IncidentError:
-        rank = stall.rank
-        lasting = f"for {stall.seconds:.0f} s while {self._doing(rank or 0)}."
+    def _stall(self, stall: Stall, work: Work | None = None) -> IncidentError:
+        rank, waiting = stall.rank, range(self.size)
+        if work and work.owing:  # later stages only wait for the first that owes the step
+            first = min(work.owing) // self._tensor_size * self._tensor_size
+            waiting = waiting[first:][: self._tensor_size]
+        shown = waiting[0] if rank is None else rank
+        lasting = f"for {stall.seconds:.0f} s while {self._doing(shown)}."
         # Only a keeper's ranks, which are on this machine, gain from the answer.
-        is_stopped = stall.is_silent and self._activity(rank or 0) == "stopped"
-        stack = self.group.processes[rank or 0].examine()
+        is_stopped = stall.is_silent and self._activity(shown) == "stopped"
+        stack = self.group.processes[shown].examine()
         if rank is None:
             seen = f"Every rank is alive, and has waited for the others {lasting}"
             fix = "Run `inspan links` to test each transport."
-            return self._blame(None, Cause.COLLECTIVE_LIBRARY_BUG.value, seen, fix, stack, True)
+            incident = self._blame(None, Cause.COLLECTIVE_LIBRARY_BUG.value, seen, fix, stack, True)
+            incident = replace(incident, phase=self._doing(shown))
+            return self._involve(incident, waiting, has_stalled=True)
         how = "given no sign of life" if stall.is_silent else "made no progress"
         seen = f"The worker of {self.group.describe(rank)} has {how} {lasting}"
         fix = "Look for a GPU fault in `dmesg`. If the machine is only slow, raise --stall-timeout."
-        return self._blame(rank, Cause.WORKER_STALLED.value, seen, fix, stack, False, is_stopped)
+        incident = self._blame(
+            rank, Cause.WORKER_STALLED.value, seen, fix, stack, False, is_stopped
+        )
+        return self._involve(incident, [rank], has_stalled=True)
+
+    def _involve(
+        self, incident: Incident, ranks: Collection[int], has_stalled: bool = False
+    ) -> IncidentError:
+        pulses = [self._watchdog.pulse(rank) for rank in range(self.size)]
+        involved = involved_groups(self.routes, pulses, ranks, has_stalled)
+        return IncidentError(replace(incident, routes=self.routes, involved=involved))
 
     def _blame(
         self,
@@ -128,14 +152,13 @@ class Workers:
         stack: str,
         is_link: bool,
         is_contained: bool = False,
-    ) -> IncidentError:
+    ) -> Incident:
         phase, during = self._doing(rank or 0), self._watchdog.pulse(rank or 0).phase
         incident = Incident(cause=cause, seen=seen, fix=fix, phase=phase, stack=stack)
         if rank is not None:
             host, pid = self.group.ranks[rank].host, self.group.processes[rank].pid
             incident = replace(incident, rank=rank, host=host, pid=pid)
-        incident = replace(incident, during=during, is_link=is_link, is_contained=is_contained)
-        return IncidentError(incident)
+        return replace(incident, during=during, is_link=is_link, is_contained=is_contained)
 
     def _doing(self, rank: int) -> str:
         pulse = self._watchdog.pulse(rank)

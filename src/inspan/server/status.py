@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 from inspan.core.errors import InspanError
 from inspan.core.protocol.pools import POOL_NAMES
+from inspan.core.protocol.ranks import groups_in_json
 from inspan.core.version import __version__
 from inspan.front.replicas.replica import Replica
 from inspan.front.replicas.statistics import Tally
@@ -141,7 +142,8 @@ def _describe(replica: Replica, tensor_size: int) -> dict[str, object]:
         "engine_pid": replica.engine_pid,
         **replica.keeping.describe(),
         "transport": ready.transport if ready else "none",
-        "routes": ready.routes if ready else [],
+        "groups": groups_in_json(ready.routes if ready else {}),
+        "routes": ready.results if ready else [],
         "workers": [asdict(worker) | {"stage": worker.rank // tensor_size} for worker in workers],
         "occupancy": _occupancy(replica),
         "cache_share": replica.cache_share,

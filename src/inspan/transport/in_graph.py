@@ -10,7 +10,7 @@ from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.ipc.channel import ChannelClosed
 from inspan.core.ipc.process import Child
-from inspan.core.protocol.ranks import TransportName
+from inspan.core.protocol.ranks import Group, TransportName
 from inspan.keeper.drivers import new_memory
 from inspan.transport import board_kernel
 from inspan.transport.wires import relay
@@ -28,7 +28,7 @@ class InGraph:
     """Ranks that share memory share a board. The first of them runs its relay, if need be."""
 
     def __init__(
-        self, transport: TransportName, bootstrap: Bootstrap, ranks: range, device: torch.device
+        self, transport: TransportName, bootstrap: Bootstrap, ranks: Group, device: torch.device
     ) -> None:
         placement = bootstrap.placement
         self._ranks = ranks
@@ -37,7 +37,7 @@ class InGraph:
         self._relay: Child[relay.Relaying | Fault] | None = None
         islands: dict[int, list[int]] = {}  # group ranks, by their first one's rank
         for group_rank, rank in enumerate(ranks):
-            first = next(r for r in ranks if shares_memory(transport, placement, r, rank))
+            first = next(r for r in ranks if shares_memory(transport, placement, ranks, r, rank))
             islands.setdefault(first, []).append(group_rank)
         if placement.rank in islands:
             descriptor = new_memory(board_bytes(len(ranks)))

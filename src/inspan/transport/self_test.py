@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from inspan.core.protocol.ranks import Placement
+from inspan.core.protocol.ranks import Group, Placement, is_stage
 from inspan.diagnosis.probe_messages import DECODE_BYTES, TIMED_BYTES, TrialResult
 from inspan.transport.links import Links
 from inspan.transport.segments import SegmentedGraph
@@ -25,12 +25,13 @@ _SAMPLES = 7
 
 
 class SelfTest:
-    """A wrong answer is noted and the test goes on, so that the ranks stay in step."""
+    """Of one group. A wrong answer is noted and the test goes on, to keep its ranks in step."""
 
     def __init__(
         self,
         links: Links,
         placement: Placement,
+        group: Group,
         device: torch.device,
         report: Callable[[str], None],
     ) -> None:
@@ -38,16 +39,17 @@ class SelfTest:
         self._report = report
         self._first_wrong: str | None = None
         self._salts = itertools.count()
-        first = placement.rank - placement.tensor_rank
-        self._stage = range(first, first + placement.tensor_size)
+        self._group, self._is_stage = group, is_stage(group, placement.tensor_size)
 
     def run(self, in_graphs: bool) -> TrialResult:
-        in_graphs = in_graphs and self._device.type != "cpu" and len(self._stage) > 1
+        in_graphs = in_graphs and self._device.type != "cpu" and self._is_stage
         for size, dtype in zip(_CHECKED_BYTES, itertools.cycle((*_TYPES, _TYPES[0]))):
             x = self._empty(size, dtype)
-            self._check_collectives(x, partial(self._collectives, x), f"{size} bytes")
-            self._check_gather(x)
-            self._check_pipeline(x)
+            if self._is_stage:
+                self._check_collectives(x, partial(self._collectives, x), f"{size} bytes")
+                self._check_gather(x)
+            else:
+                self._check_pair(x)
         for size in _GRAPHED_BYTES if in_graphs else ():
             self._check_graph(size)
         seconds = {size: self._time(size, in_graphs) for size in TIMED_BYTES}
@@ -59,7 +61,7 @@ class SelfTest:
     def _check_collectives(self, x: Tensor, work: Callable[[], list[Tensor]], what: str) -> None:
         self._report(f"adding and gathering {what}")
         salt = next(self._salts)
-        terms = torch.stack([self._period(rank, salt) for rank in self._stage])
+        terms = torch.stack([self._period(rank, salt) for rank in self._group])
         x.copy_(self._repeated(terms[self._placement.tensor_rank], x))
         total, gathered = work()
         self._compare(total, self._repeated(terms.sum(0), x), f"sum of {what}")
@@ -67,7 +69,7 @@ class SelfTest:
 
     def _check_gather(self, x: Tensor) -> None:
         salt = next(self._salts)
-        terms = self._repeated(torch.stack([self._period(rank, salt) for rank in self._stage]), x)
+        terms = self._repeated(torch.stack([self._period(rank, salt) for rank in self._group]), x)
         if (gathered := self._links.gather(terms[self._placement.tensor_rank].clone())) is not None:
             self._compare(gathered, terms, f"gather on one rank of {x.nbytes} bytes")
 
@@ -84,20 +86,17 @@ class SelfTest:
         for _ in range(3):
             self._check_collectives(x, replay, f"{size} bytes in a graph")
 
-    def _check_pipeline(self, x: Tensor) -> None:
-        placement, salt = self._placement, next(self._salts)
-        if placement.stages == 1:
-            return
+    def _check_pair(self, x: Tensor) -> None:
         self._report(f"passing on {x.nbytes} bytes")
-        if placement.stage > 0:
+        sent = self._repeated(self._period(self._group[0], next(self._salts)), x)
+        if self._placement.rank == self._group[0]:
+            self._links.send(sent)
+        else:
             self._links.receive(x)
-            sent = self._period(placement.rank - placement.tensor_size, salt)
-            self._compare(x, self._repeated(sent, x), f"copy of {x.nbytes} bytes")
-        if placement.stage < placement.stages - 1:
-            self._links.send(self._repeated(self._period(placement.rank, salt), x))
+            self._compare(x, sent, f"copy of {x.nbytes} bytes")
 
     def _time(self, size: int, in_graphs: bool) -> float:
-        """Of an all-reduce or, if stages have one rank each, of passing a message on."""
+        """Of an all-reduce or, for a pair, of passing a message on."""
         self._report(f"timing {size} bytes")
         x = self._empty(size, torch.bfloat16).zero_()
         is_small = size in _GRAPHED_BYTES
@@ -117,14 +116,12 @@ class SelfTest:
         return statistics.median(samples)
 
     def _move(self, x: Tensor) -> None:
-        stage, last = self._placement.stage, self._placement.stages - 1
-        if len(self._stage) > 1:
+        if self._is_stage:
             self._links.all_reduce(x)
-            return
-        if stage > 0:
-            self._links.receive(x)
-        if stage < last:
+        elif self._placement.rank == self._group[0]:
             self._links.send(x)
+        else:
+            self._links.receive(x)
 
     def _compare(self, found: Tensor, expected: Tensor, what: str) -> None:
         self._finish()
@@ -142,7 +139,7 @@ class SelfTest:
     def _period(self, rank: int, salt: int) -> Tensor:
         """Whole numbers so small that every type holds their sums exactly, in any order."""
         scrambled = (torch.arange(_PERIOD) * (2 * rank + 3) + 17 * rank + 5 * salt) % _PERIOD
-        return 1 + scrambled % max(1, _EXACT_UP_TO // len(self._stage))
+        return 1 + scrambled % max(1, _EXACT_UP_TO // len(self._group))
 
     def _repeated(self, periods: Tensor, like: Tensor) -> Tensor:
         tiled = periods.to(like).tile(len(like) // _PERIOD + 1)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from inspan.core.protocol.ranks import TransportName
+from inspan.core.protocol.ranks import Group, TransportName
 from inspan.transport.wires.bootstrap import Bootstrap, open_wire
 from inspan.transport.wires.wire import exchange
 
@@ -19,13 +19,11 @@ _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
 
 
 class WireGroup:
-    def __init__(
-        self, transport: TransportName, bootstrap: Bootstrap, ranks: Sequence[int]
-    ) -> None:
+    def __init__(self, transport: TransportName, bootstrap: Bootstrap, ranks: Group) -> None:
         self._size = len(ranks)
         self._group_rank = ranks.index(bootstrap.placement.rank)
         self._wires = {
-            peer: open_wire(transport, bootstrap, rank)
+            peer: open_wire(transport, bootstrap, ranks, rank)
             for peer, rank in enumerate(ranks)
             if peer != self._group_rank
         }

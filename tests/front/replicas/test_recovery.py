@@ -15,7 +15,7 @@ from inspan.core.protocol.request import Output
 from inspan.core.settings import Settings
 from inspan.engine.ladder import verdict_cache
 from inspan.engine.ladder.link_tester import LinkTester
-from inspan.engine.ladder.rungs import chains
+from inspan.engine.ladder.rungs import chains, members_of
 from inspan.front.replicas import replica
 from inspan.front.replicas.dispatch import Dispatcher
 from inspan.front.replicas.recovery import History, decide
@@ -29,6 +29,10 @@ MI300 = replace(R9700, gpus=("MI300X (gfx942)",) * 2)
 
 def incident(cause, during="serving", **facts):
     return Incident(cause=cause, seen="It broke.", fix="", during=during, **facts)
+
+
+def joined_by(transport):
+    return {"routes": {(0, 1): LinkRoute(transport)}, "involved": ((0, 1),)}
 
 
 # What a request may do to the workers, which its prompt's first token says.
@@ -45,15 +49,20 @@ class World:
 
     is_open, pid = True, 0
 
-    def __init__(self, monkeypatch, facts=NVIDIA, machines=(0, 0), **flags):
+    def __init__(self, monkeypatch, facts=NVIDIA, machines=(0, 0), stages=1, **flags):
         self.rig, self.flags = Rig(), flags
-        self.rig.facts, self.rig.machines = facts, machines
+        self.rig.facts, self.rig.machines, self.rig.stages = facts, machines, stages
         launcher, settings, each = self.rig.arguments(keeper=False, **flags)
-        self.rungs = [rung for chain in chains(settings, launcher.ranks, each) for rung in chain]
-        self.rig.script = {r.name: SLOW if r.transport == "nccl" else FAST for r in self.rungs}
-        self.broken = {}  # the phase in which a rung breaks, by its name
+        self.rungs = [
+            (members.group, rung)
+            for members in members_of(settings, launcher.ranks, each)
+            for chain in chains(settings, members, {})
+            for rung in chain
+        ]
+        self.rig.script = {r.name: SLOW if r.transport == "nccl" else FAST for _, r in self.rungs}
+        self.broken = {}  # the phase in which a rung breaks, by its group and name
         self.kills_all = False
-        self.now, self.start, self.route, self.running = 1e6, None, None, None
+        self.now, self.start, self.routes, self.running = 1e6, None, None, None
         self.recoveries, self.faults, self.generations = [], [], []
         self.said, self.dispatcher, disk = deque(), Dispatcher(), {}
         monkeypatch.setattr(LinkTester, "try_rung", self.rig.probe)
@@ -100,26 +109,31 @@ class World:
         return self.generations[-1]
 
     def breaks(self, during):
-        return any(self.broken.get(rung.name) == during for rung in self.route.rungs)
+        """The first group that does, if any."""
+        rungs = [(group, rung.name) for group, route in self.routes.items() for rung in route.rungs]
+        return tuple(group for group, name in rungs if self.broken.get((group, name)) == during)[:1]
 
-    def break_down(self, **facts):
+    def break_down(self, involved=(), **facts):
+        first = next(iter(self.routes))  # where a request's harm shows
+        facts |= {"routes": self.routes, "involved": involved or (first,)}
         computing, self.running = list(self.running or ()), None
         self.now += 30
-        self.say(incident(**facts, route=self.route, computing=computing))
+        self.say(incident(**facts, computing=computing))
 
     def step(self):
         if start := self.start:
-            self.start, self.route = None, self.rig.choose(start.advice, **self.flags)
-            if self.breaks("connecting"):
-                return self.break_down(cause="worker-died", during="connecting")
+            self.start, self.routes = None, self.rig.choose_all(start.advice, **self.flags)
+            if involved := self.breaks("connecting"):
+                return self.break_down(involved, cause="worker-died", during="connecting")
             self.running = {}
-            return self.say(Ready(CAPACITY, [], self.route.transport, start.life))
+            return self.say(Ready(CAPACITY, [], "tcp", start.life))
         if not self.running:
             return None
         harms = [r.prompt[0] for r, made in self.running.values() if r.prompt[1:] == [made]]
-        harms += [HANGS] * self.breaks("serving") + [KILLS] * self.kills_all
+        involved = () if any(harms) else self.breaks("serving")
+        harms += [HANGS] * len(involved) + [KILLS] * self.kills_all
         if harm := next(filter(None, harms), None):
-            return self.break_down(**HARMS[harm])
+            return self.break_down(involved, **HARMS[harm])
         stepped = [(r, made + 1) for r, made in self.running.values()]
         self.running = {r.id: (r, made) for r, made in stepped if made < r.max_tokens}
         outputs = [
@@ -136,12 +150,16 @@ class World:
         raise AssertionError("It restarts without end.")
 
     @property
+    def route(self):
+        return self.routes[0, 1]
+
+    @property
     def remedies(self):
         return [recovery.decision.remedy for recovery in self.recoveries]
 
 
 def test_with_one_sound_rung_only_harmful_requests_fail_and_the_server_lives():
-    for seed in range(500):
+    for seed in range(600):
         with pytest.MonkeyPatch.context() as monkeypatch:
             print("seed", seed)
             fuzz(monkeypatch, seed)
@@ -149,13 +167,14 @@ def test_with_one_sound_rung_only_harmful_requests_fail_and_the_server_lives():
 
 def fuzz(monkeypatch, seed):
     dice = random.Random(seed)
-    world = World(monkeypatch, dice.choice([NVIDIA, MI300]), dice.choice([(0, 0), (0, 1)]))
-    assert 7 <= len(world.rungs) <= 9
-    for rung in world.rungs:
+    layouts = [((0, 0), 1), ((0, 1), 1)] if seed < 500 else [((0, 0, 1, 1), 2), ((0, 0, 1), 3)]
+    world = World(monkeypatch, dice.choice([NVIDIA, MI300]), *dice.choice(layouts))
+    assert 7 <= len(world.rungs) <= 9 or seed >= 500
+    for group, rung in world.rungs:
         world.rig.script[rung.name] = tuple(dice.uniform(1, 9) for _ in FAST)
         if rung != LinkRoute("tcp") and seed % 2 and dice.random() < 0.5:
-            world.broken[rung.name] = dice.choice(["connecting", "serving"])
-    fastest = world.rig.choose()
+            world.broken[group, rung.name] = dice.choice(["connecting", "serving"])
+    fastest = world.rig.choose_all()
     harms = dice.choices([SOUND, KILLS, HANGS, EXHAUSTS], [6, 1, 2, 1], k=dice.randint(1, 10))
     for harm in harms:
         world.ask(harm, at=dice.choice([0, 1, 4]))
@@ -168,8 +187,8 @@ def fuzz(monkeypatch, seed):
         assert generation.has_failed == (harm != SOUND)
         tokens = generation.completions[0].tokens
         assert tokens == list(range(len(tokens) if harm else LENGTH))
-    assert world.broken or world.route == fastest
-    assert (world.rig.choose(), world.rig.tried) == (fastest, [])  # as a new process would
+    assert world.broken or world.routes == fastest
+    assert (world.rig.choose_all(), world.rig.tried) == (fastest, [])  # as a new process would
 
 
 @pytest.mark.parametrize("facts", [NVIDIA, MI300])
@@ -199,9 +218,31 @@ def test_a_route_is_left_only_if_it_breaks_twice_in_a_day(monkeypatch, hours, tr
     assert world.route.name == transport
 
 
+def test_a_group_that_keeps_breaking_goes_down_the_ladder_alone(monkeypatch):
+    world = World(monkeypatch, machines=(0, 0, 1, 1), stages=2)
+    world.settle()
+    before = world.routes
+    world.broken = {((2, 3), name): "serving" for name in ("in-graph shm", "shm")}
+    generation = world.ask()
+    world.settle()
+    assert world.remedies == [
+        "Testing the transport again for ranks (2, 3).",
+        "Moving to the next transport for ranks (2, 3).",
+        "Moving to tcp for ranks (2, 3).",
+    ]
+    assert world.routes == before | {(2, 3): LinkRoute("tcp")} and not generation.has_failed
+
+
+def test_more_broken_groups_than_restarts_do_not_end_the_server(monkeypatch):
+    world = World(monkeypatch, machines=(0,) * 8, stages=4)
+    world.broken = {(g, rung.name): "connecting" for g, rung in world.rungs if rung.name != "tcp"}
+    world.settle()
+    assert world.replica.state == "ready" and world.remedies[-1].startswith("Moving to tcp")
+
+
 def test_a_forced_transport_is_tested_again_but_never_left(monkeypatch):
     world = World(monkeypatch, transport="shm")
-    world.broken = {"in-graph shm": "connecting"}
+    world.broken = {((0, 1), "in-graph shm"): "connecting"}
     world.settle()
     assert (world.remedies, world.faults) == (["Testing the transport again."], ["It broke."])
 
@@ -254,9 +295,9 @@ def test_the_next_settings(cause, during, has_worked, outcome):
 
 
 def test_a_crash_in_the_first_collective_gets_the_route_one_more_test():
-    crash = incident("worker-died", "warming up", route=LinkRoute("nccl"))
+    crash = incident("worker-died", "warming up", **joined_by("nccl"))
     first = decide(History(Settings(model="m")), crash, {}, now=0)
-    assert first.history.advice.retest == (LinkRoute("nccl"),) and not first.gives_up
+    assert first.history.advice.retest == (((0, 1), LinkRoute("nccl")),) and not first.gives_up
     assert decide(first.history, crash, {}, now=60).gives_up
 
 
@@ -266,7 +307,7 @@ def test_a_crash_in_the_first_collective_gets_the_route_one_more_test():
         ({"is_contained": True}, 5, "cache"),
         ({}, 0, "weights"),
         ({}, 2, "nothing"),
-        ({"is_link": True, "route": LinkRoute("shm")}, 0, "nothing"),
+        ({"is_link": True, **joined_by("shm")}, 0, "nothing"),
         ({"cause": "gpu-out-of-memory", "during": "serving", "is_contained": True}, 0, "nothing"),
     ],
 )

@@ -6,7 +6,6 @@ from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, Fault, InspanError
 from inspan.core.ipc.channel import ChannelClosed, wait
 from inspan.core.protocol.messages import Load, Model, Notice, Progress
-from inspan.core.protocol.ranks import LinkRoute
 from inspan.core.settings import checked_settings
 from inspan.engine.launcher import LocalLauncher
 from inspan.engine.rank_group import RankGroup
@@ -26,7 +25,7 @@ def tune_tiles(model: str, types: dict[str, str]) -> None:
         LocalLauncher(settings, 0), "inspan.worker.tuning.tune", Progress | Notice | Fault, {}
     )
     try:
-        group.send_to_all(Load(settings, found, group.placement(0, 1), LinkRoute()))
+        group.send_to_all(Load(settings, found, group.placement(0, 1), {}))
         with contextlib.closing(StartupDisplay()) as display, contextlib.suppress(ChannelClosed):
             _relay(group, display)
         ending = group.processes[0].stop(grace_seconds=30)

@@ -11,7 +11,7 @@ from inspan.core.settings import Settings
 from inspan.diagnosis.checks.notes import Notes
 from inspan.diagnosis.examination import Examination
 from inspan.engine.ladder.link_tester import LinkTester
-from inspan.engine.ladder.rungs import chains
+from inspan.engine.ladder.rungs import chains, members_of
 from inspan.engine.ladder.verdict import Verdict, climb
 from inspan.engine.launcher import Notify, open_launcher
 
@@ -66,13 +66,14 @@ def _climb_every_chain(settings: Settings, has_rdma: bool, notify: Notify) -> li
         closing(open_launcher(settings, 0, notify)) as launcher,
         closing(LinkTester(launcher, settings)) as tester,
     ):
+        facts = [rank.facts for rank in tester.start({})]
+        (members,) = members_of(settings, launcher.ranks, facts)  # all the devices, as one stage
 
         def judge(route: LinkRoute) -> Verdict:
             notify(f"Testing {route.name}.")
-            return tester.try_rung(route)
+            return tester.try_rung(members.group, route)
 
-        facts = [rank.facts for rank in tester.start({})]
         verdicts = []
-        for chain in chains(settings, launcher.ranks, facts):
+        for chain in chains(settings, members, {}):
             verdicts += climb([r for r in chain if has_rdma or r.transport != "rdma"], judge)
         return verdicts

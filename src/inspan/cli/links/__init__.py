@@ -32,6 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="ranks to join (default: one for each GPU, or two on the CPU)",
     )
+    add(
+        "--pipeline-parallel-size",
+        "-pp",
+        type=int,
+        metavar="N",
+        help="stages to divide them into, each of -tp ranks (default: 1)",
+    )
     add("--device-ids", type=device_list, metavar="0,1", help="the GPU of each rank")
     add("--distributed-executor-backend", help="mp (the default) for this machine, or ray")
     add("--json", action="store_true", help="print one JSON object")
@@ -42,7 +49,8 @@ def run(args: argparse.Namespace) -> int:
     settings = _settings(args)
     spec = read_spec(open_checkpoint(locate_checkpoint(settings)).config()) if args.model else None
     if args.tensor_parallel_size is None:
-        settings = msgspec.structs.replace(settings, tensor_parallel_size=_all_devices(settings))
+        size = max(1, _all_devices(settings) // settings.pipeline_parallel_size)
+        settings = msgspec.structs.replace(settings, tensor_parallel_size=size)
     with closing(open_launcher(settings, 0, tell)) as launcher:
         report = report_of(try_every_transport(launcher, settings, tell), spec)
     print_result(json.dumps(report, indent=2) if args.json else as_text(report))
@@ -53,11 +61,12 @@ def _settings(args: argparse.Namespace) -> Settings:
     given = {name: value for name, value in vars(args).items() if value is not None}
     del given["json"]
     if args.device_ids:
-        ranks = given.setdefault("tensor_parallel_size", len(args.device_ids))
-        if ranks != len(args.device_ids):
+        stages = max(1, given.get("pipeline_parallel_size", 1))
+        size = given.setdefault("tensor_parallel_size", max(1, len(args.device_ids) // stages))
+        if (ranks := size * stages) != len(args.device_ids):
             raise bad_setting(
                 f"--device-ids names {len(args.device_ids)} devices for {ranks} ranks.",
-                "Leave -tp out.",
+                "Leave -tp and -pp out.",
             )
     return checked_settings({"model": ""} | given)
 

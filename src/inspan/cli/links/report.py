@@ -7,10 +7,10 @@ import numpy as np
 
 from inspan.cli.terminal import one_line
 from inspan.core.model.spec import ModelSpec
+from inspan.core.protocol.ranks import LinkRoute, describe_groups, describe_routes
 from inspan.core.settings import DTYPE_BYTES
 from inspan.diagnosis.probe_messages import DECODE_BYTES, TIMED_BYTES
-from inspan.engine.ladder.report import LinkReport
-from inspan.engine.ladder.verdict import Verdict
+from inspan.engine.ladder.report import Finding, LinkReport
 
 Report = dict[str, Any]
 _VERSION = 1
@@ -34,15 +34,13 @@ def report_of(found: LinkReport, spec: ModelSpec | None) -> Report:
     report: Report = {
         "version": _VERSION,
         "devices": devices,
-        "transports": [_transport(verdict, spec, has_gpus) for verdict in found.verdicts],
+        "transports": [_transport(tested, spec, has_gpus, found.stages) for tested in found.tested],
         "chosen": None,
+        "groups": [],
     }
-    if route := found.route:
-        report["chosen"] = {
-            "transport": route.transport,
-            "name": route.rungs[0].name,
-            "bulk": route.bulk and {"name": route.bulk.name, "from_bytes": route.bulk_bytes},
-        }
+    if (routes := found.routes) is not None:
+        report["chosen"] = _route(next(iter(routes.values()), LinkRoute()))
+        report["groups"] = [{"ranks": group} | _route(route) for group, route in routes.items()]
     return report
 
 
@@ -52,26 +50,39 @@ def as_text(report: Report) -> str:
         for d in report["devices"]
     ]
     parts = [_table(["Rank", "Host", "Address", "Device", "Tensor"], rows)]
-    if transports := report["transports"]:
+    transports = report["transports"]
+    has_several = len({tuple(group) for row in transports for group in row["groups"]}) > 1
+    names = [row["name"] + f" for {_groups(row)}" * has_several for row in transports]
+    if transports:
         columns = {"latency_us": "8 KiB (µs)", "bandwidth_gb_per_s": "8 MiB (GB/s)"}
         if any(row["ms_per_token"] for row in transports):
             columns["ms_per_token"] = "Per token (ms)"
         rows = [
-            [t["name"], _verdict(t), *("-" if t[k] is None else f"{t[k]:.2f}" for k in columns)]
-            for t in transports
+            [name, _verdict(t), *("-" if t[k] is None else f"{t[k]:.2f}" for k in columns)]
+            for name, t in zip(names, transports, strict=True)
         ]
         parts.append(_table(["Transport", "Verdict", *columns.values()], rows))
     labelled = [(f"rank {device['rank']}", device) for device in report["devices"]]
-    for label, row in labelled + [(row["name"], row) for row in transports]:
+    for label, row in [*labelled, *zip(names, transports, strict=True)]:
         if fault := row["fault"]:
             seen = one_line(fault["seen"])
             parts.append(f"{label}: [{fault['cause']}] {seen}\nFix: {fault['fix']}")
-    return "\n\n".join([*parts, _conclusion(report["chosen"])])
+    return "\n\n".join([*parts, _conclusion(report)])
 
 
-def _transport(verdict: Verdict, spec: ModelSpec | None, has_gpus: bool) -> Report:
+def _route(route: LinkRoute) -> Report:
+    return {
+        "transport": route.transport,
+        "name": route.rungs[0].name,
+        "bulk": route.bulk and {"name": route.bulk.name, "from_bytes": route.bulk_bytes},
+    }
+
+
+def _transport(tested: Finding, spec: ModelSpec | None, has_gpus: bool, stages: int) -> Report:
+    verdict = tested.verdict
     row: Report = {
         "name": verdict.route.name,
+        "groups": tested.groups,
         "transport": verdict.route.transport,
         "in_graph": verdict.route.in_graph,
         "environment": verdict.route.environment,
@@ -83,7 +94,8 @@ def _transport(verdict: Verdict, spec: ModelSpec | None, has_gpus: bool) -> Repo
         if spec:
             size = spec.hidden_size * DTYPE_BYTES["float16" if has_gpus else "float32"]
             each = float(np.interp(size, list(seconds), list(seconds.values())))
-            row["ms_per_token"] = (2 * len(spec.layers) + 1) * each * 1e3  # one is the embedding's
+            sums = (2 * len(spec.layers) + 1) / stages  # one is the embedding's
+            row["ms_per_token"] = (sums if tested.is_stage else 1) * each * 1e3
     return row
 
 
@@ -91,14 +103,21 @@ def _verdict(row: Report) -> str:
     return row["fault"]["cause"] if row["fault"] else "ok"
 
 
-def _conclusion(chosen: Report | None) -> str:
-    if chosen is None:
+def _groups(row: Report) -> str:
+    return describe_groups(map(tuple, row["groups"]))
+
+
+def _conclusion(report: Report) -> str:
+    if report["chosen"] is None:
         return "These devices cannot serve together."
-    if chosen["transport"] == "none":
+    if not report["groups"]:
         return "One device needs no transport."
-    bulk = chosen["bulk"]
-    rest = f", and {bulk['name']} from {bulk['from_bytes'] >> 10} KiB" if bulk else ""
-    return f"`inspan serve` would use {chosen['name']}{rest}."
+    names = {}
+    for chosen in report["groups"]:
+        bulk = chosen["bulk"]
+        rest = f", and {bulk['name']} from {bulk['from_bytes'] >> 10} KiB" if bulk else ""
+        names[tuple(chosen["ranks"])] = chosen["name"] + rest
+    return f"`inspan serve` would use {describe_routes(names)}."
 
 
 def _table(heads: list[str], rows: list[list[Any]]) -> str:

@@ -36,11 +36,13 @@ class Pulse(msgspec.Struct, frozen=True, tag=True):
     in_collective: bool = False
     is_gpu: bool = False
     worked: float = 0.0  # its device's seconds, which leave out any wait for a core
+    group: tuple[int, ...] = ()  # the ranks that it is joining or in a call with, or that failed it
 
 
 class Counts(Protocol):
     begun: int
     ended: int
+    group: tuple[int, ...]
 
 
 class Heartbeat:
@@ -53,6 +55,7 @@ class Heartbeat:
         self.collectives: Counts | None = None
         self._parent = parent
         self._phase: Phase = "importing"
+        self._joining: tuple[int, ...] = ()
         self._ticks = 0
         self._worked = 0.0
         self._cpu_clock: int | None = None
@@ -61,6 +64,10 @@ class Heartbeat:
     def enter(self, phase: Phase) -> None:
         self._phase = phase
         self.beat()  # at once, so that a crash is put down to the right phase
+
+    def joining(self, group: tuple[int, ...]) -> None:
+        self._joining = group
+        self.beat()
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -81,8 +88,9 @@ class Heartbeat:
     def beat(self) -> None:
         links = self.collectives
         begun, ended = (links.begun, links.ended) if links else (0, 0)
+        group = links.group if links else self._joining
         counts = self._ticks, self.steps, begun, begun > ended
-        self._parent.send(Pulse(self._phase, *counts, self.is_gpu, self._worked))
+        self._parent.send(Pulse(self._phase, *counts, self.is_gpu, self._worked, group))
 
     def _keep_beating(self) -> None:
         while True:

@@ -14,7 +14,14 @@ from inspan.core.protocol.cuts import Cuts, Measure, Measured
 from inspan.core.protocol.keeping import KeeperAddress, Kept, Park, Resume, Settled
 from inspan.core.protocol.offload import Offloaded
 from inspan.core.protocol.pools import Capacity, Costs, StepLimits
-from inspan.core.protocol.ranks import DeviceFacts, LinkRoute, Placement, RouteAdvice, TransportName
+from inspan.core.protocol.ranks import (
+    DeviceFacts,
+    Group,
+    Placement,
+    RouteAdvice,
+    Routes,
+    TransportName,
+)
 from inspan.core.protocol.request import Output, Request
 from inspan.core.protocol.step import Masks, StepPlan, StepResult
 from inspan.core.protocol.tiers import Tiers, TierUse, Transfer, Transferred
@@ -51,7 +58,7 @@ class Load(msgspec.Struct, frozen=True, tag=True):
     settings: Settings
     model: Model
     placement: Placement
-    route: LinkRoute
+    routes: Routes
     is_restart: bool = False
     keeper: KeeperAddress | None = None
     inherited: Kept | None = None  # by a spare
@@ -107,12 +114,13 @@ class Loaded(msgspec.Struct, frozen=True, tag=True):
 
 
 class RouteResult(msgspec.Struct, frozen=True):
-    """How one way to join the ranks fared in its test."""
+    """How one way to join a group fared in its test."""
 
     name: str
     is_chosen: bool
     decode_seconds: float | None  # for a decode-sized message, if it passed
     fault: Fault | None
+    groups: tuple[Group, ...]  # all that share this result
 
 
 class Ready(msgspec.Struct, frozen=True, tag=True):
@@ -120,10 +128,10 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
 
     capacity: Capacity
     workers: list[WorkerInfo]
-    transport: TransportName
+    transport: TransportName  # of the first group
     life: int
-    routes: list[RouteResult] = []
-    route: LinkRoute = LinkRoute()
+    results: list[RouteResult] = []
+    routes: Routes = {}
     draft_costs: DraftCosts = NO_DRAFTS
     kept: list[Kept] = []  # for each rank, or none
     spare_bytes: int = 0  # that each device has left for a spare, if there is to be one
@@ -179,7 +187,8 @@ class Incident(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     phase: str | None = None  # in words, with the step and the collective
     stack: str = ""
     during: Phase | None = None
-    route: LinkRoute | None = None  # that the ranks had been given, if there are several
+    routes: Routes = {}  # that the ranks had been given
+    involved: tuple[Group, ...] = ()  # those to suspect, if a link is to blame
     is_link: bool = False  # whether the ranks were alive, and waited for or lost each other
     computing: list[int] | None = None  # the requests in the steps under way; None if unknown
     is_contained: bool = False  # whether nothing can have been written outside those steps' pages

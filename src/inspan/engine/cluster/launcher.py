@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from inspan.engine.cluster.agent_link import AgentLink, RemoteProcess
 from inspan.engine.cluster.nodes import Node, device_resource, live_nodes
 from inspan.engine.cluster.reservation import Reservation, reserve, resources_of_ranks
 from inspan.engine.cluster.variables import steering_variables
-from inspan.engine.launcher import Launcher, Notify, environment_of
+from inspan.engine.launcher import Environments, Launcher, Notify, environment_of
 
 LOST_NODE_SECONDS = 300.0  # time for a machine to boot and join again
 SPARE_AFTER_SECONDS = 10.0  # a spare may have to fetch the model, so the lost node goes first
@@ -41,17 +41,16 @@ class RayLauncher(Launcher):
             notify("Ray counts no GPUs in this cluster, so the ranks run on its CPUs.")
         self._held = self._reserve(avoiding=set())
 
-    def start(
-        self, module: str, incoming_type: Any, env: Mapping[str, str]
-    ) -> Sequence[RemoteProcess]:
+    def start(self, module: str, incoming_type: Any, envs: Environments) -> Sequence[RemoteProcess]:
         silence = self.settings.stall_seconds + _SILENCE_MARGIN_SECONDS
         # A machine without a rank is only known to be on Ray's network.
         has_local_rank = any(agent.node.is_local for agent in self._held.agents)
         processes = []
         with contextlib.ExitStack() as on_failure:
-            for rank, agent in zip(self.ranks, self._held.agent_of_rank, strict=True):
+            for index, agent in enumerate(self._held.agent_of_rank):
+                rank = self.ranks[index]
                 at = rank.address if has_local_rank else agent.node.address
-                own = environment_of(rank, env)
+                own = environment_of(rank, envs.get(index, {}))
                 process = RemoteProcess(agent, at, self.secret, module, incoming_type, own, silence)
                 on_failure.callback(process.stop, grace_seconds=0)
                 processes.append(process)

@@ -1,52 +1,102 @@
-"""The ways to join a set of ranks, best first."""
+"""A replica's groups, and the ways to join each of them, best first."""
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from inspan.core.errors import Cause, InspanError, bad_setting
-from inspan.core.protocol.ranks import DeviceFacts, LinkRoute, Rank, TransportName
+from inspan.core.protocol.ranks import (
+    DeviceFacts,
+    Group,
+    LinkRoute,
+    Rank,
+    Routes,
+    TransportName,
+    groups_of,
+    is_stage,
+)
 from inspan.core.settings import Settings
 
 _IPC_MODE = "HSA_ENABLE_IPC_MODE_LEGACY"
 
 
-def chains(
+class Members(NamedTuple):
+    """What is known of a group's ranks."""
+
+    group: Group
+    ranks: list[Rank]
+    facts: list[DeviceFacts]
+    is_stage: bool
+    is_in_cluster: bool  # whether the replica spans machines
+
+    @property
+    def is_spread(self) -> bool:
+        return len({rank.machine for rank in self.ranks}) > 1
+
+    @property
+    def has_library(self) -> bool:
+        """NCCL joins neither RCCL nor another version of itself, and a CPU has neither."""
+        libraries = {(rank.is_rocm, rank.versions.get("collectives")) for rank in self.facts}
+        return len(libraries) == 1 and all(rank.gpus for rank in self.facts)
+
+
+def members_of(
     settings: Settings, ranks: Sequence[Rank], facts: Sequence[DeviceFacts]
-) -> list[list[LinkRoute]]:
-    """The first rung of each chain that passes is a candidate."""
+) -> list[Members]:
+    """For each group. Raises if the devices, or --transport, do not suit the replica."""
     _require_gpus_everywhere(ranks, facts)
-    has_gpus = any(rank.gpus for rank in facts)
-    is_spread = len({rank.machine for rank in ranks}) > 1
-    if settings.transport == "nccl" and not has_gpus:
+    size, is_spread = settings.tensor_parallel_size, len({rank.machine for rank in ranks}) > 1
+    groups = [
+        Members(g, [ranks[r] for r in g], [facts[r] for r in g], is_stage(g, size), is_spread)
+        for g in groups_of(len(ranks), size)
+    ]
+    if settings.transport == "nccl" and not any(rank.gpus for rank in facts):
         raise _impossible("--transport nccl needs GPUs, and these ranks run on CPUs.")
-    if settings.transport == "nccl" and not has_library(settings, facts):
+    if settings.transport == "nccl" and not any(members.has_library for members in groups):
         raise _impossible(
             "--transport nccl joins only GPUs with one vendor and one version of its library, "
             "and no group of these ranks has that."
         )
     if settings.transport == "shm" and is_spread:
         raise _impossible("--transport shm needs one machine, and these ranks are on several.")
-    if settings.transport != "auto":
-        return [rungs_of(settings.transport, settings, facts)]
-    vendor = rungs_of("nccl" if has_library(settings, facts) else "gloo", settings, facts)
-    host = rungs_of("rdma" if is_spread else "shm", settings, facts)
-    if is_spread and any(rank.variables.get("NCCL_IB_DISABLE") == "1" for rank in facts):
+    return groups
+
+
+def chains(settings: Settings, members: Members, chosen: Routes) -> list[list[LinkRoute]]:
+    """The first rung of each chain that passes is a candidate. `chosen` has the groups before."""
+    host = rungs_of("rdma" if members.is_spread else "shm", settings, members)
+    if members.is_spread and any(r.variables.get("NCCL_IB_DISABLE") == "1" for r in members.facts):
         host = []
-    host += rungs_of("tcp", settings, facts)
+    host += rungs_of("tcp", settings, members)
+    if exemption(settings, members, chosen):
+        return [host]
+    library = _library_rungs(members, chosen)
+    if settings.transport != "auto":
+        is_library = settings.transport == "nccl"
+        return [library if is_library else rungs_of(settings.transport, settings, members)]
+    vendor = library or rungs_of("gloo", settings, members)
     return [vendor + host] if settings.disable_custom_all_reduce else [host, vendor]
 
 
-def rungs_of(
-    transport: TransportName, settings: Settings, facts: Sequence[DeviceFacts]
-) -> list[LinkRoute]:
+def exemption(settings: Settings, members: Members, chosen: Routes) -> str:
+    """Why a forced transport is not for this group, if it is not."""
+    if settings.transport in ("rdma", "tcp") and members.is_in_cluster and not members.is_spread:
+        return "it is for between machines"
+    if settings.transport == "nccl" and not members.has_library:
+        return "they are not GPUs with one vendor and one version of its library"
+    if settings.transport == "nccl" and not _library_rungs(members, chosen):
+        return "their other groups need different variables"
+    return ""
+
+
+def rungs_of(transport: TransportName, settings: Settings, members: Members) -> list[LinkRoute]:
     if transport == "nccl":
-        return [LinkRoute("nccl", environment=cure) for cure in _cures(facts)]
+        return _library_rungs(members, {})
     has_kernel = (
         transport != "gloo"
-        and settings.tensor_parallel_size > 1
+        and members.is_stage
         and not settings.disable_custom_all_reduce
-        and settings.gpu_count > 0
-        and all(rank.gpus and "triton" in rank.versions for rank in facts[settings.cpu_ranks :])
+        and all(rank.gpus and "triton" in rank.versions for rank in members.facts)
     )
     return (
         [LinkRoute(transport, in_graph=True), LinkRoute(transport)]
@@ -55,13 +105,15 @@ def rungs_of(
     )
 
 
-def has_library(settings: Settings, facts: Sequence[DeviceFacts]) -> bool:
-    """Whether NCCL or RCCL can join any stage, or pair across stages. Others take the host path."""
-    size = settings.tensor_parallel_size
-    libraries = [rank.gpus and (rank.is_rocm, rank.versions.get("collectives")) for rank in facts]
-    stages = [libraries[first : first + size] for first in range(0, len(facts), size)]
-    groups = [*stages * (size > 1), *zip(libraries, libraries[size:], strict=False)]
-    return any(group[0] and len(set(group)) == 1 for group in groups)
+def _library_rungs(members: Members, chosen: Routes) -> list[LinkRoute]:
+    """A process has one environment, which the first of its groups to take the library settles."""
+    settled = [
+        route.environment
+        for group, route in chosen.items()
+        if set(group) & set(members.group) and any(r.transport == "nccl" for r in route.rungs)
+    ]
+    cures = _cures(members.facts) if members.has_library else []
+    return [LinkRoute("nccl", environment=c) for c in cures if all(c == s for s in settled)]
 
 
 def has_racy_protocol(facts: Sequence[DeviceFacts]) -> bool:

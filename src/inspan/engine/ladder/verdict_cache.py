@@ -6,7 +6,7 @@ Each has a file of its own, replaced whole, so replicas that start together need
 import contextlib
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from inspan.core.settings import Settings
 from inspan.core.version import __version__
 from inspan.diagnosis.machine import sysfs
 from inspan.diagnosis.probe_messages import TIMED_BYTES
+from inspan.engine.ladder.rungs import Members
 from inspan.engine.ladder.verdict import Verdict
 
 _FOLDER = "links-v1"
@@ -37,16 +38,16 @@ class _Record(msgspec.Struct, frozen=True):
 
 
 class VerdictCache:
-    def __init__(
-        self, settings: Settings, ranks: Sequence[Rank], facts: Sequence[DeviceFacts]
-    ) -> None:
+    """Those of one group, which are also those of any group that is alike."""
+
+    def __init__(self, settings: Settings, members: Members) -> None:
         places = [
-            (rank.machine, rank.address, rank.interface, rank.device if found.gpus else None)
-            for rank, found in zip(ranks, facts, strict=True)
+            (rank.machine, rank.address, rank.interface, _card(rank, found, members))
+            for rank, found in zip(members.ranks, members.facts, strict=True)
         ]
-        layout = (settings.tensor_parallel_size, settings.enforce_eager)
-        self._fingerprint = (__version__, places, facts, layout)
-        self._is_spread = len({rank.machine for rank in ranks}) > 1
+        layout = (len(places) if members.is_stage else 1, settings.enforce_eager)
+        self._fingerprint = (__version__, places, members.facts, layout)
+        self._is_spread = members.is_spread
 
     def recall(self, route: LinkRoute, only_freezes: bool = False) -> Verdict | None:
         path = self._path(route)
@@ -83,9 +84,20 @@ class VerdictCache:
             _write(path, _Record(Verdict(route, _FROZE), _boot()))
             yield
 
+    def key(self, route: LinkRoute) -> str:
+        whole = msgspec.json.encode((self._fingerprint, route), order="sorted")
+        return sha256(whole).hexdigest()[:32]
+
     def _path(self, route: LinkRoute) -> Path:
-        key = msgspec.json.encode((self._fingerprint, route), order="sorted")
-        return cache_folder() / _FOLDER / f"{sha256(key).hexdigest()[:32]}.json"
+        return cache_folder() / _FOLDER / f"{self.key(route)}.json"
+
+
+def _card(rank: Rank, found: DeviceFacts, members: Members) -> int | str | None:
+    """Its slot matters to peer-to-peer copies, which a pair across machines does not make."""
+    if rank.device is None or not found.gpus:
+        return None
+    is_by_model = members.is_spread and not members.is_stage
+    return dict(enumerate(found.gpus)).get(rank.device) if is_by_model else rank.device
 
 
 def forget_failures() -> None:

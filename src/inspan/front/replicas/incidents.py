@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from inspan.core.protocol.messages import Incident
+from inspan.core.protocol.ranks import groups_in_json
 from inspan.core.settings import Settings
 from inspan.core.version import __version__
 from inspan.front.display import tell
@@ -31,8 +32,12 @@ class Incidents:
     def record(self, incident: Incident, replica: int, remedy: str = "") -> None:
         now = datetime.now(timezone.utc)
         self.count += 1
-        entry = {"time": now.isoformat(timespec="seconds"), "replica": replica}
+        entry: dict[str, Any] = {"time": now.isoformat(timespec="seconds"), "replica": replica}
         entry |= {key: getattr(incident, key) for key in _KEYS} | {"remedy": remedy}
+        entry["groups"] = [
+            group | {"is_involved": group["ranks"] in incident.involved}
+            for group in groups_in_json(incident.routes)
+        ]
         self.latest.append(entry)
         lines = [f"[{incident.cause}] {incident.seen}", incident.stack, f"Fix: {incident.fix}"]
         try:

@@ -3,7 +3,7 @@
 A request that was being computed gets a strike, and loses its strikes by making progress. A hung
 kernel looks like a hung link, so both are suspected at once: the route is tested again, then left,
 and a request is condemned only once it has also hung, alone, on the plainest route. That clears the
-routes that were left on its account.
+routes that were left on its account. Only the groups that an incident involves are suspected.
 """
 
 from collections.abc import Mapping
@@ -14,7 +14,14 @@ from msgspec.structs import replace
 
 from inspan.core.errors import Cause
 from inspan.core.protocol.messages import Incident
-from inspan.core.protocol.ranks import PLAINEST, LinkRoute, RouteAdvice
+from inspan.core.protocol.ranks import (
+    PLAINEST,
+    Group,
+    GroupRung,
+    LinkRoute,
+    RouteAdvice,
+    describe_groups,
+)
 from inspan.core.settings import DEFAULT_GPU_SHARE, Settings
 
 Inheritance = Literal["nothing", "weights", "cache"]
@@ -23,6 +30,7 @@ GUILTY_STRIKES = 3  # it runs alone, and fails if it breaks the replica then
 _CALM_SECONDS = 600.0  # after which earlier restarts no longer count
 _DOUBT_SECONDS = 86400.0  # a route that breaks twice in this time is left
 _RESTARTS_BEFORE_PLAINEST = 3
+_RESTARTS_BEFORE_ALL_PLAINEST = 5  # finding the broken groups one by one could use up the restarts
 _RESTARTS_BEFORE_RELOADING = 2  # in a row, after which kept memory may be the cause
 _LEAST_STEP_TOKENS = 256
 _LEAST_GPU_SHARE = 0.3
@@ -50,9 +58,9 @@ class History(Struct, frozen=True):
     restarts: int = 0  # in a row
     must_prove: bool = False  # that it can end a request, before it is given any
     last_incident: float = 0.0
-    doubted: tuple[LinkRoute, float] | None = None  # the route that broke last, and when
-    has_plainest_broken: bool = False  # in these restarts, with no request to blame
-    avoided_before: tuple[LinkRoute, ...] = ()  # what was avoided before the present suspects came
+    doubted: dict[Group, tuple[LinkRoute, float]] = {}  # the route that broke last, and when
+    plainest_broke: tuple[Group, ...] = ()  # in these restarts, with no request to blame
+    avoided_before: tuple[GroupRung, ...] = ()  # what was avoided before the present suspects came
     is_tight: bool = False  # so weights that only just fit the card leave it
 
     def after_start(self, step_tokens: int) -> "History":
@@ -60,7 +68,7 @@ class History(Struct, frozen=True):
 
     def after_request(self) -> "History":
         """A replica that gets work done between its restarts is not in an endless loop."""
-        return replace(self, restarts=0, must_prove=False, has_plainest_broken=False)
+        return replace(self, restarts=0, must_prove=False, plainest_broke=())
 
 
 class Decision(Struct, frozen=True):
@@ -80,20 +88,21 @@ def decide(
     suspects = tuple(request for request in computing if request in strikes)
     worst = max((strikes[request] + 1 for request in suspects), default=0)
     is_link = incident.is_link or incident.cause in _LINK_CAUSES or incident.during == "connecting"
-    route = incident.route if is_link else None  # if it is under suspicion
+    groups = incident.involved if is_link else ()  # that are under suspicion
     advice = history.advice
-    is_plainest = advice.wants_plainest or route == PLAINEST
-    is_forced = history.settings.transport != "auto"
-    may_be_the_link = route and not (is_plainest or is_forced or history.has_plainest_broken)
+    exhausted = advice.plainest + history.plainest_broke
+    may_be_the_link = history.settings.transport == "auto" and any(
+        group not in exhausted and incident.routes[group] != PLAINEST for group in groups
+    )
     restarts = history.restarts if now - history.last_incident <= _CALM_SECONDS else 0
-    standing = RouteAdvice(advice.avoid, wants_plainest=advice.wants_plainest and restarts > 0)
+    standing = RouteAdvice(advice.avoid, plainest=advice.plainest if restarts else ())
     after = replace(history, restarts=restarts + 1, last_incident=now, advice=standing)
 
     if worst >= GUILTY_STRIKES and len(strikes) == 1 and not may_be_the_link:
         cleared = RouteAdvice(history.avoided_before)
-        after = replace(after, restarts=0, must_prove=True, advice=cleared, doubted=None)
-        back = "Going back to the fastest transport." if route and advice != cleared else ""
-        inherits: Inheritance = "nothing" if route or advice != cleared else "weights"
+        after = replace(after, restarts=0, must_prove=True, advice=cleared, doubted={})
+        back = "Going back to the fastest transport." if groups and advice != cleared else ""
+        inherits: Inheritance = "nothing" if groups or advice != cleared else "weights"
         return Decision(after, suspects, suspects[0], back, inherits=inherits)
 
     remedy = ""
@@ -109,18 +118,19 @@ def decide(
     elif incident.during == "capturing" and not history.settings.enforce_eager:
         after = replace(after, settings=replace(history.settings, enforce_eager=True))
         remedy = "Going on with --enforce-eager."
-    elif route and advice.wants_plainest and suspects:
-        after = replace(after, advice=RouteAdvice(advice.avoid, wants_plainest=True))
-    elif route:
-        has_broken = history.has_plainest_broken or advice.wants_plainest
-        after, remedy = _doubt(replace(after, has_plainest_broken=has_broken), route, worst, now)
-    elif incident.route and incident.during == "warming up" and not restarts:
-        after, remedy = _doubt(after, incident.route, worst, now)  # NCCL connects at its first use
+    elif groups and suspects and set(groups) <= set(advice.plainest):
+        after = replace(after, advice=RouteAdvice(advice.avoid, plainest=advice.plainest))
+    elif groups:
+        broke = tuple(group for group in groups if group in advice.plainest and not suspects)
+        after = replace(after, plainest_broke=history.plainest_broke + broke)
+        after, remedy = _doubt(after, incident, worst, now)
+    elif incident.involved and incident.during == "warming up" and not restarts:
+        after, remedy = _doubt(after, incident, worst, now)  # NCCL connects at its first use
     if worst <= 1:  # no earlier suspect is left, and without any this lesson stands too
         after = replace(after, avoided_before=advice.avoid if suspects else after.advice.avoid)
     is_hopeless = incident.cause in _FINAL_CAUSES or not (history.has_worked or remedy)
     gives_up = is_hopeless or after.restarts > history.settings.max_restarts
-    if remedy or route or after.advice.wants_plainest != advice.wants_plainest:
+    if remedy or groups or after.advice.plainest != advice.plainest:
         inherits = "nothing"  # a spare has the old settings and links
     elif incident.is_contained:
         inherits = "cache"
@@ -129,25 +139,42 @@ def decide(
     return Decision(after, suspects, None, "" if gives_up else remedy, gives_up, inherits)
 
 
-def _doubt(history: History, route: LinkRoute, strikes: int, now: float) -> tuple[History, str]:
+def _doubt(history: History, incident: Incident, strikes: int, now: float) -> tuple[History, str]:
     """`strikes` are those of the worst suspect, counting this one."""
-    avoid = history.advice.avoid
-    last, when = history.doubted or (None, now)
-    is_repeat = last == route and now - when <= _DOUBT_SECONDS
+    before, routes = history.advice, incident.routes
     is_persistent = history.restarts >= _RESTARTS_BEFORE_PLAINEST or strikes >= GUILTY_STRIKES
     can_move = history.settings.transport == "auto"
-    history = replace(history, doubted=(route, now))
-    if not (is_repeat or (is_persistent and can_move)):
-        advice, remedy = RouteAdvice(avoid, retest=route.rungs), "Testing the transport again."
-    elif can_move:
-        # Either of a route's two transports may be the one, so neither is used again.
-        new = tuple(rung for rung in route.rungs if rung not in avoid)
-        wants_plainest = is_persistent and not history.has_plainest_broken
-        advice = RouteAdvice(avoid + new, wants_plainest=wants_plainest)
-        remedy = "Moving to tcp." if wants_plainest else "Moving to the next transport." * bool(new)
-    else:
-        return history, ""
-    return replace(history, advice=advice), remedy
+    doubted, left, retest = dict(history.doubted), [], []
+    for group in incident.involved:
+        route = routes[group]
+        last, when = doubted.get(group, (None, now))
+        is_repeat = last == route and now - when <= _DOUBT_SECONDS
+        doubted[group] = route, now
+        # Either of a route's two transports may be the one, so both are doubted.
+        rungs = [(group, rung) for rung in route.rungs]
+        if not (is_repeat or (is_persistent and can_move)):
+            retest += rungs
+        elif can_move:
+            left += [rung for rung in rungs if rung not in before.avoid]
+    wanted = list(before.plainest)
+    if is_persistent and can_move:
+        wanted += routes if history.restarts >= _RESTARTS_BEFORE_ALL_PLAINEST else incident.involved
+    plainest = tuple(g for g in routes if g in wanted and g not in history.plainest_broke)
+    advice = RouteAdvice(before.avoid + tuple(left), tuple(retest), plainest)
+
+    changes = {
+        "Moving to tcp": [group for group in plainest if group not in before.plainest],
+        "Moving to the next transport": [group for group, _ in left if group not in plainest],
+        "Testing the transport again": [group for group, _ in retest],
+    }
+    remedies = [
+        f"{what}."
+        if set(groups) == set(routes)
+        else f"{what} for {describe_groups(dict.fromkeys(groups))}."
+        for what, groups in changes.items()
+        if groups
+    ]
+    return replace(history, advice=advice, doubted=doubted), " ".join(remedies)
 
 
 def _calls_for_offloading(history: History, incident: Incident) -> bool:

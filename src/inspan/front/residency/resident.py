@@ -96,8 +96,8 @@ class Resident:
         dtypes = " and ".join(dict.fromkeys(worker.dtype for worker in workers))
         capacity = self.front.capacity
         if len(workers) > 1:
-            transport = readies[0].transport
-            joined = "" if transport == "none" else f", joined by {transport}"
+            used = dict.fromkeys(route.transport for route in readies[0].routes.values())
+            joined = f", joined by {' and '.join(used)}" if used else ""
             devices = f"{len(workers)} ranks ({devices}{joined})"
         is_encoder = self.front.model.spec.is_encoder
         cache = "" if is_encoder else f" and a cache of {describe_pools(capacity)}"

@@ -14,10 +14,10 @@ const MOST_IN_A_ROW = 4; // with more ranks, the wire joins whole machines
 const lastWorkers = new Map(); // a replica that is restarting lists none
 
 export function showDevices({ model, replicas, incidents }) {
-  const facts = replicas.map(({ index, state, transport, routes, workers }) => {
+  const facts = replicas.map(({ index, state, groups, routes, workers }) => {
     if (workers.length) lastWorkers.set(`${index} ${model}`, workers);
     const blamed = state === "ready" ? null : incidents.findLast((i) => i.replica === index)?.rank;
-    return { index, state, transport, routes, blamed, workers: lastWorkers.get(`${index} ${model}`) ?? [] };
+    return { index, state, groups, routes, blamed, workers: lastWorkers.get(`${index} ${model}`) ?? [] };
   });
   show(byId("devices"), facts, () =>
     facts.length ? facts.map((one) => replica(one, facts.length > 1)) : element("p.quiet", "It has none now."),
@@ -31,16 +31,16 @@ function describeCapacity({ max_model_len, pages, page_size }) {
 }
 
 function replica(facts, isOneOfSeveral) {
-  const { index, state, routes, workers } = facts;
+  const { index, state, groups, routes, workers } = facts;
   return element(
     "div.replica",
     isOneOfSeveral && element("h3", `Replica ${index} `, element("span.quiet", `· ${state}`)),
     workers.length ? picture(facts) : element("p.quiet", "They appear once the workers are up."),
-    routes.length && element("ul.routes", routes.map(route)),
+    routes.length && element("ul.routes", routes.map((one) => route(one, groups.length))),
   );
 }
 
-function picture({ state, transport, workers, blamed }) {
+function picture({ state, groups, workers, blamed }) {
   const isLinked = workers.length > 1;
   const isCrowded = workers.length > MOST_IN_A_ROW;
   const hasStages = workers.some((worker) => worker.stage);
@@ -54,7 +54,7 @@ function picture({ state, transport, workers, blamed }) {
   const whole = element(
     `div.picture.${state === "ready" ? "" : "down"}`,
     element("div.machines", machines),
-    isLinked && element("p.transport", TRANSPORTS[transport]),
+    isLinked && element("p.transport", [...new Set(groups.map((one) => TRANSPORTS[one.transport]))].join(" · ")),
   );
   return withAttributes(whole, { role: "group", "aria-label": "Machines and their devices" });
 }
@@ -69,13 +69,15 @@ function device(worker, hasStages, isBlamed) {
   );
 }
 
-function route({ name, is_chosen, decode_seconds, fault: failure }) {
+function route({ name, is_chosen, decode_seconds, fault: failure, groups = [] }, groupCount) {
+  const isOfSome = groups.length > 0 && groups.length < groupCount;
   const verdict = failure ? "Rejected" : is_chosen ? "Chosen" : "Passed";
   const time = failure ? "" : `${duration(decode_seconds).join(" ")} a message`;
   return element(
     `li.${verdict.toLowerCase()}`,
     element("b", verdict),
     element("code", name),
+    isOfSome && element("span.quiet", `ranks ${groups.map((ranks) => `(${ranks.join(", ")})`).join(", ")}`),
     failure ? element("code.cause", failure.cause) : element("span.quiet", time),
     failure && fault(failure),
   );

@@ -9,7 +9,7 @@ from inspan.core.deadline import Deadline
 from inspan.core.errors import Cause, InspanError
 from inspan.core.ipc.handshake import Invitation, SecretListener, dial
 from inspan.core.ipc.rendezvous import Rendezvous
-from inspan.core.protocol.ranks import Placement, TransportName
+from inspan.core.protocol.ranks import Group, Placement, TransportName
 from inspan.transport.wires.rdma import RdmaWire
 from inspan.transport.wires.shm import ShmWire
 from inspan.transport.wires.wire import TcpWire, Wire
@@ -73,16 +73,18 @@ class Bootstrap:
         return dial(msgspec.msgpack.decode(posted, type=Invitation), self.placement.secret)
 
 
-def shares_memory(transport: TransportName, placement: Placement, a: int, b: int) -> bool:
-    """A network transport is for between machines, unless there is only one."""
-    machines = [rank.machine for rank in placement.ranks]
-    is_for_all = transport != "shm" and not placement.spans_machines
+def shares_memory(
+    transport: TransportName, placement: Placement, group: Group, a: int, b: int
+) -> bool:
+    """A network transport is for between machines, unless the group is on one."""
+    machines = {rank: placement.ranks[rank].machine for rank in group}
+    is_for_all = transport != "shm" and len(set(machines.values())) == 1
     return a == b or (machines[a] == machines[b] and not is_for_all)
 
 
-def open_wire(transport: TransportName, bootstrap: Bootstrap, peer: int) -> Wire:
+def open_wire(transport: TransportName, bootstrap: Bootstrap, group: Group, peer: int) -> Wire:
     rank = bootstrap.placement.rank
-    if shares_memory(transport, bootstrap.placement, rank, peer):
+    if shares_memory(transport, bootstrap.placement, group, rank, peer):
         return ShmWire(bootstrap.socket_to(peer, local=True), peer, leads=rank < peer)
     return network_wire(transport, bootstrap.socket_to(peer, local=False), peer)
 

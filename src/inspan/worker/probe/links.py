@@ -25,11 +25,15 @@ def serve_trials(engine: Channel[Any], placement: Placement) -> None:
         return
     engine.send(DeviceTaken(device_facts(), None))
     rendezvous = Rendezvous(engine, placement.rank, len(placement.ranks))
+
+    def report(what: str) -> None:
+        engine.send(Doing(what))
+
     tried = []  # links are never closed: that is one more thing that can hang
     for trial in engine:
         try:
-            tried.append(links := Links(trial.route, placement, device, rendezvous))
-            test = SelfTest(links, placement, device, lambda what: engine.send(Doing(what)))
+            tried.append(links := Links({trial.group: trial.route}, placement, device, rendezvous))
+            test = SelfTest(links, placement, trial.group, device, report)
             engine.send(test.run(trial.in_graphs))
         except ChannelClosed:
             raise

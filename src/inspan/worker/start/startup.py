@@ -182,7 +182,8 @@ class Startup:
         if len(placement.ranks) == 1:
             return None
         self._heartbeat.enter("connecting")
-        links = Links(self._load.route, placement, self._device.torch_device, self._rendezvous)
+        routes, device = self._load.routes, self._device.torch_device
+        links = Links(routes, placement, device, self._rendezvous, self._heartbeat.joining)
         links.narrows = self._sums_over_network and self._device.dtype_name == "bfloat16"
         self._heartbeat.collectives = links
         self._heartbeat.enter("loading")
