@@ -265,6 +265,16 @@ def test_a_library_that_fails_between_machines_stays_within_them(cluster):
     assert (1, 3) not in dict(cluster.trials)  # it is like (0, 2)
     assert any(s.startswith("Not using nccl for ranks (0, 2), (1, 3): [") for s in cluster.lines)
     assert cluster.lines[-1] == "Using nccl for ranks (0, 1), (2, 3); tcp for ranks (0, 2), (1, 3)."
+
+
+def test_a_forced_library_gives_the_stages_the_cure_that_a_pair_needs(cluster):
+    cluster.broken = {((0, 2), "nccl"): None}
+    assert names(cluster.choose_all(transport="nccl")) == [SIMPLE] * 4
+
+
+@pytest.mark.parametrize("incurable", [(0, 2), (0, 1)])
+def test_a_forced_library_is_refused_where_no_cure_suits_both(cluster, incurable):
+    cluster.broken = {((0, 2), "nccl"): None, (incurable, SIMPLE): None, (incurable, NO_P2P): None}
     with pytest.raises(InspanError, match=r"nccl does not work for ranks \(0, 2\)"):
         cluster.choose_all(transport="nccl")
 

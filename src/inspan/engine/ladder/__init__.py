@@ -42,20 +42,13 @@ def choose_routes(
     if not is_spread and (unused := [n for n in _ADDRESS_VARIABLES if n in facts[0].variables]):
         notify(f"Not using {' or '.join(unused)}: the ranks of one machine meet on loopback.")
     groups = members_of(settings, launcher.ranks, facts)
-    routes: Routes = {}
-    verdicts: dict[Group, list[Verdict]] = {}
-    exempt: defaultdict[str, list[Group]] = defaultdict(list)
     with closing(LinkTester(launcher, settings)) as tester:
         announce = partial(notify, f"Testing the links between the {len(facts)} ranks.")
-        climber = _Climber(tester, settings, advice, announce)
-        for members in groups:
-            group = members.group
-            if reason := exemption(settings, members, routes):
-                exempt[reason].append(group)
-            verdicts[group] = climber.verdicts(members, chains(settings, members, routes))
-            if not (passed := [verdict for verdict in verdicts[group] if not verdict.fault]):
-                raise _no_route(settings, verdicts[group], group if groups[1:] else None)
-            routes[group] = fastest(passed)
+        routes, verdicts = _settle(groups, settings, _Climber(tester, settings, advice, announce))
+    exempt: defaultdict[str, list[Group]] = defaultdict(list)
+    for members in groups:
+        if reason := exemption(settings, members, routes):
+            exempt[reason].append(members.group)
     for reason, those in exempt.items():
         notify(
             f"Not using --transport {settings.transport} for {describe_groups(those)}: {reason}."
@@ -115,6 +108,27 @@ class _Climber:
         if verdict.fault and self._advice != RouteAdvice():  # what broke it may soon be mended
             cache.forget(rung)
         return verdict
+
+
+def _settle(
+    groups: list[Members], settings: Settings, climber: _Climber
+) -> tuple[Routes, dict[Group, list[Verdict]]]:
+    """In turn. A group that has no route with the others' variables gets to choose first."""
+    order, first = groups, list[Group]()
+    routes: Routes = {}
+    verdicts: dict[Group, list[Verdict]] = {}
+    while len(routes) < len(groups):
+        members = order[len(routes)]
+        group, ladder = members.group, chains(settings, members, routes)
+        verdicts[group] = climber.verdicts(members, ladder)
+        if passed := [verdict for verdict in verdicts[group] if not verdict.fault]:
+            routes[group] = fastest(passed)
+        elif group in first or ladder == chains(settings, members, {}):
+            raise _no_route(settings, verdicts[group], group if groups[1:] else None)
+        else:
+            first.append(group)
+            order, routes = [members, *(one for one in order if one is not members)], {}
+    return {members.group: routes[members.group] for members in groups}, verdicts
 
 
 def _results(routes: Routes, verdicts: dict[Group, list[Verdict]]) -> list[RouteResult]:
