@@ -1,8 +1,8 @@
 """Time models whose experts lie in host memory, beside the same with everything on the card.
 
-python benchmarks/offload.py SHAPE [--engine vllm] [NAME=VALUE ...]
+python benchmarks/offload.py {gpt-oss-120b,qwen3-30b-a3b-awq} [--engine vllm] [NAME=VALUE ...]
 
-It needs a card of 80 GB, and for the larger two 64 GB of free host memory. Each line is JSON.
+It needs a card of 80 GB, and for gpt-oss 64 GB of free host memory. Each line is JSON.
 """
 
 import argparse
@@ -21,7 +21,6 @@ AS_24_GB = {"gpu_memory_utilization": 0.27}  # the usual 0.9 of 24 GiB
 # What makes each engine offload, and the skews of the routing, of which 0 is even.
 CASES: dict[str, tuple[dict[str, dict[str, Any]], list[float]]] = {
     "gpt-oss-120b": ({"inspan": AS_24_GB, "vllm": AS_24_GB | {"cpu_offload_gb": 46}}, [0, 1, 1.5]),
-    "qwen3-30b-a3b": ({"inspan": AS_24_GB, "vllm": AS_24_GB | {"cpu_offload_gb": 40}}, [0, 1]),
     "qwen3-30b-a3b-awq": (
         {engine: AS_24_GB | {"cpu_offload_gb": 7.3} for engine in ("inspan", "vllm")},
         [0, 1, 1.3, 1.4, 1.5, 6],
