@@ -24,6 +24,8 @@ def _has_gpu():
 HAS_GPU = _has_gpu()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+# In each of hundreds of processes, NumPy's threads would spin for a while after its import.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # These start first, so that no core is left alone with one of them at the end.
 LONGEST_FILES = [
@@ -62,6 +64,18 @@ def pytest_configure(config):
 
         serve_from_spares()
     config.option.loadscopereorder = False  # xdist would start with the files that have most tests
+
+
+class _Folder(pytest.Package):
+    def setup(self):
+        """There is no __init__.py to import."""
+
+
+def pytest_collect_directory(path, parent):
+    """Outside a package, a package's fixture lasts the whole run, and an idle Ray is not cheap."""
+    if path == Path(__file__).parent / "cluster":
+        return _Folder.from_parent(parent, path=path)
+    return None
 
 
 @pytest.hookimpl(wrapper=True)
