@@ -45,12 +45,14 @@ lint: $(VENV)/installed-to-test
 test-gpu: $(VENV)/installed-to-test
 	PYTHONDONTWRITEBYTECODE= $(RUN) scripts/run_gpu_tests.py $(ARGS)
 
+# Triton's passes spend much of their time in malloc, unless it keeps more of what they free.
 test-kernels: $(VENV)/installed-to-test $(if $(TRITON),$(TRITONS)/triton-$(TRITON))
+	GLIBC_TUNABLES=glibc.malloc.tcache_count=60000:glibc.malloc.mxfast=0 \
 	TRITON_INTERPRET=0 PYTHONDONTWRITEBYTECODE= PYTHONPATH="$(TRITONS)/triton-$(TRITON):src" \
 	$(RUN) -m tests.kernels.cross_compile $(ARGS)
 
 # Beside the environment, whose own Triton stays. The rename leaves no half of one.
-$(TRITONS)/triton-%: | $(VENV)/installed-to-test
+$(TRITONS)/triton-%: | $(VENV)/installed-to-serve
 	$(RUN) -m pip install --quiet --no-deps --no-compile --upgrade --target $@.part triton==$*
 	mv $@.part $@
 

@@ -6,6 +6,7 @@ The kernels are reached through their Python wrappers, so the real tile tables a
 """
 
 import argparse
+import gc
 import importlib
 import multiprocessing
 import os
@@ -204,6 +205,7 @@ def compile_all(name, areas, depth):
         is_whole = depth == "whole" or "all-reduce" in case
         is_whole |= "the loop" in case and name in ("gfx1151", "sm_90")
         llvm.to_module = to_module if is_whole else stop
+        triton.knobs.compilation.store_binary_only = not is_whole  # nothing reads the others' IR
         if is_whole or name in WITH_OWN_TILES or (name == "gfx1201" and "fp8" in case):
             launch()
     return usages
@@ -228,6 +230,7 @@ def faults_of(name, usages, is_complete):
 
 
 def report(name, areas, depth):
+    gc.freeze()  # or each collection would walk all of torch
     try:
         usages = compile_all(name, areas, depth)
     except Exception:  # as text, since not all of Triton's errors can leave their process

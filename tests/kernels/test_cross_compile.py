@@ -10,13 +10,15 @@ pytest.importorskip("triton")
 
 from tests.kernels.cross_compile import Usage, faults_of
 
+QUICK_MALLOC = "glibc.malloc.tcache_count=60000:glibc.malloc.mxfast=0"  # as in the Makefile
+
 
 @pytest.mark.timeout(1200)
 def test_every_kernel_compiles_and_fits(pytestconfig):
     compiler = subprocess.run(
         [sys.executable, "-m", "tests.kernels.cross_compile", "--depth=quick", "--jobs=1"],
         cwd=pytestconfig.rootpath,
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        env=os.environ | {"TRITON_INTERPRET": "0", "GLIBC_TUNABLES": QUICK_MALLOC},
         capture_output=True,
         text=True,
     )

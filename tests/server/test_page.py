@@ -44,7 +44,9 @@ MARKDOWN = """\
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+    # The shell is the same engine, without the toolbar that the others draw for each page.
+    names = ["chromium-headless-shell", "chromium", "chromium-browser"]
+    if not (program := next(filter(None, map(shutil.which, names)), None)):
         pytest.skip("Chromium is not on PATH")
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=program)

@@ -1,20 +1,12 @@
 """Every test of a C kernel runs once for each vector width that this processor has."""
 
-import os
-import platform
-import shutil
-
 import pytest
 import torch
 
 from inspan.kernels.cpu.suite import c_kernels
+from tests.kernels.cpu.builds import COMPILER, commands
 
-COMPILER = os.environ.get("CC") or next(filter(shutil.which, ["cc", "gcc", "clang"]), None)
-_TARGETS = {"native": ""}
-if platform.machine() == "x86_64":
-    _TARGETS["plain"] = "-march=x86-64"
-    if torch.backends.cpu.get_cpu_capability() == "AVX512":
-        _TARGETS["avx2"] = "-march=haswell"
+_COMMANDS = commands(has_avx512=torch.backends.cpu.get_cpu_capability() == "AVX512")
 
 
 @pytest.fixture(scope="session")
@@ -24,9 +16,9 @@ def compiler():
     return COMPILER
 
 
-@pytest.fixture(scope="session", params=_TARGETS)
+@pytest.fixture(scope="session", params=_COMMANDS)
 def command(request, compiler):
-    return f"{compiler} {_TARGETS[request.param]} -Wall -Wextra -Werror"
+    return _COMMANDS[request.param]
 
 
 @pytest.fixture(scope="session")
