@@ -5,7 +5,15 @@ from torch import bfloat16, float16, float32
 from inspan.kernels import norm
 from inspan.kernels.linear import gated_prompt, product
 from inspan.kernels.toolchain import Target, target
-from tests.kernels.support import HAS_GPU, assert_close, cases, gpu_only, normal, runs_kernel
+from tests.kernels.support import (
+    DEVICE,
+    HAS_GPU,
+    assert_close,
+    cases,
+    gpu_only,
+    normal,
+    runs_kernel,
+)
 
 
 @runs_kernel
@@ -52,6 +60,18 @@ def test_a_prompts_gated_product_has_ragged_edges(tokens, outputs, function, mon
     assert gated_prompt.suits(x, weight) and not gated_prompt.suits(x, weight[:-2])
     expected = product.reference(x.float(), weight.float(), None, True, activation=function)
     assert_close(gated_prompt.gated_product(x, weight, function), expected)
+
+
+@pytest.mark.skipif(HAS_GPU and not target().hopper, reason="only Hopper runs it")
+@runs_kernel
+def test_a_prompts_gated_product_is_that_of_transformers():
+    from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
+
+    mlp = LlamaMLP(LlamaConfig(hidden_size=128, intermediate_size=200)).requires_grad_(False)
+    mlp, x = mlp.to(DEVICE).half().float(), normal(150, 128, dtype=float16)
+    weight = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]).half()
+    mlp.down_proj = torch.nn.Identity()
+    assert_close(gated_prompt.gated_product(x, weight, "silu"), mlp(x.float()))
 
 
 @runs_kernel
