@@ -73,7 +73,7 @@ class Rig:
         layout = Settings(model="", pipeline_parallel_size=stages)
         self.model = self.times = None
         self.notify, self.wants_parking = print, False
-        self.loop = StepLoop(self, self, layout, Ready(capacity, [], "none", 0), [], 0)
+        self.loop = StepLoop(self, self, layout, Ready(capacity, [], 0), [], 0)
         self.loop._guides = guides.Guides(self.loop._scheduler, compiler, lambda: self)
 
     def add(self, request, form):

@@ -47,7 +47,7 @@ class Puppet:
         return [request for m in self.sent if isinstance(m, Submit) for request in m.requests]
 
     def get_ready(self, length=64):
-        self.say(Ready(make_capacity(length, 8, 64, 16, 100), [], "none", 0))
+        self.say(Ready(make_capacity(length, 8, 64, 16, 100), [], 0))
 
     def step(self, *outputs):
         self.say(Report(list(outputs), Occupancy(), stepped=True))

@@ -101,7 +101,7 @@ def test_a_short_host_keeps_less(monkeypatch, free_gib, parked_gib, passes_on, p
     lines = []
     kept = keeping.Keeping(None, lines.append)
     kept._keepers = object()
-    ready = Ready(make_capacity(64, 8, 64, 16, 4), [], "none", 0)
+    ready = Ready(make_capacity(64, 8, 64, 16, 4), [], 0)
     kept.holds = replace(ready, kept=[Kept("", parked_gib * GIB, True)])
     assert (kept.can_pass_on(), not lines, kept.may_park()) == (passes_on, passes_on, parks)
 
@@ -114,7 +114,7 @@ def test_a_wake_that_finds_no_room_starts_in_full_once_and_then_fails(monkeypatc
 
     async def scenario():
         one = replica.Replica(0, Settings(model="m"), Mock(), lambda _: {})
-        ready = Ready(make_capacity(64, 8, 64, 16, 4), [], "none", 0)
+        ready = Ready(make_capacity(64, 8, 64, 16, 4), [], 0)
         engine.say(replace(ready, kept=[Kept("", GIB, True)]))
         asyncio.get_running_loop().call_soon(engine.say, Standby([]))
         assert await one.sleep(keeps_weights=True)

@@ -139,7 +139,6 @@ class Supervisor:
         return workers, Ready(
             capacity,
             infos,
-            next((route.transport for route in routes.values()), "none"),
             start.life,
             self._results,
             routes,

@@ -126,7 +126,7 @@ class World:
             if involved := self.breaks("connecting"):
                 return self.break_down(involved, cause="worker-died", during="connecting")
             self.running = {}
-            return self.say(Ready(CAPACITY, [], "tcp", start.life))
+            return self.say(Ready(CAPACITY, [], start.life))
         if not self.running:
             return None
         harms = [r.prompt[0] for r, made in self.running.values() if r.prompt[1:] == [made]]

@@ -37,7 +37,7 @@ class Engine:
         if isinstance(message, Start):
             self.settings = message.settings
         elif isinstance(message, Model):
-            ready = Ready(make_capacity(64, 8, 64, 16, 100), [WORKER], "none", 0)
+            ready = Ready(make_capacity(64, 8, 64, 16, 100), [WORKER], 0)
             self.say(self.fault(self.settings) or ready)
         elif isinstance(message, Submit):
             outputs = [Output(one.id, [5], finish_reason="length") for one in message.requests]

@@ -128,7 +128,6 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
 
     capacity: Capacity
     workers: list[WorkerInfo]
-    transport: TransportName  # of the first group
     life: int
     results: list[RouteResult] = []
     routes: Routes = {}
@@ -136,6 +135,11 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     kept: list[Kept] = []  # for each rank, or none
     spare_bytes: int = 0  # that each device has left for a spare, if there is to be one
     cuts: Cuts = Cuts()
+
+    @property
+    def transport(self) -> TransportName:
+        """Of the first group."""
+        return next((route.transport for route in self.routes.values()), "none")
 
 
 class Standby(msgspec.Struct, frozen=True, tag=True):
