@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import asdict, replace
 
 from inspan.core.errors import Cause, InspanError
-from inspan.core.model.spec import ExpertsBesideMlpSpec, ExpertsSpec, ModelSpec
+from inspan.core.model.spec import ModelSpec
 from inspan.core.protocol.messages import Model, Opened
 from inspan.core.protocol.pools import (
     Capacity,
@@ -191,13 +191,8 @@ def _graph_tokens(rank: Opened) -> int:
 
 def _ample_tokens(spec: ModelSpec, tensor_size: int, ranks: list[Opened]) -> int:
     """With a quarter of the step in fixed costs. Experts and narrow layers have far more."""
-    is_dense = not any(
-        isinstance(block, ExpertsSpec | ExpertsBesideMlpSpec)
-        for layer in spec.layers
-        for block in layer.blocks
-    )
     is_wide = spec.hidden_size**2 >= _LEAST_WIDE_LAYER * tensor_size
-    if not (is_dense and is_wide and all(rank.can_capture for rank in ranks)):
+    if spec.has_experts or not (is_wide and all(rank.can_capture for rank in ranks)):
         return 0
     return 1536 if spec.quantisation else 384  # each step unpacks the weights anew
 

@@ -19,7 +19,7 @@ from inspan.checkpoint.locate import (
 )
 from inspan.core.errors import Cause, InspanError
 from inspan.core.model.fallback import FALLBACK
-from inspan.core.model.spec import ExpertsBesideMlpSpec, ExpertsSpec, ModelSpec, NgramsSpec
+from inspan.core.model.spec import ModelSpec, NgramsSpec
 from inspan.core.settings import Settings
 from inspan.diagnosis.checks.notes import Notes, size
 from inspan.families.qwen4 import stays_on_disk
@@ -100,11 +100,9 @@ def check_fit(
 def _facts(spec: ModelSpec | None, weights: int | None) -> ModelFacts:
     if spec is None:
         return ModelFacts(weights=weights)
-    blocks = (layer.feed_forward for layer in spec.layers)
-    has_experts = any(isinstance(block, ExpertsSpec | ExpertsBesideMlpSpec) for block in blocks)
     runs: Runs = "transformers" if spec.family == FALLBACK else "native"
     takes_stages = not (runs == "transformers" or spec.is_encoder or spec.has_images_in_every_layer)
-    return ModelFacts(runs, weights, has_experts=has_experts, takes_stages=takes_stages)
+    return ModelFacts(runs, weights, has_experts=spec.has_experts, takes_stages=takes_stages)
 
 
 def _weight_files(path: Path) -> list[Path]:

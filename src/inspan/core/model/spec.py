@@ -269,6 +269,11 @@ class ModelSpec(msgspec.Struct, frozen=True):
         return bool(self.vision) and any(isinstance(block, LayerInputSpec) for block in blocks)
 
     @property
+    def has_experts(self) -> bool:
+        kinds = ExpertsSpec, ExpertsBesideMlpSpec
+        return any(isinstance(layer.feed_forward, kinds) for layer in self.layers)
+
+    @property
     def is_indexed(self) -> bool:
         kinds = IndexedAttentionSpec, IndexedLatentSpec
         return any(isinstance(layer.mixer, kinds) for layer in self.layers)
