@@ -15,6 +15,8 @@ from tests.kernels.support import (
     runs_kernel,
 )
 
+no_other_card = pytest.mark.skipif(HAS_GPU and not target().hopper, reason="only Hopper runs it")
+
 
 @runs_kernel
 @cases(
@@ -50,7 +52,7 @@ def test_kernel_matches_reference(tokens, rows, columns, dtype, fusions):
 
 
 @runs_kernel
-@pytest.mark.skipif(HAS_GPU and not target().hopper, reason="only Hopper runs it")
+@no_other_card
 @cases("tokens, outputs, function", [(300, 136, "gelu_tanh"), (130, 8, "clamped_silu")])
 def test_a_prompts_gated_product_has_ragged_edges(tokens, outputs, function, monkeypatch):
     monkeypatch.setattr(gated_prompt, "_BAND", 2)
@@ -62,7 +64,7 @@ def test_a_prompts_gated_product_has_ragged_edges(tokens, outputs, function, mon
     assert_close(gated_prompt.gated_product(x, weight, function), expected)
 
 
-@pytest.mark.skipif(HAS_GPU and not target().hopper, reason="only Hopper runs it")
+@no_other_card
 @runs_kernel
 def test_a_prompts_gated_product_is_that_of_transformers():
     from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP

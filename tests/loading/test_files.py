@@ -11,14 +11,15 @@ from inspan.core.errors import InspanError
 from inspan.model.sharding import Cut
 from inspan.worker.loading.files import Files
 from inspan.worker.loading.pickled import read_pickled
+from tests.parity.support import needs_gpu
 
 ROWS, COLUMNS = 20_001, 1001
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
+)
 def test_every_share_lands_in_its_place_or_the_file_is_refused(device, tmp_path):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     values = torch.arange(ROWS * COLUMNS, dtype=torch.int32).view(ROWS, COLUMNS)
     save_file({"weight": values}, path := tmp_path / "model.safetensors")
     stored, files = find_tensors(tmp_path, read_pickled)["weight"], Files()

@@ -19,11 +19,12 @@ _LIBRARY_STUMBLES = {(448, 14336)}  # tokens and outputs, for which it takes 1.6
 
 def suits(x: Tensor, weight: Tensor) -> bool:
     """The copy engine takes rows of whole 16 bytes."""
+    if not target().hopper or x.itemsize != 2:
+        return False
     (tokens, columns), outputs = x.shape, len(weight) // 2
     is_aligned = not (columns % 8 or outputs % 8 or x.data_ptr() % 16 or weight.data_ptr() % 16)
     is_long = tokens >= _LEAST_TOKENS or (tokens, outputs) in _LIBRARY_STUMBLES
-    fills_the_card = is_long and _tiles(tokens, outputs) >= target().processors
-    return target().hopper and x.itemsize == 2 and is_aligned and fills_the_card
+    return is_aligned and is_long and _tiles(tokens, outputs) >= target().processors
 
 
 def gated_product(x: Tensor, weight: Tensor, function: Activation) -> Tensor:
